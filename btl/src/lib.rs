@@ -1,0 +1,17 @@
+#![doc = include_str!("../README.md")]
+
+mod error;
+#[cfg(feature = "harness")]
+pub mod harness;
+mod inspect;
+mod memory;
+mod message;
+mod peer;
+mod rma;
+
+pub use error::{Error, ErrorKind, Result, SendError};
+pub use inspect::{Class, Inspect, Reading};
+pub use memory::{Allocation, DmaBuf, Memory, Region, Staged};
+pub use message::{Armed, Btl, Event, Kind, Limits};
+pub use peer::{HostId, Identity, Peer, PeerMap, Secret};
+pub use rma::{Access, Completion, Declined, Exposure, Note, Outcome, Rma, Token};

@@ -1,0 +1,182 @@
+//! Reliable, ordered messages.
+
+use std::os::fd::BorrowedFd;
+use std::task::Poll;
+use std::time::Instant;
+
+use crate::{Error, Inspect, Peer, Result, Rma, SendError};
+
+/// A message's dispatch tag. It travels in the transport's own header and means nothing to it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Kind(pub u8);
+
+/// One endpoint of a transport: reliable messages, in order for each peer.
+///
+/// No method blocks. Calling [`poll`](Self::poll) now and then is all the progress that a
+/// transport needs, and an idle peer adds nothing to its cost.
+///
+/// # Life of a connection
+///
+/// Either side calls [`connect`](Self::connect), or both do at once. Each side then gets one
+/// [`Event::Connected`] and may send; the passive side never needs the other's address. Messages
+/// follow. The last event is [`Event::Closed`] or [`Event::Failed`], which comes only after every
+/// message that reached this host, and is final.
+///
+/// Dropping an endpoint before [`close`](Self::close) is ready looks like death to its peers.
+pub trait Btl: Inspect + Send {
+    /// The bytes that a peer passes to `connect`. They hold this endpoint's
+    /// [`Secret`](crate::Secret) and wire version.
+    fn address(&self) -> &[u8];
+
+    /// Rates the path to an endpoint of this family without any I/O: `None` if there can be
+    /// none, otherwise higher for a likelier and more direct one. Callers try the highest first.
+    fn affinity(&self, _address: &[u8]) -> Option<u8> {
+        Some(0)
+    }
+
+    /// Starts connecting, unless a connection is under way, up or over. The attempt ends in
+    /// [`Event::Connected`] or [`Event::Unreachable`]. A peer that is alive but not polling is
+    /// waited for.
+    ///
+    /// # Errors
+    ///
+    /// The number or address is not valid, or a local resource ran out. No event follows.
+    fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()>;
+
+    /// Sends `head` followed by `body` as one message, which may be empty.
+    ///
+    /// An accepted message has been copied, and arrives without any further call by the sender.
+    /// One that closely follows another may wait briefly for company; `flush` and `poll` end
+    /// the wait.
+    fn send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> Result<(), SendError> {
+        self.send_with(peer, kind, head.len() + body.len(), &mut |message| {
+            let (front, back) = message.split_at_mut(head.len());
+            front.copy_from_slice(head);
+            back.copy_from_slice(body);
+        })
+    }
+
+    /// Sends a message that `fill` writes in place. `fill` runs once, on exactly `len` bytes of
+    /// arbitrary content, if and only if the message is accepted. If it panics, nothing is sent
+    /// and the connection stays usable.
+    fn send_with(
+        &mut self,
+        peer: Peer,
+        kind: Kind,
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> Result<(), SendError>;
+
+    /// Puts any message that is waiting for company on the wire now.
+    fn flush(&mut self) {}
+
+    /// Does a bounded amount of work and returns the next event. No peer can starve another.
+    ///
+    /// A caller that keeps finding events must still learn of new and dead peers within
+    /// milliseconds, and one that calls seldom must learn of them within a few calls.
+    fn poll(&mut self) -> Option<Event<'_>>;
+
+    /// The descriptor to sleep on after [`arm`](Self::arm). It is the same for the endpoint's
+    /// whole life, and may be added to an epoll set.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Prepares to sleep. Unless the answer is [`Armed::Ready`], the descriptor becomes readable
+    /// when there is an event, a completed transfer, room after [`SendError::Busy`], or progress
+    /// towards `close` or a withdrawal. It may also wake for nothing.
+    ///
+    /// The next `poll` disarms, and looks at everything that could have caused the wake-up. Any
+    /// other call in between may use up the promise, so arm again after it.
+    fn arm(&mut self) -> Armed;
+
+    /// Cuts `peer` off for good. No more events name it, and it sees [`Event::Failed`].
+    fn disconnect(&mut self, peer: Peer);
+
+    /// Says goodbye to every peer. Call it between polls until it is ready, which is when each
+    /// accepted message would survive this process's exit or its peer is gone. It does not wait
+    /// for peers to close. From the first call on, nothing can be sent and messages may be dropped.
+    fn close(&mut self) -> Poll<()>;
+
+    /// Zero-copy access to connected peers' memory, if this transport has it.
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
+}
+
+/// Something that happened at an endpoint.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A message, lent in place until the next call on the transport.
+    Message {
+        /// The sender.
+        peer: Peer,
+        /// The sender's dispatch tag.
+        kind: Kind,
+        /// The bytes, at any alignment.
+        data: &'a [u8],
+    },
+    /// Messages can now be sent to `peer`, whichever side asked.
+    Connected {
+        /// The other side.
+        peer: Peer,
+        /// What fits, and what suits this path.
+        limits: Limits,
+    },
+    /// A `connect` found no path, so another transport may be tried. If `peer` had connected to
+    /// us first, that connection's events come instead. It may still connect to us later.
+    Unreachable {
+        /// The endpoint that was asked for.
+        peer: Peer,
+        /// Why not.
+        error: Error,
+    },
+    /// `peer` closed, and all that it sent has been delivered.
+    Closed {
+        /// The other side.
+        peer: Peer,
+    },
+    /// The connection broke. Messages in either direction may be lost.
+    Failed {
+        /// The other side.
+        peer: Peer,
+        /// What happened.
+        error: Error,
+    },
+}
+
+/// What a connection can carry, and how it is best used.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The longest message, head included. At least [`Limits::MIN_MESSAGE`].
+    pub max_message: usize,
+    /// The best length of the pieces into which to cut longer data. A caller adds its header on
+    /// top where `max_message` allows.
+    pub fragment: usize,
+    /// The most data that is quicker sent unasked, in pieces if need be, than after a handshake
+    /// and by [`Rma`].
+    pub eager: usize,
+    /// The path's nominal speed in Mbit/s, or 0 if unknown.
+    pub speed: u32,
+}
+
+impl Limits {
+    /// Every connection carries messages of this length.
+    pub const MIN_MESSAGE: usize = 1024;
+
+    /// Limits with every length set to `max_message`, and an unknown speed.
+    pub const fn new(max_message: usize) -> Self {
+        Self { max_message, fragment: max_message, eager: max_message, speed: 0 }
+    }
+}
+
+/// The answer to [`Btl::arm`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Armed {
+    /// There is work already: poll instead of sleeping.
+    Ready,
+    /// Sleep on the descriptor, but poll at this time at the latest.
+    Until(Instant),
+    /// Sleep on the descriptor for as long as it takes.
+    Idle,
+}

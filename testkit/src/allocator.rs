@@ -1,0 +1,71 @@
+//! Counting heap use.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+/// The system allocator, counting for each thread. Install it with `#[global_allocator]`.
+#[derive(Debug)]
+pub struct CountingAllocator;
+
+/// What one thread did to the heap.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Usage {
+    /// Calls that allocated or resized.
+    pub allocations: u64,
+    /// Bytes allocated less bytes freed.
+    pub held: isize,
+    /// The most that `held` reached.
+    pub peak: isize,
+}
+
+const NOTHING: Usage = Usage { allocations: 0, held: 0, peak: 0 };
+
+thread_local!(static USAGE: Cell<Usage> = const { Cell::new(NOTHING) });
+
+impl CountingAllocator {
+    /// Runs `work`, and returns its result with this thread's use of the heap meanwhile.
+    ///
+    /// # Panics
+    ///
+    /// If this allocator is not installed.
+    pub fn measure<T>(work: impl FnOnce() -> T) -> (T, Usage) {
+        USAGE.set(NOTHING);
+        drop(std::hint::black_box(Box::new(0_u8)));
+        assert_ne!(USAGE.replace(NOTHING), NOTHING, "the counting allocator is not installed");
+        (work(), USAGE.get())
+    }
+}
+
+fn record(allocations: u64, bytes: isize) {
+    let usage = USAGE.get();
+    let held = usage.held + bytes;
+    let allocations = usage.allocations + allocations;
+    USAGE.set(Usage { allocations, held, peak: usage.peak.max(held) });
+}
+
+// SAFETY: every call goes to the system allocator unchanged, and counting does not allocate.
+unsafe impl GlobalAlloc for CountingAllocator {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        record(1, layout.size() as isize);
+        // SAFETY: our caller's promises are the ones required.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        record(1, layout.size() as isize);
+        // SAFETY: as in `alloc`.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        record(1, size as isize - layout.size() as isize);
+        // SAFETY: as in `alloc`.
+        unsafe { System.realloc(block, layout, size) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        record(0, -(layout.size() as isize));
+        // SAFETY: as in `alloc`.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
