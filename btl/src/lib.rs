@@ -6,6 +6,8 @@ pub mod harness;
 mod inspect;
 mod memory;
 mod message;
+#[cfg(feature = "net")]
+pub mod net;
 mod peer;
 mod rma;
 
