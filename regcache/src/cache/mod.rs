@@ -1,0 +1,241 @@
+//! The cache's interface, and the path of a hit.
+
+mod miss;
+mod state;
+
+use std::fmt::{self, Write};
+use std::mem;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use self::state::State;
+use crate::buffer::Allocation;
+use crate::entry::Ledger;
+use crate::fork::Process;
+use crate::index::{Key, Kind};
+use crate::span::Span;
+use crate::watch::Monitor;
+use crate::{
+    Access, Buffer, Config, Error, Guard, Mode, Policy, Reason, Registrar, Request, Stats,
+};
+
+/// A cache of the registrations that `R` makes.
+///
+/// Threads may share it. Registrations are made one at a time, and hits go on meanwhile.
+pub struct Cache<R: Registrar> {
+    shared: Arc<Shared<R>>,
+}
+
+/// The part of a cache that its owned buffers can reach.
+pub(crate) struct Shared<R: Registrar> {
+    /// Never held while the registrar runs: guards taken out of it are dropped after unlocking.
+    state: Mutex<State<R>>,
+    /// Held throughout a miss, and taken before `state`.
+    turn: Mutex<()>,
+    /// No other process may touch the locks, which a fork can copy while they are held.
+    process: Process,
+    source: Source,
+    config: Config,
+    ledger: Arc<Ledger<R>>,
+}
+
+/// Where news of plain memory comes from.
+#[derive(Clone, Copy)]
+enum Source {
+    Kernel(&'static Monitor),
+    Caller,
+    None(Reason),
+}
+
+impl<R: Registrar> Cache<R> {
+    /// Makes an empty cache.
+    ///
+    /// The first one in a process to ask for [`Policy::Watch`] tests the kernel and starts the
+    /// monitor thread. If that fails the cache still works, and [`mode`](Self::mode) says why it
+    /// does not watch.
+    pub fn new(registrar: R, config: Config) -> Self {
+        let source = match config.policy {
+            Policy::Watch => Monitor::get().map_or_else(Source::None, Source::Kernel),
+            Policy::Explicit => Source::Caller,
+            Policy::Uncached => Source::None(Reason::Configured),
+        };
+        let cursor = if let Source::Kernel(monitor) = source { monitor.log().head() } else { 0 };
+        let shared = Shared {
+            state: Mutex::new(State::new(cursor)),
+            turn: Mutex::new(()),
+            process: Process::current(),
+            source,
+            config,
+            ledger: Ledger::new(registrar),
+        };
+        Self { shared: Arc::new(shared) }
+    }
+
+    /// Finds or makes a registration that covers `request`.
+    #[inline]
+    pub fn get(&self, request: Request) -> Result<Guard<R>, Error<R::Error>>
+    where
+        R: Registrar<Argument = ()>,
+    {
+        self.get_with(request, &())
+    }
+
+    /// Like [`get`](Self::get), with an `argument` for the registrar in case of a miss.
+    #[inline]
+    pub fn get_with(
+        &self,
+        request: Request,
+        argument: &R::Argument,
+    ) -> Result<Guard<R>, Error<R::Error>> {
+        let Request { address, len, access, id, allocation } = request;
+        let Some(span) = request.span() else { return Err(Error::InvalidRange { address, len }) };
+        let shared = &*self.shared;
+        let kind = if id.is_some() { Kind::Validated } else { Kind::Plain };
+        let need = Key { span, access, kind, id: id.unwrap_or(0) };
+
+        // Watched registrations cannot be trusted before asking the kernel, but owned ones can.
+        let monitor = shared.monitor().filter(|_| kind == Kind::Plain);
+        let trusted = Key { kind: if monitor.is_some() { Kind::Owned } else { kind }, ..need };
+        if let Some(guard) = shared.state().and_then(|mut state| state.hit(&trusted)) {
+            return Ok(guard);
+        }
+        shared.get_slowly(need, monitor, allocation, argument)
+    }
+
+    /// Allocates `len` zeroed bytes, and registers them until they are dropped.
+    pub fn alloc(&self, len: usize, access: Access) -> Result<Buffer<R>, Error<R::Error>>
+    where
+        R: Registrar<Argument = ()>,
+    {
+        self.alloc_with(len, access, &())
+    }
+
+    /// Like [`alloc`](Self::alloc), with an `argument` for the registrar.
+    pub fn alloc_with(
+        &self,
+        len: usize,
+        access: Access,
+        argument: &R::Argument,
+    ) -> Result<Buffer<R>, Error<R::Error>> {
+        let allocation = Allocation::new(len).ok_or(Error::OutOfMemory { len })?;
+        let start = allocation.start();
+        let guard = self.shared.adopt(allocation, access, argument)?;
+        // SAFETY: The guard owns the new allocation.
+        Ok(unsafe { Buffer::new(start, len, guard, Arc::downgrade(&self.shared)) })
+    }
+
+    /// Forgets every registration that overlaps `len` bytes at `address`, except owned buffers.
+    ///
+    /// Idle ones are released now, the others with their last guard. Under [`Policy::Explicit`],
+    /// call this before the memory is freed.
+    pub fn invalidate(&self, address: usize, len: usize) {
+        self.shared.invalidate(Span::saturating(address, len), |key| key.kind != Kind::Owned);
+    }
+
+    /// Forgets every registration, except owned buffers.
+    pub fn clear(&self) {
+        self.invalidate(0, usize::MAX);
+    }
+
+    /// Releases the registrations of memory that the kernel has reported gone.
+    ///
+    /// Look-ups do this anyway. Call it to get pinned pages back from a cache that is not in use.
+    pub fn reclaim(&self) {
+        self.shared.reclaim();
+    }
+
+    /// The way this cache treats ordinary memory.
+    pub fn mode(&self) -> Mode {
+        match self.shared.source {
+            _ if !self.shared.process.is_current() => Mode::Uncached(Reason::Forked),
+            Source::Kernel(monitor) => match monitor.synchronize() {
+                Ok(()) | Err(Reason::Changing) => Mode::Watched,
+                Err(reason) => Mode::Uncached(reason),
+            },
+            Source::Caller => Mode::Explicit,
+            Source::None(reason) => Mode::Uncached(reason),
+        }
+    }
+
+    /// The registrar.
+    pub fn registrar(&self) -> &R {
+        &self.shared.ledger.registrar
+    }
+
+    /// The counters. A cache inherited through `fork` counts only its registrations.
+    pub fn stats(&self) -> Stats {
+        let counters = self.shared.state().map(|state| state.counters);
+        self.shared.ledger.stats(counters.unwrap_or_default())
+    }
+
+    /// Describes the mode, the counters and each cached registration, for people to read.
+    pub fn dump(&self) -> String {
+        let mut rows = Vec::new();
+        if let Some(state) = self.shared.state() {
+            let all = state.index.overlapping(Span::ALL);
+            rows.extend(all.map(|(key, guard)| (*key, guard.others())));
+        }
+        rows.sort_by_key(|(key, _)| key.span.start);
+
+        let mut text = format!("{}\n{:?}\n", self.mode(), self.stats());
+        for (Key { span, access, kind, id }, guards) in rows {
+            let _ = write!(text, "{:#x}..{:#x} {access:?}, {guards} in use", span.start, span.end);
+            let _ = match kind {
+                Kind::Owned => writeln!(text, ", owned"),
+                Kind::Plain => writeln!(text),
+                Kind::Validated => writeln!(text, ", id {id}"),
+            };
+        }
+        text
+    }
+}
+
+impl<R: Registrar> Shared<R> {
+    /// Locks the state, unless this is a forked child.
+    #[inline]
+    fn state(&self) -> Option<MutexGuard<'_, State<R>>> {
+        self.process.is_current().then(|| lock(&self.state))
+    }
+
+    #[inline]
+    fn monitor(&self) -> Option<&'static Monitor> {
+        if let Source::Kernel(monitor) = self.source { Some(monitor) } else { None }
+    }
+
+    pub(crate) fn invalidate(&self, span: Span, chosen: impl Fn(&Key) -> bool) {
+        let stale = self.state().map(|mut state| state.invalidate(span, chosen));
+        drop(stale);
+    }
+
+    fn reclaim(&self) {
+        if let Some(monitor) = self.monitor().filter(|_| self.process.is_current()) {
+            monitor.log().settle();
+            let stale = lock(&self.state).catch_up(monitor.log());
+            drop(stale);
+        }
+    }
+}
+
+/// A registrar's panic poisons only `turn`, which protects no data.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<R: Registrar> Drop for Cache<R> {
+    fn drop(&mut self) {
+        if !self.shared.process.is_current() {
+            // The fork may have caught another thread in the middle of changing the state.
+            mem::forget(Arc::clone(&self.shared));
+        }
+    }
+}
+
+impl<R: Registrar> fmt::Debug for Cache<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache")
+            .field("mode", &self.mode())
+            .field("config", &self.shared.config)
+            .field("stats", &self.stats())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,26 @@
+#![doc = include_str!("../README.md")]
+
+mod buffer;
+mod cache;
+mod config;
+mod entry;
+mod error;
+mod fork;
+mod index;
+mod mode;
+mod registrar;
+mod request;
+mod span;
+mod stats;
+mod watch;
+mod widen;
+
+pub use buffer::Buffer;
+pub use cache::Cache;
+pub use config::{Config, Policy};
+pub use entry::Guard;
+pub use error::Error;
+pub use mode::{Mode, Reason};
+pub use registrar::{Access, Registrar};
+pub use request::Request;
+pub use stats::Stats;

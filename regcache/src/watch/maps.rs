@@ -1,0 +1,100 @@
+//! Asking the kernel about this process's mappings.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+
+use rustix::io::Errno;
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+
+use crate::span::Span;
+
+const PATH: &str = "/proc/self/maps";
+const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
+const VMA_SHARED: u64 = 0x08;
+
+/// The kernel's `procmap_query`.
+#[derive(Default)]
+#[repr(C)]
+struct Query {
+    size: u64,
+    flags: u64,
+    address: u64,
+    vma_start: u64,
+    vma_end: u64,
+    vma_flags: u64,
+    vma_page_size: u64,
+    vma_offset: u64,
+    inode: u64,
+    device: [u32; 2],
+    /// The sizes and addresses of buffers for the name and build id, which are not asked for.
+    strings: [u64; 3],
+}
+
+static_assertions::assert_eq_size!(Query, [u8; 104]);
+
+#[derive(Debug, PartialEq, Eq)]
+struct Mapping {
+    span: Span,
+    /// Any other memory can lose its pages through a file or another process, unreported.
+    private_anonymous: bool,
+}
+
+pub(super) struct Maps(File);
+
+impl Maps {
+    pub(super) fn open() -> io::Result<Self> {
+        File::open(PATH).map(Self)
+    }
+
+    /// The mapping that holds `address`, if it is private and anonymous.
+    pub(super) fn private_anonymous(&self, address: usize) -> Option<Span> {
+        let mapping = match self.query(address) {
+            Ok(mapping) => mapping,
+            Err(Errno::NOENT) => return None,
+            // The query came with Linux 6.11.
+            Err(_) => scan(address)?,
+        };
+        mapping.private_anonymous.then_some(mapping.span)
+    }
+
+    fn query(&self, address: usize) -> Result<Mapping, Errno> {
+        let size = size_of::<Query>() as u64;
+        let mut query = Query { size, address: address as u64, ..Query::default() };
+        // SAFETY: The opcode takes a `Query`, and this one points to no buffer.
+        unsafe { ioctl(&self.0, Updater::<PROCMAP_QUERY, _>::new(&mut query)) }?;
+        Ok(Mapping {
+            span: Span { start: query.vma_start as usize, end: query.vma_end as usize },
+            private_anonymous: query.vma_flags & VMA_SHARED == 0
+                && (query.device, query.inode) == ([0, 0], 0),
+        })
+    }
+}
+
+/// Whether valgrind has loaded its tool or its preload library into this process.
+pub(super) fn shows_valgrind() -> io::Result<bool> {
+    let is_tool = |line: &str| line.contains("/valgrind/") && line.ends_with("-linux");
+    Ok(lines()?.any(|line| line.contains("/vgpreload_core-") || is_tool(&line)))
+}
+
+fn scan(address: usize) -> Option<Mapping> {
+    let mut mappings = lines().ok()?.filter_map(|line| parse(&line));
+    mappings.find(|mapping| address < mapping.span.end).filter(|found| found.span.start <= address)
+}
+
+/// File names need not be UTF-8.
+fn lines() -> io::Result<impl Iterator<Item = String>> {
+    let lines = BufReader::new(File::open(PATH)?).split(b'\n').map_while(Result::ok);
+    Ok(lines.map(|line| String::from_utf8_lossy(&line).into_owned()))
+}
+
+/// Reads `start-end permissions offset device inode name`.
+fn parse(line: &str) -> Option<Mapping> {
+    let mut fields = line.split_ascii_whitespace();
+    let (start, end) = fields.next()?.split_once('-')?;
+    let hex = |digits| usize::from_str_radix(digits, 16).ok();
+    let private = fields.next()?.ends_with('p');
+    Some(Mapping {
+        span: Span { start: hex(start)?, end: hex(end)? },
+        private_anonymous: private && (fields.nth(1)?, fields.next()?) == ("00:00", "0"),
+    })
+}
