@@ -10,6 +10,10 @@ use std::thread;
 
 use freelist::{Config, Error, Item, Pool, SizeClasses};
 use static_assertions::{assert_eq_size, assert_impl_all, assert_not_impl_any};
+use testkit::{CountingAllocator, watchdog};
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 assert_impl_all!(Pool<String, u32>: Send, Sync);
 assert_impl_all!(Item<String, u32>: Send, Sync);
@@ -118,8 +122,35 @@ fn slabs_go_with_the_last_of_the_pool_and_its_items_in_any_order() {
 }
 
 #[test]
+fn every_byte_is_freed_whether_the_pool_or_an_item_goes_last() {
+    for pool_first in [false, true] {
+        let ((), usage) = CountingAllocator::measure(|| {
+            let mut pool = Pool::new(100, Config::new().step(3)).unwrap();
+            let mut items: Vec<_> = (0..100).map(|n| pool.take(Box::new(n)).unwrap()).collect();
+            items.truncate(50);
+            items.drain(25..).for_each(|item| pool.put(item));
+            if pool_first { drop((pool, items)) } else { drop((items, pool)) }
+        });
+        assert_eq!(usage.held, 0);
+    }
+}
+
+#[test]
+fn take_and_put_allocate_nothing_once_the_slabs_exist() {
+    let mut pool = Pool::new(2048, Config::new().initial(32)).unwrap();
+    let ((), usage) = CountingAllocator::measure(|| {
+        for _ in 0..3 {
+            let items: [_; 32] = std::array::from_fn(|n| pool.take(n).unwrap());
+            items.into_iter().for_each(|item| pool.put(item));
+        }
+    });
+    assert_eq!(usage.allocations, 0);
+}
+
+#[test]
 fn eight_threads_with_growth_step_one_see_no_false_exhaustion_and_no_shared_item() {
     const THREADS: u8 = 8;
+    let _watchdog = watchdog();
     // Each thread holds one item at a time, so this cap is always enough.
     let pool = Mutex::new(Pool::new(64, Config::new().step(1).max(THREADS.into())).unwrap());
     let work = |me: u8| {
@@ -140,6 +171,7 @@ fn eight_threads_with_growth_step_one_see_no_false_exhaustion_and_no_shared_item
 
 #[test]
 fn a_pool_dropped_while_other_threads_drop_its_items_is_freed_once() {
+    let _watchdog = watchdog();
     for _ in 0..100 {
         let slabs = Ledger::default();
         let mut pool = Pool::with_hook(8, Config::new().initial(200), slabs.hook()).unwrap();
