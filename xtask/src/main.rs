@@ -1,6 +1,8 @@
 //! `cargo xtask`: builds, test lanes and benchmarks.
 
+mod bench;
 mod lanes;
+mod peers;
 mod shell;
 
 use clap::Parser;
@@ -9,6 +11,10 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(name = "cargo xtask", bin_name = "cargo xtask")]
 enum Task {
+    /// Measure latency, message rate and bandwidth, beside other MPIs where they are installed
+    Bench(bench::Bench),
+    /// Install Open MPI and MPICH from conda-forge, for `bench` to compare with
+    Peers(peers::Install),
     /// Run tests that need root or more software than Rust and a C compiler
     #[command(subcommand)]
     Test(lanes::Lane),
@@ -16,6 +22,8 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Bench(bench) => bench.run(),
+        Task::Peers(install) => install.run(),
         Task::Test(lane) => lane.run(),
     }
 }

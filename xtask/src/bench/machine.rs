@@ -1,0 +1,122 @@
+//! The two cores that everything runs on, and what they can do with no library in the way.
+
+use std::hint::black_box;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result};
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::Serialize;
+
+use super::row::median;
+
+/// The CPUs of rank 0 and rank 1.
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct Cores([usize; 2]);
+
+impl Cores {
+    /// Picks the first two cores that this process may use, and confines it and its future
+    /// children to them. Hardware threads of one core serve only if there is nothing else.
+    pub(super) fn claim() -> Result<Cores> {
+        let allowed = sched_getaffinity(None)?;
+        let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+        let core = |cpu| {
+            fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")).ok()
+        };
+        let second = cpus.iter().find(|&&cpu| core(cpu) != core(cpus[0])).or(cpus.get(1));
+        let cores = Cores([cpus[0], *second.context("the benchmark needs two CPUs, and has one")?]);
+        confine(None, &cores.0)?;
+        Ok(cores)
+    }
+
+    /// Binds `thread`, or else the calling one, to the core of `rank`.
+    pub(super) fn bind(self, thread: Option<Pid>, rank: usize) -> Result<()> {
+        confine(thread, &[self.0[rank]])
+    }
+
+    /// The time in µs that a cache line takes, just now, from one core to the other.
+    pub(super) fn crossing(self) -> Result<f64> {
+        const BATCHES: u64 = 9;
+        const TRIPS: u64 = 100;
+        /// Alone in a pair of lines, which some processors fetch together.
+        #[repr(align(128))]
+        struct Line(AtomicU64);
+        static LINE: Line = Line(AtomicU64::new(0));
+
+        // The line holds a count: rank 0 makes it odd, and rank 1 even.
+        let play = |rank: u64| {
+            // Play even when unbound, or the other side would spin for ever.
+            let bound = self.bind(None, rank as usize);
+            let time = median_time(BATCHES, || {
+                for _ in 0..TRIPS {
+                    let count = loop {
+                        let count = LINE.0.load(Ordering::Relaxed);
+                        if count % 2 == rank {
+                            break count;
+                        }
+                    };
+                    LINE.0.store(count + 1, Ordering::Relaxed);
+                }
+            });
+            bound.map(|()| time.as_secs_f64() * 1e6 / (2 * TRIPS) as f64)
+        };
+        thread::scope(|scope| {
+            let sides = [0, 1].map(|rank| scope.spawn(move || play(rank)));
+            let [first, second] = sides.map(|side| side.join().expect("the probe does not panic"));
+            first.and(second)
+        })
+    }
+}
+
+fn confine(thread: Option<Pid>, cpus: &[usize]) -> Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    sched_setaffinity(thread, &set).with_context(|| format!("cannot bind to CPUs {cpus:?}"))
+}
+
+#[derive(Serialize)]
+pub(super) struct Machine {
+    pub(super) cpu: String,
+    pub(super) kernel: String,
+    pub(super) cores: Cores,
+    pub(super) system_call_us: f64,
+    pub(super) memcpy_64k_gbps: f64,
+    pub(super) memcpy_4m_gbps: f64,
+}
+
+pub(super) fn describe(cores: Cores) -> Machine {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let thousand_calls = median_time(15, || (0..1000).for_each(|_| _ = rustix::process::getppid()));
+    Machine {
+        cpu: model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into(),
+        kernel: format!("Linux {}", release.trim()),
+        cores,
+        system_call_us: thousand_calls.as_secs_f64() * 1e3,
+        memcpy_64k_gbps: memcpy(64 << 10),
+        memcpy_4m_gbps: memcpy(4 << 20),
+    }
+}
+
+/// The speed in GB/s at which one core copies the same `len` bytes again and again.
+fn memcpy(len: usize) -> f64 {
+    const BATCH: usize = 16 << 20;
+    let (from, mut to) = (vec![1u8; len], vec![2u8; len]);
+    let time = median_time(15, || {
+        (0..BATCH / len).for_each(|_| black_box(&mut to).copy_from_slice(black_box(&from)));
+    });
+    BATCH as f64 / time.as_secs_f64() / 1e9
+}
+
+fn median_time(runs: u64, mut work: impl FnMut()) -> Duration {
+    let time = |_| {
+        let began = Instant::now();
+        work();
+        began.elapsed().as_secs_f64()
+    };
+    let mut times: Vec<_> = (0..runs).map(time).collect();
+    Duration::from_secs_f64(median(&mut times).unwrap_or_default())
+}

@@ -1,0 +1,94 @@
+//! Building what the contestants run, and the commands that start it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::suites::Contestant;
+use crate::peers::{Family, Peer};
+use crate::shell;
+
+/// Two ranks that the driver, not the launcher, binds, so that everyone gets the same cores.
+const TWO_RANKS: [&str; 4] = ["-n", "2", "--bind-to", "none"];
+
+/// What a contestant runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Program {
+    /// `tagwire perf`: the workloads on Tagwire's Rust interface.
+    Perf,
+    /// `workloads.c` on a peer.
+    Peer(Family),
+}
+
+impl Program {
+    pub(super) fn is_peer(self) -> bool {
+        matches!(self, Program::Peer(_))
+    }
+}
+
+/// Everything built for one run.
+pub(super) struct Programs {
+    tagwire: PathBuf,
+    /// Each peer in use, with `workloads.c` built against it.
+    peers: Vec<(Peer, Result<PathBuf>)>,
+}
+
+impl Programs {
+    /// Builds what `contestants` need. A peer that fails here is left out later, with the reason.
+    pub(super) fn build<'a>(
+        contestants: impl Iterator<Item = &'a Contestant>,
+        mut peers: Vec<Peer>,
+        out: &Path,
+    ) -> Result<Programs> {
+        let needed: Vec<_> = contestants.map(|contestant| contestant.program).collect();
+        if needed.iter().any(|program| !program.is_peer()) {
+            shell::run(shell::cargo().args(["build", "--release", "--package", "tagwire"]))?;
+        }
+        peers.retain(|peer| needed.contains(&Program::Peer(peer.family)));
+        let peers = peers.into_iter().map(|peer| {
+            let binary = compile(&peer, out);
+            (peer, binary)
+        });
+        Ok(Programs {
+            tagwire: shell::target_dir().join("release/tagwire"),
+            peers: peers.collect(),
+        })
+    }
+
+    /// The command that starts two ranks of `program`, but for its last argument: the socket.
+    pub(super) fn command(&self, program: Program) -> Result<Command> {
+        match program {
+            Program::Perf => {
+                let mut command = Command::new(&self.tagwire);
+                command.arg("run").args(TWO_RANKS).arg(&self.tagwire).args(["perf", "--serve"]);
+                Ok(command)
+            }
+            Program::Peer(family) => {
+                let (peer, binary) = self.built_for(family)?;
+                let mut command = peer.launcher();
+                command.args(TWO_RANKS).arg(binary);
+                Ok(command)
+            }
+        }
+    }
+
+    fn built_for(&self, family: Family) -> Result<(&Peer, &Path)> {
+        let (peer, binary) = (self.peers.iter().find(|(peer, _)| peer.family == family))
+            .with_context(|| format!("no {}; `cargo xtask peers` installs it", family.name()))?;
+        Ok((peer, binary.as_ref().map_err(|error| anyhow!("{error:#}"))?))
+    }
+}
+
+fn compile(peer: &Peer, out: &Path) -> Result<PathBuf> {
+    let binary = out.join(format!("workloads-{}", peer.family.folder()));
+    let mut compiler = peer.compiler();
+    compiler.args(["-std=c11", "-O2", "-o"]).arg(&binary);
+    compiler.arg(shell::root().join("xtask/src/bench/workloads.c"));
+    let failure = || format!("cannot compile C against {}", peer.prefix.display());
+    let output = compiler.output().with_context(failure)?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let reason = errors.lines().find(|line| line.contains(char::is_alphabetic)).unwrap_or_default();
+    ensure!(output.status.success(), "{}: {reason}", failure());
+    Ok(binary)
+}

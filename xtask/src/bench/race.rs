@@ -1,0 +1,137 @@
+//! Taking the samples: every contestant in turn, over and over.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::Heat;
+use super::job::Job;
+use super::machine::Cores;
+use super::programs::Programs;
+use super::report::{Entrant, LEAST_SAMPLES, Skipped};
+use super::row::{Row, calibrate};
+use super::suites::{Contestant, Suite};
+
+/// Far shorter than a placement lasts, and far longer than reading the clock.
+const SAMPLE: Duration = Duration::from_millis(3);
+
+/// One figure, with the cache-line crossing times just before and after it.
+pub(super) struct Sample {
+    pub(super) row: Row,
+    pub(super) contestant: &'static str,
+    pub(super) figure: f64,
+    pub(super) crossings: [f64; 2],
+}
+
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub(super) entrants: Vec<Entrant>,
+    pub(super) skipped: Vec<Skipped>,
+    pub(super) samples: Vec<Sample>,
+}
+
+/// How far one row has got.
+struct Lane {
+    row: Row,
+    /// For each job, the iterations that fill a sample.
+    iterations: Vec<u64>,
+    rounds: usize,
+    spent: Duration,
+}
+
+pub(super) fn run(
+    heat: &Heat,
+    programs: &Programs,
+    cores: Cores,
+    per_row: Duration,
+    out: &Path,
+) -> Result<Outcome> {
+    let bar = ProgressBar::new(1000).with_prefix(heat.suite.title).with_message("starting");
+    bar.set_style(ProgressStyle::with_template("{prefix} {bar:30} {percent:>3}% {msg}")?);
+    bar.tick();
+
+    let mut outcome = Outcome::default();
+    let mut jobs = start(heat, programs, cores, out, &mut outcome)?;
+    let mut lanes = Vec::new();
+    for &row in &heat.rows {
+        let iterations = jobs.iter_mut().map(|(name, job)| {
+            calibrate(SAMPLE, |iterations| job.sample(row, iterations)).context(*name)
+        });
+        let iterations = iterations.collect::<Result<_>>()?;
+        lanes.push(Lane { row, iterations, rounds: 0, spent: Duration::ZERO });
+    }
+
+    // The row that has had the least time goes next, so each sees every placement of the run.
+    let unfinished = |lane: &&mut Lane| lane.spent < per_row || lane.rounds < 2 * LEAST_SAMPLES;
+    while let Some(lane) = lanes.iter_mut().filter(unfinished).min_by_key(|lane| lane.spent) {
+        bar.set_position((1000.0 * lane.spent.div_duration_f64(per_row)) as u64);
+        bar.set_message(lane.row.to_string());
+        let began = Instant::now();
+        let mut before = cores.crossing()?;
+        for turn in 0..jobs.len() {
+            // Each round starts with another contestant, so none always finds the caches coldest.
+            let index = (lane.rounds + turn) % jobs.len();
+            let ((contestant, job), iterations) = (&mut jobs[index], lane.iterations[index]);
+            let time = job.sample(lane.row, iterations).context(*contestant)?;
+            let after = cores.crossing()?;
+            let (row, figure) = (lane.row, lane.row.figure(iterations, time));
+            outcome.samples.push(Sample { row, contestant, figure, crossings: [before, after] });
+            before = after;
+        }
+        lane.rounds += 1;
+        lane.spent += began.elapsed();
+    }
+    bar.finish_and_clear();
+    jobs.iter_mut().for_each(|(_, job)| job.dismiss());
+    Ok(outcome)
+}
+
+/// Starts all contestants at once. A peer that cannot run is skipped; Tagwire has to run.
+fn start(
+    heat: &Heat,
+    programs: &Programs,
+    cores: Cores,
+    out: &Path,
+    outcome: &mut Outcome,
+) -> Result<Vec<(&'static str, Job)>> {
+    let spawn = |contestant: &&Contestant| {
+        let command = surround(programs.command(contestant.program)?, heat.suite, contestant);
+        Job::spawn(command, &out.join(format!("{}-{}.log", heat.suite.name, contestant.name)))
+    };
+    let spawned: Vec<_> = heat.contestants.iter().map(spawn).collect();
+
+    let mut jobs = Vec::new();
+    for (&&Contestant { name, program, .. }, job) in heat.contestants.iter().zip(spawned) {
+        match job.and_then(|mut job| Ok((job.greet(cores)?, job))) {
+            Ok((library, job)) => {
+                outcome.entrants.push(Entrant { name, library, peer: program.is_peer() });
+                jobs.push((name, job));
+            }
+            Err(error) if program.is_peer() => {
+                outcome.skipped.push(Skipped { name, reason: format!("{error:#}") });
+            }
+            Err(error) => return Err(error.context(name)),
+        }
+    }
+    let reasons: Vec<_> = outcome.skipped.iter().map(|skipped| skipped.reason.as_str()).collect();
+    ensure!(!jobs.is_empty(), "no contestant can run: {}", reasons.join("; "));
+    Ok(jobs)
+}
+
+/// Puts `inner` in the suite's wrapper, and gives it the contestant's settings.
+fn surround(inner: Command, suite: &Suite, contestant: &Contestant) -> Command {
+    let mut command = match suite.wrapper {
+        [] => inner,
+        [wrapper, options @ ..] => {
+            let mut outer = Command::new(wrapper);
+            outer.args(options).arg(inner.get_program()).args(inner.get_args());
+            outer.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            outer
+        }
+    };
+    command.envs(contestant.env.iter().copied());
+    command
+}

@@ -1,0 +1,210 @@
+//! From samples to medians, ratios and verdicts. These types are the JSON output.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Heat;
+use super::machine::Machine;
+use super::placement::Placement;
+use super::race::{Outcome, Sample};
+use super::row::{Kind, Row, median};
+use super::suites::Target;
+
+/// Fewer samples than this in a placement give no figure.
+pub(super) const LEAST_SAMPLES: usize = 3;
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    pub(super) machine: Machine,
+    pub(super) suites: Vec<SuiteReport>,
+}
+
+#[derive(Serialize)]
+pub(super) struct SuiteReport {
+    pub(super) name: &'static str,
+    pub(super) title: &'static str,
+    pub(super) contestants: Vec<Entrant>,
+    pub(super) skipped: Vec<Skipped>,
+    pub(super) samples: usize,
+    /// Samples that belong to no one placement.
+    pub(super) discarded: usize,
+    pub(super) placements: Vec<PlacementReport>,
+}
+
+/// A contestant that ran.
+#[derive(Serialize)]
+pub(super) struct Entrant {
+    pub(super) name: &'static str,
+    pub(super) library: String,
+    pub(super) peer: bool,
+}
+
+/// A contestant that could not.
+#[derive(Serialize)]
+pub(super) struct Skipped {
+    pub(super) name: &'static str,
+    pub(super) reason: String,
+}
+
+#[derive(Serialize)]
+pub(super) struct PlacementReport {
+    pub(super) name: &'static str,
+    pub(super) crossing_us: f64,
+    pub(super) rows: Vec<RowReport>,
+    pub(super) targets: Vec<Verdict>,
+}
+
+#[derive(Serialize)]
+pub(super) struct RowReport {
+    #[serde(skip)]
+    pub(super) row: Row,
+    pub(super) name: String,
+    pub(super) unit: &'static str,
+    pub(super) figures: BTreeMap<&'static str, Figure>,
+    pub(super) best_peer: Option<&'static str>,
+    /// Each of Tagwire's contestants over the best peer.
+    pub(super) ratios: BTreeMap<&'static str, f64>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Figure {
+    pub(super) median: f64,
+    pub(super) quartiles: [f64; 2],
+    pub(super) samples: usize,
+}
+
+#[derive(Serialize)]
+pub(super) struct Verdict {
+    pub(super) rows: &'static [&'static str],
+    pub(super) target: f64,
+    pub(super) higher_is_better: bool,
+    pub(super) ratio: f64,
+    pub(super) met: bool,
+}
+
+impl SuiteReport {
+    pub(super) fn new(heat: &Heat, Outcome { entrants, skipped, samples }: Outcome) -> SuiteReport {
+        let placements = Placement::find(samples.iter().flat_map(|s| s.crossings).collect());
+        let placed = |sample: &&Sample| placements.iter().any(|p| p.holds(sample.crossings));
+        let report = |placement: &Placement| {
+            let own: Vec<_> = samples.iter().filter(|s| placement.holds(s.crossings)).collect();
+            let rows: Vec<_> =
+                heat.rows.iter().map(|&row| RowReport::new(row, &entrants, &own)).collect();
+            let judge = |target| Verdict::new(target, heat.suite.contestants[0].name, &rows);
+            let targets = heat.suite.targets.iter().filter_map(judge).collect();
+            PlacementReport { name: placement.name, crossing_us: placement.crossing, rows, targets }
+        };
+        SuiteReport {
+            name: heat.suite.name,
+            title: heat.suite.title,
+            placements: placements.iter().map(report).collect(),
+            samples: samples.len(),
+            discarded: samples.len() - samples.iter().filter(placed).count(),
+            contestants: entrants,
+            skipped,
+        }
+    }
+}
+
+impl RowReport {
+    fn new(row: Row, entrants: &[Entrant], samples: &[&Sample]) -> RowReport {
+        let figure = |entrant: &Entrant| {
+            let own = samples.iter().filter(|s| s.row == row && s.contestant == entrant.name);
+            Some((entrant.name, Figure::new(own.map(|sample| sample.figure).collect())?))
+        };
+        let figures: BTreeMap<_, _> = entrants.iter().filter_map(figure).collect();
+        let result = |entrant: &Entrant| Some((entrant.name, figures.get(entrant.name)?.median));
+
+        // While any peer has no figure, nobody knows which is best.
+        let peers: Option<Vec<_>> = entrants.iter().filter(|e| e.peer).map(result).collect();
+        let cost = |figure: f64| if higher_is_better(row) { -figure } else { figure };
+        let best = peers.into_iter().flatten().min_by(|a, b| cost(a.1).total_cmp(&cost(b.1)));
+        let ours = entrants.iter().filter(|entrant| !entrant.peer).filter_map(result);
+        let ratios = ours.filter_map(|(name, figure)| Some((name, figure / best?.1))).collect();
+
+        let best_peer = best.map(|(name, _)| name);
+        RowReport { row, name: row.to_string(), unit: row.kind.unit(), figures, best_peer, ratios }
+    }
+}
+
+impl Figure {
+    fn new(mut values: Vec<f64>) -> Option<Figure> {
+        let samples = values.len();
+        let median = median(&mut values).filter(|_| samples >= LEAST_SAMPLES)?;
+        let quartiles = [values[samples / 4], values[samples - 1 - samples / 4]];
+        Some(Figure { median, quartiles, samples })
+    }
+}
+
+impl Verdict {
+    /// Gives `None` unless `contestant` has a ratio in each of the target's rows.
+    fn new(target: &Target, contestant: &str, rows: &[RowReport]) -> Option<Verdict> {
+        let find = |name: &&str| rows.iter().find(|row| row.name == *name);
+        let ratios = target.rows.iter().map(|name| find(name)?.ratios.get(contestant).copied());
+        let ratio = ratios.product::<Option<f64>>()?.powf(1.0 / target.rows.len() as f64);
+        let higher_is_better = higher_is_better(find(target.rows.first()?)?.row);
+        let met = if higher_is_better { ratio >= target.ratio } else { ratio <= target.ratio };
+        Some(Verdict { rows: target.rows, target: target.ratio, higher_is_better, ratio, met })
+    }
+}
+
+fn higher_is_better(row: Row) -> bool {
+    matches!(row.kind, Kind::Rate | Kind::Bw)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::suites::SUITES;
+    use super::*;
+
+    const NEAR: [f64; 2] = [0.06, 0.06];
+    const FAR: [f64; 2] = [0.27, 0.27];
+
+    /// Reports on three samples of each figure of tagwire, ob1 and ucx. NaN stands for none.
+    fn report(results: &[(&str, [f64; 2], [f64; 3])]) -> SuiteReport {
+        let names = ["tagwire", "ob1", "ucx"];
+        let entrant = |name| Entrant { name, library: String::new(), peer: name != "tagwire" };
+        let mut outcome = Outcome { entrants: names.map(entrant).into(), ..Outcome::default() };
+        for &(row, crossings, figures) in results {
+            let row = row.parse().unwrap();
+            for (contestant, figure) in names.into_iter().zip(figures).filter(|f| !f.1.is_nan()) {
+                let sample = |noise| Sample { row, contestant, figure: figure * noise, crossings };
+                outcome.samples.extend([9.0, 1.0, 0.5].map(sample));
+            }
+        }
+        let rows = SUITES[0].select(&Vec::from_iter(results.iter().map(|r| r.0.into()))).unwrap();
+        SuiteReport::new(&Heat { suite: &SUITES[0], contestants: Vec::new(), rows }, outcome)
+    }
+
+    fn verdicts(placement: &PlacementReport) -> Vec<(&str, f64, bool)> {
+        placement.targets.iter().map(|v| (v.rows[0], v.ratio, v.met)).collect()
+    }
+
+    #[test]
+    fn ratios_are_to_the_best_peer_within_one_placement() {
+        let report = report(&[
+            ("lat-8", NEAR, [1.0, 4.0, 2.0]),
+            ("lat-8", FAR, [8.0, 4.0, 16.0]),
+            ("lat-8", [0.06, 0.27], [99.0, 99.0, 99.0]),
+            ("rate-8", NEAR, [6.0, 4.0, 2.0]),
+        ]);
+        assert_eq!(verdicts(&report.placements[0]), [("lat-8", 0.5, true), ("rate-8", 1.5, false)]);
+        assert_eq!(verdicts(&report.placements[1]), [("lat-8", 2.0, false)]);
+        assert_eq!((report.samples, report.discarded), (36, 9));
+    }
+
+    #[test]
+    fn a_shared_target_takes_the_geometric_mean() {
+        let report =
+            report(&[("lat-64K", FAR, [2.0, 1.0, 1.0]), ("touch-64K", FAR, [1.0, 8.0, 8.0])]);
+        assert_eq!(verdicts(&report.placements[0]), [("lat-64K", 0.5, true)]);
+    }
+
+    #[test]
+    fn there_is_no_ratio_while_a_peer_lacks_a_figure() {
+        let report = report(&[("lat-8", FAR, [1.0, 4.0, f64::NAN])]);
+        assert!(report.placements[0].rows[0].ratios.is_empty());
+        assert!(report.placements[0].targets.is_empty());
+    }
+}
