@@ -66,3 +66,26 @@ impl Discards {
         around
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_discard_stays_excluded_until_unmapped_even_when_slots_run_out() {
+        let (discards, mut random) = (Discards::new(), fastrand::Rng::with_seed(1));
+        let mut discarded = [false; 2000];
+        let one = |at| Span::saturating(at, 1);
+        for _ in 0..2000 {
+            let span = Span::saturating(random.usize(..1990), random.usize(1..10));
+            let discarding = random.bool();
+            discards.note(if discarding { Event::Discarding(span) } else { Event::Unmapped(span) });
+            discarded[span.range()].fill(discarding);
+
+            let core = random.usize(..2000);
+            let around = discards.exclude(Span::saturating(0, 2000), one(core));
+            assert!(around.covers(one(core)));
+            assert!(around.range().all(|at| at == core || !discarded[at]));
+        }
+    }
+}

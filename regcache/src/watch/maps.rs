@@ -98,3 +98,27 @@ fn parse(line: &str) -> Option<Mapping> {
         private_anonymous: private && (fields.nth(1)?, fields.next()?) == ("00:00", "0"),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_text_shows_what_is_private_and_anonymous() {
+        let verdict = |line| parse(line).map(|mapping| mapping.private_anonymous);
+        assert_eq!(verdict("1000-3000 rw-p 00000000 00:00 0      [heap]"), Some(true));
+        assert_eq!(verdict("1000-3000 rw-s 00000000 00:01 0      /SYSV00000000"), Some(false));
+        assert_eq!(verdict("1000-3000 rw-p 00000000 fe:01 77     /a b"), Some(false));
+        assert_eq!(verdict("1000-3000"), None);
+    }
+
+    #[test]
+    fn kernels_without_the_query_get_the_same_answers_from_the_text() {
+        let on_stack = 0_u8;
+        let (stack, code) = ((&raw const on_stack).addr(), scan as fn(_) -> _ as usize);
+        let maps = Maps::open().unwrap();
+        assert!(scan(stack).unwrap().private_anonymous && maps.private_anonymous(stack).is_some());
+        assert!(!scan(code).unwrap().private_anonymous && maps.private_anonymous(code).is_none());
+        assert_eq!((scan(0), maps.private_anonymous(0)), (None, None));
+    }
+}
