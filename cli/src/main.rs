@@ -1,0 +1,29 @@
+#![doc = include_str!("../README.md")]
+
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Tagged messages between processes, over shared memory, UDP, RDMA and CUDA IPC.
+#[derive(Debug, Parser)]
+#[command(name = "tagwire", version)]
+enum Command {
+    /// Start ranks of a program on this host
+    Run(run::Job),
+    /// The second process of `tagwire run`
+    #[command(hide = true)]
+    Supervise(run::Supervise),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Run(job) => job.launch(),
+        Command::Supervise(supervise) => supervise.run(),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("tagwire: {error:#}");
+        ExitCode::FAILURE
+    })
+}

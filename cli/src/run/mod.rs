@@ -1,0 +1,26 @@
+//! `tagwire run`: the launcher for one host.
+//!
+//! ```text
+//! tagwire run                the front: takes the user's signals, returns the job's status
+//! └─ tagwire supervise       starts and reaps the ranks, answers PMI-1, forwards output
+//!    ├─ rank 0
+//!    └─ rank 1 …
+//! ```
+//!
+//! There are two processes because none can clean up after its own `SIGKILL`. Both adopt orphaned
+//! descendants, and whichever outlives the other kills them all. The supervisor has a process
+//! group of its own, out of reach of a signal to the job's. The ranks stay in the front's, so the
+//! terminal treats them like any other foreground program.
+
+mod binding;
+mod family;
+mod front;
+mod job;
+mod output;
+mod pmi_server;
+mod ranks;
+mod signals;
+mod supervisor;
+
+pub(crate) use job::Job;
+pub(crate) use supervisor::Supervise;

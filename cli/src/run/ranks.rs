@@ -1,0 +1,99 @@
+//! Starting the ranks.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, getpgid, getpid, getppid, getrlimit,
+    set_parent_process_death_signal, setpgid, setrlimit,
+};
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use super::output::Pipes;
+use super::{Job, binding, signals};
+
+#[derive(Debug)]
+pub(super) struct Spawner<'a> {
+    job: &'a Job,
+    cpus: Vec<CpuSet>,
+    /// The front's process group.
+    group: Pid,
+    /// The user's limit on open files, which the ranks get back.
+    open_files: Rlimit,
+}
+
+impl<'a> Spawner<'a> {
+    /// Also lifts this process's limit on open files, since it holds up to three for each rank.
+    pub(super) fn new(job: &'a Job) -> io::Result<Self> {
+        let open_files = getrlimit(Resource::Nofile);
+        // If that is refused, the job may still fit; if it does not, `spawn` says so.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+        let cpus = binding::plan(job.bind_to, job.ranks);
+        Ok(Self { job, cpus, group: getpgid(getppid())?, open_files })
+    }
+
+    /// Starts `rank`, and returns its process and our end of its PMI connection.
+    pub(super) fn spawn(&self, rank: u32, output: &mut Pipes) -> io::Result<(Pid, UnixStream)> {
+        let (program, arguments) =
+            self.job.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        // Our copy closes before the next rank starts, so only this rank inherits it.
+        fcntl_setfd(&theirs, FdFlags::empty())?;
+
+        let mut command = Command::new(program);
+        command.args(arguments).env("PMI_FD", theirs.as_raw_fd().to_string());
+        // Hydra's names for a rank's place on its host, which wrapper scripts use to pick a device.
+        for (name, number) in [
+            ("PMI_RANK", rank),
+            ("PMI_SIZE", self.job.ranks),
+            ("MPI_LOCALRANKID", rank),
+            ("MPI_LOCALNRANKS", self.job.ranks),
+        ] {
+            command.env(name, number.to_string());
+        }
+        if rank != 0 {
+            command.stdin(Stdio::null());
+        }
+        output.attach(&mut command)?;
+
+        let Self { group, open_files, .. } = *self;
+        let (supervisor, cpus) = (getpid(), self.cpus.get(rank as usize).copied());
+        let prepare = move || {
+            // The last resort, should the front and the supervisor be killed together.
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            if getppid() != Some(supervisor) {
+                return Err(Errno::SRCH.into());
+            }
+            setpgid(None, Some(group))?;
+            setrlimit(Resource::Nofile, open_files)?;
+            if let Some(cpus) = &cpus {
+                sched_setaffinity(None, cpus)?;
+            }
+            signals::unblock_all();
+            Ok(())
+        };
+        // SAFETY: `prepare` makes system calls only; it neither allocates nor locks.
+        let child = unsafe { command.pre_exec(prepare) }.spawn()?;
+        Ok((Pid::from_child(&child), ours))
+    }
+
+    /// Explains why `rank` did not start, with the status that a shell would give.
+    pub(super) fn explain(&self, rank: u32, error: &io::Error) -> (u8, String) {
+        let program = self.job.command.first().map(|program| program.to_string_lossy());
+        let (status, advice) = match Errno::from_io_error(error) {
+            Some(Errno::NOENT) => (127, ""),
+            Some(Errno::MFILE) => {
+                (1, "; the launcher needs three for each rank: raise `ulimit -n`")
+            }
+            Some(Errno::AGAIN) => (1, "; start fewer ranks, or raise `ulimit -u`"),
+            _ => (126, ""),
+        };
+        let program = program.unwrap_or_default();
+        (status, format!("cannot start {program} as rank {rank}: {error}{advice}"))
+    }
+}

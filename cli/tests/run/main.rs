@@ -1,0 +1,7 @@
+//! `tagwire run`, with real processes.
+
+mod endings;
+mod joining;
+mod starting;
+mod streams;
+mod support;

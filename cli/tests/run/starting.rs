@@ -1,0 +1,55 @@
+//! What a rank starts with, and jobs that cannot start.
+
+use rustix::thread::sched_getaffinity;
+
+use crate::support::{finish, script, shell, tagwire_run};
+
+#[test]
+fn each_rank_learns_its_place_and_gets_its_arguments_untouched() {
+    let mut job = script("-n 3", r#"echo "$PMI_RANK/$PMI_SIZE $0 $1 $2""#);
+    let job = finish(job.args(["-n", "--keep-going", "a b"])).expect(0, "");
+    assert_eq!(job.sorted_lines(), [0, 1, 2].map(|rank| format!("{rank}/3 -n --keep-going a b")));
+}
+
+#[test]
+fn ranks_are_bound_when_they_fit_and_only_then() {
+    let cpus = sched_getaffinity(None).unwrap().count();
+    let placements = |options: String| {
+        let job =
+            finish(&mut script(&options, "echo $(nproc) $(grep Cpus_allowed: /proc/$$/status)"));
+        let mut lines: Vec<_> = job.sorted_lines().into_iter().map(str::to_owned).collect();
+        lines.dedup();
+        lines
+    };
+    let bound = placements(format!("-n {cpus}"));
+    assert_eq!(bound.len(), cpus as usize);
+    assert!(bound.iter().all(|line| line.starts_with("1 ")), "{bound:?}");
+    for options in [format!("-n {}", cpus + 1), format!("-n {cpus} --bind-to none")] {
+        let unbound = placements(options);
+        assert!(unbound.len() == 1 && unbound[0].starts_with(&format!("{cpus} ")), "{unbound:?}");
+    }
+}
+
+#[test]
+fn a_rank_inherits_the_users_limit_no_blocked_signal_and_one_extra_descriptor() {
+    let job = finish(&mut shell("ulimit -Sn 40; tagwire run -n 20 sh -c 'ulimit -n'"));
+    assert_eq!(job.expect(0, "").stdout, "40\n".repeat(20));
+    let job = finish(tagwire_run("-n 1").args(["grep", "SigBlk", "/proc/self/status"]));
+    assert_eq!(job.stdout, "SigBlk:\t0000000000000000\n");
+    let alone = finish(&mut shell("ls /proc/self/fd")).stdout.lines().count();
+    let job = finish(tagwire_run("-n 3").args(["ls", "/proc/self/fd"]));
+    assert_eq!(job.stdout.lines().count(), 3 * (alone + 1));
+}
+
+#[test]
+fn a_program_that_cannot_start_is_reported_once_with_a_shells_status() {
+    let job = finish(tagwire_run("-n 4").arg("/no/such/program")).expect(127, "/no/such/program");
+    assert_eq!(job.stderr.lines().count(), 1);
+    finish(tagwire_run("-n 4").arg("/dev/null")).expect(126, "Permission denied");
+    finish(tagwire_run("-n 0").arg("true")).expect(2, "--ranks");
+}
+
+#[test]
+fn running_out_of_descriptors_names_the_limit_and_ends_the_ranks_already_started() {
+    finish(&mut shell("ulimit -n 40; tagwire run -n 64 sleep 1000")).expect(1, "ulimit -n");
+}

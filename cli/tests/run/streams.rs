@@ -1,0 +1,49 @@
+//! Standard input, output and error.
+
+use rustix::process::Signal;
+
+use crate::support::{Running, finish, script, shell};
+
+#[test]
+fn lines_stay_whole_however_they_are_written() {
+    let text = "for i in $(seq 300); do printf $PMI_RANK; printf $PMI_RANK; echo $PMI_RANK; done";
+    let job = finish(&mut script("-n 4", text)).expect(0, "");
+    let expected = ["000", "111", "222", "333"].map(|line| [line; 300]);
+    assert_eq!(job.sorted_lines(), expected.as_flattened());
+}
+
+#[test]
+fn the_streams_stay_apart_and_an_unfinished_line_is_not_lost() {
+    let job = finish(&mut script("-n 1", "head -c 3000000 /dev/zero; printf err >&2"));
+    assert_eq!((job.stdout.len(), job.stderr.as_str()), (3_000_000, "err"));
+}
+
+#[test]
+fn streams_that_share_a_file_keep_their_order() {
+    let job = "tagwire run -n 1 sh -c 'echo 1 >&2; echo 2; echo 3 >&2; exit 9' 2>&1";
+    assert_eq!(finish(&mut shell(job)).stdout, "1\n2\n3\ntagwire: rank 0 exited with status 9\n");
+}
+
+#[test]
+fn input_goes_to_rank_zero_alone() {
+    let job = finish(&mut shell(r#"echo hi | tagwire run -n 3 sh -c 'echo "$PMI_RANK:$(cat)"'"#));
+    assert_eq!(job.sorted_lines(), ["0:hi", "1:", "2:"]);
+}
+
+#[test]
+fn a_reader_that_leaves_ends_the_ranks_that_write() {
+    assert_eq!(finish(&mut shell("tagwire run -n 2 yes | head -n 1")).stdout, "y\n");
+}
+
+#[test]
+fn output_that_cannot_be_written_fails_the_job() {
+    finish(&mut shell("tagwire run -n 1 echo hi >/dev/full")).expect(1, "No space left");
+}
+
+#[test]
+fn a_reader_that_stalls_does_not_keep_the_job_from_ending() {
+    let mut job = Running::start(&mut script("-n 2 --grace 0", "yes"));
+    job.lines(1);
+    job.signal(Signal::TERM);
+    assert_eq!(job.wait(), Some(143));
+}

@@ -1,0 +1,175 @@
+//! Working out from the environment how this process was launched.
+
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::str::FromStr;
+
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::net::{SocketType, sockopt};
+
+use crate::manager::Place;
+use crate::{Error, Result};
+
+/// Looks up an environment variable.
+pub(crate) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+#[derive(Debug)]
+pub(crate) enum Launch {
+    Alone,
+    /// PMI-1 on an inherited socket.
+    Socket {
+        socket: OwnedFd,
+        place: Place,
+    },
+    /// PMI-1 on a TCP port.
+    Port {
+        address: String,
+        id: u32,
+    },
+    Pmix,
+}
+
+/// Variables that count the tasks of a launch, and what to do if there is no manager with them.
+///
+/// `SLURM_NTASKS` is not one: a batch script has it too, and may well run a program alone.
+const TASK_COUNTS: [(&str, &str); 3] = [
+    ("SLURM_STEP_NUM_TASKS", "start it with `srun --mpi=pmix` or `srun --mpi=pmi2`"),
+    ("OMPI_COMM_WORLD_SIZE", "let the launcher's PMIX_* variables through to the program"),
+    ("PMI_SIZE", "let the launcher's PMI_FD variable and descriptor through to the program"),
+];
+
+pub(crate) fn launch(variables: Variables<'_>) -> Result<Launch> {
+    let set = |name: &str| variables(name).filter(|value| !value.is_empty());
+    let pmix = set("PMIX_NAMESPACE").is_some();
+
+    // Launchers nest, and the outer one's variables leak through the inner one. A descriptor that
+    // is really there cannot be such a leftover, so it goes first.
+    if set("PMI_FD").is_some() {
+        match inherited_socket(number(&set, "PMI_FD")?) {
+            Ok(socket) => return Ok(Launch::Socket { socket, place: place(&set)? }),
+            Err(Error::Environment { .. }) if pmix => {}
+            Err(error) => return Err(error),
+        }
+    }
+    if let Some(address) = set("PMI_PORT") {
+        return Ok(Launch::Port { address, id: number(&set, "PMI_ID")? });
+    }
+    if pmix {
+        return Ok(Launch::Pmix);
+    }
+    for (variable, advice) in TASK_COUNTS {
+        if let Ok(tasks @ 2..) = number(&set, variable) {
+            return Err(Error::NoManager { variable, tasks, advice });
+        }
+    }
+    Ok(Launch::Alone)
+}
+
+fn place(variables: Variables<'_>) -> Result<Place> {
+    let (rank, size) = (number(variables, "PMI_RANK")?, number(variables, "PMI_SIZE")?);
+    Place::new(rank, size).ok_or_else(|| Error::Environment {
+        variable: "PMI_RANK",
+        problem: format!("is {rank}, which is not below PMI_SIZE={size}"),
+    })
+}
+
+fn number<T: FromStr>(variables: Variables<'_>, variable: &'static str) -> Result<T> {
+    let unusable = |problem| Error::Environment { variable, problem };
+    let text = variables(variable).ok_or_else(|| unusable("is not set".to_owned()))?;
+    text.parse().map_err(|_| unusable(format!("is {text:?}, which is not a usable number")))
+}
+
+/// Takes a copy of the launcher's socket, and keeps it from programs that this one starts.
+///
+/// Those programs still inherit `PMI_FD`, and may have opened something else under its number.
+/// What was inherited cannot be close-on-exec, which tells it from nearly all that was not.
+fn inherited_socket(fd: RawFd) -> Result<OwnedFd> {
+    let not_ours = || Error::Environment {
+        variable: "PMI_FD",
+        problem: format!(
+            "is {fd}, but no such socket was inherited; if a wrapper starts this program it must \
+             leave the descriptor open, and if a rank does it should unset the PMI_* variables"
+        ),
+    };
+    // SAFETY: reading a descriptor's flags is harmless whatever the number.
+    if unsafe { libc::fcntl(fd, libc::F_GETFD) } != 0 {
+        return Err(not_ours());
+    }
+    // SAFETY: the descriptor is open, and the launcher set it aside for this protocol, so nothing
+    // else in the process closes it. It is borrowed, never closed, in case that is untrue.
+    let original = unsafe { BorrowedFd::borrow_raw(fd) };
+    if sockopt::socket_type(original) != Ok(SocketType::STREAM) {
+        return Err(not_ours());
+    }
+    fcntl_setfd(original, FdFlags::CLOEXEC).map_err(|errno| Error::Resources(errno.into()))?;
+    original.try_clone_to_owned().map_err(Error::Resources)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    fn launch_with(settings: &str) -> Result<Launch> {
+        launch(&|name| {
+            let mut pairs = settings.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.find(|(key, _)| *key == name).map(|(_, value)| value.to_owned())
+        })
+    }
+
+    fn inheritable_socket() -> UnixStream {
+        let (socket, _) = UnixStream::pair().unwrap();
+        fcntl_setfd(&socket, FdFlags::empty()).unwrap();
+        socket
+    }
+
+    #[test]
+    fn several_tasks_without_a_manager_are_refused_with_advice() {
+        let error = launch_with("SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=4").unwrap_err().to_string();
+        assert!(error.contains("one of 4 tasks") && error.contains("srun --mpi=pmi2"), "{error}");
+        for settings in ["OMPI_COMM_WORLD_SIZE=2", "PMI_SIZE=2 PMI_RANK=0 PMI_FD="] {
+            assert!(matches!(launch_with(settings), Err(Error::NoManager { tasks: 2, .. })));
+        }
+    }
+
+    #[test]
+    fn a_batch_script_or_a_step_of_one_task_is_alone() {
+        for settings in ["", "SLURM_NTASKS=4", "SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1"] {
+            assert!(matches!(launch_with(settings), Ok(Launch::Alone)), "{settings}");
+        }
+    }
+
+    #[test]
+    fn the_innermost_launcher_wins() {
+        let socket = inheritable_socket();
+        let both =
+            format!("PMIX_NAMESPACE=job PMI_RANK=1 PMI_SIZE=2 PMI_FD={}", socket.as_raw_fd());
+        assert!(matches!(launch_with(&both), Ok(Launch::Socket { .. })));
+        // The socket is close-on-exec now, so it no longer passes for an inherited one.
+        assert!(matches!(launch_with(&both), Ok(Launch::Pmix)));
+    }
+
+    #[test]
+    fn a_descriptor_that_is_not_an_inherited_socket_is_left_alone() {
+        let (own_socket, _) = UnixStream::pair().unwrap();
+        let (pipe, _) = rustix::pipe::pipe().unwrap();
+        for fd in [own_socket.as_raw_fd(), pipe.as_raw_fd(), -1, RawFd::MAX] {
+            let error = launch_with(&format!("PMI_RANK=0 PMI_SIZE=2 PMI_FD={fd}")).unwrap_err();
+            assert!(error.to_string().contains("no such socket was inherited"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_bad_variable_is_named() {
+        for (settings, expected) in [
+            ("PMI_RANK=2 PMI_SIZE=2", "PMI_RANK is 2, which is not below PMI_SIZE=2"),
+            ("PMI_RANK=-1 PMI_SIZE=2", "PMI_RANK is \"-1\""),
+            ("PMI_RANK=0", "PMI_SIZE is not set"),
+        ] {
+            let socket = inheritable_socket();
+            let error = launch_with(&format!("{settings} PMI_FD={}", socket.as_raw_fd()));
+            assert!(error.unwrap_err().to_string().contains(expected), "{settings}");
+        }
+    }
+}

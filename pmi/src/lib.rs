@@ -1,0 +1,12 @@
+#![doc = include_str!("../README.md")]
+
+mod ancestors;
+mod client;
+mod detect;
+mod error;
+mod manager;
+mod pmi1;
+mod pmix;
+
+pub use client::{Client, Config};
+pub use error::{Error, Result};

@@ -1,0 +1,166 @@
+//! PMIx, through the libpmix that is installed with the launcher.
+
+mod ffi;
+mod server;
+
+use std::error::Error as _;
+use std::ffi::CString;
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{io, thread};
+
+use self::ffi::{Found, Library, Proc, Status};
+use self::server::Server;
+use crate::manager::{Awaited, Manager, Place};
+use crate::{Error, Result};
+
+/// Ends every value, because libpmix does not carry empty ones.
+const TERMINATOR: u8 = 1;
+
+#[derive(Debug)]
+pub(crate) struct Pmix {
+    caller: Caller,
+    me: Proc,
+    place: Place,
+    launcher_pid: Option<u32>,
+    uncommitted: bool,
+}
+
+impl Pmix {
+    pub(crate) fn init(timeout: Duration) -> Result<Self> {
+        let server = Server::find();
+        let library = load(server.as_ref().and_then(|server| server.library.as_deref()))?;
+        let caller = Caller { library, timeout };
+        let awaited = Awaited::Greeting;
+        let (me, size) = caller.call(awaited, |library| {
+            let me = library.init()?;
+            Ok((me, library.get(me.job(), c"pmix.job.size")?))
+        })?;
+        let place = match size {
+            Found::Number(size) => Place::new(me.rank, size),
+            Found::Bytes(_) => None,
+        };
+        let place = place.ok_or_else(|| Error::Protocol {
+            awaited: awaited.to_string(),
+            answer: format!("rank {} and the size {size:?}", me.rank),
+        })?;
+        let launcher_pid = server.map(|server| server.pid);
+        Ok(Self { caller, me, place, launcher_pid, uncommitted: false })
+    }
+}
+
+impl Manager for Pmix {
+    fn name(&self) -> &'static str {
+        "PMIx"
+    }
+
+    fn place(&self) -> Place {
+        self.place
+    }
+
+    fn launcher_pid(&self) -> Option<u32> {
+        self.launcher_pid
+    }
+
+    fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
+        let (name, value) = (qualify(key), [value, &[TERMINATOR]].concat());
+        self.uncommitted = true;
+        self.caller.call(Awaited::Put { key }, move |library| library.put(&name, &value))
+    }
+
+    fn fence(&mut self) -> Result<()> {
+        let (job, uncommitted) = (self.me.job(), self.uncommitted);
+        self.caller.call(Awaited::Fence { size: self.place.size }, move |library| {
+            if uncommitted {
+                library.commit()?;
+            }
+            library.fence(job)
+        })?;
+        self.uncommitted = false;
+        Ok(())
+    }
+
+    fn get(&mut self, rank: u32, key: &str) -> Result<Option<Vec<u8>>> {
+        let (owner, name, awaited) = (self.me.peer(rank), qualify(key), Awaited::Get { rank, key });
+        let found = self.caller.call(awaited, move |library| match library.get(owner, &name) {
+            Err(Status::NOT_FOUND) => Ok(None),
+            found => found.map(Some),
+        })?;
+        match found {
+            None => Ok(None),
+            Some(Found::Bytes(mut value)) if value.ends_with(&[TERMINATOR]) => {
+                value.pop();
+                Ok(Some(value))
+            }
+            Some(_) => {
+                let answer = "a value that this library did not put".to_owned();
+                Err(Error::Protocol { awaited: awaited.to_string(), answer })
+            }
+        }
+    }
+
+    fn abort(&mut self, status: i32, message: &str) -> Result<()> {
+        let message = c_string(message);
+        self.caller.call(Awaited::Farewell, move |library| library.abort(status, &message))
+    }
+
+    fn finalize(&mut self) -> Result<()> {
+        self.caller.call(Awaited::Farewell, Library::finalize)
+    }
+}
+
+/// Calls libpmix with a time-out.
+#[derive(Debug)]
+struct Caller {
+    library: Library,
+    timeout: Duration,
+}
+
+impl Caller {
+    /// Runs `request` on a thread that is left behind if it takes too long. PMIx has a time-out of
+    /// its own, but it is the server that keeps it, and only some do.
+    fn call<T: Send + 'static>(
+        &self,
+        awaited: Awaited<'_>,
+        request: impl FnOnce(Library) -> Result<T, Status> + Send + 'static,
+    ) -> Result<T> {
+        let Self { library, timeout } = *self;
+        let (answer, answered) = mpsc::channel();
+        thread::Builder::new()
+            .name("pmix".to_owned())
+            .spawn(move || answer.send(request(library)))
+            .map_err(Error::Resources)?;
+        let awaited = || awaited.to_string();
+        match answered.recv_timeout(timeout) {
+            Ok(Ok(value)) => Ok(value),
+            Ok(Err(status @ (Status::UNREACHABLE | Status::LOST_CONNECTION))) => {
+                let cause = io::Error::other(library.describe(status));
+                Err(Error::Disconnected { awaited: awaited(), cause })
+            }
+            Ok(Err(status)) => {
+                Err(Error::Refused { awaited: awaited(), reason: library.describe(status) })
+            }
+            Err(_) => Err(Error::Timeout { awaited: awaited(), after: timeout }),
+        }
+    }
+}
+
+/// Loads the server's own copy, which is sure to understand it, or else the system's.
+fn load(servers_copy: Option<&Path>) -> Result<Library> {
+    if let Some(Ok(library)) = servers_copy.map(Library::load) {
+        return Ok(library);
+    }
+    Library::load(Path::new("libpmix.so.2")).map_err(|error| {
+        Error::Library(error.source().map_or_else(|| error.to_string(), ToString::to_string))
+    })
+}
+
+/// Keeps our keys apart from the reserved ones, and from those of an MPI in the same process.
+fn qualify(key: &str) -> CString {
+    c_string(&format!("tagwire.{key}"))
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', " ")).expect("every NUL was replaced")
+}
