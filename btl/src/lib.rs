@@ -1,13 +1,19 @@
 #![doc = include_str!("../README.md")]
 
 mod error;
+#[cfg(feature = "faulty")]
+pub mod faulty;
 #[cfg(feature = "harness")]
 pub mod harness;
 mod inspect;
+#[cfg(feature = "local")]
+pub mod local;
 mod memory;
 mod message;
 #[cfg(feature = "net")]
 pub mod net;
+#[cfg(feature = "opaque")]
+pub mod opaque;
 mod peer;
 mod rma;
 

@@ -1,0 +1,199 @@
+//! The state that the endpoints of a network share.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::rma::Exposed;
+use crate::{Error, ErrorKind, Identity, Kind, Peer, Secret};
+
+/// A node's place in the hub. It is never given to another.
+pub(super) type NodeId = usize;
+
+#[derive(Debug, Default)]
+pub(super) struct Hub {
+    nodes: Vec<Option<Node>>,
+    /// Buffers of delivered messages, so that steady traffic allocates nothing.
+    pub(super) spare: Vec<Vec<u8>>,
+}
+
+/// The part of an endpoint that its peers reach.
+#[derive(Debug)]
+pub(super) struct Node {
+    identity: Identity,
+    secret: Secret,
+    pub(super) closed: bool,
+    pub(super) links: BTreeMap<Peer, Link>,
+    /// One queue for all peers: arrival order is fair, since each peer's share is bounded.
+    pub(super) inbox: VecDeque<(Peer, Packet)>,
+    pub(super) exposed: BTreeMap<u64, Exposed>,
+    pub(super) bell: Bell,
+    /// A window that refused a send has opened since the last `arm`.
+    pub(super) room: bool,
+}
+
+#[derive(Debug)]
+pub(super) enum Link {
+    Up(Window),
+    Over,
+}
+
+/// The sending half of a connection.
+#[derive(Debug)]
+pub(super) struct Window {
+    pub(super) remote: NodeId,
+    /// The owner has been handed `Connected`.
+    pub(super) announced: bool,
+    pub(super) unread: usize,
+    pub(super) refused: bool,
+}
+
+#[derive(Debug)]
+pub(super) enum Packet {
+    Connected,
+    Unreachable(&'static str),
+    Message(Kind, Vec<u8>),
+    Closed,
+    Failed(&'static str),
+}
+
+/// Wakes a node's owner.
+#[derive(Debug, Default)]
+pub(super) struct Bell {
+    pub(super) eventfd: Option<Arc<OwnedFd>>,
+    pub(super) armed: bool,
+    pub(super) rung: bool,
+}
+
+impl Bell {
+    pub(super) fn arm(&mut self) {
+        if let (true, Some(eventfd)) = (self.rung, &self.eventfd) {
+            // Fails only if the count is zero already.
+            let _ = rustix::io::read(eventfd, &mut [0; 8]);
+        }
+        (self.armed, self.rung) = (true, false);
+    }
+
+    fn ring(&mut self) {
+        if std::mem::take(&mut self.armed) {
+            self.rung = true;
+            if let Some(eventfd) = &self.eventfd {
+                // Fails only if the count would overflow, and it is zero.
+                let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
+            }
+        }
+    }
+}
+
+impl Node {
+    pub(super) fn deliver(&mut self, from: Peer, packet: Packet) {
+        self.inbox.push_back((from, packet));
+        self.bell.ring();
+    }
+
+    pub(super) fn window(&mut self, peer: Peer) -> Option<&mut Window> {
+        match self.links.get_mut(&peer)? {
+            Link::Up(window) => Some(window),
+            Link::Over => None,
+        }
+    }
+
+    fn link(&mut self, peer: Peer, remote: NodeId) {
+        let window = Window { remote, announced: false, unread: 0, refused: false };
+        self.links.insert(peer, Link::Up(window));
+        self.deliver(peer, Packet::Connected);
+    }
+}
+
+impl Hub {
+    pub(super) fn add(&mut self, identity: Identity, secret: Secret) -> NodeId {
+        self.nodes.push(Some(Node {
+            identity,
+            secret,
+            closed: false,
+            links: BTreeMap::new(),
+            inbox: VecDeque::new(),
+            exposed: BTreeMap::new(),
+            bell: Bell::default(),
+            room: false,
+        }));
+        self.nodes.len() - 1
+    }
+
+    pub(super) fn remove(&mut self, id: NodeId) {
+        self.end_all(id, || Packet::Failed("was dropped without closing"));
+        self.nodes[id] = None;
+    }
+
+    /// The node of a live endpoint, or the far end of a link that is up.
+    pub(super) fn node(&mut self, id: NodeId) -> &mut Node {
+        self.nodes[id].as_mut().expect("a node ends its links before it goes")
+    }
+
+    pub(super) fn connect(
+        &mut self,
+        id: NodeId,
+        peer: Peer,
+        remote: NodeId,
+        secret: Secret,
+    ) -> Result<(), Error> {
+        let node = self.node(id);
+        let me = node.identity.me;
+        let unanswered = |(from, packet): &(Peer, Packet)| {
+            *from == peer && matches!(packet, Packet::Unreachable(_))
+        };
+        if node.links.contains_key(&peer) || node.inbox.iter().any(unanswered) {
+            return Ok(());
+        }
+        if node.closed {
+            return Err(Error::new(ErrorKind::Invalid, "this endpoint has closed"));
+        }
+        let other = self.nodes.get_mut(remote).and_then(Option::as_mut);
+        let refusal = match other.filter(|other| other.secret == secret && !other.closed) {
+            None => "is gone, or on another network",
+            Some(other) if other.identity.me != peer => "is not the endpoint at that address",
+            Some(other) if !other.identity.admits(me) || other.links.contains_key(&me) => {
+                "refuses this endpoint's number"
+            }
+            Some(other) => {
+                other.link(me, id);
+                self.node(id).link(peer, remote);
+                return Ok(());
+            }
+        };
+        self.node(id).deliver(peer, Packet::Unreachable(refusal));
+        Ok(())
+    }
+
+    /// Gives `peer` back the room of one message that node `id` has read.
+    pub(super) fn credit(&mut self, id: NodeId, peer: Peer) {
+        let node = self.node(id);
+        let me = node.identity.me;
+        let Some(&mut Window { remote, .. }) = node.window(peer) else { return };
+        let sender = self.node(remote);
+        let window = sender.window(me).expect("links end in pairs");
+        window.unread -= 1;
+        if std::mem::take(&mut window.refused) {
+            sender.room = true;
+            sender.bell.ring();
+        }
+    }
+
+    /// Ends both halves of the link from node `id` to `peer`, whose last event is `farewell`.
+    pub(super) fn end(&mut self, id: NodeId, peer: Peer, farewell: Packet) {
+        let node = self.node(id);
+        let me = node.identity.me;
+        if let Some(Link::Up(window)) = node.links.insert(peer, Link::Over) {
+            let other = self.node(window.remote);
+            other.links.insert(me, Link::Over);
+            other.deliver(me, farewell);
+        }
+    }
+
+    pub(super) fn end_all(&mut self, id: NodeId, farewell: fn() -> Packet) {
+        let peers: Vec<Peer> = self.node(id).links.keys().copied().collect();
+        for peer in peers {
+            self.end(id, peer, farewell());
+        }
+    }
+}
