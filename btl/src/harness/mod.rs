@@ -7,4 +7,6 @@ mod process;
 mod watchdog;
 
 pub use process::{Process, processes};
+#[cfg(feature = "conformance")]
+pub(crate) use watchdog::limit;
 pub use watchdog::{Watchdog, watchdog};

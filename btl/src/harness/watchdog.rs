@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 /// How long a test may take before it counts as hung.
-pub(super) fn limit() -> Duration {
+pub(crate) fn limit() -> Duration {
     let patience = std::env::var("TEST_PATIENCE").ok().and_then(|factor| factor.parse().ok());
     Duration::from_secs(120) * patience.unwrap_or(1)
 }

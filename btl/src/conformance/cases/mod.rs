@@ -1,0 +1,13 @@
+//! The cases, each named for what it proves. [`suite!`](super::suite) lists them all.
+
+mod connecting;
+mod ending;
+mod flow;
+mod messages;
+mod rma;
+
+pub use connecting::*;
+pub use ending::*;
+pub use flow::*;
+pub use messages::*;
+pub use rma::*;

@@ -1,0 +1,182 @@
+//! One suite that checks a transport against the contract of [`Btl`] and [`Rma`](crate::Rma).
+//!
+//! [`suite!`] makes a `#[test]` of each case. A case runs on two to four ranks, each with one
+//! endpoint. Ranks wait by [`arm`](Btl::arm) and `poll(2)`, never by spinning, so a missed wake-up
+//! fails the test after a minute (times `TEST_PATIENCE`). In every case, each event is also checked
+//! against the life of a connection.
+//!
+//! The suite connects only to the addresses of its own endpoints, whole or cut short, and to
+//! rubbish too short to hold a [`Secret`](crate::Secret).
+
+#[doc(hidden)]
+pub mod cases;
+mod job;
+mod rank;
+mod transfer;
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+#[doc(inline)]
+pub use crate::__conformance_suite as suite;
+use crate::{Btl, Identity};
+use rank::Rank;
+
+/// One scenario of the suite.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy)]
+pub struct Case {
+    ranks: u32,
+    body: fn(&mut Rank<'_>),
+    patience: Option<Duration>,
+}
+
+impl Case {
+    const fn new(ranks: u32, body: fn(&mut Rank<'_>)) -> Self {
+        Self { ranks, body, patience: None }
+    }
+
+    /// Gives up on a wait after `patience`, for a transport that is meant to hang.
+    pub const fn impatient(self, patience: Duration) -> Self {
+        Self { patience: Some(patience), ..self }
+    }
+
+    /// Runs each rank in a process of its own.
+    pub fn processes<T: Opened>(self, open: impl Fn(Identity) -> T) {
+        crate::harness::processes(self.ranks, |process| {
+            Rank::run(self, process, &|identity| open(identity).into_btl());
+        });
+    }
+
+    /// Runs each rank on a thread of its own.
+    pub fn threads<T: Opened>(self, open: impl Fn(Identity) -> T + Sync) {
+        let _watchdog = crate::harness::watchdog();
+        job::threads(self.ranks, |thread| {
+            Rank::run(self, thread, &|identity| open(identity).into_btl());
+        });
+    }
+}
+
+/// What the opener given to [`suite!`] may return: an endpoint, or a `Result` with one.
+pub trait Opened {
+    /// The endpoint.
+    ///
+    /// # Panics
+    ///
+    /// If it could not be opened.
+    fn into_btl(self) -> Box<dyn Btl>;
+}
+
+impl<B: Btl + 'static> Opened for B {
+    fn into_btl(self) -> Box<dyn Btl> {
+        Box::new(self)
+    }
+}
+
+impl<T: Opened, E: Debug> Opened for Result<T, E> {
+    fn into_btl(self) -> Box<dyn Btl> {
+        self.expect("opening an endpoint").into_btl()
+    }
+}
+
+/// Makes a module with one `#[test]` for each case of the suite.
+///
+/// ```
+/// use btl::local::{Config, Network};
+///
+/// btl::conformance::suite! {
+///     #[ignore = "an attribute for every test"]
+///     mod in_one_process: threads, [messages, rma], {
+///         let network = Network::new(Config::default()).unwrap();
+///         move |identity| network.open(identity)
+///     }
+/// }
+/// # fn main() {}
+/// ```
+///
+/// - `processes` runs each rank in a real process, where death is SIGKILL. `threads` is for
+///   transports that cannot leave a process; there, death is a drop.
+/// - `messages` is the group of cases for every transport, and `rma` the group for those that have
+///   [`Rma`](crate::Rma). A provider may decline now and then, and always below 16 KiB, but must
+///   carry out some larger gets and puts.
+/// - The last part is the opener, an `Fn(Identity)` that returns something [`Opened`]. The
+///   expression is evaluated once for each test and process, and sees the enclosing module's names.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __conformance_suite {
+    ($(#[$meta:meta])* mod $name:ident: $how:ident, [$($group:ident),+], $open:expr $(,)?) => {
+        $crate::__conformance_suite!(@module $name [$(#[$meta])*] $how [$($group)+] $open);
+    };
+    (@module $name:ident $metas:tt $how:ident [$($group:ident)+] $open:expr) => {
+        mod $name {
+            #[allow(unused_imports)]
+            use super::*;
+            $($crate::__conformance_suite!(@$group $metas $how $open);)+
+        }
+    };
+    (@messages $metas:tt $how:ident $open:expr) => {
+        $crate::__conformance_suite! { @cases $metas $how $open;
+            the_passive_side_needs_no_address_and_may_speak_first
+            simultaneous_connects_make_one_connection
+            connecting_again_does_nothing
+            a_peer_that_is_not_polling_is_waited_for
+            nothing_is_sent_without_a_connection
+            an_invalid_number_is_an_error_and_no_event_follows
+            a_damaged_address_connects_to_nobody
+            an_endpoint_that_is_gone_is_unreachable
+            an_unreachable_peer_may_still_connect_to_us
+            a_peer_that_claims_an_invalid_number_is_refused
+            a_peer_that_came_and_went_is_closed_not_unreachable
+            messages_of_any_length_arrive_intact
+            head_and_body_and_fill_make_the_same_message
+            a_message_that_is_too_long_is_refused_without_harm
+            every_kind_arrives_as_it_was_sent
+            messages_keep_their_order
+            a_fill_that_panics_sends_nothing
+            messages_arrive_while_their_sender_makes_no_call
+            names_and_counters_are_stable
+            busy_consumes_nothing_and_room_wakes_the_sender
+            a_full_window_holds_up_no_other_peer
+            both_directions_can_be_saturated_at_once
+            a_flood_hides_no_other_peer_nor_its_coming_and_going
+            a_sleeper_is_woken_by_each_event
+            arming_misses_no_message_that_races_with_it
+            the_descriptor_works_in_an_epoll_set
+            close_delivers_all_that_was_accepted
+            a_full_window_survives_its_senders_exit
+            nothing_is_sent_once_close_is_called
+            both_sides_can_close_with_full_windows
+            close_ends_when_a_peer_that_read_nothing_dies
+            a_killed_peer_fails_and_no_other
+            a_dropped_peer_fails_and_no_other
+            the_death_of_an_idle_peer_is_noticed
+            disconnect_silences_one_peer_and_fails_it
+        }
+    };
+    (@rma $metas:tt $how:ident $open:expr) => {
+        $crate::__conformance_suite! { @cases $metas $how $open;
+            a_get_reads_exactly_its_range
+            a_put_writes_exactly_its_range
+            many_transfers_and_messages_can_be_in_flight_both_ways
+            a_damaged_key_moves_nothing
+            a_range_beyond_the_region_moves_nothing
+            a_key_for_gets_allows_no_put
+            the_host_never_touches_foreign_memory
+            a_withdrawal_takes_any_outcome_and_ignores_what_it_does_not_know
+            transfers_complete_after_the_owners_death
+            transfers_complete_after_a_disconnect
+            a_region_comes_back_after_the_peers_death
+            a_region_comes_back_from_a_peer_that_is_cut_off
+        }
+    };
+    (@cases $metas:tt $how:ident $open:expr; $($case:ident)+) => {
+        $($crate::__conformance_suite!(@case $metas $how $open; $case);)+
+    };
+    (@case [$(#[$meta:meta])*] $how:ident $open:expr; $case:ident) => {
+        #[test]
+        $(#[$meta])*
+        fn $case() {
+            $crate::conformance::cases::$case().$how($open);
+        }
+    };
+}

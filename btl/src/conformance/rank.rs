@@ -1,0 +1,481 @@
+//! One rank of a case: an endpoint, a record of its events, and ways to wait for more.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::pipe;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::panic::resume_unwind;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+
+use super::Case;
+use super::job::Job;
+use super::transfer::Arena;
+use crate::{Armed, Btl, Completion, Event, Identity, Kind, Limits, Peer, SendError};
+
+/// Valid peer numbers that no rank has, after those of the ranks.
+pub(super) const ABSENT: u32 = 16;
+
+/// The kind of the messages whose kind does not matter.
+pub(super) const PLAIN: Kind = Kind(7);
+
+/// Long enough, most of the time, for what must not happen to show. No case fails for want of it.
+pub(super) const A_WHILE: Duration = Duration::from_millis(100);
+
+/// `len` bytes that depend on `seed` and on their position.
+pub(super) fn noise(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// The last news of a connection.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum State {
+    #[default]
+    Unknown,
+    Connecting,
+    Unreachable,
+    Up,
+    Closed,
+    Failed,
+    Disconnected,
+}
+
+#[derive(Default)]
+pub(super) struct Link {
+    pub(super) state: State,
+    pub(super) inbox: VecDeque<(Kind, Vec<u8>)>,
+    limits: Option<Limits>,
+    /// The error in the last event, for reports.
+    error: String,
+    /// How many numbered messages have gone each way.
+    pub(super) sent: u64,
+    pub(super) received: u64,
+}
+
+pub(super) struct Rank<'a> {
+    /// `None` once the rank has died or left. It is dropped before the memory that it may use.
+    btl: Option<Box<dyn Btl>>,
+    pub(super) arena: Arena,
+    pub(super) me: u32,
+    pub(super) identity: Identity,
+    pub(super) addresses: Vec<Vec<u8>>,
+    pub(super) completions: Vec<Completion>,
+    pub(super) open: &'a dyn Fn(Identity) -> Box<dyn Btl>,
+    job: &'a dyn Job,
+    links: BTreeMap<u32, Link>,
+    descriptor: RawFd,
+    patience: Duration,
+}
+
+/// Ends the job if it is dropped by a panic.
+struct AbortOnPanic<'a>(&'a dyn Job);
+
+impl Drop for AbortOnPanic<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.0.abort();
+        }
+    }
+}
+
+impl<'a> Rank<'a> {
+    pub(super) fn run(case: Case, job: &'a dyn Job, open: &'a dyn Fn(Identity) -> Box<dyn Btl>) {
+        let identity = Identity { me: Peer(job.rank()), peers: case.ranks + ABSENT };
+        let btl = open(identity);
+        let mut rank = Self {
+            arena: Arena::default(),
+            me: job.rank(),
+            identity,
+            addresses: job.all_gather(btl.address()),
+            completions: Vec::new(),
+            open,
+            job,
+            links: BTreeMap::new(),
+            descriptor: btl.descriptor().as_raw_fd(),
+            patience: case.patience.unwrap_or(crate::harness::limit() / 2),
+            btl: Some(btl),
+        };
+        let _guard = AbortOnPanic(job);
+        (case.body)(&mut rank);
+        if rank.btl.is_some() {
+            rank.barrier();
+            for (peer, link) in &rank.links {
+                assert!(link.inbox.is_empty(), "a message too many came from peer {peer}");
+            }
+            assert_eq!(rank.completions, [], "a completion too many");
+            rank.leave();
+        }
+    }
+
+    pub(super) fn btl(&mut self) -> &mut dyn Btl {
+        self.btl.as_deref_mut().expect("the rank has not left")
+    }
+
+    pub(super) fn link(&mut self, peer: u32) -> &mut Link {
+        self.links.entry(peer).or_default()
+    }
+
+    pub(super) fn max_message(&mut self, peer: u32) -> usize {
+        self.link(peer).limits.expect("a connection").max_message
+    }
+
+    /// The other rank of two.
+    pub(super) fn other(&self) -> u32 {
+        self.me ^ 1
+    }
+
+    /// Puts a new endpoint in the place of this rank's, which is dropped.
+    pub(super) fn reopen(&mut self, identity: Identity) {
+        self.btl = Some((self.open)(identity));
+        self.descriptor = self.btl().descriptor().as_raw_fd();
+        self.identity = identity;
+    }
+
+    /// Polls once, checks and records what comes, and says whether anything did.
+    pub(super) fn step(&mut self) -> bool {
+        let btl = self.btl.as_deref_mut().expect("the rank has not left");
+        let event = btl.poll().map(|event| record(&mut self.links, self.identity, event));
+        let known = self.completions.len();
+        if let Some(rma) = btl.rma() {
+            self.completions.extend(std::iter::from_fn(|| rma.completed()));
+        }
+        event.is_some() || self.completions.len() > known
+    }
+
+    /// Polls and sleeps until `done` has an answer. No call follows the one that gave it.
+    #[track_caller]
+    pub(super) fn wait<T>(&mut self, what: &str, done: impl FnMut(&mut Self) -> Option<T>) -> T {
+        self.wait_beside(None, what, done)
+    }
+
+    #[track_caller]
+    pub(super) fn until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
+        self.wait(what, |rank| done(rank).then_some(()));
+    }
+
+    #[track_caller]
+    fn wait_beside<T>(
+        &mut self,
+        also: Option<BorrowedFd<'_>>,
+        what: &str,
+        mut done: impl FnMut(&mut Self) -> Option<T>,
+    ) -> T {
+        let give_up = Instant::now() + self.patience;
+        let mut idle = false;
+        loop {
+            if let Some(answer) = done(self) {
+                return answer;
+            }
+            if idle {
+                self.nap(also, give_up);
+            }
+            if Instant::now() >= give_up {
+                self.time_out(what);
+            }
+            idle = !self.step();
+        }
+    }
+
+    #[track_caller]
+    fn time_out(&mut self, what: &str) -> ! {
+        let mut report = String::new();
+        for (peer, Link { state, error, sent, received, .. }) in &self.links {
+            report += &format!("peer {peer}: {state:?}, {sent} sent, {received} read. {error}\n");
+        }
+        let _ = self.btl().dump(&mut report);
+        panic!("rank {} waited in vain for {what}\n{report}", self.me)
+    }
+
+    /// Polls until `arm` allows sleep and the descriptor is quiet, and returns `arm`'s answer.
+    /// `attempt` runs before each `arm`, and says whether it got anywhere.
+    #[track_caller]
+    pub(super) fn settle(&mut self, mut attempt: impl FnMut(&mut Self) -> bool) -> Armed {
+        let give_up = Instant::now() + self.patience;
+        while Instant::now() < give_up {
+            if self.step() | attempt(self) {
+                continue;
+            }
+            let armed = self.btl().arm();
+            let due = matches!(armed, Armed::Until(deadline) if deadline <= Instant::now());
+            if armed != Armed::Ready
+                && !due
+                && !readable(&[self.btl().descriptor()], Duration::ZERO)
+            {
+                return armed;
+            }
+            thread::yield_now();
+        }
+        self.time_out("a chance to sleep")
+    }
+
+    /// Sleeps as `armed` allows, and then polls. It must be woken, by `what`.
+    #[track_caller]
+    pub(super) fn sleep(&mut self, armed: Armed, what: &str) {
+        let own = self.btl().descriptor().try_clone_to_owned().expect("a descriptor");
+        self.sleep_on(own.as_fd(), armed, what);
+    }
+
+    /// As `sleep`, on a descriptor that stands for the transport's.
+    #[track_caller]
+    pub(super) fn sleep_on(&mut self, descriptor: BorrowedFd<'_>, armed: Armed, what: &str) {
+        let give_up = Instant::now() + self.patience;
+        doze(&[descriptor], armed, give_up);
+        if Instant::now() >= give_up {
+            self.time_out(what);
+        }
+        self.step();
+    }
+
+    /// Arms, and sleeps until `end` at the latest, or until `also` is readable.
+    fn nap(&mut self, also: Option<BorrowedFd<'_>>, end: Instant) {
+        let (armed, first) = (self.btl().arm(), self.descriptor);
+        let own = self.btl().descriptor();
+        assert_eq!(own.as_raw_fd(), first, "the descriptor changed");
+        doze(&[own, also.unwrap_or(own)], armed, end);
+    }
+
+    /// Polls for [`A_WHILE`].
+    pub(super) fn linger(&mut self) {
+        let end = Instant::now() + A_WHILE;
+        while Instant::now() < end {
+            if !self.step() {
+                self.nap(None, end);
+            }
+        }
+    }
+
+    /// Waits for the other ranks, or their end, without any call on the transport.
+    pub(super) fn silent_barrier(&self) {
+        self.silent_gather(&[]);
+    }
+
+    /// Returns every rank's bytes, without any call on the transport.
+    pub(super) fn silent_gather(&self, mine: &[u8]) -> Vec<Vec<u8>> {
+        self.job.all_gather(mine)
+    }
+
+    /// Waits for the other ranks, or their end, and polls meanwhile.
+    #[track_caller]
+    pub(super) fn barrier(&mut self) {
+        self.gather(&[], Duration::ZERO);
+    }
+
+    /// Returns every rank's bytes. It polls if that takes longer than `silence`.
+    #[track_caller]
+    pub(super) fn gather(&mut self, mine: &[u8], silence: Duration) -> Vec<Vec<u8>> {
+        let job = self.job;
+        // The reader wakes when the writer is dropped.
+        let (reader, writer) = pipe().expect("a pipe");
+        let over = |within| readable(&[reader.as_fd()], within);
+        thread::scope(|scope| {
+            let _guard = AbortOnPanic(job);
+            let shares = scope.spawn(move || {
+                let _writer = writer;
+                job.all_gather(mine)
+            });
+            over(silence);
+            let done = |_: &mut Self| over(Duration::ZERO).then_some(());
+            self.wait_beside(Some(reader.as_fd()), "the other ranks", done);
+            shares.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })
+    }
+
+    /// Asks for a connection to the endpoint at `address`.
+    pub(super) fn dial_at(&mut self, peer: u32, address: &[u8]) -> crate::Result<()> {
+        self.btl().connect(Peer(peer), address)?;
+        if let state @ (State::Unknown | State::Unreachable) = &mut self.link(peer).state {
+            *state = State::Connecting;
+        }
+        Ok(())
+    }
+
+    /// Asks for a connection to another rank.
+    #[track_caller]
+    pub(super) fn dial(&mut self, peer: u32) {
+        let address = self.addresses[peer as usize].clone();
+        self.dial_at(peer, &address).expect("a valid number and address");
+    }
+
+    /// Waits until the connection is no longer in any of the states `from`.
+    #[track_caller]
+    pub(super) fn state_after(&mut self, peer: u32, from: &[State]) -> State {
+        self.wait(&format!("news of peer {peer}"), |rank| {
+            Some(rank.link(peer).state).filter(|state| !from.contains(state))
+        })
+    }
+
+    /// Waits for the connection's last event, which must be `end`.
+    #[track_caller]
+    pub(super) fn expect_end(&mut self, peer: u32, end: State) {
+        let state = self.state_after(peer, &[State::Unknown, State::Connecting, State::Up]);
+        assert_eq!(state, end, "the end of peer {peer}. {}", self.link(peer).error);
+        let refusal = self.btl().send(Peer(peer), PLAIN, &[], &[]);
+        assert_eq!(refusal, Err(SendError::NotConnected), "a send after the end");
+    }
+
+    #[track_caller]
+    pub(super) fn expect_connected(&mut self, peer: u32) {
+        self.state_after(peer, &[State::Unknown, State::Connecting]);
+        let link = self.link(peer);
+        assert!(link.limits.is_some(), "peer {peer} is unreachable: {}", link.error);
+    }
+
+    /// Connects every other rank to rank 0.
+    #[track_caller]
+    pub(super) fn star(&mut self) {
+        if self.me == 0 {
+            (1..self.addresses.len() as u32).for_each(|peer| self.expect_connected(peer));
+        } else {
+            self.dial(0);
+            self.expect_connected(0);
+        }
+        self.barrier();
+    }
+
+    /// Repeats `attempt` while it is busy.
+    #[track_caller]
+    pub(super) fn insist(
+        &mut self,
+        mut attempt: impl FnMut(&mut dyn Btl) -> Result<(), SendError>,
+    ) -> Result<(), SendError> {
+        self.wait("room", |rank| Some(attempt(rank.btl())).filter(|r| *r != Err(SendError::Busy)))
+    }
+
+    /// The next message from `peer`.
+    #[track_caller]
+    pub(super) fn next_message(&mut self, peer: u32) -> (Kind, Vec<u8>) {
+        self.wait(&format!("a message from peer {peer}"), |rank| {
+            let Link { inbox, state, error, .. } = rank.link(peer);
+            let over = matches!(state, State::Closed | State::Failed);
+            assert!(!(over && inbox.is_empty()), "peer {peer} is {state:?} too soon. {error}");
+            inbox.pop_front()
+        })
+    }
+
+    /// Offers `peer` the next numbered message once, and says whether it was accepted.
+    #[track_caller]
+    pub(super) fn offer(&mut self, peer: u32, len: usize) -> Result<(), SendError> {
+        let message = numbered(self.me, self.link(peer).sent, len);
+        self.btl().send(Peer(peer), PLAIN, &[], &message)?;
+        self.link(peer).sent += 1;
+        Ok(())
+    }
+
+    /// Sends `peer` the next numbered message.
+    #[track_caller]
+    pub(super) fn send(&mut self, peer: u32, len: usize) {
+        let sent = self.wait("room", |rank| {
+            Some(rank.offer(peer, len)).filter(|r| *r != Err(SendError::Busy))
+        });
+        assert_eq!(sent, Ok(()), "{len} bytes for peer {peer}. {}", self.link(peer).error);
+    }
+
+    /// Receives the next numbered message from `peer`, and returns its length.
+    #[track_caller]
+    pub(super) fn receive_any(&mut self, peer: u32) -> usize {
+        let (kind, message) = self.next_message(peer);
+        let number = self.link(peer).received;
+        self.link(peer).received += 1;
+        let intact = kind == PLAIN && message == numbered(peer, number, message.len());
+        assert!(intact, "message {number} from peer {peer} is lost, overtaken or damaged");
+        message.len()
+    }
+
+    #[track_caller]
+    pub(super) fn receive(&mut self, peer: u32, len: usize) {
+        assert_eq!(self.receive_any(peer), len, "the length of a message from peer {peer}");
+    }
+
+    /// Proves that the connection works both ways. The peer does the same.
+    #[track_caller]
+    pub(super) fn greet(&mut self, peer: u32) {
+        self.send(peer, 24);
+        self.receive(peer, 24);
+    }
+
+    pub(super) fn disconnect(&mut self, peer: u32) {
+        self.btl().disconnect(Peer(peer));
+        self.link(peer).state = State::Disconnected;
+    }
+
+    /// Closes the endpoint and drops it. The case then returns.
+    #[track_caller]
+    pub(super) fn leave(&mut self) {
+        self.until("close to be ready", |rank| rank.btl().close().is_ready());
+        self.vanish();
+    }
+
+    /// Drops the endpoint. The case then returns.
+    pub(super) fn vanish(&mut self) {
+        self.btl = None;
+    }
+
+    /// Ends the rank as abruptly as its job can. The case then returns.
+    pub(super) fn die(&mut self) {
+        self.job.kill();
+        self.vanish();
+    }
+}
+
+/// The message that `sender` sends as its `number`th to some peer.
+pub(super) fn numbered(sender: u32, number: u64, len: usize) -> Vec<u8> {
+    noise(u64::from(sender) << 48 | number, len)
+}
+
+/// Checks `event` against the life of a connection, and notes it.
+fn record(links: &mut BTreeMap<u32, Link>, identity: Identity, event: Event<'_>) {
+    use State::{Closed, Connecting, Failed, Unknown, Unreachable, Up};
+    let (name, peer, allowed, next): (_, _, &[State], _) = match event {
+        Event::Message { peer, .. } => ("a message", peer, &[Up], Up),
+        Event::Connected { peer, .. } => {
+            ("Connected", peer, &[Unknown, Connecting, Unreachable], Up)
+        }
+        Event::Unreachable { peer, .. } => ("Unreachable", peer, &[Connecting], Unreachable),
+        Event::Closed { peer } => ("Closed", peer, &[Up], Closed),
+        Event::Failed { peer, .. } => ("Failed", peer, &[Up], Failed),
+    };
+    assert!(identity.admits(peer), "{name} names {peer}, which is no valid number");
+    let link = links.entry(peer.0).or_default();
+    assert!(allowed.contains(&link.state), "{name} came while {peer} was {:?}", link.state);
+    link.state = next;
+    match event {
+        Event::Message { kind, data, .. } => link.inbox.push_back((kind, data.to_vec())),
+        Event::Connected { limits, .. } => {
+            let sane = limits.max_message >= Limits::MIN_MESSAGE
+                && (1..=limits.max_message).contains(&limits.fragment);
+            assert!(sane, "no caller can work within {limits:?}");
+            link.limits = Some(limits);
+        }
+        Event::Unreachable { error, .. } | Event::Failed { error, .. } => {
+            link.error = error.to_string();
+            assert!(!link.error.is_empty(), "{name} gives no reason");
+        }
+        Event::Closed { .. } => {}
+    }
+}
+
+/// Sleeps on `descriptors` as `armed` allows, until `end` at the latest.
+fn doze(descriptors: &[BorrowedFd<'_>], armed: Armed, end: Instant) {
+    let end = match armed {
+        // Whoever we wait for may need this core.
+        Armed::Ready => return thread::yield_now(),
+        Armed::Until(deadline) => deadline.min(end),
+        Armed::Idle => end,
+    };
+    readable(descriptors, end.saturating_duration_since(Instant::now()));
+}
+
+/// Whether any of `descriptors` becomes readable `within` that time.
+fn readable(descriptors: &[BorrowedFd<'_>], within: Duration) -> bool {
+    let mut set: Vec<_> = descriptors.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+    let timeout = Timespec::try_from(within).expect("a time of minutes");
+    match rustix::event::poll(&mut set, Some(&timeout)) {
+        Ok(ready) => ready > 0,
+        Err(Errno::INTR) => false,
+        Err(error) => panic!("poll(2) failed: {error}"),
+    }
+}
