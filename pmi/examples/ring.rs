@@ -1,4 +1,4 @@
-//! Every rank publishes 4 KiB, then fetches and checks the next rank's.
+//! Every rank publishes 4 KiB, and the odd ones a flag. Each then checks the next rank's.
 //!
 //! ```text
 //! tagwire run -n 4 ring [--timeout SECONDS] [--abort STATUS]
@@ -40,12 +40,22 @@ fn ring() -> Result<ExitCode, Box<dyn Error>> {
     }
 
     job.put("card", &card(rank))?;
+    if rank % 2 == 1 {
+        job.put("odd", b"")?;
+    }
     job.fence()?;
+
     let next = (rank + 1) % size;
     if job.get(next, "card")? != card(next) {
         return Err(format!("rank {next}'s card arrived damaged").into());
     }
-    println!("rank {rank} of {size} read rank {next}'s card through {}", job.name());
+    match (job.get(next, "odd"), next % 2) {
+        (Ok(flag), 1) if flag.is_empty() => {}
+        (Err(pmi::Error::NotFound { .. }), 0) => {}
+        (wrong, _) => return Err(format!("rank {next}'s flag is {wrong:?}").into()),
+    }
+    let launcher = job.launcher_pid().map_or("unknown".to_owned(), |pid| pid.to_string());
+    println!("rank {rank} of {size} checked rank {next} over {}; launcher {launcher}", job.name());
     job.finalize()?;
     Ok(ExitCode::SUCCESS)
 }
