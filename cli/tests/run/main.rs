@@ -5,3 +5,4 @@ mod joining;
 mod starting;
 mod streams;
 mod support;
+mod terminal;

@@ -1,0 +1,141 @@
+//! Starting a job under each launcher, and checking how it ended.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use super::slurm::Slurm;
+use crate::peers::Peer;
+
+/// Far longer than anything here takes.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Launcher {
+    Tagwire,
+    Hydra,
+    HydraPort,
+    OpenMpi,
+    SlurmPmi2,
+    SlurmPmix,
+}
+
+impl Launcher {
+    pub(super) const ALL: [Self; 6] = [
+        Self::Tagwire,
+        Self::Hydra,
+        Self::HydraPort,
+        Self::OpenMpi,
+        Self::SlurmPmi2,
+        Self::SlurmPmix,
+    ];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Tagwire => "tagwire run",
+            Self::Hydra => "hydra",
+            Self::HydraPort => "hydra -pmi-port",
+            Self::OpenMpi => "mpirun",
+            Self::SlurmPmi2 => "srun --mpi=pmi2",
+            Self::SlurmPmix => "srun --mpi=pmix",
+        }
+    }
+
+    pub(super) fn protocol(self) -> &'static str {
+        if matches!(self, Self::OpenMpi | Self::SlurmPmix) { "PMIx" } else { "PMI-1" }
+    }
+
+    /// The variable from which a wrapper script learns its rank.
+    pub(super) fn rank_variable(self) -> &'static str {
+        match self {
+            Self::Tagwire | Self::Hydra | Self::SlurmPmi2 => "$PMI_RANK",
+            Self::HydraPort => "$PMI_ID",
+            Self::OpenMpi | Self::SlurmPmix => "$PMIX_RANK",
+        }
+    }
+}
+
+/// Where the launchers and our programs are.
+#[derive(Debug)]
+pub(super) struct Launchers<'a> {
+    /// Cargo's folder for the profile in use.
+    pub(super) built: PathBuf,
+    pub(super) open_mpi: &'a Peer,
+    pub(super) mpich: &'a Peer,
+}
+
+impl Launchers<'_> {
+    pub(super) fn example(&self, name: &str) -> PathBuf {
+        self.built.join("examples").join(name)
+    }
+
+    /// A command that starts `ranks` copies of the program that is added to it.
+    pub(super) fn job(&self, launcher: Launcher, ranks: u32, slurm: &Slurm) -> Command {
+        let (mut command, options): (_, &[&str]) = match launcher {
+            Launcher::Tagwire => (Command::new(self.built.join("tagwire")), &["run"]),
+            Launcher::Hydra => (self.mpich.launcher(), &[]),
+            Launcher::HydraPort => (self.mpich.launcher(), &["-pmi-port"]),
+            Launcher::OpenMpi => (self.open_mpi.launcher(), &["--oversubscribe"]),
+            Launcher::SlurmPmi2 => (slurm.command("srun"), &["--mpi=pmi2", "--kill-on-bad-exit"]),
+            Launcher::SlurmPmix => (slurm.command("srun"), &["--mpi=pmix", "--kill-on-bad-exit"]),
+        };
+        command.args(options).args(["-n", &ranks.to_string()]);
+        command
+    }
+}
+
+/// A command that ended by itself.
+#[derive(Debug)]
+pub(super) struct Finished {
+    pub(super) status: Option<i32>,
+    /// Both streams.
+    pub(super) output: String,
+}
+
+impl Finished {
+    pub(super) fn run(command: &Command) -> Result<Self> {
+        // A file, since a daemon may hold a pipe open for ever.
+        let log = tempfile::NamedTempFile::new()?;
+        let mut timed = Command::new("timeout");
+        timed.args(["--signal=KILL", &PATIENCE.as_secs().to_string()]);
+        timed.arg(command.get_program()).args(command.get_args());
+        timed.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        timed.stdin(Stdio::null()).stdout(log.as_file().try_clone()?);
+        let start = Instant::now();
+        let status = timed.stderr(log.as_file().try_clone()?).status()?.code();
+        let output = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
+        ensure!(start.elapsed() < PATIENCE, "{command:?} hung after printing:\n{output}");
+        Ok(Self { status, output })
+    }
+
+    /// Requires that `holds`, and otherwise shows what was `expected` beside what happened.
+    pub(super) fn check(&self, holds: bool, expected: &str) -> Result<&Self> {
+        let Self { status, output } = self;
+        ensure!(holds, "expected {expected}; the status was {status:?}, the output:\n{output}");
+        Ok(self)
+    }
+
+    pub(super) fn exited_with(&self, status: i32) -> Result<&Self> {
+        self.check(self.status == Some(status), &format!("status {status}"))
+    }
+
+    pub(super) fn failed(&self) -> Result<&Self> {
+        self.check(self.status != Some(0), "a failure")
+    }
+
+    pub(super) fn printed(&self, text: &str) -> Result<&Self> {
+        self.check(self.output.contains(text), &format!("{text:?}"))
+    }
+}
+
+pub(super) fn wait_until(mut done: impl FnMut() -> bool) -> Result<()> {
+    let start = Instant::now();
+    while !done() {
+        ensure!(start.elapsed() < PATIENCE, "gave up after {PATIENCE:?}");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    Ok(())
+}
