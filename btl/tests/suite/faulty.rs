@@ -14,7 +14,7 @@ fn pair(seed: u64, faults: Faults) -> (Faulty<Local>, Local) {
     (Faulty::new(zero, seed, faults), one)
 }
 
-/// Uses every operation. Returns the order in which gets completed, and which faults were counted.
+/// Uses every operation. Returns the order of completions, and which faults were counted.
 fn exercise(seed: u64, faults: Faults) -> (Vec<u64>, Vec<&'static str>) {
     const ROUNDS: usize = 40;
     let (mut source, mut target) = ([1; ROUNDS], [0; ROUNDS]);
@@ -29,6 +29,8 @@ fn exercise(seed: u64, faults: Faults) -> (Vec<u64>, Vec<&'static str>) {
         let (byte, token) = (target.part(round, 1).unwrap(), Token(round as u64));
         // SAFETY: as above; each get has a byte of its own.
         let _ = unsafe { zero.get(Peer(1), &key, 0, byte, token) };
+        // SAFETY: as above. The key allows no put, so one that gets past the faults is declined.
+        let _ = unsafe { zero.put(Peer(1), &key, 0, source, token) };
         // SAFETY: as above.
         if let Ok((exposure, _)) = unsafe { zero.expose(Peer(1), source, Access::Get) } {
             while zero.withdraw(exposure, Outcome::Released).is_pending() {
@@ -59,6 +61,7 @@ fn each_probability_turns_on_its_own_fault() {
     assert_eq!(only(|faults| &mut faults.slow_close), ["pending"]);
     assert_eq!(only(|faults| &mut faults.decline_expose), ["declines"]);
     assert_eq!(only(|faults| &mut faults.decline_get), ["declines"]);
+    assert_eq!(only(|faults| &mut faults.decline_put), ["declines"]);
     assert_eq!(only(|faults| &mut faults.fail_transfer), ["failures"]);
     assert_eq!(only(|faults| &mut faults.late_transfer), ["delays"]);
     assert_eq!(only(|faults| &mut faults.slow_withdrawal), ["pending"]);
