@@ -115,7 +115,7 @@ impl<R: Registrar> AsMut<[u8]> for Buffer<R> {
 impl<R: Registrar> Drop for Buffer<R> {
     fn drop(&mut self) {
         if let Some(cache) = self.cache.upgrade() {
-            cache.invalidate(self.guard.span(), |_| true);
+            cache.invalidate(self.guard.0.details.span, |_| true);
         }
     }
 }

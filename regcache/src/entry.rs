@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::buffer::Allocation;
 use crate::fork::Process;
+use crate::slot::{Pool, Ref};
 use crate::span::Span;
 use crate::{Access, Reason, Registrar, Stats};
 
@@ -43,15 +44,16 @@ impl<R: Registrar> Ledger<R> {
         self.bytes.fetch_add(span.len(), Relaxed);
         self.total_registrations.fetch_add(1, Relaxed);
         self.total_bytes.fetch_add(span.len() as u64, Relaxed);
-        Ok(Entry {
-            registration: ManuallyDrop::new(registration),
+        let details = Box::new(Details {
             span,
             access,
             uncached: None,
             allocation: None,
             process: Process::current(),
+            pool: None,
             ledger: Arc::clone(self),
-        })
+        });
+        Ok(Entry { registration: ManuallyDrop::new(registration), details })
     }
 
     /// `counters`, completed with the figures kept here.
@@ -69,25 +71,33 @@ impl<R: Registrar> Ledger<R> {
 /// A registration, released when dropped.
 pub(crate) struct Entry<R: Registrar> {
     registration: ManuallyDrop<R::Registration>,
-    span: Span,
+    pub(crate) details: Box<Details<R>>,
+}
+
+/// The part of an entry that a hit does not read.
+pub(crate) struct Details<R: Registrar> {
+    pub(crate) span: Span,
     access: Access,
     pub(crate) uncached: Option<Reason>,
     /// An owned buffer's memory, which outlives its registration.
     pub(crate) allocation: Option<Allocation>,
-    process: Process,
+    pub(crate) process: Process,
+    /// Where the slot that holds the entry came from. Only `slot` touches this.
+    pub(crate) pool: Option<Arc<Pool<R>>>,
     ledger: Arc<Ledger<R>>,
 }
 
 impl<R: Registrar> Drop for Entry<R> {
     fn drop(&mut self) {
+        let Details { span, process, ledger, .. } = &*self.details;
         // A child shares the parent's descriptors, and would release the parent's registration.
-        if self.process.is_current() {
+        if process.is_current() {
             // SAFETY: The field is not used again.
             let registration = unsafe { ManuallyDrop::take(&mut self.registration) };
-            self.ledger.registrar.deregister(registration);
+            ledger.registrar.deregister(registration);
         }
-        self.ledger.registrations.fetch_sub(1, Relaxed);
-        self.ledger.bytes.fetch_sub(self.span.len(), Relaxed);
+        ledger.registrations.fetch_sub(1, Relaxed);
+        ledger.bytes.fetch_sub(span.len(), Relaxed);
     }
 }
 
@@ -95,35 +105,22 @@ impl<R: Registrar> Drop for Entry<R> {
 ///
 /// A registration in use is never evicted. If it is invalidated, or its cache is dropped, it is
 /// released with its last guard. A guard borrows nothing, so it can wait in a table of transfers.
-pub struct Guard<R: Registrar>(Arc<Entry<R>>);
+pub struct Guard<R: Registrar>(pub(crate) Ref<R>);
 
 impl<R: Registrar> Guard<R> {
-    pub(crate) fn new(entry: Entry<R>) -> Self {
-        Self(Arc::new(entry))
-    }
-
     /// The addresses registered, which cover the ones asked for.
     pub fn range(&self) -> Range<usize> {
-        self.0.span.range()
+        self.0.details.span.range()
     }
 
     /// The rights registered, which include the ones asked for.
     pub fn access(&self) -> Access {
-        self.0.access
+        self.0.details.access
     }
 
     /// Why this registration serves one look-up only, if it does.
     pub fn uncached(&self) -> Option<Reason> {
-        self.0.uncached
-    }
-
-    pub(crate) fn span(&self) -> Span {
-        self.0.span
-    }
-
-    /// How many other guards share the registration.
-    pub(crate) fn others(&self) -> usize {
-        Arc::strong_count(&self.0) - 1
+        self.0.details.uncached
     }
 }
 
@@ -139,14 +136,17 @@ impl<R: Registrar> Deref for Guard<R> {
 impl<R: Registrar> Clone for Guard<R> {
     #[inline]
     fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
+        Self(self.0.clone())
     }
 }
 
 impl<R: Registrar> fmt::Debug for Guard<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Guard")
-            .field("range", &format_args!("{:#x}..{:#x}", self.0.span.start, self.0.span.end))
+            .field(
+                "range",
+                &format_args!("{:#x}..{:#x}", self.0.details.span.start, self.0.details.span.end),
+            )
             .field("access", &self.access())
             .field("uncached", &self.uncached())
             .finish_non_exhaustive()

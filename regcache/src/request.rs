@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::Access;
+use crate::key::{Key, Kind};
 use crate::span::Span;
 
 /// A range of memory and the rights needed on it.
@@ -14,8 +15,8 @@ use crate::span::Span;
 pub struct Request {
     pub(crate) address: usize,
     pub(crate) len: usize,
-    pub(crate) access: Access,
-    pub(crate) id: Option<u64>,
+    access: Access,
+    id: Option<u64>,
     pub(crate) allocation: Option<Span>,
 }
 
@@ -54,10 +55,12 @@ impl Request {
         Self { allocation: Some(Span { start: allocation.start, end: allocation.end }), ..self }
     }
 
-    /// The bytes asked for, unless there are none or they wrap around.
+    /// What is needed, unless the range is empty or wraps around.
     #[inline]
-    pub(crate) fn span(&self) -> Option<Span> {
-        let end = self.address.wrapping_add(self.len);
-        (self.address < end).then_some(Span { start: self.address, end })
+    pub(crate) fn key(&self) -> Option<Key> {
+        let span = Span { start: self.address, end: self.address.wrapping_add(self.len) };
+        let kind = if self.id.is_some() { Kind::Validated } else { Kind::Plain };
+        let key = Key { span, access: self.access, kind, id: self.id.unwrap_or(0) };
+        (span.start < span.end).then_some(key)
     }
 }

@@ -1,6 +1,8 @@
 //! Ranges of addresses.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// A half-open range of addresses. Unlike `Range`, it is `Copy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,5 +59,24 @@ impl Span {
 
     pub(crate) fn range(self) -> Range<usize> {
         self.start..self.end
+    }
+}
+
+/// A span whose two ends are each atomic.
+#[derive(Default)]
+pub(crate) struct SharedSpan {
+    start: AtomicUsize,
+    end: AtomicUsize,
+}
+
+impl SharedSpan {
+    #[inline]
+    pub(crate) fn load(&self) -> Span {
+        Span { start: self.start.load(Relaxed), end: self.end.load(Relaxed) }
+    }
+
+    pub(crate) fn store(&self, span: Span) {
+        self.start.store(span.start, Relaxed);
+        self.end.store(span.end, Relaxed);
     }
 }

@@ -1,13 +1,13 @@
-//! Everything after the first search: asking the kernel, making room, and registering.
+//! The path of a miss: watching, widening, making room, and registering.
 
 use std::sync::MutexGuard;
 
-use super::{Shared, Source, lock};
+use super::{Shared, lock};
 use crate::buffer::Allocation;
 use crate::entry::Entry;
-use crate::index::{Key, Kind};
+use crate::key::{Key, Kind};
+use crate::slot::Ref;
 use crate::span::Span;
-use crate::watch::Monitor;
 use crate::widen::widen;
 use crate::{Access, Config, Error, Guard, Reason, Registrar, Stats};
 
@@ -17,82 +17,36 @@ type Result<T, R> = std::result::Result<T, Error<<R as Registrar>::Error>>;
 const WIDENED_SHARE: usize = 4;
 
 impl<R: Registrar> Shared<R> {
-    /// Serves `need`. `monitor` is given if it is for memory to be watched.
-    #[inline(never)]
-    pub(super) fn get_slowly(
-        &self,
-        need: Key,
-        monitor: Option<&Monitor>,
-        allocation: Option<Span>,
-        argument: &R::Argument,
-    ) -> Result<Guard<R>, R> {
-        let uncached = match (self.source, monitor) {
-            _ if !self.process.is_current() => Some(Reason::Forked),
-            (_, Some(monitor)) => monitor.synchronize().err(),
-            (Source::None(reason), _) if reason == Reason::Configured => Some(reason),
-            (Source::None(reason), _) if need.kind == Kind::Plain => Some(reason),
-            _ => None,
-        };
-        if let (Some(monitor), None) = (monitor, uncached) {
-            let mut state = lock(&self.state);
-            let _stale = state.catch_up(monitor.log());
-            let hit = state.hit(&need);
-            drop(state);
-            if let Some(guard) = hit {
-                return Ok(guard);
-            }
-        }
-        self.miss(need, monitor, uncached, allocation, argument)
-    }
-
+    /// Registers memory that is fit for caching.
     #[cold]
-    fn miss(
+    pub(super) fn miss(
         &self,
         need: Key,
-        monitor: Option<&Monitor>,
-        uncached: Option<Reason>,
         allocation: Option<Span>,
         argument: &R::Argument,
     ) -> Result<Guard<R>, R> {
-        let round = |span: Span| if need.kind == Kind::Plain { span.pages() } else { span };
-        let key = Key { span: round(need.span), ..need };
         let _turn = self.take_turn();
-        if let Some(reason) = uncached {
-            return self.register_uncached(&key, reason, argument);
-        }
         // The thread whose turn it was may have registered the same memory.
-        if let Some(guard) = lock(&self.state).hit(&need) {
+        if let Some(guard) = self.search(&need) {
             return Ok(guard);
         }
-        self.remove_other_ids(&key);
 
         // Listen, watch, then pin: no change can then fall between the pin and its report.
+        let key = need.rounded();
         let _listening = Listening::new(self);
-        if monitor.is_some_and(|monitor| !monitor.watch(key.span)) {
-            return self.register_uncached(&key, Reason::Unwatchable, argument);
+        if self.monitor_for(&key).is_some_and(|monitor| !monitor.watch(key.span)) {
+            return self.register_uncached(need, Reason::Unwatchable, argument);
         }
-        let neighbours: Vec<Span> = {
-            let mut state = lock(&self.state);
-            state.counters.misses += 1;
-            let all = state.index.overlapping(key.span).map(|(old, _)| old);
-            let alike = all.filter(|old| old.kind == key.kind && old.access.contains(key.access));
-            alike.map(|old| old.span).collect()
-        };
-        let allocation = allocation.map(round);
-        let safe = || match monitor {
-            Some(monitor) => monitor.surroundings(key.span),
-            None => allocation,
-        };
+        lock(&self.state).counters.misses += 1;
+        self.remove_other_ids(key.span, &key);
+
         // Widening is only an economy, so its failure is no error.
-        let widened = widen(key.span, &neighbours, self.config.max_widening, safe)
-            .map(|wide| wide.intersection(allocation.unwrap_or(wide)).hull(key.span))
-            .filter(|wide| wide.len() <= self.config.max_bytes / WIDENED_SHARE)
-            .and_then(|span| {
-                self.remove_other_ids(&Key { span, ..key });
-                self.register(span, key.access, argument).ok()
-            });
+        let widened = self.widen(&key, allocation).and_then(|span| {
+            self.remove_other_ids(span, &key);
+            self.register(span, key.access, argument).ok()
+        });
         let entry = widened.map_or_else(|| self.register(key.span, key.access, argument), Ok)?;
-        Ok(self.keep(key, Guard::new(entry)))
+        Ok(self.keep(key, entry))
     }
 
     /// Registers an owned buffer's memory.
@@ -104,42 +58,18 @@ impl<R: Registrar> Shared<R> {
     ) -> Result<Guard<R>, R> {
         let key = Key { span: allocation.span(), access, kind: Kind::Owned, id: 0 };
         let _turn = self.take_turn();
+        // Whatever is cached at these addresses belongs to memory that has been freed.
+        self.invalidate(key.span, |_| true);
         let mut entry = self.register(key.span, access, argument)?;
-        entry.allocation = Some(allocation);
-        Ok(self.keep(key, Guard::new(entry)))
+        entry.details.allocation = Some(allocation);
+        Ok(self.keep(key, entry))
     }
 
-    /// Waits for other threads' misses, then releases what is stale, which makes room.
-    fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
-        let turn = self.process.is_current().then(|| lock(&self.turn));
-        self.reclaim();
-        turn
-    }
-
-    /// Drops the registrations that a validated `key` shows to be stale.
-    fn remove_other_ids(&self, &Key { span, kind, id, .. }: &Key) {
-        let mut state = lock(&self.state);
-        let stale = state.index.remove(span, |old| old.kind == kind && old.id != id);
-        state.counters.invalidations += stale.len() as u64;
-        drop(state);
-    }
-
-    /// Caches a new registration, unless its memory was invalidated while it was being made.
-    fn keep(&self, key: Key, guard: Guard<R>) -> Guard<R> {
-        let Some(mut state) = self.state() else { return guard };
-        let span = guard.span();
-        if state.meanwhile.iter().flatten().any(|gone| gone.overlaps(span)) {
-            state.counters.invalidations += 1;
-        } else {
-            let _redundant = state.index.insert(Key { span, ..key }, guard.clone());
-            drop(state);
-        }
-        guard
-    }
-
-    fn register_uncached(
+    /// Registers for one look-up. It must be this thread's turn.
+    #[cold]
+    pub(super) fn register_uncached(
         &self,
-        key: &Key,
+        need: Key,
         reason: Reason,
         argument: &R::Argument,
     ) -> Result<Guard<R>, R> {
@@ -149,9 +79,55 @@ impl<R: Registrar> Shared<R> {
             state.counters.unwatchable += u64::from(reason == Reason::Unwatchable);
             state.counters.changing += u64::from(reason == Reason::Changing);
         }
-        let mut entry = self.register(key.span, key.access, argument)?;
-        entry.uncached = Some(reason);
-        Ok(Guard::new(entry))
+        let mut entry = self.register(need.rounded().span, need.access, argument)?;
+        entry.details.uncached = Some(reason);
+        Ok(Guard(Ref::unlisted(entry)))
+    }
+
+    /// Waits for other threads' misses, then releases what is stale, which makes room.
+    pub(super) fn take_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        let turn = self.process.is_current().then(|| lock(&self.turn));
+        self.reclaim();
+        turn
+    }
+
+    /// A larger span to register for `key`, if it is a window that shifts.
+    fn widen(&self, key: &Key, allocation: Option<Span>) -> Option<Span> {
+        let neighbours: Vec<Span> = {
+            let state = lock(&self.state);
+            let all = state.index.overlapping(key.span).map(|record| record.key);
+            let alike = all.filter(|old| old.kind == key.kind && old.access.contains(key.access));
+            alike.map(|old| old.span).collect()
+        };
+        let allocation = allocation.map(|span| Key { span, ..*key }.rounded().span);
+        let allocation = allocation.map(|span| if span.covers(key.span) { span } else { key.span });
+        let safe = || match self.monitor_for(key) {
+            Some(monitor) => monitor.surroundings(key.span),
+            None => allocation,
+        };
+        let wide = widen(key.span, &neighbours, self.config.max_widening, safe)?;
+        let wide = wide.intersection(allocation.unwrap_or(wide));
+        (wide.len() <= self.config.max_bytes / WIDENED_SHARE).then_some(wide)
+    }
+
+    /// Drops the registrations in `span` that a validated `key` shows to be stale.
+    fn remove_other_ids(&self, span: Span, key: &Key) {
+        let is_stale = |old: &Key| old.kind == key.kind && old.id != key.id;
+        let stale = lock(&self.state).remove_stale(span, is_stale);
+        drop(stale);
+    }
+
+    /// Caches a new registration, unless its memory was invalidated while it was being made.
+    fn keep(&self, key: Key, entry: Entry<R>) -> Guard<R> {
+        let Some(mut state) = self.state() else { return Guard(Ref::unlisted(entry)) };
+        let key = Key { span: entry.details.span, ..key };
+        if state.meanwhile.iter().flatten().any(|gone| gone.overlaps(key.span)) {
+            state.counters.invalidations += 1;
+            return Guard(Ref::unlisted(entry));
+        }
+        let (entry, _redundant) = state.index.insert(key, entry, &self.shortcuts);
+        drop(state);
+        Guard(entry)
     }
 
     /// Registers `span`, evicting as the limits and the registrar demand.
@@ -199,8 +175,11 @@ impl<R: Registrar> Shared<R> {
 
     /// Releases one idle registration, and returns its length.
     fn evict(&self) -> Option<usize> {
-        let idle = self.state()?.evict()?;
-        Some(idle.span().len())
+        let mut state = self.state()?;
+        let idle = state.index.evict(&self.shortcuts)?;
+        state.counters.evictions += 1;
+        drop(state);
+        Some(idle.key.span.len())
     }
 }
 

@@ -5,29 +5,36 @@ mod state;
 
 use std::fmt::{self, Write};
 use std::mem;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use self::state::State;
 use crate::buffer::Allocation;
 use crate::entry::Ledger;
 use crate::fork::Process;
-use crate::index::{Key, Kind};
+use crate::key::{Key, Kind};
+use crate::slot::Shortcuts;
 use crate::span::Span;
-use crate::watch::Monitor;
+use crate::watch::{Log, Monitor};
 use crate::{
     Access, Buffer, Config, Error, Guard, Mode, Policy, Reason, Registrar, Request, Stats,
 };
 
 /// A cache of the registrations that `R` makes.
 ///
-/// Threads may share it. Registrations are made one at a time, and hits go on meanwhile.
+/// Threads may share it. Registrations are made one at a time, and hits go on meanwhile; a
+/// repeated hit takes no lock.
 pub struct Cache<R: Registrar> {
     shared: Arc<Shared<R>>,
 }
 
 /// The part of a cache that its owned buffers can reach.
 pub(crate) struct Shared<R: Registrar> {
-    /// Never held while the registrar runs: guards taken out of it are dropped after unlocking.
+    shortcuts: Shortcuts<R>,
+    /// The first record of the monitor's log that has not been applied. Written under `state`.
+    cursor: AtomicU64,
+    /// Never held while the registrar runs: what is taken out of it is dropped after unlocking.
     state: Mutex<State<R>>,
     /// Held throughout a miss, and taken before `state`.
     turn: Mutex<()>,
@@ -60,7 +67,9 @@ impl<R: Registrar> Cache<R> {
         };
         let cursor = if let Source::Kernel(monitor) = source { monitor.log().head() } else { 0 };
         let shared = Shared {
-            state: Mutex::new(State::new(cursor)),
+            shortcuts: Shortcuts::new(),
+            cursor: AtomicU64::new(cursor),
+            state: Mutex::new(State::new()),
             turn: Mutex::new(()),
             process: Process::current(),
             source,
@@ -86,19 +95,13 @@ impl<R: Registrar> Cache<R> {
         request: Request,
         argument: &R::Argument,
     ) -> Result<Guard<R>, Error<R::Error>> {
-        let Request { address, len, access, id, allocation } = request;
-        let Some(span) = request.span() else { return Err(Error::InvalidRange { address, len }) };
-        let shared = &*self.shared;
-        let kind = if id.is_some() { Kind::Validated } else { Kind::Plain };
-        let need = Key { span, access, kind, id: id.unwrap_or(0) };
-
-        // Watched registrations cannot be trusted before asking the kernel, but owned ones can.
-        let monitor = shared.monitor().filter(|_| kind == Kind::Plain);
-        let trusted = Key { kind: if monitor.is_some() { Kind::Owned } else { kind }, ..need };
-        if let Some(guard) = shared.state().and_then(|mut state| state.hit(&trusted)) {
-            return Ok(guard);
+        if let Some(need) = request.key()
+            && self.shared.process.is_current()
+            && let Some(entry) = self.shared.shortcuts.take(&self.shared.without_asking(need))
+        {
+            return Ok(Guard(entry));
         }
-        shared.get_slowly(need, monitor, allocation, argument)
+        self.shared.get(request, argument)
     }
 
     /// Allocates `len` zeroed bytes, and registers them until they are dropped.
@@ -161,10 +164,15 @@ impl<R: Registrar> Cache<R> {
         &self.shared.ledger.registrar
     }
 
-    /// The counters. A cache inherited through `fork` counts only its registrations.
+    /// The counters. Reading them visits every cached registration.
+    ///
+    /// A cache inherited through `fork` counts only its registrations.
     pub fn stats(&self) -> Stats {
-        let counters = self.shared.state().map(|state| state.counters);
-        self.shared.ledger.stats(counters.unwrap_or_default())
+        let counters = |mut state: MutexGuard<'_, State<R>>| Stats {
+            hits: state.index.hits(),
+            ..state.counters
+        };
+        self.shared.ledger.stats(self.shared.state().map(counters).unwrap_or_default())
     }
 
     /// Describes the mode, the counters and each cached registration, for people to read.
@@ -172,7 +180,7 @@ impl<R: Registrar> Cache<R> {
         let mut rows = Vec::new();
         if let Some(state) = self.shared.state() {
             let all = state.index.overlapping(Span::ALL);
-            rows.extend(all.map(|(key, guard)| (*key, guard.others())));
+            rows.extend(all.map(|record| (record.key, record.listing.others())));
         }
         rows.sort_by_key(|(key, _)| key.span.start);
 
@@ -190,8 +198,53 @@ impl<R: Registrar> Cache<R> {
 }
 
 impl<R: Registrar> Shared<R> {
-    /// Locks the state, unless this is a forked child.
+    /// Serves a request that no shortcut could serve without asking the kernel.
+    #[inline(never)]
+    fn get(&self, request: Request, argument: &R::Argument) -> Result<Guard<R>, Error<R::Error>> {
+        let Request { address, len, allocation, .. } = request;
+        let Some(need) = request.key() else { return Err(Error::InvalidRange { address, len }) };
+        if !self.process.is_current() {
+            return self.register_uncached(need, Reason::Forked, argument);
+        }
+        let monitor = self.monitor_for(&need);
+        if !(monitor.is_some() && self.shortcuts.promises(&need))
+            && let Some(guard) = self.search(&self.without_asking(need))
+        {
+            return Ok(guard);
+        }
+
+        let cacheable = match (self.source, monitor) {
+            (_, Some(monitor)) => monitor.synchronize(),
+            (Source::None(reason @ Reason::Configured), _) => Err(reason),
+            (Source::None(reason), _) if need.kind == Kind::Plain => Err(reason),
+            _ => Ok(()),
+        };
+        if let Err(reason) = cacheable {
+            let _turn = self.take_turn();
+            return self.register_uncached(need, reason, argument);
+        }
+        if let Some(monitor) = monitor {
+            self.catch_up(monitor.log());
+            if let Some(guard) =
+                self.shortcuts.take(&need).map(Guard).or_else(|| self.search(&need))
+            {
+                return Ok(guard);
+            }
+        }
+        self.miss(need, allocation, argument)
+    }
+
+    /// Narrows `need` to the registrations that can be trusted without asking the kernel.
     #[inline]
+    fn without_asking(&self, need: Key) -> Key {
+        if self.monitor_for(&need).is_some() { Key { kind: Kind::Owned, ..need } } else { need }
+    }
+
+    fn search(&self, need: &Key) -> Option<Guard<R>> {
+        lock(&self.state).index.find(need, &self.shortcuts).map(Guard)
+    }
+
+    /// Locks the state, unless this is a forked child.
     fn state(&self) -> Option<MutexGuard<'_, State<R>>> {
         self.process.is_current().then(|| lock(&self.state))
     }
@@ -199,6 +252,12 @@ impl<R: Registrar> Shared<R> {
     #[inline]
     fn monitor(&self) -> Option<&'static Monitor> {
         if let Source::Kernel(monitor) = self.source { Some(monitor) } else { None }
+    }
+
+    /// The monitor, if `need` is for memory that it should watch.
+    #[inline]
+    fn monitor_for(&self, need: &Key) -> Option<&'static Monitor> {
+        self.monitor().filter(|_| need.kind == Kind::Plain)
     }
 
     pub(crate) fn invalidate(&self, span: Span, chosen: impl Fn(&Key) -> bool) {
@@ -209,15 +268,20 @@ impl<R: Registrar> Shared<R> {
     fn reclaim(&self) {
         if let Some(monitor) = self.monitor().filter(|_| self.process.is_current()) {
             monitor.log().settle();
-            let stale = lock(&self.state).catch_up(monitor.log());
+            self.catch_up(monitor.log());
+        }
+    }
+
+    fn catch_up(&self, log: &Log) {
+        if self.cursor.load(Acquire) < log.head() {
+            let stale = lock(&self.state).catch_up(log, &self.cursor);
             drop(stale);
         }
     }
 }
 
 /// A registrar's panic poisons only `turn`, which protects no data.
-#[inline]
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

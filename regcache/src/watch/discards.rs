@@ -6,9 +6,8 @@
 
 use std::array;
 
-use super::log::SharedSpan;
 use super::uffd::Event;
-use crate::span::Span;
+use crate::span::{SharedSpan, Span};
 
 /// Covers everything discarded and not unmapped since, and more once its slots run out.
 ///

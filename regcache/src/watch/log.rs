@@ -4,30 +4,12 @@
 //! been overtaken.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
+use std::sync::atomic::{AtomicU64, fence};
 use std::thread;
 
-use crate::span::Span;
+use crate::span::{SharedSpan, Span};
 
 const CAPACITY: u64 = 4096;
-
-/// A span whose two ends are each atomic.
-#[derive(Default)]
-pub(super) struct SharedSpan {
-    start: AtomicUsize,
-    end: AtomicUsize,
-}
-
-impl SharedSpan {
-    pub(super) fn load(&self) -> Span {
-        Span { start: self.start.load(Relaxed), end: self.end.load(Relaxed) }
-    }
-
-    pub(super) fn store(&self, span: Span) {
-        self.start.store(span.start, Relaxed);
-        self.end.store(span.end, Relaxed);
-    }
-}
 
 pub(crate) struct Log {
     /// Odd while the writer may hold events that the kernel counts as read.
