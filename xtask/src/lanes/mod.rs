@@ -1,17 +1,21 @@
 //! Test lanes. A lane says what it is missing and fails rather than pass unrun.
 
 mod launchers;
+mod memcheck;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Lane {
     /// Programs under Hydra, Open MPI's launcher and Slurm (needs root)
     Launchers(launchers::Options),
+    /// Programs under valgrind, AddressSanitizer, jemalloc and mimalloc
+    Memcheck(memcheck::Options),
 }
 
 impl Lane {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Launchers(options) => options.run(),
+            Self::Memcheck(options) => options.run(),
         }
     }
 }
