@@ -1,0 +1,60 @@
+//! Settings, and the sizes that follow from them.
+
+use btl::{Error, ErrorKind, Limits, Result};
+
+use crate::ring;
+use crate::segment::Segment;
+
+/// How many peers get a ring of the full size. Few programs stream to more at once, and an
+/// all-to-all would otherwise take that size times the square of the ranks.
+const FULL_RINGS: u64 = 8;
+
+/// Pieces of this length keep both cores copying: see the README for the measurements.
+const FRAGMENT: usize = 8 << 10;
+
+/// Up to here, two pipelined copies beat a handshake and a cross-memory call.
+const EAGER: usize = 32 << 10;
+
+/// The settings of an [`SmBtl`](crate::SmBtl). Peers need not agree on them.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The bytes in the ring to each of the first eight peers; later peers get a quarter as many.
+    /// From 8 KiB to 64 MiB, rounded up to a power of two. The default is 256 KiB.
+    pub ring_size: usize,
+    /// Whether [`Rma`](btl::Rma) may copy straight between processes. On by default.
+    pub cross_memory: bool,
+    /// Under Yama, the process whose descendants may access this one's memory, usually the
+    /// launcher. This is a property of the whole process, and `None` leaves it as it is.
+    pub ptracer: Option<u32>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { ring_size: 256 << 10, cross_memory: true, ptracer: None }
+    }
+}
+
+impl Config {
+    pub(crate) fn check(&self) -> Result<()> {
+        if Segment::CAPACITIES.contains(&self.ring_size) {
+            return Ok(());
+        }
+        let message = format!("a ring of {} bytes is not between 8 KiB and 64 MiB", self.ring_size);
+        Err(Error::new(ErrorKind::Invalid, message))
+    }
+
+    /// The capacity of the ring that follows `made` others.
+    pub(crate) fn capacity(&self, made: u64) -> usize {
+        let full = self.ring_size.next_power_of_two();
+        if made < FULL_RINGS { full } else { (full / 4).max(*Segment::CAPACITIES.start()) }
+    }
+}
+
+/// What a ring of `capacity` bytes carries, and how it is best used.
+pub(crate) fn limits(capacity: usize) -> Limits {
+    let mut limits = Limits::new(ring::longest(capacity));
+    limits.fragment = FRAGMENT.min(capacity / 8);
+    limits.eager = EAGER.min(capacity / 2);
+    limits
+}

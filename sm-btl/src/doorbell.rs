@@ -1,0 +1,77 @@
+//! The one word through which all parked rings get their reader's attention.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use btl::{Peer, Result};
+
+use crate::mapping::Mapping;
+use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::sync::{AtomicU64, fence};
+
+#[repr(C)]
+struct Words {
+    /// A bit for each button that was pressed.
+    rung: AtomicU64,
+    /// Not zero while the owner may be asleep on its descriptor.
+    asleep: AtomicU64,
+}
+
+/// An endpoint's doorbell, which it shares with all its peers.
+#[derive(Debug)]
+pub(crate) struct Doorbell(Mapping);
+
+impl Doorbell {
+    pub(crate) const BUTTONS: usize = u64::BITS as usize;
+
+    /// Peers share buttons, and their rings tell which of them rang.
+    pub(crate) fn button(peer: Peer) -> usize {
+        peer.0 as usize % Self::BUTTONS
+    }
+
+    pub(crate) fn create() -> Result<(Self, OwnedFd)> {
+        Mapping::create(size_of::<Words>()).map(|(mapping, fd)| (Self(mapping), fd))
+    }
+
+    pub(crate) fn adopt(fd: BorrowedFd<'_>) -> Result<Self> {
+        Mapping::adopt(fd, size_of::<Words>()).map(Self)
+    }
+
+    #[inline]
+    fn words(&self) -> &Words {
+        // SAFETY: the mapping is aligned, long enough and alive, and any content is valid.
+        unsafe { self.0.base().cast().as_ref() }
+    }
+
+    /// Presses the button of `me`. The owner may still need waking.
+    pub(crate) fn ring(&self, me: Peer) {
+        // Pairs with the swap in `answer`.
+        self.words().rung.fetch_or(1 << Self::button(me), Release);
+    }
+
+    /// Whether the owner may miss what the caller has just stored, unless it is woken.
+    pub(crate) fn is_asleep(&self) -> bool {
+        // Pairs with the fence in `fall_asleep`.
+        fence(SeqCst);
+        self.words().asleep.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub(crate) fn has_rung(&self) -> bool {
+        self.words().rung.load(Relaxed) != 0
+    }
+
+    /// The buttons pressed since the last call, as bits.
+    pub(crate) fn answer(&self) -> u64 {
+        self.words().rung.swap(0, Acquire)
+    }
+
+    /// Asks to be woken for whatever the caller does not see from here on.
+    pub(crate) fn fall_asleep(&self) {
+        self.words().asleep.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub(crate) fn wake_up(&self) {
+        self.words().asleep.store(0, Relaxed);
+    }
+}

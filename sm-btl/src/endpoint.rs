@@ -1,0 +1,333 @@
+//! The endpoint, and the fast paths of sending and polling.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::task::Poll;
+use std::{fmt, slice};
+
+use btl::{
+    Armed, Btl, Error, Event, HostId, Identity, Inspect, Kind, Limits, Peer, PeerMap, Reading,
+    Result, Rma, Secret, SendError,
+};
+use rustix::process::{Pid, getpid};
+use static_assertions::{assert_impl_all, assert_not_impl_any};
+
+use crate::config::Config;
+use crate::connect::Attempt;
+use crate::copy::copy;
+use crate::counters::Counters;
+use crate::doorbell::Doorbell;
+use crate::hello::{Address, VERSION};
+use crate::inbox::Inbox;
+use crate::link::Link;
+use crate::progress::{EMPTY_POLL, Pace};
+use crate::ring::Writer;
+use crate::rma::Provider;
+use crate::switchboard::Switchboard;
+
+/// A shared-memory endpoint. Its methods are those of [`Btl`] and [`Rma`].
+///
+/// It belongs to the process that opened it: a forked child may drop it, and nothing else.
+pub struct SmBtl {
+    /// The rings that can be sent to now.
+    pub(crate) writers: PeerMap<Writer>,
+    pub(crate) inbox: Inbox,
+    pub(crate) pace: Pace,
+    pub(crate) rma: Provider,
+    pub(crate) counters: Counters,
+    pub(crate) notices: VecDeque<Notice>,
+
+    pub(crate) links: PeerMap<Link>,
+    /// Peers to which a send has been refused for lack of room.
+    pub(crate) blocked: Vec<Peer>,
+    /// Peers whose links are draining or cut.
+    pub(crate) ending: Vec<Peer>,
+    /// Peers that may never connect again.
+    pub(crate) over: BTreeSet<Peer>,
+    pub(crate) closed: bool,
+
+    pub(crate) switchboard: Switchboard,
+    pub(crate) attempts: Vec<Attempt>,
+    /// Accepted sockets that have been silent so far, oldest first.
+    pub(crate) callers: VecDeque<OwnedFd>,
+    /// The listener may have callers for which it will not become ready again.
+    pub(crate) callers_waiting: bool,
+    pub(crate) doorbell_memory: OwnedFd,
+
+    pub(crate) identity: Identity,
+    pub(crate) address: Address,
+    pub(crate) config: Config,
+    owner: Pid,
+}
+
+assert_impl_all!(SmBtl: Send);
+assert_not_impl_any!(SmBtl: Sync);
+
+/// An event other than a message.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    Connected(Peer, Limits),
+    Unreachable(Peer, Error),
+    Closed(Peer),
+    Failed(Peer, Error),
+}
+
+impl Notice {
+    fn peer(&self) -> Peer {
+        let (Self::Connected(peer, _)
+        | Self::Unreachable(peer, _)
+        | Self::Closed(peer)
+        | Self::Failed(peer, _)) = self;
+        *peer
+    }
+
+    /// Inlined, so that a caller of `poll` can tell that a message never comes this way.
+    #[inline]
+    fn into_event(self) -> Event<'static> {
+        match self {
+            Self::Connected(peer, limits) => Event::Connected { peer, limits },
+            Self::Unreachable(peer, error) => Event::Unreachable { peer, error },
+            Self::Closed(peer) => Event::Closed { peer },
+            Self::Failed(peer, error) => Event::Failed { peer, error },
+        }
+    }
+}
+
+impl SmBtl {
+    /// Opens an endpoint that peers on this host can connect to.
+    ///
+    /// # Errors
+    ///
+    /// A setting is out of range, or the system has no descriptors or memory to spare.
+    pub fn open(identity: Identity, config: &Config) -> Result<Self> {
+        config.check()?;
+        let address = Address {
+            version: VERSION,
+            host: HostId::current()?.0,
+            name: Secret::random()?.0,
+            secret: Secret::random()?.0,
+        };
+        let (doorbell, doorbell_memory) = Doorbell::create()?;
+        Ok(Self {
+            writers: PeerMap::default(),
+            inbox: Inbox::new(doorbell),
+            pace: Pace::default(),
+            rma: Provider::new(config)?,
+            counters: Counters::default(),
+            notices: VecDeque::new(),
+            links: PeerMap::default(),
+            blocked: Vec::new(),
+            ending: Vec::new(),
+            over: BTreeSet::new(),
+            closed: false,
+            switchboard: Switchboard::listen(&address.name)?,
+            attempts: Vec::new(),
+            callers: VecDeque::new(),
+            callers_waiting: false,
+            doorbell_memory,
+            identity,
+            address,
+            config: config.clone(),
+            owner: getpid(),
+        })
+    }
+
+    /// Whether peers can be expected to copy straight from this process.
+    ///
+    /// # Errors
+    ///
+    /// Says why not, and what to change. Messages are not affected.
+    pub fn cross_memory_status(&self) -> Result<()> {
+        self.rma.status()
+    }
+
+    pub(crate) fn notify(&mut self, notice: Notice) {
+        self.notices.push_back(notice);
+        self.pace.credit = 0;
+    }
+
+    #[inline(always)]
+    fn write(
+        &mut self,
+        peer: Peer,
+        kind: Kind,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), SendError> {
+        let writer = match self.writers.get_mut(peer) {
+            Some(writer) if writer.fits(len) => writer,
+            _ => self.find_room(peer, len)?,
+        };
+        let payload = writer.segment().payload(writer.position());
+        // SAFETY: `len` bytes fit there, and the reader leaves them alone until they are published.
+        fill(unsafe { slice::from_raw_parts_mut(payload, len) });
+        if writer.publish(kind.0, len) {
+            self.announce(peer);
+        }
+        self.counters.sends += 1;
+        Ok(())
+    }
+
+    /// Cuts every peer off.
+    fn cut_all(&mut self) {
+        self.closed = true;
+        self.attempts.clear();
+        self.callers.drain(..).for_each(|socket| self.switchboard.hang_up(&socket));
+        let peers: Vec<Peer> = self.links.iter().map(|(peer, _)| peer).collect();
+        peers.into_iter().for_each(|peer| self.cut(peer));
+        self.notices.clear();
+    }
+}
+
+impl Btl for SmBtl {
+    fn address(&self) -> &[u8] {
+        bytemuck::bytes_of(&self.address)
+    }
+
+    fn affinity(&self, address: &[u8]) -> Option<u8> {
+        let address: Address = bytemuck::try_pod_read_unaligned(address).ok()?;
+        (address.version == VERSION && address.host == self.address.host).then_some(u8::MAX)
+    }
+
+    fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
+        self.start_dialling(peer, address)
+    }
+
+    #[inline(always)]
+    fn send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> Result<(), SendError> {
+        self.write(peer, kind, head.len() + body.len(), |message| {
+            let (front, back) = message.split_at_mut(head.len());
+            copy(back, body);
+            copy(front, head);
+        })
+    }
+
+    #[inline]
+    fn send_with(
+        &mut self,
+        peer: Peer,
+        kind: Kind,
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> Result<(), SendError> {
+        self.write(peer, kind, len, fill)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Event<'_>> {
+        if self.pace.credit <= 0
+            && let Some(notice) = self.attend()
+        {
+            return Some(notice.into_event());
+        }
+        let header = match self.inbox.peek() {
+            Some(header) => header,
+            None => {
+                self.pace.credit -= EMPTY_POLL;
+                if self.inbox.is_quiet() && self.rma.is_idle() {
+                    return None;
+                }
+                self.search()?
+            }
+        };
+        let reader = &self.inbox.current.as_ref()?.reader;
+        if !reader.is_valid(header) {
+            self.reject_current();
+            return None;
+        }
+        if reader.should_release() {
+            self.release_current();
+        }
+        let source = self.inbox.current.as_mut()?;
+        let position = source.reader.take(header);
+        let payload = source.reader.segment().payload(position);
+        // SAFETY: the length is valid, and the writer leaves the bytes alone until we release
+        // them. That, like unmapping them, takes another call, which ends this borrow.
+        let data = unsafe { slice::from_raw_parts(payload, header.len()) };
+        self.pace.credit -= 1;
+        self.counters.receives += 1;
+        Some(Event::Message { peer: source.peer, kind: Kind(header.kind()), data })
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.switchboard.descriptor()
+    }
+
+    fn arm(&mut self) -> Armed {
+        self.prepare_to_sleep()
+    }
+
+    fn disconnect(&mut self, peer: Peer) {
+        self.cut(peer);
+        self.notices.retain(|notice| notice.peer() != peer);
+    }
+
+    fn close(&mut self) -> Poll<()> {
+        if !self.closed {
+            self.switchboard.stop_listening();
+            // Those who have dialled count themselves as connected, and are owed a goodbye.
+            self.admit_callers();
+            for (peer, _) in self.links.iter() {
+                self.writers.remove(peer).into_iter().for_each(|writer| writer.finish());
+            }
+            self.cut_all();
+        }
+        // What was sent is in memory that each peer holds, or that the kernel holds for it.
+        Poll::Ready(())
+    }
+
+    #[inline]
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
+    }
+}
+
+impl Inspect for SmBtl {
+    fn family(&self) -> &'static str {
+        "sm"
+    }
+
+    fn counters(&self) -> Vec<Reading> {
+        let mut counters = self.counters.clone();
+        counters.hot_rings = self.inbox.hot().count() as u64;
+        counters.membarrier_denied = (!self.inbox.enrolled).into();
+        counters.readings()
+    }
+
+    fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        for attempt in &self.attempts {
+            writeln!(out, "{}: waiting for the kernel to take our hello", attempt.peer)?;
+        }
+        for (peer, link) in self.links.iter() {
+            write!(out, "{peer}: {:?}, ring of {} bytes", link.phase, link.ours.capacity())?;
+            if let Some(writer) = self.writers.get(peer) {
+                let full = link.refused.is_some_and(|len| !writer.fits(len));
+                let state = if full { " (full)" } else { "" };
+                write!(out, ", {} written{state}", writer.position())?;
+            }
+            if let Some(reader) = self.inbox.reader(peer) {
+                let state = if reader.is_parked() { " (parked)" } else { "" };
+                write!(out, ", {} read{state}", reader.position())?;
+            }
+            writeln!(out, ", {}", link.transfers)?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for SmBtl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SmBtl").field("identity", &self.identity).finish_non_exhaustive()
+    }
+}
+
+impl Drop for SmBtl {
+    fn drop(&mut self) {
+        // A forked child shares the sockets and the rings, which are still its parent's.
+        if getpid() == self.owner {
+            self.switchboard.stop_listening();
+            self.cut_all();
+            self.outwait_writers();
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Addresses, and the greeting in which each side hands over its memory.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use bytemuck::{Pod, Zeroable};
+use rustix::io::Errno;
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use static_assertions::const_assert_eq;
+
+use crate::rma::Beacon;
+
+/// Names this transport, the version of all its layouts, and the width of its addresses.
+pub(crate) const VERSION: [u8; 4] = [b's', b'm', 1, usize::BITS as u8];
+
+#[derive(Debug, Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Address {
+    pub(crate) version: [u8; 4],
+    pub(crate) host: [u8; 16],
+    /// The listening socket's name, which anyone on the host can list.
+    pub(crate) name: [u8; 16],
+    pub(crate) secret: [u8; 16],
+}
+
+/// The first bytes that each side sends. Its segment and its doorbell come with them.
+#[derive(Debug, Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Hello {
+    pub(crate) version: [u8; 4],
+    pub(crate) from: u32,
+    pub(crate) to: u32,
+    /// Of the sender's ring.
+    pub(crate) capacity: u32,
+    /// From the listener's address.
+    pub(crate) secret: [u8; 16],
+    /// Not zero if heavy fences reach the sender.
+    pub(crate) enrolled: u32,
+    /// Not zero if the sender takes part in cross-memory copies.
+    pub(crate) cross_memory: u32,
+    pub(crate) beacon: Beacon,
+}
+
+const_assert_eq!(size_of::<Address>(), 52);
+const_assert_eq!(size_of::<Hello>(), 56);
+
+/// What a socket had to say when a hello was due.
+#[derive(Debug)]
+pub(crate) enum Heard {
+    Nothing,
+    /// The descriptors are missing if this process had no room for them.
+    Hello(Hello, Vec<OwnedFd>),
+    /// A hang-up, or anything else.
+    Noise,
+}
+
+impl Hello {
+    /// Sends all of this or nothing, since it is far shorter than an empty socket's buffer.
+    pub(crate) fn send(
+        &self,
+        socket: BorrowedFd<'_>,
+        memory: [BorrowedFd<'_>; 2],
+    ) -> Result<(), Errno> {
+        let mut space = [MaybeUninit::new(0); rustix::cmsg_space!(ScmRights(2))];
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(&memory));
+        let bytes = [IoSlice::new(bytemuck::bytes_of(self))];
+        net::sendmsg(socket, &bytes, &mut rights, SendFlags::NOSIGNAL).map(drop)
+    }
+
+    pub(crate) fn receive(socket: BorrowedFd<'_>) -> Heard {
+        let mut hello = Self::zeroed();
+        let mut space = [MaybeUninit::new(0); rustix::cmsg_space!(ScmRights(2))];
+        let mut rights = RecvAncillaryBuffer::new(&mut space);
+        let mut bytes = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut hello))];
+        let received = net::recvmsg(socket, &mut bytes, &mut rights, RecvFlags::CMSG_CLOEXEC);
+        let mut memory = Vec::new();
+        for message in rights.drain() {
+            if let RecvAncillaryMessage::ScmRights(fds) = message {
+                memory.extend(fds);
+            }
+        }
+        match received {
+            Err(Errno::AGAIN) => Heard::Nothing,
+            Ok(got) if got.bytes == size_of::<Self>() && hello.version == VERSION => {
+                Heard::Hello(hello, memory)
+            }
+            _ => Heard::Noise,
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! The slow paths of sending and polling, and going to sleep.
+
+use std::time::{Duration, Instant};
+
+use btl::{Armed, ErrorKind, Peer, SendError};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::endpoint::{Notice, SmBtl};
+use crate::link::blame;
+use crate::ring::{self, Header, Writer};
+use crate::switchboard::{Line, Switchboard};
+
+/// How many messages one ring may deliver before the chores are done and another has its turn.
+const CREDIT: i32 = 32;
+
+/// What an empty poll costs, so that a caller who polls seldom reaches the chores in four calls.
+pub(crate) const EMPTY_POLL: i32 = CREDIT / 4;
+
+/// After this many rounds of chores without a message, the sockets are worth a look before the
+/// clock has ticked. It comes to some tens of microseconds of spinning.
+const QUIET_ROUNDS: u32 = 2048;
+
+/// A ring is parked after one to two such periods of silence. Parking interrupts the cores that
+/// run other endpoints, so it is kept rare.
+const SWEEP: Duration = Duration::from_millis(20);
+
+/// How long to sleep on something that will not make a descriptor readable.
+const RETRY: Duration = Duration::from_millis(1);
+
+/// The time as of the kernel's last tick, which takes no system call to read.
+pub(crate) fn coarse_time() -> Duration {
+    let now = clock_gettime(ClockId::MonotonicCoarse);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
+/// When each chore is next due.
+#[derive(Debug, Default)]
+pub(crate) struct Pace {
+    /// Polls use this up, and do the chores when none is left.
+    pub(crate) credit: i32,
+    /// When the sockets were last looked at; `None` to look at the next chance.
+    looked: Option<Duration>,
+    swept: Duration,
+    /// The number of messages received by the last round, and the rounds since it changed.
+    receives: u64,
+    quiet_rounds: u32,
+    armed: bool,
+}
+
+impl SmBtl {
+    #[cold]
+    pub(crate) fn find_room(&mut self, peer: Peer, len: usize) -> Result<&mut Writer, SendError> {
+        let writer = self.writers.get_mut(peer).ok_or(SendError::NotConnected)?;
+        if len > ring::longest(writer.segment().capacity()) {
+            return Err(SendError::TooLong);
+        }
+        if writer.reclaim(len) {
+            return Ok(writer);
+        }
+        self.counters.ring_full += 1;
+        if self.links.get_mut(peer).is_some_and(|link| link.refused.replace(len).is_none()) {
+            self.blocked.push(peer);
+        }
+        Err(SendError::Busy)
+    }
+
+    /// Makes sure that `peer` will notice the record just published.
+    #[cold]
+    pub(crate) fn announce(&mut self, peer: Peer) {
+        self.counters.fenced_sends += 1;
+        if self.writers.get(peer).is_some_and(Writer::must_ring)
+            && let Some(link) = self.links.get(peer)
+        {
+            self.counters.doorbells += 1;
+            link.theirs.iter().for_each(|theirs| theirs.doorbell.ring(self.identity.me));
+            link.nudge(&mut self.counters);
+        }
+    }
+
+    /// With the current ring empty: finds a record in another, or else works on a transfer.
+    #[inline(never)]
+    pub(crate) fn search(&mut self) -> Option<Header> {
+        let header = self.inbox.pass_turn().or_else(|| self.inbox.peek());
+        if header.is_none() {
+            self.advance_transfers();
+        }
+        header
+    }
+
+    #[cold]
+    pub(crate) fn release_current(&mut self) {
+        if let Some(source) = &mut self.inbox.current
+            && source.reader.release()
+            && let Some(link) = self.links.get(source.peer)
+        {
+            link.knock(&mut self.counters);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn reject_current(&mut self) {
+        if let Some(peer) = self.inbox.current.as_ref().map(|source| source.peer) {
+            self.fail(peer, blame(peer, ErrorKind::Protocol, "its ring is corrupt"));
+        }
+    }
+
+    /// Does the chores, which traffic must not starve. Notices go before any further message.
+    #[cold]
+    pub(crate) fn attend(&mut self) -> Option<Notice> {
+        if self.pace.armed {
+            self.pace.armed = false;
+            self.inbox.doorbell.wake_up();
+        }
+        if self.notices.is_empty() {
+            self.do_chores();
+        }
+        let notice = self.notices.pop_front();
+        self.pace.credit = if notice.is_none() { CREDIT } else { 0 };
+        notice
+    }
+
+    fn do_chores(&mut self) {
+        let (now, pace) = (coarse_time(), &mut self.pace);
+        let busy = pace.receives != self.counters.receives;
+        pace.receives = self.counters.receives;
+        pace.quiet_rounds = if busy { 0 } else { pace.quiet_rounds + 1 };
+        if pace.looked != Some(now) || pace.quiet_rounds == QUIET_ROUNDS {
+            (pace.looked, pace.quiet_rounds) = (Some(now), 0);
+            self.look_at_sockets();
+            self.retry();
+            if now - self.pace.swept >= SWEEP {
+                self.pace.swept = now;
+                self.inbox.sweep(&mut self.counters);
+            }
+        }
+        if !self.ending.is_empty() {
+            self.settle_endings();
+        }
+        // Empty polls see to both of these themselves.
+        if busy {
+            self.inbox.pass_turn();
+            self.advance_transfers();
+        }
+    }
+
+    fn look_at_sockets(&mut self) {
+        self.counters.socket_checks += 1;
+        let lines = self.switchboard.ready();
+        if lines.len() == Switchboard::BATCH {
+            self.pace.looked = None;
+        }
+        let mut callers = false;
+        for line in lines {
+            match line {
+                Line::Callers => callers = true,
+                Line::Own(peer) | Line::Crossed(peer) | Line::Process(peer) => {
+                    self.hear(peer, line);
+                }
+            }
+        }
+        if callers {
+            self.admit_callers();
+        }
+    }
+
+    pub(crate) fn prepare_to_sleep(&mut self) -> Armed {
+        self.settle_endings();
+        if !self.notices.is_empty() || self.inbox.hot().any(|ring| ring.reader.peek().is_some()) {
+            return Armed::Ready;
+        }
+        (self.pace.credit, self.pace.armed) = (0, true);
+        self.inbox.doorbell.fall_asleep();
+        if self.has_transfer_work()
+            || self.has_room_again()
+            || !self.inbox.park_all(&mut self.counters)
+            || self.inbox.doorbell.has_rung()
+        {
+            return Armed::Ready;
+        }
+        self.pace.looked = None;
+        let connecting = !self.attempts.is_empty() || self.callers_waiting;
+        if connecting || !self.ending.is_empty() || self.rma.is_withdrawing() {
+            return Armed::Until(Instant::now() + RETRY);
+        }
+        Armed::Idle
+    }
+
+    /// Whether a refused message would fit now. The readers of the other full rings will knock.
+    fn has_room_again(&mut self) -> bool {
+        let mut room = false;
+        self.blocked.retain(|&peer| {
+            let (Some(link), Some(writer)) = (self.links.get_mut(peer), self.writers.get_mut(peer))
+            else {
+                return false;
+            };
+            link.refused.take_if(|&mut len| writer.reclaim(len) || writer.reclaim_or_wait(len));
+            room |= link.refused.is_none();
+            link.refused.is_some()
+        });
+        room
+    }
+
+    /// Waits until no peer is in the middle of a write to our memory. Each has one call to finish.
+    pub(crate) fn outwait_writers(&mut self) {
+        while !self.ending.is_empty() {
+            std::thread::sleep(RETRY);
+            self.look_at_sockets();
+            self.settle_endings();
+        }
+    }
+}

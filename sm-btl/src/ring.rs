@@ -1,0 +1,289 @@
+//! A lock-free ring of records, with one writer and one reader.
+//!
+//! A record is a header word followed by its payload. The header holds a stamp made from the
+//! record's position, so the reader learns of a small message and gets its bytes in one cache
+//! line, and the two sides share no index on the fast path.
+//!
+//! Positions count bytes and never wrap. A record that starts near the end of the ring runs on
+//! into spare room behind it, and the bytes that it would have wrapped onto stay unused that lap.
+
+use super::segment::Segment;
+use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::sync::{AtomicU64, fence, light_fence};
+
+/// Records start at multiples of this, so that two small ones share a line and none straddles two.
+pub(crate) const SLOT: usize = 32;
+pub(crate) const HEADER: usize = 8;
+const LINE: usize = 64;
+
+/// The longest payload: an eighth of the ring, and room for a caller's own header.
+pub(crate) const fn longest(capacity: usize) -> usize {
+    capacity / 8 + LINE - HEADER
+}
+
+/// The bytes that a ring takes, with its spare room.
+pub(crate) const fn footprint(capacity: usize) -> usize {
+    capacity + HEADER + longest(capacity)
+}
+
+/// Where the record after one of `len` bytes at `position` starts.
+#[inline]
+fn after(position: u64, len: usize) -> u64 {
+    if len <= SLOT - HEADER {
+        position + SLOT as u64
+    } else {
+        (position + (HEADER + len + LINE - 1) as u64) & !(LINE as u64 - 1)
+    }
+}
+
+/// A record's first word: the length in 24 bits, the kind in 8, and the stamp in 32.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Header(pub(crate) u64);
+
+impl Header {
+    #[inline]
+    pub(crate) fn new(position: u64, kind: u8, len: usize) -> Self {
+        Self((len as u64) << 40 | u64::from(kind) << 32 | u64::from(!position as u32))
+    }
+
+    /// A stamp is never zero, because positions are even.
+    #[inline]
+    fn is_at(self, position: u64) -> bool {
+        self.0 as u32 == !position as u32
+    }
+
+    #[inline]
+    pub(crate) fn kind(self) -> u8 {
+        (self.0 >> 32) as u8
+    }
+
+    #[inline]
+    pub(crate) fn len(self) -> usize {
+        (self.0 >> 40) as usize
+    }
+}
+
+/// Keeps its content off others' cache lines, which x86 fetches in pairs and some ARM cores make
+/// 128 bytes long.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub(crate) struct Padded<T>(pub(crate) T);
+
+/// The words that the two sides share besides the records.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub(crate) struct Control {
+    /// [`FENCED`] and [`PARKED`]. The writer reads it after every record, so it seldom changes.
+    bell: Padded<AtomicU64>,
+    flow: Padded<Flow>,
+}
+
+#[derive(Debug, Default)]
+#[repr(C)]
+struct Flow {
+    /// The reader has finished with everything before this position.
+    released: AtomicU64,
+    /// Not zero if the writer may be asleep until there is more room.
+    starved: AtomicU64,
+    /// One more than the writer's last position, once it has said goodbye.
+    farewell: AtomicU64,
+}
+
+/// The reader has no heavy fence that reaches the writer, so the writer needs a real one.
+const FENCED: u64 = 1;
+/// The reader is not looking. The writer clears this and tells it.
+const PARKED: u64 = 2;
+
+/// The sending end.
+#[derive(Debug)]
+pub(crate) struct Writer {
+    segment: Segment,
+    position: u64,
+    /// Everything before this position is known to be free.
+    limit: u64,
+    longest: usize,
+}
+
+impl Writer {
+    /// Starts writing to a ring that its reader has not seen yet.
+    pub(crate) fn new(segment: Segment) -> Self {
+        segment.control().bell.0.store(FENCED, Relaxed);
+        let capacity = segment.capacity();
+        Self { segment, position: 0, limit: capacity as u64, longest: longest(capacity) }
+    }
+
+    #[inline]
+    pub(crate) fn segment(&self) -> &Segment {
+        &self.segment
+    }
+
+    /// Where the next record goes.
+    #[inline]
+    pub(crate) fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Whether there is known to be room for `len` bytes, and for the header after them.
+    #[inline]
+    pub(crate) fn fits(&self, len: usize) -> bool {
+        len <= self.longest && after(self.position, len) < self.limit
+    }
+
+    /// Takes back the room that the reader has released, and says whether `len` bytes fit now.
+    pub(crate) fn reclaim(&mut self, len: usize) -> bool {
+        // Pairs with the store in `release`: the reader's last look precedes our overwriting.
+        let released = self.segment.control().flow.0.released.load(Acquire);
+        self.limit = released.min(self.position) + self.segment.capacity() as u64;
+        self.fits(len)
+    }
+
+    /// As `reclaim`, but if the answer is no, the reader's next `release` asks for a wake-up.
+    pub(crate) fn reclaim_or_wait(&mut self, len: usize) -> bool {
+        self.segment.control().flow.0.starved.store(1, Relaxed);
+        // Pairs with the fence in `release`: it sees the flag, or we see the room.
+        fence(SeqCst);
+        self.reclaim(len)
+    }
+
+    /// Publishes the `len` bytes, which fit, at `position`. If the answer is true, call
+    /// [`must_ring`](Self::must_ring).
+    #[inline]
+    pub(crate) fn publish(&mut self, kind: u8, len: usize) -> bool {
+        let (start, end) = (self.position, after(self.position, len));
+        let (header, next) = (self.segment.header(start), self.segment.header(end));
+        let bell = &self.segment.control().bell.0;
+        // Old payload may look like the next header. Clearing that word every time would cost a
+        // second cache line's journey, whereas reading it costs none.
+        if Header(next.load(Relaxed)).is_at(end) {
+            next.store(0, Relaxed);
+        }
+        // Pairs with the load in `peek`, and publishes the payload and the cleared word.
+        header.store(Header::new(start, kind, len).0, Release);
+        self.position = end;
+        // Pairs with the heavy fence after `park`: the reader sees the record, or we see the flag.
+        light_fence();
+        bell.load(Relaxed) != 0
+    }
+
+    /// Whether the reader has to be told of the record just published.
+    pub(crate) fn must_ring(&self) -> bool {
+        // Pairs with the ordinary fence after `park`.
+        fence(SeqCst);
+        let bell = &self.segment.control().bell.0;
+        bell.load(Relaxed) & PARKED != 0 && bell.fetch_and(!PARKED, Relaxed) & PARKED != 0
+    }
+
+    /// Marks the end of the records as meant.
+    pub(crate) fn finish(self) {
+        // Pairs with the load in `ending`.
+        self.segment.control().flow.0.farewell.store(self.position + 1, Release);
+    }
+}
+
+/// How a ring whose writer has gone came to its end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// The writer said goodbye here.
+    Finished,
+    /// The writer never said goodbye.
+    Abrupt,
+    /// The writer said goodbye somewhere else.
+    Corrupt,
+}
+
+/// The receiving end.
+#[derive(Debug)]
+pub(crate) struct Reader {
+    segment: Segment,
+    position: u64,
+    /// The position from which another batch of room is worth releasing.
+    release_at: u64,
+    longest: usize,
+}
+
+impl Reader {
+    pub(crate) fn new(segment: Segment) -> Self {
+        let capacity = segment.capacity();
+        Self { segment, position: 0, release_at: Self::batch(capacity), longest: longest(capacity) }
+    }
+
+    /// A drained ring withholds at most this and one record, which leaves room for any other.
+    fn batch(capacity: usize) -> u64 {
+        capacity as u64 / 8
+    }
+
+    #[inline]
+    pub(crate) fn segment(&self) -> &Segment {
+        &self.segment
+    }
+
+    /// Where the next record is, or will be.
+    #[inline]
+    pub(crate) fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// A copy of the next record's header, if there is one.
+    #[inline]
+    pub(crate) fn peek(&self) -> Option<Header> {
+        // Pairs with the store in `publish`.
+        let header = Header(self.segment.header(self.position).load(Acquire));
+        header.is_at(self.position).then_some(header)
+    }
+
+    /// Whether the record lies inside the ring's footprint.
+    #[inline]
+    pub(crate) fn is_valid(&self, header: Header) -> bool {
+        header.len() <= self.longest
+    }
+
+    #[inline]
+    pub(crate) fn should_release(&self) -> bool {
+        self.position >= self.release_at
+    }
+
+    /// Gives back the room of all records taken so far, and says whether to wake the writer.
+    pub(crate) fn release(&mut self) -> bool {
+        self.release_at = self.position + Self::batch(self.segment.capacity());
+        let flow = &self.segment.control().flow.0;
+        // Pairs with the load in `reclaim`.
+        flow.released.store(self.position, Release);
+        // Pairs with the fence in `reclaim_or_wait`.
+        fence(SeqCst);
+        flow.starved.load(Relaxed) != 0 && flow.starved.swap(0, Relaxed) != 0
+    }
+
+    /// Steps over the record and returns its position. It stays intact until the next `release`.
+    #[inline]
+    pub(crate) fn take(&mut self, header: Header) -> u64 {
+        let start = self.position;
+        self.position = after(start, header.len());
+        start
+    }
+
+    /// Asks to be told of the next record. Fence, heavily unless `fenced`, then `peek` once more.
+    pub(crate) fn park(&self, fenced: bool) {
+        self.segment.control().bell.0.store(PARKED | if fenced { FENCED } else { 0 }, Relaxed);
+    }
+
+    /// Lets the writer publish without telling.
+    pub(crate) fn unpark(&self, fenced: bool) {
+        self.segment.control().bell.0.store(if fenced { FENCED } else { 0 }, Relaxed);
+    }
+
+    /// Whether the writer has been silent since `park`.
+    pub(crate) fn is_parked(&self) -> bool {
+        self.segment.control().bell.0.load(Relaxed) & PARKED != 0
+    }
+
+    /// With the writer gone: how the ring ended, or `None` while records remain.
+    pub(crate) fn ending(&self) -> Option<Ending> {
+        // Pairs with the store in `finish`.
+        let farewell = self.segment.control().flow.0.farewell.load(Acquire);
+        self.peek().is_none().then_some(match farewell {
+            0 => Ending::Abrupt,
+            end if end == self.position + 1 => Ending::Finished,
+            _ => Ending::Corrupt,
+        })
+    }
+}

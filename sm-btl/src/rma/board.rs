@@ -1,0 +1,186 @@
+//! The shared words through which two processes split the copying of one side's gets.
+//!
+//! The getter's gets, end to end, form one stream of bytes. Either side claims the next share of
+//! the stream and copies it: the getter by reading, and the owner of the data, the helper, by
+//! writing. A share may span several gets, so a run of short ones takes few system calls.
+
+use std::ops::Range;
+
+use super::sync::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use super::sync::{AtomicU64, fence};
+
+/// The most gets on a board at once.
+pub(crate) const JOBS: usize = 64;
+
+/// The helper is copying `helper_share`.
+const HELPING: u64 = 1 << 63;
+/// The helper could not copy `helper_share`, and waits for the getter to do so.
+const RETURNED: u64 = 1 << 62;
+const POSITION: u64 = RETURNED - 1;
+
+/// One get, as the helper sees it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Job {
+    /// Its first byte's position in the stream.
+    pub(crate) start: u64,
+    pub(crate) len: u64,
+    /// The target's address in the getter.
+    pub(crate) into: u64,
+    /// The helper's name for the source, and the offset in that.
+    pub(crate) exposure: u64,
+    pub(crate) offset: u64,
+}
+
+impl Job {
+    /// The offset in this get and the length of what it has in common with `share`, if anything.
+    pub(crate) fn part(&self, share: &Range<u64>) -> Option<(u64, u64)> {
+        let start = self.start.max(share.start);
+        let end = self.start.saturating_add(self.len).min(share.end);
+        (start < end).then(|| (start - self.start, end - start))
+    }
+}
+
+#[derive(Debug)]
+#[repr(C, align(128))]
+pub(crate) struct Board {
+    /// The position up to which the stream is claimed, with [`HELPING`] or [`RETURNED`].
+    cursor: AtomicU64,
+    /// The end of the stream, and the number of gets in it so far.
+    end: AtomicU64,
+    count: AtomicU64,
+    /// The length of a share.
+    stride: AtomicU64,
+    helper_share: [AtomicU64; 2],
+    pub(crate) door: Door,
+    _line: [u64; 9],
+    jobs: [[AtomicU64; 5]; JOBS],
+}
+
+impl Board {
+    /// Getter: appends the get numbered `count`, once number `count - JOBS` has completed.
+    pub(crate) fn post(&self, count: u64, job: Job, stride: u64) {
+        let words = [job.start, job.len, job.into, job.exposure, job.offset];
+        for (word, value) in self.jobs[count as usize % JOBS].iter().zip(words) {
+            word.store(value, Relaxed);
+        }
+        self.stride.store(stride, Relaxed);
+        // These pair with the loads in `jobs` and `next_share`.
+        self.count.store(count + 1, Release);
+        self.end.store(job.start + job.len, Release);
+    }
+
+    /// The share that starts at `cursor`, no longer than `most`.
+    fn next_share(&self, cursor: u64, most: u64) -> Option<Range<u64>> {
+        let (start, end) = (cursor & POSITION, self.end.load(Acquire).min(POSITION));
+        (start < end).then(|| start..end.min(start + self.stride.load(Relaxed).clamp(1, most)))
+    }
+
+    /// Getter: takes the next share to read, of at most `most` bytes.
+    pub(crate) fn claim(&self, most: u64) -> Option<Range<u64>> {
+        let mut cursor = self.cursor.load(Acquire);
+        loop {
+            if cursor & RETURNED != 0 {
+                let [start, end] = self.helper_share.each_ref().map(|word| word.load(Relaxed));
+                // Pairs with the load in `offer_help`, after which the helper reuses those words.
+                self.cursor.fetch_and(!RETURNED, Release);
+                return Some(start..end.min(start.saturating_add(most)));
+            }
+            let share = self.next_share(cursor, most)?;
+            let claimed = cursor & HELPING | share.end;
+            match self.cursor.compare_exchange(cursor, claimed, Acquire, Acquire) {
+                Ok(_) => return Some(share),
+                Err(changed) => cursor = changed,
+            }
+        }
+    }
+
+    /// Getter, having read all that it claimed: the position before which all has been copied.
+    pub(crate) fn copied(&self) -> u64 {
+        // These pair with the helper's stores, each of which follows all its earlier writes.
+        let cursor = self.cursor.load(Acquire);
+        if cursor & !POSITION == 0 { cursor } else { self.helper_share[0].load(Acquire) }
+    }
+
+    /// Getter: whether `claim` would find a share.
+    pub(crate) fn has_work(&self) -> bool {
+        let cursor = self.cursor.load(Relaxed);
+        cursor & RETURNED != 0 || cursor & POSITION < self.end.load(Relaxed)
+    }
+
+    /// Helper: whether `offer_help` would find a share.
+    pub(crate) fn wants_help(&self) -> bool {
+        self.cursor.load(Relaxed) < self.end.load(Relaxed).min(POSITION)
+    }
+
+    /// Helper: takes the next share to write, of at most `most` bytes. Call `finish_help` next.
+    pub(crate) fn offer_help(&self, most: u64) -> Option<Range<u64>> {
+        let mut cursor = self.cursor.load(Acquire);
+        while cursor & !POSITION == 0 {
+            let share = self.next_share(cursor, most)?;
+            self.helper_share[0].store(share.start, Release);
+            self.helper_share[1].store(share.end, Relaxed);
+            match self.cursor.compare_exchange(cursor, HELPING | share.end, AcqRel, Acquire) {
+                Ok(_) => return Some(share),
+                Err(changed) => cursor = changed,
+            }
+        }
+        None
+    }
+
+    /// Helper: the gets from the newest back to the first in `share`. None of them can complete,
+    /// so none is overwritten, while the helper holds that share.
+    pub(crate) fn jobs(&self, share: &Range<u64>) -> impl Iterator<Item = Job> {
+        let count = self.count.load(Acquire);
+        let mut reached = false;
+        (count.saturating_sub(JOBS as u64)..count).rev().map_while(move |number| {
+            let words = (!reached).then_some(&self.jobs[number as usize % JOBS])?;
+            let [start, len, into, exposure, offset] = words.each_ref().map(|w| w.load(Relaxed));
+            reached = start <= share.start;
+            Some(Job { start, len, into, exposure, offset })
+        })
+    }
+
+    /// Helper: reports its share as written, or hands it back.
+    pub(crate) fn finish_help(&self, written: bool) {
+        // Pairs with the loads in `copied` and `claim`.
+        self.cursor.fetch_xor(if written { HELPING } else { HELPING | RETURNED }, Release);
+    }
+}
+
+/// Every write to a process's memory passes this, so that the process can tell when none will come.
+#[derive(Debug)]
+#[repr(transparent)]
+pub(crate) struct Door(AtomicU64);
+
+impl Door {
+    const SHUT: u64 = 1 << 63;
+
+    /// Writer: goes in on `errand`, a small number other than 0, unless the door is shut.
+    pub(crate) fn enter(&self, errand: u64) -> bool {
+        let entered = self.0.compare_exchange(0, errand, Acquire, Relaxed).is_ok();
+        // Pairs with the fence in `is_inside`: the owner sees us, or we see what it revoked.
+        fence(SeqCst);
+        entered
+    }
+
+    /// Writer: comes out again.
+    pub(crate) fn leave(&self) {
+        // Pairs with the loads in `shut` and `is_inside`.
+        self.0.fetch_and(Self::SHUT, Release);
+    }
+
+    pub(crate) fn is_shut(&self) -> bool {
+        self.0.load(Relaxed) & Self::SHUT != 0
+    }
+
+    /// Owner: lets nobody in again, and says whether the writer is out.
+    pub(crate) fn shut(&self) -> bool {
+        self.0.fetch_or(Self::SHUT, Acquire) & !Self::SHUT == 0
+    }
+
+    /// Owner: whether the writer is in on `errand`.
+    pub(crate) fn is_inside(&self, errand: u64) -> bool {
+        fence(SeqCst);
+        self.0.load(Acquire) & !Self::SHUT == errand
+    }
+}

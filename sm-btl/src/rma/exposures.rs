@@ -1,0 +1,164 @@
+//! The regions that peers may access, and the keys that name them.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use btl::{Access, Exposure, Peer, Region};
+use bytemuck::{Pod, Zeroable};
+
+use super::Reason;
+
+/// Describes an exposed region. It is only believed if it matches its seal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Key {
+    /// The slot in the low half, and in the high half a generation.
+    pub(super) exposure: u64,
+    pub(super) address: u64,
+    pub(super) len: u64,
+    /// The address of the seal: the owner's copy of this key, which it wipes on withdrawal.
+    pub(super) seal: u64,
+    /// The owner's random word, so that no other process has the same seal.
+    owner: u64,
+    peer: u32,
+    writable: u32,
+}
+
+type Seal = [AtomicU64; size_of::<Key>() / 8];
+
+impl Key {
+    /// Whether this lets `peer` access `len` bytes at `offset`.
+    pub(super) fn covers(&self, peer: Peer, access: Access, offset: u64, len: u64) -> bool {
+        self.peer() == peer
+            && self.access() == access
+            && offset.checked_add(len).is_some_and(|end| end <= self.len)
+            && self.address.checked_add(self.len).is_some()
+    }
+
+    pub(super) fn peer(&self) -> Peer {
+        Peer(self.peer)
+    }
+
+    pub(super) fn access(&self) -> Access {
+        if self.writable == 0 { Access::Get } else { Access::Put }
+    }
+
+    /// What a writer of this region tells the door.
+    pub(super) fn errand(&self) -> u64 {
+        slot(self.exposure) as u64 + HELP + 1
+    }
+}
+
+/// What a helper tells the door.
+pub(super) const HELP: u64 = 1;
+
+fn slot(exposure: u64) -> usize {
+    exposure as u32 as usize
+}
+
+#[derive(Debug)]
+struct Slot {
+    key: Key,
+    state: State,
+    /// Boxed, because peers read it by its address.
+    seal: Box<Seal>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum State {
+    Exposed,
+    Revoked,
+    Free,
+}
+
+impl Slot {
+    fn write_seal(&self, key: Key) {
+        for (word, value) in self.seal.iter().zip(bytemuck::cast::<_, [u64; 6]>(key)) {
+            word.store(value, Relaxed);
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.write_seal(Key::zeroed());
+        // Other processes can still read this memory, so the stores are not dead.
+        std::hint::black_box(&self.seal);
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Exposures {
+    slots: Vec<Slot>,
+    free: Vec<u32>,
+    /// How many are revoked but not yet removed.
+    revoked: usize,
+}
+
+impl Exposures {
+    pub(super) fn insert(
+        &mut self,
+        owner: u64,
+        peer: Peer,
+        region: Region<'_>,
+        access: Access,
+    ) -> Key {
+        let index = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(Slot { key: Key::zeroed(), state: State::Free, seal: Box::default() });
+            self.slots.len() as u32 - 1
+        });
+        let slot = &mut self.slots[index as usize];
+        let generation = (slot.key.exposure >> 32) + 1;
+        slot.state = State::Exposed;
+        slot.key = Key {
+            exposure: generation << 32 | u64::from(index),
+            address: region.address.expose_provenance() as u64,
+            len: region.len as u64,
+            seal: slot.seal.as_ptr().expose_provenance() as u64,
+            owner,
+            peer: peer.0,
+            writable: (access == Access::Put).into(),
+        };
+        slot.write_seal(slot.key);
+        slot.key
+    }
+
+    /// The address of `len` bytes at `offset` in a region that `peer` may get.
+    pub(super) fn source(
+        &self,
+        peer: Peer,
+        exposure: u64,
+        offset: u64,
+        len: u64,
+    ) -> Result<u64, Reason> {
+        let Slot { key, state, .. } = self.slots.get(slot(exposure)).ok_or(Reason::Key)?;
+        let live = *state == State::Exposed && key.exposure == exposure;
+        let valid = live && key.covers(peer, Access::Get, offset, len);
+        valid.then(|| key.address + offset).ok_or(Reason::Key)
+    }
+
+    /// Fails every access that starts from now on, and every read that has yet to end.
+    pub(super) fn revoke(&mut self, Exposure(exposure): Exposure) -> Option<Key> {
+        let slot = self.slots.get_mut(slot(exposure))?;
+        if slot.key.exposure != exposure || slot.state == State::Free {
+            return None;
+        }
+        self.revoked += usize::from(slot.state == State::Exposed);
+        slot.state = State::Revoked;
+        slot.write_seal(Key::zeroed());
+        // A reader that sees the region reused must also see the seal wiped.
+        std::sync::atomic::fence(Release);
+        Some(slot.key)
+    }
+
+    /// Frees the slot of a revoked key.
+    pub(super) fn remove(&mut self, key: &Key) {
+        self.slots[slot(key.exposure)].state = State::Free;
+        self.free.push(key.exposure as u32);
+        self.revoked -= 1;
+    }
+
+    pub(super) fn any_revoked(&self) -> bool {
+        self.revoked > 0
+    }
+}

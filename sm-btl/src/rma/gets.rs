@@ -1,0 +1,135 @@
+//! The gets from one peer, on the getter's side.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use btl::Token;
+use bytemuck::Zeroable;
+use rustix::process::Pid;
+
+use super::board::{Board, JOBS, Job};
+use super::exposures::Key;
+use super::remote::{Batch, Direction};
+use super::{LONGEST_SHARE, Reason, valgrind};
+
+/// Below this, a second system call and its handshake cost more than the second core saves.
+const SHORTEST_SHARE: u64 = 16 << 10;
+
+#[derive(Debug)]
+struct Get {
+    job: Job,
+    key: Key,
+    token: Token,
+    failure: Option<Reason>,
+}
+
+/// Unfinished gets, oldest first. They complete in that order.
+#[derive(Debug, Default)]
+pub(super) struct Gets {
+    queue: VecDeque<Get>,
+    /// How many of the queue are on the board.
+    posted: usize,
+    completed: u64,
+    /// The end of the stream.
+    end: u64,
+}
+
+/// Room to read a share in, kept between calls.
+#[derive(Debug, Default)]
+pub(super) struct Scratch {
+    pub(super) batch: Batch,
+    seals: Vec<Key>,
+}
+
+impl Gets {
+    pub(super) fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub(super) fn push(&mut self, key: Key, offset: u64, into: u64, len: u64, token: Token) {
+        let job = Job { start: self.end, len, into, exposure: key.exposure, offset };
+        self.end += len;
+        self.queue.push_back(Get { job, key, token, failure: None });
+    }
+
+    /// Puts as many gets on the board as it holds.
+    pub(super) fn post(&mut self, board: &Board) {
+        let Some(oldest) = self.queue.front() else { return };
+        // Half for each side, and never so much that one waits long for the other at the end.
+        let stride = (self.end - oldest.job.start).div_ceil(2).clamp(SHORTEST_SHARE, LONGEST_SHARE);
+        for get in self.queue.iter().take(JOBS).skip(self.posted) {
+            board.post(self.completed + self.posted as u64, get.job, stride);
+            self.posted += 1;
+        }
+    }
+
+    /// Reads `share` from process `pid`, and returns how many bytes came.
+    pub(super) fn read(&mut self, pid: Pid, share: &Range<u64>, scratch: &mut Scratch) -> u64 {
+        let first = self.queue.partition_point(|get| get.job.start + get.job.len <= share.start);
+        let last = self.queue.partition_point(|get| get.job.start < share.end).min(self.posted);
+        let gets = first.min(last)..last;
+        self.try_read(pid, gets.clone(), share, scratch).unwrap_or_else(|_| {
+            // One get's bad key or page must not fail its neighbours.
+            let alone = |index| {
+                let outcome = self.try_read(pid, index..index + 1, share, scratch);
+                let failure = &mut self.queue[index].failure;
+                *failure = failure.or(outcome.err());
+                outcome.unwrap_or(0)
+            };
+            gets.map(alone).sum()
+        })
+    }
+
+    /// Reads the data and then, in the same call, each key's seal. A matching seal proves that the
+    /// pid was still the peer's, and that the region was exposed throughout.
+    fn try_read(
+        &self,
+        pid: Pid,
+        gets: Range<usize>,
+        share: &Range<u64>,
+        Scratch { batch, seals }: &mut Scratch,
+    ) -> Result<u64, Reason> {
+        let sound = self.queue.range(gets).filter(|get| get.failure.is_none());
+        let mut bytes = 0;
+        batch.clear();
+        seals.clear();
+        for Get { job, key, .. } in sound.clone() {
+            if let Some((skip, len)) = job.part(share) {
+                batch.push(job.into + skip, key.address + job.offset + skip, len);
+                bytes += len;
+            }
+            seals.push(Key::zeroed());
+        }
+        for (get, seal) in sound.clone().zip(&mut *seals) {
+            let local = (&raw mut *seal).expose_provenance() as u64;
+            batch.push(local, get.key.seal, size_of::<Key>() as u64);
+        }
+        // SAFETY: each local range is a seal, or part of the target of a get that is unfinished.
+        unsafe { batch.run(pid, Direction::Read) }?;
+        sound.map(|get| &get.key).eq(&*seals).then_some(bytes).ok_or(Reason::Key)
+    }
+
+    /// Whether all of the oldest get lies before position `copied`.
+    pub(super) fn is_due(&self, copied: u64) -> bool {
+        self.posted > 0 && self.queue[0].job.start + self.queue[0].job.len <= copied
+    }
+
+    /// Takes the oldest get, if it is due.
+    pub(super) fn complete(&mut self, copied: u64) -> Option<(Token, Result<(), Reason>)> {
+        let get = self.is_due(copied).then(|| self.queue.pop_front())??;
+        self.posted -= 1;
+        self.completed += 1;
+        valgrind::mark_defined(get.job.into, get.job.len);
+        Some((get.token, get.failure.map_or(Ok(()), Err)))
+    }
+
+    /// The end of what is on the board.
+    pub(super) fn posted_end(&self) -> u64 {
+        self.queue.get(self.posted).map_or(self.end, |get| get.job.start)
+    }
+
+    pub(super) fn abandon(&mut self) -> impl Iterator<Item = Token> {
+        self.posted = 0;
+        self.queue.drain(..).map(|get| get.token)
+    }
+}

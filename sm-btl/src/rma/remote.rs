@@ -1,0 +1,165 @@
+//! The system calls that copy between processes, and whether they are allowed.
+
+use std::time::Duration;
+use std::{fs, io, ptr};
+
+use btl::{Error, ErrorKind, Result};
+use bytemuck::{Pod, Zeroable};
+use libc::iovec;
+use rustix::io::Errno;
+use rustix::process::{PTracer, Pid, getpid, set_ptracer};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::Reason;
+use crate::progress::coarse_time;
+
+/// A random word and its address. Whoever holds that word there is the process that sent this.
+#[derive(Debug, Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Beacon {
+    pub(super) address: u64,
+    pub(super) value: u64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Direction {
+    Read,
+    Write,
+}
+
+/// Pairs of equally long ranges, here and in another process, to be copied in order.
+#[derive(Debug, Default)]
+pub(super) struct Batch {
+    local: Vec<iovec>,
+    remote: Vec<iovec>,
+}
+
+// SAFETY: the addresses are only numbers until `run`, whose caller answers for them.
+unsafe impl Send for Batch {}
+
+impl Batch {
+    pub(super) fn clear(&mut self) -> &mut Self {
+        self.local.clear();
+        self.remote.clear();
+        self
+    }
+
+    pub(super) fn push(&mut self, local: u64, remote: u64, len: u64) -> &mut Self {
+        for (ranges, address) in [(&mut self.local, local), (&mut self.remote, remote)] {
+            let iov_base = ptr::with_exposed_provenance_mut(address as usize);
+            ranges.push(iovec { iov_base, iov_len: len as usize });
+        }
+        self
+    }
+
+    /// Reads one value from process `pid`.
+    pub(super) fn fetch<T: Pod>(&mut self, pid: Pid, address: u64) -> Result<T, Reason> {
+        let mut value = T::zeroed();
+        let local = (&raw mut value).expose_provenance() as u64;
+        // SAFETY: the one local range is `value`, for which any bytes are valid.
+        unsafe {
+            self.clear().push(local, address, size_of::<T>() as u64).run(pid, Direction::Read)
+        }?;
+        Ok(value)
+    }
+
+    /// # Safety
+    ///
+    /// The local ranges are valid for the access, and for a write so are the remote ones.
+    pub(super) unsafe fn run(&mut self, pid: Pid, direction: Direction) -> Result<(), Reason> {
+        let call = match direction {
+            Direction::Read => libc::process_vm_readv,
+            Direction::Write => libc::process_vm_writev,
+        };
+        let outcome = self.run_with(|local, remote| {
+            let (pid, count) = (pid.as_raw_pid(), local.len() as libc::c_ulong);
+            // SAFETY: both arrays have `count` entries, for which our caller answers.
+            let copied = unsafe { call(pid, local.as_ptr(), count, remote.as_ptr(), count, 0) };
+            usize::try_from(copied)
+                .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+        });
+        outcome.map_err(|error| match error {
+            Errno::SRCH => Reason::Gone,
+            Errno::FAULT | Errno::NOMEM | Errno::INVAL => Reason::Fault,
+            _ => Reason::Denied,
+        })
+    }
+
+    /// Repeats `call`, which may stop short anywhere, on what is left.
+    fn run_with(
+        &mut self,
+        mut call: impl FnMut(&[iovec], &[iovec]) -> Result<usize, Errno>,
+    ) -> Result<(), Errno> {
+        let mut next = 0;
+        while next < self.local.len() {
+            let mut copied = match call(&self.local[next..], &self.remote[next..]) {
+                Ok(0) => return Err(Errno::FAULT),
+                Err(Errno::INTR) => continue,
+                outcome => outcome?,
+            };
+            while copied > 0 && next < self.local.len() {
+                let step = copied.min(self.local[next].iov_len);
+                for range in [&mut self.local[next], &mut self.remote[next]] {
+                    range.iov_base = range.iov_base.wrapping_byte_add(step);
+                    range.iov_len -= step;
+                }
+                copied -= step;
+                next += usize::from(self.local[next].iov_len == 0);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Guards writes against a pid that has passed to another process, or to another program.
+#[derive(Debug)]
+pub(super) struct Identification {
+    beacon: Beacon,
+    checked: Option<Duration>,
+}
+
+impl Identification {
+    pub(super) fn new(beacon: Beacon) -> Self {
+        Self { beacon, checked: None }
+    }
+
+    /// Finds the beacon in process `pid`, once in each tick of the clock. No call both checks and
+    /// writes, so some gap is unavoidable, and pids do not come round again within a tick.
+    pub(super) fn check(&mut self, pid: Pid, batch: &mut Batch) -> Result<(), Reason> {
+        let now = Some(coarse_time());
+        if self.checked != now {
+            if batch.fetch::<u64>(pid, self.beacon.address)? != self.beacon.value {
+                return Err(Reason::Gone);
+            }
+            self.checked = now;
+        }
+        Ok(())
+    }
+}
+
+/// Tries the call on this very process.
+pub(super) fn probe(beacon: Beacon) -> Result<()> {
+    Batch::default().fetch::<u64>(getpid(), beacon.address).map(drop).map_err(|_| {
+        let why = "process_vm_readv is denied; allow it in the container's seccomp policy";
+        Error::new(ErrorKind::Unsupported, why)
+    })
+}
+
+/// Lets the descendants of `ptracer` in, and says whether Yama will still keep peers out.
+pub(super) fn satisfy_yama(ptracer: Option<Pid>) -> Result<()> {
+    let allowed = ptracer.is_some_and(|pid| set_ptracer(PTracer::ProcessID(pid)).is_ok());
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let privileged =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
+    judge_yama(scope.trim(), allowed, privileged)
+}
+
+fn judge_yama(scope: &str, allowed: bool, privileged: bool) -> Result<()> {
+    let why = match scope {
+        "1" if !allowed && !privileged => "is 1, and no launcher was named as the ptracer",
+        "2" if !privileged => "is 2, which needs CAP_SYS_PTRACE; set it to 1",
+        "3" => "is 3, which forbids all access to other processes until the next boot",
+        _ => return Ok(()),
+    };
+    Err(Error::new(ErrorKind::Unsupported, format!("kernel.yama.ptrace_scope {why}")))
+}

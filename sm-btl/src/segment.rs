@@ -1,0 +1,100 @@
+//! The layout of the shared memory that one side makes for one peer.
+
+use std::ops::RangeInclusive;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use btl::{Error, ErrorKind, Result};
+use memoffset::offset_of;
+use static_assertions::const_assert_eq;
+
+use crate::mapping::Mapping;
+use crate::ring::{self, Control};
+use crate::rma::Board;
+use crate::sync::AtomicU64;
+
+/// What comes before the ring's records. It is all atomics, so any content is valid.
+#[repr(C)]
+struct Front {
+    control: Control,
+    board: Board,
+}
+
+// A change here needs a new wire version.
+const_assert_eq!(offset_of!(Front, board), 256);
+const_assert_eq!(size_of::<Front>(), 2944);
+
+/// The ring that its maker writes, and the board on which its maker posts gets.
+#[derive(Debug, Clone)]
+pub(crate) struct Segment {
+    /// The mapping's address, kept here to save the fast path a load.
+    front: NonNull<Front>,
+    capacity: usize,
+    _mapping: Arc<Mapping>,
+}
+
+// SAFETY: the pointer is into the mapping, which any thread may use.
+unsafe impl Send for Segment {}
+
+impl Segment {
+    pub(crate) const CAPACITIES: RangeInclusive<usize> = 8 << 10..=64 << 20;
+
+    /// A segment with an empty ring of `capacity` bytes, and the descriptor for the peer.
+    pub(crate) fn create(capacity: usize) -> Result<(Self, OwnedFd)> {
+        let (mapping, fd) = Mapping::create(Self::size(capacity)?)?;
+        Ok((Self::new(mapping, capacity), fd))
+    }
+
+    /// The segment that a peer made.
+    pub(crate) fn adopt(fd: BorrowedFd<'_>, capacity: usize) -> Result<Self> {
+        Ok(Self::new(Mapping::adopt(fd, Self::size(capacity)?)?, capacity))
+    }
+
+    fn new(mapping: Mapping, capacity: usize) -> Self {
+        Self { front: mapping.base().cast(), capacity, _mapping: Arc::new(mapping) }
+    }
+
+    fn size(capacity: usize) -> Result<usize> {
+        if capacity.is_power_of_two() && Self::CAPACITIES.contains(&capacity) {
+            return Ok(size_of::<Front>() + ring::footprint(capacity));
+        }
+        Err(Error::new(ErrorKind::Protocol, format!("no ring has {capacity} bytes")))
+    }
+
+    #[inline]
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    #[inline]
+    fn front(&self) -> &Front {
+        // SAFETY: the mapping is aligned, long enough and alive, and any content is valid.
+        unsafe { self.front.as_ref() }
+    }
+
+    #[inline]
+    pub(crate) fn control(&self) -> &Control {
+        &self.front().control
+    }
+
+    #[inline]
+    pub(crate) fn board(&self) -> &Board {
+        &self.front().board
+    }
+
+    /// The header of the record at `position`.
+    #[inline]
+    pub(crate) fn header(&self, position: u64) -> &AtomicU64 {
+        let offset = position as usize & (self.capacity - ring::SLOT);
+        // SAFETY: the mask leaves an aligned offset inside the ring, which follows the front.
+        unsafe { self.front.add(1).byte_add(offset).cast().as_ref() }
+    }
+
+    /// The payload of the record at `position`, with room for [`ring::longest`] bytes.
+    #[inline]
+    pub(crate) fn payload(&self, position: u64) -> *mut u8 {
+        let offset = position as usize & (self.capacity - ring::SLOT);
+        self.front.as_ptr().wrapping_add(1).cast::<u8>().wrapping_add(offset + ring::HEADER)
+    }
+}
