@@ -1,0 +1,62 @@
+//! cudarc's own buffers: allocating ones that IPC accepts, and waiting until one may be moved.
+//!
+//! cudarc queues work on streams and returns at once, while a transfer runs on streams of its
+//! own. [`readable`] and [`writable`] bridge the two by waiting for the work that cudarc has
+//! recorded against a buffer. A finished transfer needs nothing more: all later work sees it.
+
+use std::sync::Arc;
+
+use cudarc::driver::{
+    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DriverError, ValidAsZeroBits,
+    result, sys,
+};
+
+/// The driver's unit of sharing. A smaller allocation would expose its neighbours too.
+const BLOCK: usize = 2 << 20;
+
+/// Like [`CudaStream::alloc_zeros`], in memory that IPC and GPUDirect RDMA accept.
+///
+/// cudarc allocates from a stream-ordered pool, whose memory has to be staged. This calls
+/// `cuMemAlloc` for a multiple of 2 MiB instead, which is slow: keep the buffer, and slice it.
+pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
+    stream: &Arc<CudaStream>,
+    len: usize,
+) -> Result<CudaSlice<T>, DriverError> {
+    let bytes = len.checked_mul(size_of::<T>());
+    let bytes = bytes.and_then(|bytes| bytes.max(1).checked_next_multiple_of(BLOCK));
+    let bytes = bytes.ok_or(DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY))?;
+    keeping_context(|| {
+        stream.context().bind_to_thread()?;
+        // SAFETY: the allocation is new, holds `len` elements, and is zeroed before anyone sees
+        // it. Both of the calls by which cudarc frees a slice accept memory from `cuMemAlloc`.
+        let mut slice = unsafe { stream.upgrade_device_ptr(result::malloc_sync(bytes)?, len) };
+        stream.memset_zeros(&mut slice)?;
+        Ok(slice)
+    })
+}
+
+/// Waits for the queued work that writes `buffer`, and returns its address.
+pub fn readable<T>(buffer: &impl DevicePtr<T>) -> Result<*const u8, DriverError> {
+    keeping_context(|| {
+        let stream = buffer.stream();
+        let (address, _record) = buffer.device_ptr(stream);
+        stream.synchronize().map(|()| address as usize as *const u8)
+    })
+}
+
+/// Waits for the queued work that reads or writes `buffer`, and returns its address.
+pub fn writable<T>(buffer: &mut impl DevicePtrMut<T>) -> Result<*mut u8, DriverError> {
+    keeping_context(|| {
+        let stream = Arc::clone(buffer.stream());
+        let (address, _record) = buffer.device_ptr_mut(&stream);
+        stream.synchronize().map(|()| address as usize as *mut u8)
+    })
+}
+
+/// Most of cudarc's methods leave their own context current.
+fn keeping_context<T>(work: impl FnOnce() -> Result<T, DriverError>) -> Result<T, DriverError> {
+    let before = result::ctx::get_current()?.unwrap_or(std::ptr::null_mut());
+    let outcome = work();
+    // SAFETY: the context was current on this thread a moment ago, or is none.
+    unsafe { result::ctx::set_current(before) }.and(outcome)
+}

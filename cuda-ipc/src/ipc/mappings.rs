@@ -1,0 +1,163 @@
+//! The allocations of other processes that this side has mapped.
+//!
+//! One cache holds them all, so that one limit and one eviction order cover every peer. To keep
+//! processes apart in it, each pair of an exporter and one of our contexts gets a *space*: a
+//! window of the cache's addresses as large as a GPU's.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use btl::Peer;
+use cudarc::driver::sys::{CUipcMem_flags, CUipcMemHandle};
+use regcache::{Access, Cache, Guard, Policy, Registrar, Request, Stats};
+
+use super::key::{Extent, Key};
+use crate::Config;
+use crate::context::Primary;
+use crate::driver::{Failure, code};
+
+const SPACE: u64 = 1 << 49;
+
+/// An open handle.
+#[derive(Debug)]
+pub(super) struct Mapping {
+    context: Arc<Primary>,
+    /// The allocation's first byte, at our addresses.
+    pub(super) base: usize,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if let Ok(_current) = self.context.enter() {
+            // SAFETY: we opened this address in this context, and a copy keeps its guard.
+            let _ = unsafe { self.context.driver.cuIpcCloseMemHandle(self.base as u64) };
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Opener;
+
+impl Registrar for Opener {
+    type Registration = Mapping;
+    type Argument = (Arc<Primary>, [u8; 64]);
+    type Error = Failure;
+
+    fn register(
+        &self,
+        _: Range<usize>,
+        _: Access,
+        (context, handle): &Self::Argument,
+    ) -> Result<Mapping, Failure> {
+        let _current = context.enter()?;
+        let handle = CUipcMemHandle { reserved: bytemuck::cast(*handle) };
+        let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let mut base = 0;
+        // SAFETY: the call checks the handle, and writes one address.
+        unsafe { context.driver.cuIpcOpenMemHandle_v2(&mut base, handle, flags) }?;
+        Ok(Mapping { context: Arc::clone(context), base: base as usize })
+    }
+
+    fn is_exhausted(&self, failure: &Failure) -> bool {
+        matches!(failure.code, code::OUT_OF_MEMORY | code::TOO_MANY_PEERS)
+    }
+}
+
+/// Why a handle is not mapped.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Unmapped {
+    /// Mappings in use take all the room, or the allocation alone is over the limit.
+    NoRoom,
+    /// The key names addresses that no GPU has.
+    Nonsense,
+    Driver(Failure),
+}
+
+#[derive(Debug)]
+pub(super) struct Mappings {
+    cache: Cache<Opener>,
+    /// Where each space starts, by the exporting process and our context's ordinal and id.
+    spaces: BTreeMap<(u64, usize, Option<u64>), u64>,
+    /// Each peer's process, and how many of its frees we have acted on.
+    peers: BTreeMap<Peer, (u64, u64)>,
+}
+
+impl Mappings {
+    pub(super) fn new(config: &Config) -> Self {
+        let limits = regcache::Config::new(Policy::Explicit)
+            .max_registrations(config.max_mappings)
+            .max_bytes(config.max_mapped_bytes)
+            .max_widening(0);
+        Self { cache: Cache::new(Opener, limits), spaces: BTreeMap::new(), peers: BTreeMap::new() }
+    }
+
+    /// Maps the allocation of `key` in `context`, unless it is mapped under the same buffer id.
+    pub(super) fn map(
+        &mut self,
+        key: &Key,
+        ordinal: usize,
+        context: &Arc<Primary>,
+    ) -> Result<Guard<Opener>, Unmapped> {
+        let next = (self.spaces.len() as u64).checked_mul(SPACE).ok_or(Unmapped::NoRoom)?;
+        let space = *self.spaces.entry((key.process, ordinal, context.id)).or_insert(next);
+        let (address, len) = place(space, key.allocation).ok_or(Unmapped::Nonsense)?;
+        let request = Request::new(address, len, Access::empty()).id(key.buffer_id);
+        let argument = (Arc::clone(context), key.handle);
+        let get = || {
+            self.cache.get_with(request, &argument).map_err(|error| match error {
+                regcache::Error::Registrar(failure) => Unmapped::Driver(failure),
+                regcache::Error::InvalidRange { .. } => Unmapped::Nonsense,
+                _ => Unmapped::NoRoom,
+            })
+        };
+        match get() {
+            // The driver maps whole blocks, so a stale neighbour can be in the way.
+            Err(Unmapped::Driver(Failure { code: code::ALREADY_MAPPED, .. })) => {
+                self.close(key.process, EVERYTHING);
+                get()
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Closes what `key` says that `peer` has freed.
+    pub(super) fn catch_up(&mut self, peer: Peer, key: &Key) {
+        let (process, seen) = self.peers.entry(peer).or_insert((key.process, key.frees.count));
+        // Keys are used in any order, so this one may be old news.
+        let news = key.frees.count.saturating_sub(*seen);
+        (*process, *seen) = (key.process, *seen + news);
+        match news {
+            0 => {}
+            1 => self.close(key.process, key.frees.latest),
+            _ => self.close(key.process, EVERYTHING),
+        }
+    }
+
+    /// Closes all that belongs to `peer`.
+    pub(super) fn forget(&mut self, peer: Peer) {
+        if let Some((process, _)) = self.peers.remove(&peer) {
+            self.close(process, EVERYTHING);
+        }
+    }
+
+    /// A mapping in use closes when its copy has ended.
+    fn close(&self, process: u64, extent: Extent) {
+        let spaces = self.spaces.iter().filter(|((owner, ..), _)| *owner == process);
+        for (address, len) in spaces.filter_map(|(_, &space)| place(space, extent)) {
+            self.cache.invalidate(address, len);
+        }
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        self.cache.stats()
+    }
+}
+
+const EVERYTHING: Extent = Extent { start: 0, len: SPACE };
+
+/// The cache's address and length for an exporter's `extent`.
+fn place(space: u64, extent: Extent) -> Option<(usize, usize)> {
+    let start = space + extent.within(SPACE)?.start.min(SPACE - 1);
+    Some((start.try_into().ok()?, extent.len.try_into().ok()?))
+}

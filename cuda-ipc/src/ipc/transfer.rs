@@ -1,0 +1,104 @@
+//! One copy out of a peer's memory.
+
+use std::collections::VecDeque;
+use std::ptr;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use btl::{Result, Staged};
+use regcache::Guard;
+
+use super::mappings::Opener;
+use crate::device::{Copying, Device, Lane};
+use crate::staging::Piece;
+
+/// Staging buffers for each transfer to pageable memory: the GPU fills two while we empty one.
+const DEPTH: usize = 3;
+
+/// Where the bytes go.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Target {
+    pub(super) address: usize,
+    pub(super) len: usize,
+    /// The GPU cannot write there, and the driver would block until it had copied every byte.
+    pub(super) is_pageable: bool,
+}
+
+/// Dropping it waits until the GPU has stopped.
+#[derive(Debug)]
+pub(super) struct Transfer {
+    work: Work,
+    /// Declared last, so that it is closed only after the copy. Our own memory needs none.
+    _mapping: Option<Guard<Opener>>,
+}
+
+#[derive(Debug)]
+enum Work {
+    Direct(Copying),
+    Bounced(Bounce),
+}
+
+#[derive(Debug)]
+struct Bounce {
+    device: Arc<Device>,
+    from: usize,
+    target: Target,
+    piece: usize,
+    /// The bytes asked of the GPU so far, and the bytes that have reached the target.
+    started: usize,
+    finished: usize,
+    pieces: VecDeque<Piece>,
+}
+
+impl Transfer {
+    /// # Safety
+    ///
+    /// Until the transfer has ended or is dropped, `from` is valid in the device's context or in
+    /// `mapping`, and `target` is valid and otherwise unused.
+    pub(super) unsafe fn start(
+        device: Arc<Device>,
+        lane: Lane,
+        (from, mapping): (usize, Option<Guard<Opener>>),
+        target: Target,
+        piece: usize,
+    ) -> Result<Self> {
+        let work = if target.is_pageable {
+            // Nothing starts before the first poll, so a transfer in a queue holds no buffer.
+            let pieces = VecDeque::new();
+            Work::Bounced(Bounce { device, from, target, piece, started: 0, finished: 0, pieces })
+        } else {
+            // SAFETY: as the caller promises.
+            Work::Direct(unsafe { device.copy(lane, target.address, from, target.len) }?)
+        };
+        Ok(Self { work, _mapping: mapping })
+    }
+
+    pub(super) fn poll(&mut self) -> Poll<Result<()>> {
+        match &mut self.work {
+            Work::Direct(copying) => copying.poll().map_err(Into::into),
+            Work::Bounced(bounce) => bounce.poll(),
+        }
+    }
+}
+
+impl Bounce {
+    /// Empties at most one buffer, so that a long transfer does not hold up the caller.
+    fn poll(&mut self) -> Poll<Result<()>> {
+        while self.pieces.len() < DEPTH && self.started < self.target.len {
+            let len = self.piece.min(self.target.len - self.started);
+            // SAFETY: this is part of the range that `start` was promised.
+            let piece = unsafe { Piece::read(&self.device, self.from + self.started, len) }?;
+            self.pieces.push_back(piece);
+            self.started += len;
+        }
+        if let Some(piece) = self.pieces.front_mut() {
+            let bytes = ready!(piece.poll())?;
+            let to = ptr::with_exposed_provenance_mut::<u8>(self.target.address + self.finished);
+            // SAFETY: the pieces add up to the target, which is host memory that only we use.
+            unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            self.finished += bytes.len();
+            self.pieces.pop_front();
+        }
+        if self.finished == self.target.len { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+}

@@ -1,0 +1,25 @@
+#![doc = include_str!("../README.md")]
+
+#[cfg(feature = "cudarc-0_19")]
+pub mod buffers;
+mod config;
+mod context;
+mod device;
+mod driver;
+mod gpu;
+mod gpudirect;
+mod ipc;
+mod memory;
+pub mod negotiation;
+mod pointer;
+mod staging;
+
+pub use config::Config;
+pub use driver::driver_version;
+pub use ipc::{Ipc, IpcCounters};
+pub use memory::{Cuda, CudaCounters};
+
+/// Nothing here panics while it holds a lock, so poison carries no news.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,194 @@
+//! Deciding, at the first device buffer, whether two processes can use IPC.
+//!
+//! There is no handshake to wait for. The sender puts an [`Offer`] beside each buffer's handle,
+//! and the receiver either opens the handle or answers with a [`Refusal`], after which that buffer
+//! is staged. So every transfer completes whatever the negotiation has reached, the first one
+//! already uses IPC where it can, and two sides that start at once do not conflict.
+//!
+//! A [`Negotiator`] remembers the answers. It does no I/O, reads no clock and calls no driver.
+//! Messages may be delayed and reordered.
+//!
+//! ```
+//! use btl::{HostId, Peer};
+//! use cuda_ipc::negotiation::{DeviceId, Negotiator, Offer, Opened, Refusal};
+//!
+//! let (host, first, second) = (HostId([7; 16]), DeviceId([1; 16]), DeviceId([2; 16]));
+//! let (mut sender, mut receiver) = (Negotiator::new(host, 16), Negotiator::new(host, 16));
+//!
+//! let offer = sender.offer(Peer(1), first).unwrap();
+//! let (heard, _) = Offer::parse(&offer.to_bytes()).unwrap();
+//! receiver.consider(Peer(0), &heard, Some(second)).unwrap();
+//!
+//! // The driver finds no peer access, and `second` is the receiver's only GPU.
+//! let refusal = receiver.opened(Peer(0), &heard, second, Opened::Unreachable, 1).unwrap_err();
+//! sender.refused(Peer(1), &offer, Refusal::parse(&refusal.to_bytes()));
+//!
+//! assert_eq!(sender.offer(Peer(1), first), Err(Refusal::EveryDevice));
+//! ```
+
+mod wire;
+
+use std::collections::BTreeMap;
+
+use btl::{HostId, Peer};
+pub use wire::{DeviceId, Offer, Refusal};
+
+/// Failures of unknown cause after which a pair that has never worked counts as unreachable.
+const STRIKES: u8 = 3;
+
+/// How opening an offered handle went. Only trying can tell: the sender's GPU may be hidden from
+/// the receiver, and reachable all the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Opened {
+    /// It is mapped.
+    Mapped,
+    /// The driver says that the two GPUs cannot reach each other.
+    Unreachable,
+    /// It failed, for a reason that may or may not last.
+    Failed,
+}
+
+/// One process's side of the negotiation with all of its peers.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Negotiator {
+    host: HostId,
+    attempts: u8,
+    peers: BTreeMap<Peer, Link>,
+}
+
+/// What is known about one peer.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+struct Link {
+    /// The answer for every GPU, for good.
+    closed: Option<Refusal>,
+    /// Our GPUs that none of the peer's can reach.
+    out_of_reach: Vec<DeviceId>,
+    /// Rounds in a row that found the peer not ready.
+    misses: u8,
+    /// Buffers to stage before the next attempt.
+    pause: u32,
+    round: u8,
+    /// By the peer's GPU and ours.
+    pairs: BTreeMap<(DeviceId, DeviceId), Pair>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Pair {
+    Untried { strikes: u8 },
+    Works,
+    Fails,
+}
+
+impl Negotiator {
+    /// A negotiator on `host` that asks a peer that is not ready at most `attempts` times in a
+    /// row. Before the nth retry it lets 2ⁿ⁻¹ − 1 buffers pass.
+    pub fn new(host: HostId, attempts: u8) -> Self {
+        Self { host, attempts, peers: BTreeMap::new() }
+    }
+
+    /// The sender has a buffer on `source` for `peer`. Either send this offer with the buffer's
+    /// handle, or stage the buffer for the reason given.
+    pub fn offer(&mut self, peer: Peer, source: DeviceId) -> Result<Offer, Refusal> {
+        let link = self.peers.entry(peer).or_default();
+        if let Some(refusal) = link.closed {
+            Err(refusal)
+        } else if link.out_of_reach.contains(&source) {
+            Err(Refusal::EveryDevice)
+        } else if link.misses >= self.attempts || link.pause > 0 {
+            link.pause = link.pause.saturating_sub(1);
+            Err(Refusal::NotReady)
+        } else {
+            Ok(Offer { host: self.host, source, round: link.round })
+        }
+    }
+
+    /// The sender hears that `peer` has no objection to an offer.
+    pub fn accepted(&mut self, peer: Peer) {
+        self.peers.entry(peer).or_default().note_ready();
+    }
+
+    /// The sender hears that `peer` refused `offer`.
+    pub fn refused(&mut self, peer: Peer, offer: &Offer, refusal: Refusal) {
+        let link = self.peers.entry(peer).or_default();
+        match refusal {
+            Refusal::NotReady if offer.round == link.round => {
+                link.pause = 2_u32.saturating_pow(link.misses.into()) - 1;
+                link.misses = link.misses.saturating_add(1);
+                link.round = link.round.wrapping_add(1);
+            }
+            // Overtaken by later news, or counted already.
+            Refusal::NotReady => {}
+            Refusal::ThisBuffer | Refusal::ThisPair => link.note_ready(),
+            Refusal::EveryDevice => {
+                link.note_ready();
+                if !link.out_of_reach.contains(&offer.source) {
+                    link.out_of_reach.push(offer.source);
+                }
+            }
+            Refusal::OtherHost | Refusal::Outright => link.closed = Some(refusal),
+        }
+    }
+
+    /// The receiver has `offer` from `peer`, and would map it on `target`, or uses no GPU yet.
+    /// Either open the handle and report to [`opened`](Self::opened), or send the refusal.
+    pub fn consider(
+        &mut self,
+        peer: Peer,
+        offer: &Offer,
+        target: Option<DeviceId>,
+    ) -> Result<(), Refusal> {
+        let link = self.peers.entry(peer).or_default();
+        if offer.host != self.host {
+            return Err(*link.closed.insert(Refusal::OtherHost));
+        }
+        // Whoever offers has a GPU in use, so it is worth asking again even if we had given up.
+        link.note_ready();
+        match link.pairs.get(&(offer.source, target.ok_or(Refusal::NotReady)?)) {
+            Some(Pair::Fails) => Err(Refusal::ThisPair),
+            _ => Ok(()),
+        }
+    }
+
+    /// The receiver, which sees `devices` GPUs, has tried to map `offer` on `target`. Either copy
+    /// the data, or send the refusal.
+    pub fn opened(
+        &mut self,
+        peer: Peer,
+        offer: &Offer,
+        target: DeviceId,
+        outcome: Opened,
+        devices: usize,
+    ) -> Result<(), Refusal> {
+        let pairs = &mut self.peers.entry(peer).or_default().pairs;
+        let pair = pairs.entry((offer.source, target)).or_insert(Pair::Untried { strikes: 0 });
+        *pair = match (outcome, *pair) {
+            (Opened::Mapped, _) | (Opened::Failed, Pair::Works) => Pair::Works,
+            (Opened::Failed, Pair::Untried { strikes }) if strikes + 1 < STRIKES => {
+                Pair::Untried { strikes: strikes + 1 }
+            }
+            _ => Pair::Fails,
+        };
+        if *pair != Pair::Fails {
+            return if outcome == Opened::Mapped { Ok(()) } else { Err(Refusal::ThisBuffer) };
+        }
+        let failing =
+            pairs.iter().filter(|(key, pair)| key.0 == offer.source && **pair == Pair::Fails);
+        Err(if failing.count() < devices { Refusal::ThisPair } else { Refusal::EveryDevice })
+    }
+
+    /// Whether our `target` can map memory on `peer`'s `source`, once that is known.
+    pub fn reaches(&self, peer: Peer, source: DeviceId, target: DeviceId) -> Option<bool> {
+        match self.peers.get(&peer)?.pairs.get(&(source, target))? {
+            Pair::Untried { .. } => None,
+            pair => Some(*pair == Pair::Works),
+        }
+    }
+}
+
+impl Link {
+    fn note_ready(&mut self) {
+        (self.misses, self.pause) = (0, 0);
+        self.round = self.round.wrapping_add(1);
+    }
+}

@@ -1,0 +1,154 @@
+//! What the driver knows about an address.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use btl::Allocation;
+use cudarc::driver::sys::CUpointer_attribute::{self, *};
+use cudarc::driver::sys::{CUcontext, CUmemorytype};
+
+use crate::context::Current;
+use crate::driver::{Driver, Failure, Result, code};
+
+/// The kinds of memory that an address can lie in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Unknown to the driver, as everything is before `cuInit`.
+    Pageable,
+    Pinned,
+    Device,
+    Managed,
+}
+
+impl Kind {
+    #[inline]
+    pub(crate) fn of(driver: &Driver, address: usize) -> Self {
+        let (mut place, mut managed) = (0_u32, 0_u32);
+        let questions = [
+            ask(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, &mut place),
+            ask(CU_POINTER_ATTRIBUTE_IS_MANAGED, &mut managed),
+        ];
+        // SAFETY: neither attribute is wider than 32 bits.
+        match unsafe { query(driver, address, questions) } {
+            Ok(()) if managed != 0 => Self::Managed,
+            Ok(()) if place == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 => Self::Device,
+            Ok(()) if place == CUmemorytype::CU_MEMORYTYPE_HOST as u32 => Self::Pinned,
+            _ => Self::Pageable,
+        }
+    }
+
+    pub(crate) fn is_host(self) -> bool {
+        matches!(self, Self::Pageable | Self::Pinned)
+    }
+}
+
+/// An allocation that the driver knows.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Located {
+    /// For virtual memory management, the whole reservation.
+    pub(crate) allocation: Allocation,
+    pub(crate) ordinal: usize,
+    /// Null for pool memory and virtual memory management.
+    context: CUcontext,
+}
+
+impl Located {
+    /// Describes the allocation at `address`, whose [`Kind`] is not `Pageable`.
+    pub(crate) fn at(driver: &Driver, address: usize) -> Result<Self> {
+        let (mut base, mut len, mut id) = (0_u64, 0_usize, 0_u64);
+        let (mut ordinal, mut context) = (0_i32, ptr::null_mut());
+        let questions = [
+            ask(CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, &mut base),
+            ask(CU_POINTER_ATTRIBUTE_RANGE_SIZE, &mut len),
+            ask(CU_POINTER_ATTRIBUTE_BUFFER_ID, &mut id),
+            ask(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, &mut ordinal),
+            ask(CU_POINTER_ATTRIBUTE_CONTEXT, &mut context),
+        ];
+        // SAFETY: each variable has its attribute's type.
+        unsafe { query(driver, address, questions) }?;
+        // Managed memory from a pool belongs to no device, and any can copy it.
+        let ordinal = usize::try_from(ordinal).unwrap_or(0);
+        Ok(Self { allocation: Allocation { base: base as usize, len, id }, ordinal, context })
+    }
+
+    /// Whether the `len` bytes at `address` lie inside the allocation.
+    pub(crate) fn holds(&self, address: usize, len: usize) -> bool {
+        let end = address.checked_sub(self.allocation.base).and_then(|at| at.checked_add(len));
+        end.is_some_and(|end| end <= self.allocation.len)
+    }
+}
+
+/// Device memory that a transfer is about to use.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Prepared {
+    pub(crate) located: Located,
+    /// From `cuMemAlloc`: the only memory that has an IPC handle, and whose buffer id vouches for
+    /// all of its pages.
+    pub(crate) is_plain: bool,
+    driver: &'static Driver,
+}
+
+impl Prepared {
+    /// Also makes the program's synchronous copies to the allocation truly so. Otherwise
+    /// `cudaMemcpy` may return before the device has the data, and we would send the old bytes.
+    ///
+    /// # Safety
+    ///
+    /// If `address` is device memory, it stays allocated while the result is used.
+    pub(crate) unsafe fn at(driver: &'static Driver, address: usize) -> Result<Self> {
+        let kind = Kind::of(driver, address);
+        if kind.is_host() {
+            return Err(Failure { call: "cuPointerGetAttributes", code: code::NOT_DEVICE_MEMORY });
+        }
+        let located = Located::at(driver, address)?;
+        let (mut has_handle, mut synchronous) = (0_u32, 0_u32);
+        let questions = [
+            ask(CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, &mut has_handle),
+            ask(CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, &mut synchronous),
+        ];
+        // SAFETY: both attributes are booleans. No answer means no.
+        let _ = unsafe { query(driver, address, questions) };
+        let is_plain = kind == Kind::Device && has_handle != 0 && !located.context.is_null();
+        let prepared = Self { located, is_plain, driver };
+
+        if synchronous == 0 && !located.context.is_null() {
+            let _current = prepared.enter()?;
+            let (on, which) = (1_u32, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+            // SAFETY: the call reads one integer.
+            let set = unsafe {
+                driver.cuPointerSetAttribute((&raw const on).cast(), which, address as u64)
+            };
+            // Only plain memory is sure to have the attribute.
+            if is_plain {
+                set?;
+            }
+        }
+        Ok(prepared)
+    }
+
+    /// Makes the allocation's own context current. Plain memory has one.
+    pub(crate) fn enter(&self) -> Result<Current> {
+        assert!(!self.located.context.is_null(), "the allocation has no context");
+        // SAFETY: destroying a context frees its allocations, and this one is live.
+        unsafe { Current::push(self.driver, self.located.context) }
+    }
+}
+
+type Question = (CUpointer_attribute, *mut c_void);
+
+fn ask<T>(attribute: CUpointer_attribute, answer: &mut T) -> Question {
+    (attribute, ptr::from_mut(answer).cast())
+}
+
+/// Needs no current context, and accepts any address.
+///
+/// # Safety
+///
+/// Each answer has room for its attribute.
+#[inline]
+unsafe fn query<const N: usize>(driver: &Driver, address: usize, all: [Question; N]) -> Result<()> {
+    let (mut attributes, mut answers) = (all.map(|one| one.0), all.map(|one| one.1));
+    let (attributes, answers) = (attributes.as_mut_ptr(), answers.as_mut_ptr());
+    // SAFETY: both arrays have `N` entries.
+    unsafe { driver.cuPointerGetAttributes(N as u32, attributes, answers, address as u64) }
+}

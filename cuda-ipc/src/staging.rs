@@ -1,0 +1,131 @@
+//! Copies between a GPU and pinned buffers on the host.
+
+use std::convert::Infallible;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+
+use btl::{Error, ErrorKind, Result, Staged};
+use cudarc::driver::sys::CU_MEMHOSTREGISTER_PORTABLE;
+use freelist::{Item, Pool};
+
+use crate::context::Primary;
+use crate::device::{Copying, Device, Lane};
+use crate::{Config, lock};
+
+type Buffer = Item<(), Option<Pinned>>;
+
+/// A device's staging buffers.
+#[derive(Debug)]
+pub(crate) struct Buffers {
+    pool: Mutex<Pool<(), Option<Pinned>>>,
+    pinned_bytes: Arc<AtomicUsize>,
+}
+
+impl Buffers {
+    pub(crate) fn new(context: Arc<Primary>, config: &Config) -> Result<Self> {
+        let pinned_bytes = Arc::new(AtomicUsize::new(0));
+        let (total, limit) = (Arc::clone(&pinned_bytes), config.max_pinned_bytes);
+        // A slab that cannot be pinned is slower, which beats failing the transfer.
+        let pin = move |slab: NonNull<[u8]>| {
+            let fits = slab.len() <= limit - total.load(Relaxed);
+            let pinned = fits.then(|| Pinned::new(&context, slab)).flatten();
+            total.fetch_add(pinned.as_ref().map_or(0, |_| slab.len()), Relaxed);
+            Ok::<_, Infallible>(pinned)
+        };
+        let shape = freelist::Config::new().align(rustix::param::page_size()).step(4);
+        let pool = Pool::with_hook(config.piece, shape, pin).map_err(no_buffer)?;
+        Ok(Self { pool: Mutex::new(pool), pinned_bytes })
+    }
+
+    /// The bytes that are pinned, and the bytes that are not.
+    pub(crate) fn bytes(&self) -> (usize, usize) {
+        let pool = lock(&self.pool);
+        let pinned = self.pinned_bytes.load(Relaxed);
+        (pinned, pool.stats().bytes - pinned)
+    }
+
+    fn take(&self, len: usize) -> Result<Buffer> {
+        let mut pool = lock(&self.pool);
+        let piece = pool.buffer_len();
+        if len > piece {
+            let message = format!("cannot stage {len} bytes at once: a piece holds {piece}");
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        pool.take(()).map_err(no_buffer)
+    }
+}
+
+fn no_buffer(error: freelist::Error) -> Error {
+    Error::new(ErrorKind::Exhausted, format!("no buffer to stage device memory in: {error}"))
+}
+
+/// A slab's registration with the driver.
+struct Pinned {
+    context: Arc<Primary>,
+    address: usize,
+}
+
+impl Pinned {
+    fn new(context: &Arc<Primary>, slab: NonNull<[u8]>) -> Option<Self> {
+        let _current = context.enter().ok()?;
+        let (start, flags) = (slab.as_ptr().cast(), CU_MEMHOSTREGISTER_PORTABLE);
+        // SAFETY: the slab has its pages to itself, and the pool drops us before it frees them.
+        unsafe { context.driver.cuMemHostRegister_v2(start, slab.len(), flags) }.ok()?;
+        Some(Self { context: Arc::clone(context), address: start.expose_provenance() })
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Ok(_current) = self.context.enter() {
+            // SAFETY: this is the address registered, and no buffer of the slab is in use.
+            let _ = unsafe { self.context.driver.cuMemHostUnregister(self.address as *mut _) };
+        }
+    }
+}
+
+/// A copy to or from one staging buffer.
+#[derive(Debug)]
+pub(crate) struct Piece {
+    /// Declared first, so that the copy has ended before the buffer returns to its pool.
+    copying: Copying,
+    buffer: Buffer,
+    len: usize,
+}
+
+impl Piece {
+    /// # Safety
+    ///
+    /// As [`btl::Memory::read`].
+    pub(crate) unsafe fn read(device: &Arc<Device>, from: usize, len: usize) -> Result<Self> {
+        let buffer = device.buffers.take(len)?;
+        // SAFETY: the buffer holds `len` bytes, and is not looked at until the copy has ended.
+        let copying = unsafe { device.copy(Lane::ToHost, address_of(&buffer), from, len) }?;
+        Ok(Self { copying, buffer, len })
+    }
+
+    /// # Safety
+    ///
+    /// As [`btl::Memory::write`].
+    pub(crate) unsafe fn write(device: &Arc<Device>, to: usize, data: &[u8]) -> Result<Self> {
+        let len = data.len();
+        let mut buffer = device.buffers.take(len)?;
+        buffer.buffer_mut()[..len].copy_from_slice(data);
+        // SAFETY: the buffer holds `len` bytes, and is not changed until the copy has ended.
+        let copying = unsafe { device.copy(Lane::FromHost, to, address_of(&buffer), len) }?;
+        Ok(Self { copying, buffer, len })
+    }
+}
+
+fn address_of(buffer: &Buffer) -> usize {
+    buffer.buffer_ptr().as_ptr().expose_provenance()
+}
+
+impl Staged for Piece {
+    fn poll(&mut self) -> Poll<Result<&[u8]>> {
+        self.copying.poll()?.map(|()| Ok(&self.buffer.buffer()[..self.len]))
+    }
+}

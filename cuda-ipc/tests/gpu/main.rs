@@ -1,0 +1,14 @@
+//! Tests of `cuda-ipc`. Those in `anywhere` run on the simulator, or with `TEST_GPU=real` on a real
+//! GPU. The others steer the simulator, or need no driver.
+
+mod anywhere;
+mod drivers;
+mod faults;
+mod gpudirect;
+mod negotiation;
+mod side;
+mod strictness;
+mod topology;
+
+static_assertions::assert_impl_all!(cuda_ipc::Cuda: Send, Sync);
+static_assertions::assert_impl_all!(cuda_ipc::Ipc: Send);
