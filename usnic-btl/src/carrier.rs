@@ -1,0 +1,74 @@
+//! What [`Usnic`](crate::Usnic) needs from whatever moves its datagrams.
+//!
+//! [`Udp`](crate::udp::Udp) is the one carrier so far.
+
+use std::fmt;
+use std::os::fd::AsFd;
+
+use btl::{Inspect, Result};
+
+use crate::proto::{Bounce, Medium};
+
+/// Moves datagrams, and may lose, repeat, reorder or corrupt them. No method blocks.
+///
+/// The descriptor is readable whenever [`receive`](Self::receive) has something new. The family,
+/// device name and counters become the transport's.
+pub trait Carrier: Inspect + AsFd + Send + 'static {
+    /// Where a datagram goes to or comes from.
+    type Address: Clone + fmt::Debug + fmt::Display + Send;
+
+    /// What this carrier can do.
+    fn medium(&self) -> Medium;
+
+    /// The bytes from which another carrier can [`locate`](Self::locate) this one.
+    fn location(&self) -> Vec<u8>;
+
+    /// Reads another carrier's location, and rates the path as [`btl::Btl::affinity`] does.
+    ///
+    /// # Errors
+    ///
+    /// The bytes are no location, or there can be no path.
+    fn locate(&self, location: &[u8]) -> Result<(Self::Address, u8)>;
+
+    /// Sends whole datagrams from the front of `batches`, and returns their total length. That
+    /// is 0 only if there is no room now. One that can never be sent counts as sent, and bounces.
+    fn send<'a>(&mut self, batches: impl Iterator<Item = Batch<'a, Self::Address>>) -> usize;
+
+    /// Passes on a bounded amount of what has arrived. A bounce comes after the datagrams that
+    /// arrived before it.
+    fn receive(&mut self, sink: impl FnMut(Arrival<'_, Self::Address>));
+
+    /// Whether `receive` may have something that the descriptor does not show.
+    fn has_pending(&self) -> bool {
+        false
+    }
+}
+
+/// Datagrams for one address, back to back.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Batch<'a, A> {
+    /// Where they go.
+    pub to: &'a A,
+    /// All of them.
+    pub bytes: &'a [u8],
+    /// The length of each but the last, which may be shorter.
+    pub stride: usize,
+}
+
+impl<'a, A> Batch<'a, A> {
+    /// Each datagram as a batch of its own.
+    pub fn split(self) -> impl Iterator<Item = Self> {
+        self.bytes.chunks(self.stride).map(move |bytes| Self { bytes, ..self })
+    }
+}
+
+/// Something that a carrier has received.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Arrival<'a, A> {
+    /// One datagram, and its source.
+    Datagram(&'a A, &'a [u8]),
+    /// The start of one of this carrier's own datagrams, and why it did not get through.
+    Bounced(&'a [u8], Bounce),
+}

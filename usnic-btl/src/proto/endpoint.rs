@@ -1,0 +1,388 @@
+//! The protocol's face to its caller.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::task::Poll;
+use std::time::Duration;
+use std::{fmt, mem};
+
+use btl::{Error, ErrorKind, Event, Identity, Kind, Peer, PeerMap, Result, Secret, SendError};
+
+use super::config::{Config, MAX_MESSAGE, Medium};
+use super::connection::{Connection, Local, State};
+use super::counters::Counters;
+use super::handshake::Handshake;
+use super::schedule::{Queues, Schedule};
+use super::wire::{HEADER, Header};
+use super::{NEVER, Nanos, nanos};
+use crate::reassembly::{Buffers, Message};
+
+/// A dead peer's port is tried within two of these, and again after each further one.
+const VISIT_INTERVAL: Duration = Duration::from_millis(200);
+/// The most connections that one call of `expire` visits.
+const VISITS_AT_ONCE: usize = 64;
+
+/// Datagrams that [`Endpoint::transmit`] has written, back to back.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Transmit<A> {
+    /// Where they all go.
+    pub to: A,
+    /// Their total length.
+    pub len: usize,
+    /// The length of each but the last, which may be shorter.
+    pub stride: usize,
+}
+
+/// An event that borrows nothing from the endpoint.
+#[derive(Debug)]
+pub(crate) enum Delivery {
+    Message(Peer, Message),
+    Notice(Event<'static>),
+}
+
+impl Delivery {
+    /// The event, with a message's buffer parked in `lent`.
+    #[inline]
+    pub(crate) fn lend(self, lent: &mut Option<Message>) -> Event<'_> {
+        match self {
+            Self::Notice(event) => event,
+            Self::Message(peer, message) => {
+                let message = lent.insert(message);
+                Event::Message { peer, kind: message.kind(), data: message.data() }
+            }
+        }
+    }
+}
+
+/// Reliable, ordered messages to and from any number of peers, whose addresses are `A`s.
+///
+/// Events and connections behave as [`btl::Btl`] describes. The caller's loop is:
+///
+/// 1. Pass what has arrived to [`receive`](Self::receive).
+/// 2. Call [`expire`](Self::expire), by the [`deadline`](Self::deadline) at the latest.
+/// 3. Take events from [`poll`](Self::poll), and [`send`](Self::send).
+/// 4. Carry what [`transmit`](Self::transmit) writes.
+///
+/// `now` is the time since any fixed moment, and must not go back.
+#[derive(Debug)]
+pub struct Endpoint<A> {
+    pub(super) local: Local,
+    pub(super) connections: PeerMap<Connection<A>>,
+    /// Peers that are done with, and the reason if there never was a connection.
+    pub(super) past: BTreeMap<Peer, Option<Error>>,
+    pub(super) schedule: Schedule,
+    /// Events that need not wait for any message.
+    pub(super) notices: VecDeque<(Peer, Event<'static>)>,
+    pub(super) resets: VecDeque<(A, Header)>,
+    pub(super) closing: bool,
+    lent: Option<Message>,
+}
+
+impl<A: Clone + fmt::Display> Endpoint<A> {
+    /// An endpoint that lets in whoever knows `secret`, which must be fresh and random.
+    pub fn new(identity: Identity, secret: Secret, medium: Medium, config: Config) -> Result<Self> {
+        config.check()?;
+        medium.check()?;
+        let local = Local {
+            identity,
+            secret,
+            medium,
+            config,
+            visit_interval: VISIT_INTERVAL.min(config.timeout.min(config.connect_timeout) / 8),
+            outgoing: Buffers::new(MAX_MESSAGE as u32)?,
+            incoming: Buffers::new(MAX_MESSAGE as u32)?,
+            counters: Counters::default(),
+        };
+        Ok(Self {
+            local,
+            connections: PeerMap::default(),
+            past: BTreeMap::new(),
+            schedule: Schedule::new(),
+            notices: VecDeque::new(),
+            resets: VecDeque::new(),
+            closing: false,
+            lent: None,
+        })
+    }
+
+    /// Starts connecting to the endpoint at `address` that was made with `secret`.
+    pub fn connect(&mut self, now: Duration, peer: Peer, address: A, secret: Secret) -> Result<()> {
+        let Identity { me, peers } = self.local.identity;
+        if !self.local.identity.admits(peer) {
+            let message = format!("{me} of {peers} cannot connect to {peer}");
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        if let Some(connection) = self.connections.get_mut(peer) {
+            if let State::Greeting(handshake) = &mut connection.state {
+                handshake.wanted = true;
+            }
+        } else if let Some(reason) = self.past.get(&peer) {
+            let again = reason.clone().map(|error| (peer, Event::Unreachable { peer, error }));
+            self.notices.extend(again);
+        } else if self.closing {
+            return Err(Error::new(ErrorKind::Invalid, "the endpoint is closing"));
+        } else {
+            self.begin(nanos(now), peer, address, secret, true);
+        }
+        Ok(())
+    }
+
+    pub(super) fn begin(&mut self, now: Nanos, peer: Peer, to: A, secret: Secret, wanted: bool) {
+        let handshake = Handshake::new(now, wanted, &self.local.medium);
+        let make = || Connection::new(peer, to, secret, handshake, &self.local);
+        let connection = self.connections.get_or_insert_with(peer, make);
+        self.local.counters.connections += 1;
+        self.schedule.plan_visit(connection, now, nanos(self.local.visit_interval));
+        self.schedule.review(connection);
+    }
+
+    /// Accepts a message of `len` bytes, which `fill` writes.
+    ///
+    /// One that closely follows another to the same peer waits up to 50 µs for company, unless
+    /// [`flush`](Self::flush) is called.
+    #[inline]
+    pub fn send(
+        &mut self,
+        now: Duration,
+        peer: Peer,
+        kind: Kind,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), SendError> {
+        let connection = self.connections.get_mut(peer).filter(|_| !self.closing);
+        let connection = connection.ok_or(SendError::NotConnected)?;
+        let sender = connection.sender().ok_or(SendError::NotConnected)?;
+        if len > MAX_MESSAGE {
+            return Err(SendError::TooLong);
+        }
+        let Local { outgoing, counters, .. } = &mut self.local;
+        let has_room = sender.has_room(len);
+        let Some(mut message) = has_room.then(|| outgoing.take(kind, len as u32)).flatten() else {
+            *if has_room { &mut counters.out_of_memory } else { &mut counters.busy } += 1;
+            sender.refuse(nanos(now), len);
+            self.schedule.review(connection);
+            return Err(SendError::Busy);
+        };
+        fill(message.data_mut());
+        sender.accept(nanos(now), message);
+        counters.sends += 1;
+        counters.bytes_sent += len as u64;
+        self.schedule.enter(connection, Queues::BURSTING);
+        self.schedule.review(connection);
+        Ok(())
+    }
+
+    /// Ends every message's wait for company. The next one to each peer will not wait either.
+    #[inline]
+    pub fn flush(&mut self) {
+        while let Some(peer) = self.schedule.bursting.pop() {
+            let Some(connection) = self.connections.get_mut(peer) else { continue };
+            connection.queues -= Queues::BURSTING;
+            if let Some(sender) = connection.sender() {
+                sender.flush();
+                self.schedule.review(connection);
+            }
+        }
+    }
+
+    /// Whether [`transmit`](Self::transmit) may have something to write.
+    #[inline]
+    pub fn has_output(&self) -> bool {
+        !(self.schedule.urgent.is_empty()
+            && self.schedule.bulk.is_empty()
+            && self.resets.is_empty())
+    }
+
+    /// Writes datagrams for one peer into `buffer`. Acknowledgements and short messages come
+    /// first; peers with more to send take turns.
+    ///
+    /// # Panics
+    ///
+    /// If `buffer` is shorter than [`Medium::max_datagram`].
+    pub fn transmit(&mut self, now: Duration, buffer: &mut [u8]) -> Option<Transmit<A>> {
+        assert!(buffer.len() >= self.local.medium.max_datagram, "no room for a datagram");
+        let now = nanos(now);
+        loop {
+            let (peer, queue) = if let Some(peer) = self.schedule.urgent.pop_front() {
+                (peer, Queues::URGENT)
+            } else if let Some((to, reset)) = self.resets.pop_front() {
+                reset.seal(&mut buffer[..HEADER]);
+                self.local.counters.datagrams_sent += 1;
+                return Some(Transmit { to, len: HEADER, stride: HEADER });
+            } else {
+                (self.schedule.bulk.pop_front()?, Queues::BULK)
+            };
+            let Some(connection) = self.connections.get_mut(peer) else { continue };
+            connection.queues -= queue;
+            let written = if queue == Queues::URGENT {
+                connection.write_urgent(now, buffer, &mut self.local).map(|len| (len, len))
+            } else {
+                connection.write_batch(now, buffer, &mut self.local)
+            };
+            self.schedule.review(connection);
+            if let Some((len, stride)) = written {
+                return Some(Transmit { to: connection.address.clone(), len, stride });
+            }
+        }
+    }
+
+    /// When [`expire`](Self::expire) is next due. Any other call may bring that forward.
+    #[inline]
+    pub fn deadline(&self) -> Option<Duration> {
+        let deadline = self.schedule.deadline();
+        (deadline != NEVER).then(|| Duration::from_nanos(deadline))
+    }
+
+    /// Runs the timers. Give it what has arrived first, or it will repair what was not lost.
+    #[inline]
+    pub fn expire(&mut self, now: Duration) {
+        if nanos(now) >= self.schedule.deadline() {
+            self.run_timers(nanos(now));
+        }
+    }
+
+    fn run_timers(&mut self, now: Nanos) {
+        self.schedule.expire(now, &mut self.connections);
+        for _ in 0..VISITS_AT_ONCE {
+            let Some((at, peer)) = self.schedule.next_visit(now) else { break };
+            let connection = self.connections.get_mut(peer);
+            let Some(connection) = connection.filter(|it| it.next_visit == at && !it.is_over())
+            else {
+                continue;
+            };
+            match connection.visit(&self.local) {
+                Ok(()) => {
+                    self.schedule.plan_visit(connection, now, nanos(self.local.visit_interval));
+                    self.schedule.review(connection);
+                }
+                Err(cause) => self.end(peer, cause),
+            }
+        }
+    }
+
+    /// The next event. Peers take turns.
+    pub fn poll(&mut self) -> Option<Event<'_>> {
+        if let Some(message) = self.lent.take() {
+            self.recycle(message);
+        }
+        Some(self.next_delivery()?.lend(&mut self.lent))
+    }
+
+    #[inline]
+    pub(crate) fn recycle(&mut self, message: Message) {
+        self.local.incoming.recycle(message);
+    }
+
+    /// Whether [`poll`](Self::poll) may have an event.
+    #[inline]
+    pub fn has_event(&self) -> bool {
+        !(self.notices.is_empty() && self.schedule.ready.is_empty())
+    }
+
+    #[inline]
+    pub(crate) fn next_delivery(&mut self) -> Option<Delivery> {
+        if let Some((_, event)) = self.notices.pop_front() {
+            return Some(Delivery::Notice(event));
+        }
+        loop {
+            let peer = self.schedule.ready.pop_front()?;
+            let Some(connection) = self.connections.get_mut(peer) else { continue };
+            connection.queues -= Queues::READY;
+            if let Some(message) = connection.receiver.pop() {
+                self.local.counters.receives += 1;
+                self.local.counters.bytes_received += u64::from(message.len());
+                self.schedule.review(connection);
+                return Some(Delivery::Message(peer, message));
+            }
+            if let State::Over(error) = &mut connection.state {
+                let last = match error.take() {
+                    Some(error) => Event::Failed { peer, error },
+                    None => Event::Closed { peer },
+                };
+                self.connections.remove(peer);
+                self.past.insert(peer, None);
+                // A peer's answer to our goodbye is no failure, and no news.
+                if !self.closing || matches!(last, Event::Closed { .. }) {
+                    return Some(Delivery::Notice(last));
+                }
+            }
+        }
+    }
+
+    /// Whether, since the last call, room has opened for a message that was turned down with
+    /// [`SendError::Busy`], or a connection has ended.
+    pub fn take_progress(&mut self) -> bool {
+        mem::take(&mut self.schedule.stirred)
+    }
+
+    /// Cuts `peer` off for good. No more events name it.
+    pub fn disconnect(&mut self, peer: Peer) {
+        if !self.local.identity.admits(peer) {
+            return;
+        }
+        self.notices.retain(|(about, _)| *about != peer);
+        self.past.insert(peer, None);
+        if let Some(connection) = self.connections.remove(peer).filter(|it| !it.is_over()) {
+            self.local.counters.connections -= 1;
+            self.reset_connection(connection.address, peer, connection.token_in);
+        }
+    }
+
+    /// Cuts every peer off.
+    pub(crate) fn abort(&mut self) {
+        let peers: Vec<Peer> = self.connections.iter().map(|(peer, _)| peer).collect();
+        peers.into_iter().for_each(|peer| self.disconnect(peer));
+    }
+
+    /// Says goodbye to every peer. It is ready when each has all that was sent to it, or is gone.
+    pub fn close(&mut self) -> Poll<()> {
+        if !mem::replace(&mut self.closing, true) {
+            let mut unanswered = Vec::new();
+            for (peer, connection) in self.connections.iter_mut() {
+                match &mut connection.state {
+                    State::Open(sender) => sender.close(),
+                    // A peer that has been heard may think itself connected, and expect a goodbye.
+                    State::Greeting(_) if connection.heard == 0 => unanswered.push(peer),
+                    _ => {}
+                }
+                self.schedule.review(connection);
+            }
+            unanswered.into_iter().for_each(|peer| self.disconnect(peer));
+        }
+        if self.is_idle() { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// Whether no connection is under way or up.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.local.counters.connections == 0
+    }
+
+    /// Whether anything has been sent since the last flush.
+    #[inline]
+    pub(crate) fn is_bursting(&self) -> bool {
+        !self.schedule.bursting.is_empty()
+    }
+
+    /// The datagrams sent and received so far.
+    pub(crate) fn datagrams(&self) -> u64 {
+        self.local.counters.datagrams_sent + self.local.counters.datagrams_received
+    }
+
+    /// What the endpoint has done so far.
+    pub fn counters(&self) -> Counters {
+        let Local { outgoing, incoming, counters, .. } = &self.local;
+        Counters {
+            send_buffers: outgoing.in_use() as u64,
+            reassembly_buffers: incoming.in_use() as u64,
+            send_pool_bytes: outgoing.bytes() as u64,
+            reassembly_pool_bytes: incoming.bytes() as u64,
+            ..counters.clone()
+        }
+    }
+
+    /// Describes each connection in a line.
+    pub fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        self.connections.iter().try_for_each(|(_, connection)| writeln!(out, "{connection}"))
+    }
+}

@@ -1,0 +1,131 @@
+//! Which connections need attention, so that idle ones cost nothing.
+//!
+//! The queues name peers. An entry may outlive its connection or its reason, so whoever takes one
+//! out looks again.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use btl::{Peer, PeerMap};
+
+use super::connection::Connection;
+use super::{MICROSECOND, NEVER, Nanos};
+
+bitflags::bitflags! {
+    /// The queues that a connection is in.
+    #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+    pub(super) struct Queues: u8 {
+        const URGENT = 1;
+        const BULK = 2;
+        const READY = 4;
+        const TIMED = 8;
+        const BURSTING = 16;
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Schedule {
+    /// With a greeting, an acknowledgement or a datagram's worth of messages to send.
+    pub(super) urgent: VecDeque<Peer>,
+    /// With more to send. They take turns, a batch each, when nothing is urgent.
+    pub(super) bulk: VecDeque<Peer>,
+    /// With an event. They take turns, an event each.
+    pub(super) ready: VecDeque<Peer>,
+    /// Sent to since the last flush.
+    pub(super) bursting: Vec<Peer>,
+    /// With a timer running, none of which is due before `next_timer`.
+    timed: Vec<Peer>,
+    next_timer: Nanos,
+    /// Every connection, by the time of its next visit.
+    visits: VecDeque<(Nanos, Peer)>,
+    /// Something that a sleeping caller may wait for has happened, other than an event.
+    pub(super) stirred: bool,
+}
+
+impl Schedule {
+    pub(super) fn new() -> Self {
+        Self {
+            urgent: VecDeque::new(),
+            bulk: VecDeque::new(),
+            ready: VecDeque::new(),
+            bursting: Vec::new(),
+            timed: Vec::new(),
+            next_timer: NEVER,
+            visits: VecDeque::new(),
+            stirred: false,
+        }
+    }
+
+    /// Puts `connection` where it now belongs. Every change to a connection ends with this.
+    #[inline]
+    pub(super) fn review<A>(&mut self, connection: &mut Connection<A>) {
+        let deadline = connection.deadline();
+        self.next_timer = self.next_timer.min(deadline);
+        self.stirred |= connection.sender().is_some_and(|sender| sender.take_room());
+        let mut due = connection.output();
+        due.set(Queues::READY, connection.has_event());
+        due.set(Queues::TIMED, deadline != NEVER);
+        self.enter(connection, due);
+    }
+
+    #[inline]
+    pub(super) fn enter<A>(&mut self, connection: &mut Connection<A>, queues: Queues) {
+        let (new, peer) = (queues - connection.queues, connection.peer);
+        if new.is_empty() {
+            return;
+        }
+        connection.queues |= new;
+        if new.contains(Queues::URGENT) {
+            self.urgent.push_back(peer);
+        }
+        if new.contains(Queues::BULK) {
+            self.bulk.push_back(peer);
+        }
+        if new.contains(Queues::READY) {
+            self.ready.push_back(peer);
+        }
+        if new.contains(Queues::TIMED) {
+            self.timed.push(peer);
+        }
+        if new.contains(Queues::BURSTING) {
+            self.bursting.push(peer);
+        }
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Nanos {
+        self.visits.front().map_or(NEVER, |&(at, _)| at).min(self.next_timer)
+    }
+
+    /// Runs the timers that are due.
+    pub(super) fn expire<A>(&mut self, now: Nanos, connections: &mut PeerMap<Connection<A>>) {
+        if now < self.next_timer {
+            return;
+        }
+        self.next_timer = NEVER;
+        let mut timed = mem::take(&mut self.timed);
+        timed.retain(|&peer| {
+            let Some(connection) = connections.get_mut(peer) else { return false };
+            connection.queues |= Queues::TIMED;
+            connection.expire(now);
+            self.review(connection);
+            connection.queues.set(Queues::TIMED, connection.deadline() != NEVER);
+            connection.queues.contains(Queues::TIMED)
+        });
+        // The more there are to walk, the coarser the timers, which bounds the share of time spent.
+        self.next_timer = self.next_timer.max(now + timed.len() as Nanos * MICROSECOND);
+        self.timed = timed;
+    }
+
+    pub(super) fn plan_visit<A>(&mut self, connection: &mut Connection<A>, now: Nanos, gap: Nanos) {
+        // Rounding lets one wake-up serve many connections.
+        connection.next_visit = (now + gap).next_multiple_of(gap / 8);
+        self.visits.push_back((connection.next_visit, connection.peer));
+    }
+
+    /// Takes out a visit that is due.
+    pub(super) fn next_visit(&mut self, now: Nanos) -> Option<(Nanos, Peer)> {
+        let due = self.visits.front().is_some_and(|&(at, _)| at <= now);
+        if due { self.visits.pop_front() } else { None }
+    }
+}

@@ -1,0 +1,93 @@
+//! Messages in pooled buffers.
+
+use std::ops::Range;
+
+use btl::{Error, ErrorKind, Kind, Result};
+use freelist::{Item, SizeClasses};
+
+/// The smallest size class.
+const SMALLEST: usize = 64;
+
+/// Pools of message buffers, one for each power of two. They start empty and grow on demand.
+///
+/// Any number of [`Reassembler`](super::Reassembler)s can share them.
+#[derive(Debug)]
+pub struct Buffers {
+    classes: SizeClasses<Envelope>,
+    max_message: usize,
+    /// Emptied lists of islands, kept so that disorder does not allocate for every message.
+    pub(super) spare_islands: Vec<Vec<Range<u32>>>,
+}
+
+#[derive(Debug)]
+struct Envelope {
+    kind: Kind,
+    len: u32,
+}
+
+impl Buffers {
+    /// Pools for messages of up to `max_message` bytes.
+    pub fn new(max_message: u32) -> Result<Self> {
+        let max_message = max_message as usize;
+        let lens = SMALLEST..=max_message.max(SMALLEST);
+        let classes = SizeClasses::new(lens, freelist::Config::new().step(8))
+            .map_err(|error| Error::new(ErrorKind::Invalid, error.to_string()))?;
+        Ok(Self { classes, max_message, spare_islands: Vec::new() })
+    }
+
+    /// The longest message that fits.
+    pub fn max_message(&self) -> usize {
+        self.max_message
+    }
+
+    /// Takes a message's buffer back. Dropping the message does the same, more slowly.
+    #[inline]
+    pub fn recycle(&mut self, message: Message) {
+        self.classes.put(message.0);
+    }
+
+    /// The number of buffers that hold a message now.
+    pub fn in_use(&self) -> usize {
+        self.classes.pools().map(|pool| pool.stats().in_use).sum()
+    }
+
+    /// The memory that the pools have grown to, in bytes.
+    pub fn bytes(&self) -> usize {
+        self.classes.pools().map(|pool| pool.stats().bytes).sum()
+    }
+
+    /// A message of arbitrary content, or `None` if memory has run out.
+    #[inline]
+    pub(crate) fn take(&mut self, kind: Kind, len: u32) -> Option<Message> {
+        self.classes.take(len as usize, Envelope { kind, len }).ok().map(Message)
+    }
+}
+
+/// A message in a buffer from [`Buffers`].
+#[derive(Debug)]
+pub struct Message(Item<Envelope>);
+
+impl Message {
+    /// The dispatch tag.
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        self.0.header().kind
+    }
+
+    /// The bytes.
+    #[inline]
+    pub fn data(&self) -> &[u8] {
+        &self.0.buffer()[..self.len() as usize]
+    }
+
+    #[inline]
+    pub(crate) fn data_mut(&mut self) -> &mut [u8] {
+        let (envelope, buffer) = self.0.parts_mut();
+        &mut buffer[..envelope.len as usize]
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> u32 {
+        self.0.header().len
+    }
+}

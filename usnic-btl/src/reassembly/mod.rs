@@ -1,0 +1,188 @@
+//! Puts chunks back together, whatever their order, and hands out whole messages in theirs.
+//!
+//! ```
+//! use btl::Kind;
+//! use usnic_btl::reassembly::{Buffers, Chunk, Reassembler};
+//!
+//! let mut buffers = Buffers::new(64 * 1024)?;
+//! let mut reassembler = Reassembler::new(0, 1 << 20);
+//! let chunk = |offset, data| Chunk { message: 0, kind: Kind(7), total: 11, offset, data };
+//!
+//! reassembler.insert(&mut buffers, chunk(6, b"world"))?;
+//! assert!(reassembler.pop().is_none());
+//! reassembler.insert(&mut buffers, chunk(0, b"hello "))?;
+//!
+//! let message = reassembler.pop().unwrap();
+//! assert_eq!(message.data(), b"hello world");
+//! buffers.recycle(message);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod buffers;
+
+use std::collections::VecDeque;
+use std::mem;
+use std::ops::Range;
+
+use btl::Kind;
+
+pub use buffers::{Buffers, Message};
+
+/// A run of one message's bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Chunk<'a> {
+    /// The message's number. A sender counts its messages, and wraps.
+    pub message: u32,
+    /// The message's dispatch tag.
+    pub kind: Kind,
+    /// The whole message's length.
+    pub total: u32,
+    /// Where `data` belongs in the message.
+    pub offset: u32,
+    /// The bytes.
+    pub data: &'a [u8],
+}
+
+/// Why a chunk was turned down. Nothing has changed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// It contradicts itself or an earlier chunk, or its message is longer than any buffer.
+    #[error("the chunk does not fit its message, or the message fits no buffer")]
+    Malformed,
+    /// Its message is too far ahead. It will fit once earlier ones have been popped.
+    #[error("the chunk's message is beyond the reassembler's capacity")]
+    OutOfWindow,
+    /// The pool could not grow.
+    #[error("there is no memory for the chunk's message")]
+    NoMemory,
+}
+
+/// Reassembles one sender's messages. Chunks may repeat and overlap.
+#[derive(Debug)]
+pub struct Reassembler {
+    /// The number of the message at the front of `window`.
+    next: u32,
+    window: VecDeque<Option<Partial>>,
+    /// The cost of all messages in `window`.
+    held: usize,
+    capacity: usize,
+}
+
+impl Reassembler {
+    /// What a message counts against the capacity on top of its length.
+    pub const OVERHEAD: u32 = 128;
+
+    /// Expects message number `first`, and holds up to `capacity` bytes. The oldest message is
+    /// let in even beyond that, or later ones could keep it out for ever.
+    pub fn new(first: u32, capacity: usize) -> Self {
+        Self { next: first, window: VecDeque::new(), held: 0, capacity }
+    }
+
+    /// Copies `chunk` into its message. A chunk of a message that was popped is ignored.
+    #[inline]
+    pub fn insert(&mut self, buffers: &mut Buffers, chunk: Chunk<'_>) -> Result<(), Refusal> {
+        let end = u64::from(chunk.offset) + chunk.data.len() as u64;
+        if end > chunk.total.into() || chunk.total as usize > buffers.max_message() {
+            return Err(Refusal::Malformed);
+        }
+        let Ok(index) = usize::try_from(chunk.message.wrapping_sub(self.next) as i32) else {
+            return Ok(());
+        };
+        let partial = match self.window.get_mut(index) {
+            Some(Some(partial)) => partial,
+            _ => self.begin(buffers, index, &chunk)?,
+        };
+        if (partial.message.kind(), partial.message.len()) != (chunk.kind, chunk.total) {
+            return Err(Refusal::Malformed);
+        }
+        partial.message.data_mut()[chunk.offset as usize..end as usize].copy_from_slice(chunk.data);
+        partial.cover(chunk.offset..end as u32, &mut buffers.spare_islands);
+        Ok(())
+    }
+
+    fn begin(
+        &mut self,
+        buffers: &mut Buffers,
+        index: usize,
+        chunk: &Chunk<'_>,
+    ) -> Result<&mut Partial, Refusal> {
+        let held = self.held + cost(chunk.total);
+        if index > 0 && (held > self.capacity || index >= self.capacity / cost(0)) {
+            return Err(Refusal::OutOfWindow);
+        }
+        let message = buffers.take(chunk.kind, chunk.total).ok_or(Refusal::NoMemory)?;
+        self.held = held;
+        while self.window.len() <= index {
+            self.window.push_back(None);
+        }
+        Ok(self.window[index].insert(Partial { message, filled: 0, islands: Vec::new() }))
+    }
+
+    /// Whether [`pop`](Self::pop) has a message.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        matches!(self.window.front(), Some(Some(first)) if first.filled == first.message.len())
+    }
+
+    /// Takes the oldest message out, if it is whole.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Message> {
+        if !self.is_ready() {
+            return None;
+        }
+        let message = self.window.pop_front()??.message;
+        self.next = self.next.wrapping_add(1);
+        self.held -= cost(message.len());
+        Some(message)
+    }
+
+    /// How much of the capacity is taken.
+    pub fn held(&self) -> usize {
+        self.held
+    }
+}
+
+fn cost(len: u32) -> usize {
+    len as usize + Reassembler::OVERHEAD as usize
+}
+
+/// A message, and which of its bytes have come.
+#[derive(Debug)]
+struct Partial {
+    message: Message,
+    /// Every byte before this one has come.
+    filled: u32,
+    /// What has come beyond `filled`: sorted, with a gap before each.
+    islands: Vec<Range<u32>>,
+}
+
+impl Partial {
+    #[inline]
+    fn cover(&mut self, range: Range<u32>, spare: &mut Vec<Vec<Range<u32>>>) {
+        if range.start <= self.filled && self.islands.is_empty() {
+            self.filled = self.filled.max(range.end);
+        } else if !range.is_empty() {
+            self.cover_out_of_order(range, spare);
+        }
+    }
+
+    fn cover_out_of_order(&mut self, mut range: Range<u32>, spare: &mut Vec<Vec<Range<u32>>>) {
+        if self.islands.is_empty() {
+            self.islands = spare.pop().unwrap_or_default();
+        }
+        let from = self.islands.partition_point(|island| island.end < range.start);
+        let to = self.islands.partition_point(|island| island.start <= range.end);
+        for island in self.islands.drain(from..to) {
+            range = range.start.min(island.start)..range.end.max(island.end);
+        }
+        if range.start > self.filled {
+            self.islands.insert(from, range);
+            return;
+        }
+        self.filled = self.filled.max(range.end);
+        if self.islands.is_empty() {
+            spare.push(mem::take(&mut self.islands));
+        }
+    }
+}

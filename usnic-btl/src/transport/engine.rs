@@ -1,0 +1,133 @@
+//! Joins the protocol to a carrier and the clock. The owner and the deputy take turns running it.
+
+use std::time::{Duration, Instant};
+
+use crate::carrier::{Arrival, Batch, Carrier};
+use crate::proto::{Endpoint, Transmit};
+
+/// The outbox's room beyond one full batch, in which short datagrams gather.
+const SPARE: usize = 16 * 1024;
+/// The most transmissions in the outbox.
+const MOST_WAITING: usize = 32;
+/// How often one call fills the outbox.
+const ROUNDS: usize = 4;
+/// How soon a carrier that had no room is tried again.
+const RETRY: Duration = Duration::from_micros(100);
+
+#[derive(Debug)]
+pub(super) struct Engine<C: Carrier> {
+    pub(super) core: Endpoint<C::Address>,
+    pub(super) carrier: C,
+    epoch: Instant,
+    /// Datagrams for the carrier, back to back. Empty until first used.
+    outbox: Vec<u8>,
+    waiting: Vec<Transmit<C::Address>>,
+    /// How much of the outbox is filled, and how much of that the carrier has taken.
+    filled: usize,
+    taken: usize,
+}
+
+impl<C: Carrier> Engine<C> {
+    pub(super) fn new(core: Endpoint<C::Address>, carrier: C) -> Self {
+        let (outbox, waiting) = (Vec::new(), Vec::new());
+        Self { core, carrier, epoch: Instant::now(), outbox, waiting, filled: 0, taken: 0 }
+    }
+
+    #[inline]
+    pub(super) fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    pub(super) fn instant(&self, time: Duration) -> Instant {
+        self.epoch + time
+    }
+
+    /// One turn of the protocol's loop. What the datagrams received call for is left for the next
+    /// turn, so that it can ride on the owner's reply.
+    #[inline]
+    pub(super) fn turn(&mut self) {
+        self.flush();
+        let (now, core) = (self.now(), &mut self.core);
+        self.carrier.receive(|arrival| match arrival {
+            Arrival::Datagram(from, datagram) => core.receive(now, from, datagram),
+            Arrival::Bounced(quoted, bounce) => core.bounced(quoted, bounce),
+        });
+        core.expire(now);
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self) {
+        self.core.flush();
+        self.transmit();
+    }
+
+    /// Hands a bounded number of datagrams to the carrier.
+    #[inline]
+    pub(super) fn transmit(&mut self) {
+        if self.core.has_output() || self.filled > 0 {
+            self.transmit_at(self.now());
+        }
+    }
+
+    pub(super) fn transmit_at(&mut self, now: Duration) {
+        for _ in 0..ROUNDS {
+            if self.filled == 0 && self.core.has_output() {
+                self.fill(now);
+            }
+            if self.filled == 0 || !self.drain() {
+                break;
+            }
+        }
+    }
+
+    /// Transmits until there is nothing left, or no room.
+    pub(super) fn transmit_all(&mut self) {
+        while self.filled == 0 && self.core.has_output() {
+            self.transmit();
+        }
+    }
+
+    fn fill(&mut self, now: Duration) {
+        if self.outbox.is_empty() {
+            self.outbox = vec![0; SPARE + self.carrier.medium().max_batch];
+        }
+        while self.filled <= SPARE && self.waiting.len() < MOST_WAITING {
+            let Some(transmit) = self.core.transmit(now, &mut self.outbox[self.filled..]) else {
+                break;
+            };
+            self.filled += transmit.len;
+            self.waiting.push(transmit);
+        }
+    }
+
+    /// Returns whether the carrier has taken everything.
+    fn drain(&mut self) -> bool {
+        while self.taken < self.filled {
+            let (outbox, taken, mut end) = (&self.outbox, self.taken, 0);
+            let batches = self.waiting.iter().filter_map(|Transmit { to, len, stride }| {
+                let start = taken.max(end);
+                end += len;
+                (start < end).then(|| Batch { to, bytes: &outbox[start..end], stride: *stride })
+            });
+            match self.carrier.send(batches) {
+                0 => return false,
+                len => self.taken += len,
+            }
+        }
+        self.waiting.clear();
+        (self.filled, self.taken) = (0, 0);
+        true
+    }
+
+    /// When the next turn is due even if the carrier's descriptor stays quiet.
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Duration> {
+        if self.carrier.has_pending() || self.filled == 0 && self.core.has_output() {
+            Some(Duration::ZERO)
+        } else if self.filled > 0 {
+            Some(self.now() + RETRY)
+        } else {
+            self.core.deadline()
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! The protocol, a carrier and a thread, put together as a [`Btl`].
+
+mod deputy;
+mod engine;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::task::Poll;
+use std::thread::JoinHandle;
+use std::{fmt, io, mem, process};
+
+use btl::{
+    Armed, Btl, Error, ErrorKind, Event, Identity, Inspect, Kind, Peer, Reading, Result, Secret,
+    SendError,
+};
+use rustix::event::epoll;
+
+use crate::carrier::Carrier;
+use crate::proto::{Config, Endpoint, VERSION};
+use crate::reassembly::Message;
+use crate::udp::Udp;
+use deputy::{Owner, Shared};
+use engine::Engine;
+
+btl::counters! {
+    struct Counters {
+        /// Turns that the background thread has taken while the owner made no call.
+        background_turns: Counter,
+    }
+}
+
+/// One endpoint of the transport, on one device. Its methods are those of [`Btl`].
+///
+/// It has a thread that sleeps while the owner polls, and otherwise flushes, acknowledges,
+/// retransmits and answers heartbeats in the owner's place.
+#[derive(Debug)]
+pub struct Usnic<C: Carrier = Udp> {
+    shared: Arc<Shared<C>>,
+    deputy: Option<JoinHandle<()>>,
+    /// The process that the deputy runs in.
+    process: u32,
+    /// Watches the carrier and the owner's bell.
+    descriptor: OwnedFd,
+    /// The wire's version, the secret, and the carrier's location.
+    address: Vec<u8>,
+    /// The last event's message, kept outside the lock.
+    lent: Option<Message>,
+}
+
+static_assertions::assert_impl_all!(Usnic: Send);
+
+impl<C: Carrier> Usnic<C> {
+    /// Starts an endpoint on `carrier`, with a fresh secret.
+    pub fn new(carrier: C, identity: Identity, config: Config) -> Result<Self> {
+        let secret = Secret::random()?;
+        let core = Endpoint::new(identity, secret, carrier.medium(), config)?;
+        let address = [&[VERSION][..], &secret.0, &carrier.location()].concat();
+        let device = carrier.device();
+        Self::start(Engine::new(core, carrier), address)
+            .map_err(|error| Error::os(format_args!("starting {device}"), error))
+    }
+
+    fn start(engine: Engine<C>, address: Vec<u8>) -> io::Result<Self> {
+        let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let watch = |fd: BorrowedFd<'_>| {
+            epoll::add(&descriptor, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+        };
+        watch(engine.carrier.as_fd())?;
+        let shared = Arc::new(Shared::new(engine)?);
+        watch(shared.owner_bell.as_fd())?;
+        let deputy = Some(shared.appoint()?);
+        Ok(Self { shared, deputy, process: process::id(), descriptor, address, lent: None })
+    }
+
+    /// Runs one call of the owner's.
+    #[inline]
+    fn call<T>(&self, work: impl FnOnce(&mut Engine<C>) -> T) -> T {
+        let mut desk = self.shared.lock();
+        let result = work(&mut desk.engine);
+        self.shared.leave(desk);
+        result
+    }
+
+    #[inline]
+    fn submit(
+        &self,
+        peer: Peer,
+        kind: Kind,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), SendError> {
+        self.call(|engine| {
+            let now = engine.now();
+            engine.core.send(now, peer, kind, len, fill)?;
+            engine.transmit_at(now);
+            Ok(())
+        })
+    }
+}
+
+/// The secret and the carrier's location in an endpoint's address.
+fn parse(address: &[u8]) -> Result<(Secret, &[u8])> {
+    let invalid = |message| Err(Error::new(ErrorKind::Invalid, message));
+    match address.split_first_chunk::<17>() {
+        Some((&[VERSION, secret @ ..], location)) => Ok((Secret(secret), location)),
+        Some((&[other, ..], _)) => invalid(format!(
+            "the peer speaks version {other} of the UDP protocol and we speak {VERSION}"
+        )),
+        None => invalid(format!("an address of {} bytes is too short", address.len())),
+    }
+}
+
+impl<C: Carrier> Btl for Usnic<C> {
+    fn address(&self) -> &[u8] {
+        &self.address
+    }
+
+    fn affinity(&self, address: &[u8]) -> Option<u8> {
+        let (_, location) = parse(address).ok()?;
+        let (_, affinity) = self.shared.lock().engine.carrier.locate(location).ok()?;
+        Some(affinity)
+    }
+
+    fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
+        let (secret, location) = parse(address)?;
+        self.call(|engine| {
+            let (to, _) = engine.carrier.locate(location)?;
+            engine.core.connect(engine.now(), peer, to, secret)?;
+            engine.transmit();
+            Ok(())
+        })
+    }
+
+    fn send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> Result<(), SendError> {
+        self.submit(peer, kind, head.len() + body.len(), |message| {
+            let (front, back) = message.split_at_mut(head.len());
+            front.copy_from_slice(head);
+            back.copy_from_slice(body);
+        })
+    }
+
+    fn send_with(
+        &mut self,
+        peer: Peer,
+        kind: Kind,
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> Result<(), SendError> {
+        self.submit(peer, kind, len, fill)
+    }
+
+    fn flush(&mut self) {
+        self.call(Engine::flush);
+    }
+
+    fn poll(&mut self) -> Option<Event<'_>> {
+        let knocked = self.shared.knocked();
+        let mut desk = self.shared.lock();
+        if mem::replace(&mut desk.owner, Owner::Awake) == Owner::Called {
+            self.shared.owner_bell.silence();
+        }
+        let engine = &mut desk.engine;
+        if let Some(message) = self.lent.take() {
+            engine.core.recycle(message);
+        }
+        if knocked || !engine.core.has_event() {
+            engine.turn();
+        } else if engine.core.is_bursting() {
+            engine.flush();
+        }
+        // Without connections nothing is urgent, and the deputy may as well stay asleep.
+        if knocked && !engine.core.is_idle() {
+            self.shared.answer();
+        }
+        let delivery = engine.core.next_delivery();
+        if delivery.is_none() {
+            engine.transmit();
+        }
+        self.shared.leave(desk);
+        Some(delivery?.lend(&mut self.lent))
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+
+    fn arm(&mut self) -> Armed {
+        let mut desk = self.shared.lock();
+        let engine = &mut desk.engine;
+        engine.flush();
+        let armed = match engine.deadline() {
+            _ if engine.core.has_event() || engine.core.take_progress() => Armed::Ready,
+            Some(deadline) if deadline <= engine.now() => Armed::Ready,
+            Some(deadline) => Armed::Until(engine.instant(deadline)),
+            None => Armed::Idle,
+        };
+        if armed != Armed::Ready && desk.owner == Owner::Awake {
+            desk.owner = Owner::Armed;
+        }
+        self.shared.leave(desk);
+        armed
+    }
+
+    fn disconnect(&mut self, peer: Peer) {
+        self.call(|engine| {
+            engine.core.disconnect(peer);
+            engine.transmit();
+        });
+    }
+
+    fn close(&mut self) -> Poll<()> {
+        self.call(|engine| {
+            let closed = engine.core.close();
+            engine.transmit();
+            closed
+        })
+    }
+}
+
+impl<C: Carrier> Inspect for Usnic<C> {
+    fn family(&self) -> &'static str {
+        self.shared.lock().engine.carrier.family()
+    }
+
+    fn device(&self) -> String {
+        self.shared.lock().engine.carrier.device()
+    }
+
+    fn counters(&self) -> Vec<Reading> {
+        let desk = self.shared.lock();
+        let own = Counters { background_turns: desk.turns };
+        [desk.engine.core.counters().readings(), desk.engine.carrier.counters(), own.readings()]
+            .concat()
+    }
+
+    fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        // `out` may be slow, and the deputy must not wait for it.
+        let mut text = String::new();
+        self.shared.lock().engine.core.dump(&mut text)?;
+        out.write_str(&text)
+    }
+}
+
+impl<C: Carrier> Drop for Usnic<C> {
+    fn drop(&mut self) {
+        let Some(deputy) = self.deputy.take() else { return };
+        if process::id() != self.process {
+            // In the child of a fork there is no deputy, and the connections are the parent's.
+            return mem::forget(deputy);
+        }
+        self.shared.dismiss();
+        // A deputy that has panicked has said so already.
+        let _ = deputy.join();
+        // Tell the peers, which might otherwise wait for their time-out.
+        let engine = &mut self.shared.lock().engine;
+        engine.flush();
+        engine.core.abort();
+        engine.transmit_all();
+    }
+}

@@ -1,0 +1,108 @@
+//! Choosing one address on each device.
+
+use btl::Result;
+use btl::net::{self, Filter, Interface};
+
+use super::Udp;
+
+/// Which devices to use, and how to set their sockets up.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// Selects by interface name, device name (`usnic_0`), address or range. Default: all.
+    pub filter: Filter,
+    /// The port to bind. Default: 0, any that is free.
+    pub port: u16,
+    /// The receive buffer to ask the kernel for, which `net.core.rmem_max` limits. Default: 4 MiB.
+    pub receive_buffer: usize,
+    /// Whether to use segmentation and receive offload where the kernel has them. Default: yes.
+    pub offload: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { filter: Filter::default(), port: 0, receive_buffer: 4 << 20, offload: true }
+    }
+}
+
+impl Config {
+    /// The defaults, on IPv4 loopback only.
+    pub fn loopback() -> Self {
+        let include = "127.0.0.1".parse().into_iter().collect();
+        Self { filter: Filter { include, exclude: Vec::new() }, ..Self::default() }
+    }
+}
+
+/// What [`open`] found.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Devices {
+    /// One carrier for each usable device, with loopback last.
+    pub carriers: Vec<Udp>,
+    /// The other devices.
+    pub skipped: Vec<Skipped>,
+}
+
+/// A device that is not used.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// As in `usnic_0,eth4,10.1.0.15/16`.
+    pub device: String,
+    /// Why not.
+    pub reason: String,
+}
+
+/// Opens a socket on each interface that is up, on its first address that the filter allows:
+/// routable before link-local, then IPv4 before IPv6. Devices are numbered before filtering.
+///
+/// A host that runs containers has a link-local address for each of them. Those are therefore
+/// used only when an include list selects them or there is no routable address.
+pub fn open(config: &Config) -> Result<Devices> {
+    let host = net::host_id()?;
+    let mut groups: Vec<Vec<Interface>> = Vec::new();
+    for address in net::interfaces()? {
+        match groups.iter_mut().find(|group| group[0].index == address.index) {
+            Some(group) => group.push(address),
+            None => groups.push(vec![address]),
+        }
+    }
+
+    let mut devices = Devices::default();
+    let mut routable = false;
+    for (number, addresses) in groups.iter().enumerate() {
+        let name = format!("usnic_{number}");
+        let mut skipped: Option<(bool, Skipped)> = None;
+        let carrier = addresses.iter().find_map(|interface| {
+            let device = format!("{name},{interface}");
+            let allowed = config.filter.check(&[&interface.name, &name], interface.address);
+            let reason = match &allowed {
+                Err(rejection) => rejection.to_string(),
+                Ok(())
+                    if interface.is_link_local()
+                        && routable
+                        && config.filter.include.is_empty() =>
+                {
+                    "its address is link-local; include it to use it".to_owned()
+                }
+                Ok(()) => match Udp::bind(device.clone(), interface, host, config) {
+                    Ok(carrier) => {
+                        routable |= !interface.is_link_local();
+                        return Some(carrier);
+                    }
+                    Err(error) => error.to_string(),
+                },
+            };
+            // Of a device's reasons, the first that is not the user's own choice says most.
+            if skipped.as_ref().is_none_or(|(was_allowed, _)| allowed.is_ok() && !was_allowed) {
+                skipped = Some((allowed.is_ok(), Skipped { device, reason }));
+            }
+            None
+        });
+        match carrier {
+            Some(carrier) => devices.carriers.push(carrier),
+            None => devices.skipped.extend(skipped.map(|(_, skipped)| skipped)),
+        }
+    }
+    Ok(devices)
+}

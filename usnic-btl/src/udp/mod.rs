@@ -1,0 +1,9 @@
+//! The carrier for ordinary networks: one kernel UDP socket on each device.
+
+mod devices;
+mod location;
+mod socket;
+mod sys;
+
+pub use devices::{Config, Devices, Skipped, open};
+pub use socket::Udp;

@@ -1,0 +1,370 @@
+//! One socket, and what to do when the kernel says no.
+
+use std::net::{SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::{array, io, mem, slice};
+
+use btl::net::{Interface, Site};
+use btl::{Error, ErrorKind, HostId, Inspect, Reading, Result};
+use rustix::io::Errno;
+use socket2::{Domain, Socket, Type};
+
+use super::sys::{self, RECEIVE_SLOTS, SEND_SLOTS, SLOT};
+use super::{Config, location};
+use crate::carrier::{Arrival, Batch, Carrier};
+use crate::proto::{Bounce, Medium};
+
+/// Less than the most that UDP can carry at once, over either version of IP.
+const MAX_BATCH: usize = 65_500;
+/// Loopback would allow far more, but a longer datagram is no faster than a batch of these.
+const MAX_DATAGRAM: usize = MAX_BATCH / 4;
+/// How much of a datagram a bounce keeps: enough for the protocol's header.
+const QUOTE: usize = 64;
+/// Further reports wait in the kernel, or are dropped, while this many wait here.
+const MOST_BOUNCES: usize = 256;
+/// How often a failed call is repeated.
+const RETRIES: usize = 3;
+/// What a batch gets from a device or route that cannot segment it.
+const REFUSES_OFFLOAD: [Errno; 4] = [Errno::IO, Errno::INVAL, Errno::NOPROTOOPT, Errno::OPNOTSUPP];
+/// What a datagram gets that has no way out of this host.
+const CANNOT_LEAVE: [Errno; 7] = [
+    Errno::MSGSIZE,
+    Errno::NETUNREACH,
+    Errno::HOSTUNREACH,
+    Errno::NETDOWN,
+    Errno::ADDRNOTAVAIL,
+    Errno::ACCESS,
+    Errno::INVAL,
+];
+
+btl::counters! {
+    struct Counters {
+        /// System calls that sent datagrams.
+        send_calls: Counter,
+        /// System calls that received datagrams.
+        receive_calls: Counter,
+        /// Times that the socket had no room to send.
+        socket_full: Counter,
+        /// Batches that the kernel refused or dropped on their way out.
+        send_errors: Counter,
+        /// Reports that a datagram did not get through.
+        bounces: Counter,
+        /// 1 if the kernel cuts batches into datagrams, and 0 if it cannot or may not.
+        segmentation_offload: State,
+        /// 1 if the kernel merges the datagrams that it receives, and 0 if not.
+        receive_offload: State,
+        /// 1 if one system call may move several batches, and 0 if the kernel refuses that.
+        batched_calls: State,
+        /// Bytes that the socket can hold for receiving.
+        receive_buffer: State,
+    }
+}
+
+/// A UDP socket bound to one address of one device. [`open`](super::open) makes them.
+#[derive(Debug)]
+pub struct Udp {
+    socket: Socket,
+    device: String,
+    site: Site,
+    local: SocketAddr,
+    /// The interface's number, which link-local addresses need.
+    scope: u32,
+    medium: Medium,
+    segmentation: bool,
+    batched_calls: bool,
+    /// Empty until first used.
+    inbox: Vec<u8>,
+    /// How many slots of the inbox the next call offers.
+    slots: usize,
+    /// A call has failed, so the error queue may hold reports.
+    suspect: bool,
+    /// Reports that wait for the datagrams ahead of them, of which there are at most `ahead` bytes.
+    bounces: Vec<(Vec<u8>, Bounce)>,
+    ahead: usize,
+    counters: Counters,
+}
+
+impl Udp {
+    pub(super) fn bind(
+        device: String,
+        interface: &Interface,
+        host: HostId,
+        config: &Config,
+    ) -> Result<Self> {
+        let headers = if interface.address.is_ipv4() { 28 } else { 48 };
+        let max_datagram = (interface.mtu as usize).saturating_sub(headers).min(MAX_DATAGRAM);
+        if max_datagram < Medium::MIN_DATAGRAM {
+            let (mtu, least) = (interface.mtu, Medium::MIN_DATAGRAM + headers);
+            let message = format!("its MTU of {mtu} is below {least}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let wanted = scoped(SocketAddr::new(interface.address, config.port), interface.index);
+        let failed = |error| Error::os(format_args!("opening a UDP socket on {wanted}"), error);
+        let socket = open_socket(wanted, interface.speed, config).map_err(failed)?;
+        let local = socket.local_addr().map_err(failed)?.as_socket().unwrap_or(wanted);
+
+        let mut medium = Medium::new(max_datagram);
+        // The kernel doubles the size, and counts its own overhead against that.
+        medium.receive_buffer = socket.recv_buffer_size().map_err(failed)? / 2;
+        (medium.max_batch, medium.speed) = (MAX_BATCH, interface.speed);
+        let offload = |name, value| {
+            config.offload && sys::set_option(socket.as_fd(), (libc::SOL_UDP, name), value).is_ok()
+        };
+        let segmentation = offload(sys::UDP_SEGMENT, 0);
+        let counters = Counters {
+            receive_offload: offload(sys::UDP_GRO, 1).into(),
+            receive_buffer: medium.receive_buffer as u64,
+            ..Counters::default()
+        };
+        Ok(Self {
+            socket,
+            device,
+            site: interface.site(host),
+            local,
+            scope: interface.index,
+            medium,
+            segmentation,
+            batched_calls: true,
+            inbox: Vec::new(),
+            slots: 1,
+            suspect: false,
+            bounces: Vec::new(),
+            ahead: 0,
+            counters,
+        })
+    }
+
+    /// The address and port that the socket is bound to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local
+    }
+
+    #[inline]
+    fn send_some<'a>(&mut self, mut batches: impl Iterator<Item = Batch<'a, SocketAddr>>) -> usize {
+        let Some(first) = batches.next() else { return 0 };
+        let Some(second) = batches.next().filter(|_| self.batched_calls) else {
+            return self.send_slice(&[first]);
+        };
+        let filler = Batch { bytes: &[], ..first };
+        let (mut batches, mut count) = ([first, second].into_iter().chain(batches).fuse(), 0);
+        let slots: [_; SEND_SLOTS] = array::from_fn(|_| {
+            batches.next().inspect(|_| count += 1).unwrap_or(Batch { ..filler })
+        });
+        self.send_slice(&slots[..count])
+    }
+
+    #[inline]
+    fn send_slice(&mut self, batches: &[Batch<'_, SocketAddr>]) -> usize {
+        match self.try_send(batches) {
+            Ok(len) => len,
+            Err(errno) => self.send_after(errno, &batches[0]),
+        }
+    }
+
+    #[inline]
+    fn try_send(&mut self, batches: &[Batch<'_, SocketAddr>]) -> Result<usize, Errno> {
+        let count = sys::send(self.socket.as_fd(), batches)?;
+        // The error that cuts a call short is not returned.
+        self.suspect |= count < batches.len();
+        self.counters.send_calls += 1;
+        Ok(batches[..count].iter().map(|batch| batch.bytes.len()).sum())
+    }
+
+    /// Deals with `errno`, from a call that began with `first`.
+    #[cold]
+    fn send_after(&mut self, mut errno: Errno, first: &Batch<'_, SocketAddr>) -> usize {
+        let unbatchable = self.check_batching(errno);
+        // A report about an earlier datagram, to any peer, fails one call. Only an error that
+        // keeps coming is about this one.
+        for _ in 0..RETRIES {
+            match errno {
+                Errno::AGAIN => {
+                    self.counters.socket_full += 1;
+                    return 0;
+                }
+                Errno::NOBUFS | Errno::NOMEM | Errno::PERM if !unbatchable => break,
+                _ => self.suspect = true,
+            }
+            match self.try_send(slice::from_ref(first)) {
+                Ok(len) => return len,
+                Err(again) => errno = again,
+            }
+        }
+        let one = Batch { bytes: &first.bytes[..first.bytes.len().min(first.stride)], ..*first };
+        if one.bytes.len() < first.bytes.len() && REFUSES_OFFLOAD.contains(&errno) {
+            match self.try_send(slice::from_ref(&one)) {
+                Ok(len) => {
+                    self.segmentation = false;
+                    return len;
+                }
+                Err(again) => errno = again,
+            }
+        }
+        // Anything else is a full queue or a firewall, and as good as a loss on the way.
+        if CANNOT_LEAVE.contains(&errno) {
+            self.note_bounce(one.bytes, errno);
+        }
+        self.counters.send_errors += 1;
+        first.bytes.len()
+    }
+
+    /// Stops batching calls, and says so, if `errno` comes of a policy that forbids them.
+    fn check_batching(&mut self, errno: Errno) -> bool {
+        let forbidden = self.batched_calls
+            && matches!(errno, Errno::NOSYS | Errno::PERM)
+            && !sys::can_batch(self.socket.as_fd());
+        self.batched_calls &= !forbidden;
+        forbidden
+    }
+
+    fn note_bounce(&mut self, datagram: &[u8], errno: Errno) {
+        let bounce = match errno {
+            Errno::CONNREFUSED => Bounce::Refused,
+            Errno::MSGSIZE => Bounce::TooBig,
+            _ => Bounce::NoRoute,
+        };
+        self.counters.bounces += 1;
+        if self.bounces.is_empty() {
+            self.ahead = 2 * self.medium.receive_buffer + SLOT;
+        }
+        if self.bounces.len() < MOST_BOUNCES {
+            self.bounces.push((datagram[..datagram.len().min(QUOTE)].to_vec(), bounce));
+        }
+    }
+
+    #[cold]
+    fn read_error_queue(&mut self) {
+        let mut quoted = [0; QUOTE];
+        while self.suspect && self.bounces.len() < MOST_BOUNCES {
+            match sys::receive_error(self.socket.as_fd(), &mut quoted) {
+                Some((errno, len)) => self.note_bounce(&quoted[..len], errno),
+                None => self.suspect = false,
+            }
+        }
+    }
+}
+
+fn open_socket(address: SocketAddr, speed: u32, config: &Config) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    socket.set_recv_buffer_size(config.receive_buffer.min(1 << 30))?;
+    // Half a millisecond of the link, which is all that an acknowledgement can wait behind.
+    socket.set_send_buffer_size((speed as usize * 32).clamp(256 << 10, 4 << 20))?;
+    // Report what ICMP says, and never fragment: the path check must see the true MTU.
+    let options = if address.is_ipv4() {
+        [(libc::IP_RECVERR, 1), (libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)]
+    } else {
+        [(libc::IPV6_RECVERR, 1), (libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)]
+    };
+    let level = if address.is_ipv4() { libc::SOL_IP } else { libc::SOL_IPV6 };
+    for (name, value) in options {
+        sys::set_option(socket.as_fd(), (level, name), value)?;
+    }
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn scoped(address: SocketAddr, scope: u32) -> SocketAddr {
+    match address {
+        SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() => {
+            SocketAddrV6::new(*v6.ip(), v6.port(), 0, scope).into()
+        }
+        _ => address,
+    }
+}
+
+impl Carrier for Udp {
+    type Address = SocketAddr;
+
+    fn medium(&self) -> Medium {
+        self.medium
+    }
+
+    fn location(&self) -> Vec<u8> {
+        location::encode(self.site, self.local.port())
+    }
+
+    fn locate(&self, location: &[u8]) -> Result<(SocketAddr, u8)> {
+        let (site, port) = location::decode(location)
+            .ok_or_else(|| Error::new(ErrorKind::Invalid, "the address names no UDP socket"))?;
+        let affinity = self.site.affinity(&site).ok_or_else(|| {
+            let message = format!("there is no path from {} to {}", self.device, site.address);
+            Error::new(ErrorKind::Unreachable, message)
+        })?;
+        Ok((scoped(SocketAddr::new(site.address, port), self.scope), affinity))
+    }
+
+    #[inline]
+    fn send<'a>(&mut self, batches: impl Iterator<Item = Batch<'a, SocketAddr>>) -> usize {
+        if self.segmentation {
+            self.send_some(batches)
+        } else {
+            self.send_some(batches.flat_map(Batch::split))
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, mut sink: impl FnMut(Arrival<'_, SocketAddr>)) {
+        if self.inbox.is_empty() {
+            self.inbox = vec![0; RECEIVE_SLOTS * SLOT];
+        }
+        if self.suspect {
+            self.read_error_queue();
+        }
+        let (slots, mut bytes) = (mem::replace(&mut self.slots, 1), 0);
+        let inbox = &mut self.inbox[..slots * SLOT];
+        let outcome = sys::receive(self.socket.as_fd(), inbox, |from, batch, stride| {
+            bytes += batch.len();
+            if batch.is_empty() {
+                sink(Arrival::Datagram(from, batch));
+            }
+            batch
+                .chunks(stride.max(1))
+                .for_each(|datagram| sink(Arrival::Datagram(from, datagram)));
+        });
+        match outcome {
+            Ok(count) => {
+                self.counters.receive_calls += 1;
+                // No datagram takes less of the socket's buffer than this.
+                self.ahead = self.ahead.saturating_sub(bytes.max(count * 256));
+                // Waiting is quickest with one slot, and long batches stay in cache with one.
+                if self.batched_calls && count == slots && bytes < count * SLOT / 4 {
+                    self.slots = RECEIVE_SLOTS;
+                }
+            }
+            Err(Errno::AGAIN) => self.ahead = 0,
+            Err(errno) => self.suspect |= !self.check_batching(errno),
+        }
+        if self.ahead == 0 && !self.bounces.is_empty() {
+            for (quoted, bounce) in self.bounces.drain(..) {
+                sink(Arrival::Bounced(&quoted, bounce));
+            }
+        }
+    }
+
+    #[inline]
+    fn has_pending(&self) -> bool {
+        self.suspect || !self.bounces.is_empty()
+    }
+}
+
+impl AsFd for Udp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Inspect for Udp {
+    fn family(&self) -> &'static str {
+        "usnic"
+    }
+
+    fn device(&self) -> String {
+        self.device.clone()
+    }
+
+    fn counters(&self) -> Vec<Reading> {
+        let (segmentation_offload, batched_calls) =
+            (self.segmentation.into(), self.batched_calls.into());
+        Counters { segmentation_offload, batched_calls, ..self.counters.clone() }.readings()
+    }
+}

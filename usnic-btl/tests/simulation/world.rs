@@ -1,0 +1,319 @@
+//! Endpoints on a simulated network. Node `n` is peer `n` at address `n`.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use btl::{Error, Event, Identity, Kind, Peer, Secret, SendError};
+use fastrand::Rng;
+use usnic_btl::proto::{Bounce, Config, Counters, Endpoint, Medium};
+
+pub(crate) const MICROSECOND: Duration = Duration::from_micros(1);
+pub(crate) const MILLISECOND: Duration = Duration::from_millis(1);
+pub(crate) const SECOND: Duration = Duration::from_secs(1);
+
+/// What the network does to datagrams. The first four are probabilities.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Faults {
+    pub(crate) loss: f64,
+    pub(crate) duplication: f64,
+    pub(crate) reordering: f64,
+    pub(crate) corruption: f64,
+    /// Longer datagrams vanish.
+    pub(crate) longest: Option<usize>,
+    /// Each node takes a microsecond for a datagram, and has room for so many to wait.
+    pub(crate) queue: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Condition {
+    Running,
+    /// The endpoint runs, and nobody polls it.
+    Computing,
+    /// Nothing gets in or out.
+    CutOff,
+    /// Its port answers that nobody is there.
+    Dead,
+}
+
+/// What a node has seen of one peer.
+#[derive(Debug, Default)]
+pub(crate) struct Link {
+    pub(crate) connected: bool,
+    pub(crate) closed: bool,
+    pub(crate) error: Option<Error>,
+    /// The lengths of messages that are yet to be accepted.
+    pub(crate) to_send: VecDeque<usize>,
+    /// The lengths of those accepted.
+    pub(crate) sent: Vec<usize>,
+    pub(crate) received: Vec<usize>,
+}
+
+pub(crate) struct Node {
+    pub(crate) endpoint: Endpoint<usize>,
+    pub(crate) secret: Secret,
+    pub(crate) condition: Condition,
+    pub(crate) links: Vec<Link>,
+    /// When its queue will be empty.
+    free_at: Duration,
+}
+
+struct Datagram {
+    from: usize,
+    to: usize,
+    bytes: Vec<u8>,
+}
+
+pub(crate) struct World {
+    pub(crate) now: Duration,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) faults: Faults,
+    pub(crate) latency: Duration,
+    pub(crate) rng: Rng,
+    /// By time of arrival, then of departure.
+    wire: BTreeMap<(Duration, u64), Datagram>,
+    departures: u64,
+    buffer: Vec<u8>,
+}
+
+/// Ethernet with offload.
+pub(crate) fn ethernet(max_datagram: usize) -> Medium {
+    let mut medium = Medium::new(max_datagram);
+    medium.max_batch = 65_500;
+    medium
+}
+
+fn seed_of(from: usize, to: usize, number: usize) -> u64 {
+    (from << 26 | to << 20 | number) as u64
+}
+
+impl World {
+    pub(crate) fn new(size: usize) -> Self {
+        Self::with(0, &vec![ethernet(1472); size], Config::default())
+    }
+
+    pub(crate) fn with(seed: u64, media: &[Medium], config: Config) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let node = |(index, &medium): (usize, _)| {
+            let identity = Identity { me: Peer(index as u32), peers: media.len() as u32 };
+            let secret = Secret(rng.u128(..).to_le_bytes());
+            Node {
+                endpoint: Endpoint::new(identity, secret, medium, config).unwrap(),
+                secret,
+                condition: Condition::Running,
+                links: media.iter().map(|_| Link::default()).collect(),
+                free_at: Duration::ZERO,
+            }
+        };
+        Self {
+            now: Duration::ZERO,
+            nodes: media.iter().enumerate().map(node).collect(),
+            faults: Faults::default(),
+            latency: 10 * MICROSECOND,
+            rng,
+            wire: BTreeMap::new(),
+            departures: 0,
+            buffer: vec![0; 65_500],
+        }
+    }
+
+    /// A world in which node 0 is connected to every other, and all is quiet.
+    pub(crate) fn star(size: usize) -> Self {
+        let mut world = Self::new(size);
+        (1..size).for_each(|leaf| world.connect(0, leaf));
+        world.pass(10 * MILLISECOND);
+        world
+    }
+
+    pub(crate) fn link(&self, me: usize, peer: usize) -> &Link {
+        &self.nodes[me].links[peer]
+    }
+
+    pub(crate) fn counters(&self, me: usize) -> Counters {
+        self.nodes[me].endpoint.counters()
+    }
+
+    pub(crate) fn connect(&mut self, me: usize, peer: usize) {
+        let secret = self.nodes[peer].secret;
+        self.nodes[me].endpoint.connect(self.now, Peer(peer as u32), peer, secret).unwrap();
+    }
+
+    /// Has `me` send messages of these lengths, as soon as it can.
+    pub(crate) fn send(&mut self, me: usize, peer: usize, lens: impl IntoIterator<Item = usize>) {
+        self.nodes[me].links[peer].to_send.extend(lens);
+    }
+
+    pub(crate) fn all_delivered(&self) -> bool {
+        self.nodes.iter().enumerate().all(|(me, node)| {
+            node.links.iter().enumerate().all(|(peer, link)| {
+                link.to_send.is_empty() && link.sent.len() == self.link(peer, me).received.len()
+            })
+        })
+    }
+
+    /// Runs until every message has arrived, and returns how long that took.
+    pub(crate) fn deliver(&mut self) -> Duration {
+        let time = self.until(|world| world.all_delivered());
+        for (me, node) in self.nodes.iter().enumerate() {
+            for (peer, link) in node.links.iter().enumerate() {
+                assert_eq!(link.sent, self.link(peer, me).received);
+            }
+        }
+        time
+    }
+
+    /// Runs until `me` has an error for `peer`, and returns it with how long that took.
+    pub(crate) fn error(&mut self, me: usize, peer: usize) -> (Error, Duration) {
+        let time = self.until(|world| world.link(me, peer).error.is_some());
+        (self.link(me, peer).error.clone().unwrap(), time)
+    }
+
+    /// Runs until `done`, and returns how long that took.
+    pub(crate) fn until(&mut self, mut done: impl FnMut(&mut Self) -> bool) -> Duration {
+        let (start, limit) = (self.now, self.now + 600 * SECOND);
+        self.step(start);
+        while !done(self) {
+            assert!(self.now < limit, "stuck:\n{}", self.dump());
+            self.step(limit);
+        }
+        self.now - start
+    }
+
+    pub(crate) fn pass(&mut self, time: Duration) {
+        let end = self.now + time;
+        self.step(self.now);
+        while self.now < end {
+            self.step(end);
+        }
+    }
+
+    fn dump(&self) -> String {
+        let mut text = String::new();
+        for node in &self.nodes {
+            node.endpoint.dump(&mut text).unwrap();
+            text.extend(node.links.iter().flat_map(|link| &link.error).map(|e| format!("{e}\n")));
+        }
+        text
+    }
+
+    /// Moves to the next thing that happens, but not past `limit`.
+    fn step(&mut self, limit: Duration) {
+        let alive = self.nodes.iter().filter(|node| node.condition != Condition::Dead);
+        let timers = alive.filter_map(|node| match node.endpoint.has_output() {
+            true => Some(self.now),
+            false => node.endpoint.deadline(),
+        });
+        let arrival = self.wire.first_key_value().map(|(key, _)| key.0);
+        self.now = timers.chain(arrival).fold(limit, Duration::min).max(self.now);
+
+        while let Some(entry) = self.wire.first_entry().filter(|it| it.key().0 <= self.now) {
+            let Datagram { from, to, bytes } = entry.remove();
+            match self.nodes[to].condition {
+                Condition::CutOff => {}
+                Condition::Dead => self.nodes[from].endpoint.bounced(&bytes, Bounce::Refused),
+                _ => self.nodes[to].endpoint.receive(self.now, &from, &bytes),
+            }
+        }
+        for me in 0..self.nodes.len() {
+            match self.nodes[me].condition {
+                Condition::Dead => continue,
+                Condition::Computing => {}
+                _ => self.nodes[me].run_program(me, self.now),
+            }
+            self.nodes[me].endpoint.expire(self.now);
+            for (to, bytes) in self.take_output(me) {
+                if self.nodes[me].condition != Condition::CutOff {
+                    self.carry(me, to, bytes);
+                }
+            }
+            if !matches!(self.nodes[me].condition, Condition::Computing) {
+                self.nodes[me].run_program(me, self.now);
+            }
+        }
+    }
+
+    /// Every datagram that `me` has to send now, with its destination.
+    pub(crate) fn take_output(&mut self, me: usize) -> Vec<(usize, Vec<u8>)> {
+        let mut output = Vec::new();
+        while let Some(batch) = self.nodes[me].endpoint.transmit(self.now, &mut self.buffer) {
+            let datagrams = self.buffer[..batch.len].chunks(batch.stride);
+            output.extend(datagrams.map(|datagram| (batch.to, datagram.to_vec())));
+        }
+        output
+    }
+
+    fn carry(&mut self, from: usize, to: usize, mut bytes: Vec<u8>) {
+        let Faults { loss, duplication, reordering, corruption, longest, queue } = self.faults;
+        if self.rng.f64() < duplication {
+            self.carry(from, to, bytes.clone());
+        }
+        if self.rng.f64() < loss || longest.is_some_and(|longest| bytes.len() > longest) {
+            return;
+        }
+        if self.rng.f64() < corruption {
+            let at = self.rng.usize(..bytes.len());
+            if self.rng.bool() { bytes[at] ^= self.rng.u8(1..) } else { bytes.truncate(at) }
+        }
+        let mut at = self.now + self.latency;
+        if let Some(queue) = queue {
+            let free_at = &mut self.nodes[to].free_at;
+            if *free_at >= at + queue * MICROSECOND {
+                return;
+            }
+            at = at.max(*free_at) + MICROSECOND;
+            *free_at = at;
+        }
+        if self.rng.f64() < reordering {
+            // Mostly by a little, now and then by many round trips.
+            at += self.latency.mul_f64(1.0 / (self.rng.f64() + 0.005));
+        }
+        self.departures += 1;
+        self.wire.insert((at, self.departures), Datagram { from, to, bytes });
+    }
+}
+
+impl Node {
+    /// Checks and notes every event, then sends what it can.
+    fn run_program(&mut self, me: usize, now: Duration) {
+        while let Some(event) = self.endpoint.poll() {
+            let (Event::Message { peer, .. }
+            | Event::Connected { peer, .. }
+            | Event::Closed { peer }
+            | Event::Unreachable { peer, .. }
+            | Event::Failed { peer, .. }) = event
+            else {
+                panic!("{event:?} is new");
+            };
+            let link = &mut self.links[peer.0 as usize];
+            let opening = matches!(event, Event::Connected { .. } | Event::Unreachable { .. });
+            assert!(link.connected != opening && !link.closed, "{event:?} after {link:?}");
+            match event {
+                Event::Message { kind, data, .. } => {
+                    assert_eq!(kind, Kind(link.received.len() as u8));
+                    testkit::assert_pattern(
+                        seed_of(peer.0 as usize, me, link.received.len()),
+                        data,
+                    );
+                    link.received.push(data.len());
+                }
+                Event::Connected { .. } => link.connected = true,
+                Event::Unreachable { error, .. } | Event::Failed { error, .. } => {
+                    link.error = Some(error);
+                }
+                _ => link.closed = true,
+            }
+        }
+        for (peer, link) in self.links.iter_mut().enumerate() {
+            while let Some(&len) = link.to_send.front() {
+                let number = link.sent.len();
+                let fill = |message: &mut [u8]| {
+                    message.copy_from_slice(&testkit::pattern(seed_of(me, peer, number), len));
+                };
+                match self.endpoint.send(now, Peer(peer as u32), Kind(number as u8), len, fill) {
+                    Ok(()) => link.sent.extend(link.to_send.pop_front()),
+                    Err(SendError::Busy | SendError::NotConnected) => break,
+                    Err(error) => panic!("{error}"),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! The transport on real sockets, over loopback.
+
+mod common;
+mod devices;
+mod lossy;
+mod traffic;
+
+use btl::Identity;
+use usnic_btl::{Config, Usnic, udp};
+
+use common::{carrier, open};
+use lossy::Lossy;
+
+btl::conformance::suite! { mod conformance: processes, [messages], open }
+
+btl::conformance::suite! {
+    mod conformance_under_loss_and_without_offload: threads, [messages], |identity: Identity| {
+        let mut config = udp::Config::loopback();
+        config.offload = false;
+        Usnic::new(Lossy::new(carrier(&config), identity.me.0, 0.05), identity, Config::default())
+    }
+}
