@@ -1,10 +1,12 @@
 //! Set-up shared by the workspace's tests.
 
 mod allocator;
+mod host;
 mod pattern;
 mod seccomp;
 
 pub use allocator::{CountingAllocator, Usage};
 pub use btl::harness::{Process, Watchdog, processes, watchdog};
+pub use host::Host;
 pub use pattern::{assert_pattern, pattern};
 pub use seccomp::deny_syscalls;

@@ -1,8 +1,9 @@
-//! The transport on real sockets, over loopback.
+//! The transport on real sockets: over loopback, and between network namespaces.
 
 mod common;
 mod devices;
 mod lossy;
+mod namespaces;
 mod traffic;
 
 use btl::Identity;

@@ -2,6 +2,7 @@
 
 mod launchers;
 mod memcheck;
+mod net;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Lane {
@@ -9,6 +10,8 @@ pub(crate) enum Lane {
     Launchers(launchers::Options),
     /// Programs under valgrind, AddressSanitizer, jemalloc and mimalloc
     Memcheck(memcheck::Options),
+    /// Reliable UDP between network namespaces, with loss, partitions and differing MTUs
+    Net(net::Options),
 }
 
 impl Lane {
@@ -16,6 +19,7 @@ impl Lane {
         match self {
             Self::Launchers(options) => options.run(),
             Self::Memcheck(options) => options.run(),
+            Self::Net(options) => options.run(),
         }
     }
 }
