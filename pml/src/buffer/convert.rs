@@ -1,0 +1,68 @@
+//! Data that is produced or consumed piece by piece.
+
+use std::mem::transmute;
+
+use super::{Buf, Place, Readable, Writable};
+
+/// A convertor's own error. It ends that one operation with [`Error::Convertor`](crate::Error).
+pub type ConvertError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Writes a message straight into the transport's buffers. Send it inside a [`Convert`].
+///
+/// It runs in whichever call makes progress, and must not call the worker. If it fails or panics
+/// after a part has left, the receiver gets [`Error::Aborted`](crate::Error).
+pub trait Pack: Sync {
+    /// The message's length in bytes.
+    fn packed_len(&self) -> usize;
+
+    /// Fills `out` with the message's bytes from `offset` on. Pieces are asked for once each, in
+    /// order, and may be cut anywhere.
+    fn pack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError>;
+}
+
+/// Takes a message straight from the transport's buffers. Receive into it inside a [`Convert`].
+///
+/// It runs in whichever call makes progress, and must not call the worker. If it fails or panics,
+/// the rest of the message is discarded.
+pub trait Unpack: Send {
+    /// The most bytes that it takes.
+    fn capacity(&self) -> usize;
+
+    /// Takes the message's bytes from `offset` on. Pieces come once each, in order, and may be
+    /// cut anywhere.
+    fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError>;
+}
+
+/// Makes a [`Pack`] a [`Source`](crate::Source), and an [`Unpack`] a [`Sink`](crate::Sink).
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Convert<C>(pub C);
+
+// SAFETY: the `Buf` points at the borrowed convertor, which is `Sync`.
+unsafe impl<C: Pack> Readable for Convert<C> {
+    fn readable(&self) -> Buf {
+        Buf::packing(&self.0)
+    }
+}
+
+// SAFETY: the `Buf` points at the borrowed convertor, which is `Send`.
+unsafe impl<C: Unpack> Writable for Convert<C> {
+    fn writable(&mut self) -> Buf {
+        Buf::unpacking(&mut self.0)
+    }
+}
+
+impl Buf {
+    pub(super) fn packing(convertor: &dyn Pack) -> Self {
+        let len = convertor.packed_len();
+        // SAFETY: only the lifetime changes, on a raw pointer.
+        let erased = unsafe { transmute::<*const (dyn Pack + '_), *const dyn Pack>(convertor) };
+        Self { len, place: Place::Pack(erased) }
+    }
+
+    pub(super) fn unpacking(convertor: &mut dyn Unpack) -> Self {
+        let len = convertor.capacity();
+        // SAFETY: only the lifetime changes, on a raw pointer.
+        let erased = unsafe { transmute::<*mut (dyn Unpack + '_), *mut dyn Unpack>(convertor) };
+        Self { len, place: Place::Unpack(erased) }
+    }
+}

@@ -1,0 +1,202 @@
+//! What can be sent, and what can be received into.
+
+mod convert;
+mod pieces;
+mod raw;
+mod strided;
+
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+pub use convert::{Convert, ConvertError, Pack, Unpack};
+pub use pieces::Pieces;
+pub use raw::Raw;
+pub use strided::{Stride, Strided};
+
+/// Data that can be sent: slices, arrays and vectors of [`Pod`], strings, [`Strided`], [`Pieces`],
+/// a [`Convert`] of your own, [`Raw`] addresses, and references or boxes of those.
+#[expect(private_bounds, reason = "sealed")]
+pub trait Source: Readable {}
+impl<S: Readable + ?Sized> Source for S {}
+
+/// Space that can be received into: the same types as [`Source`], where they can be changed.
+#[expect(private_bounds, reason = "sealed")]
+pub trait Sink: Writable {}
+impl<S: Writable + ?Sized> Sink for S {}
+
+/// A buffer that a [`Request`](crate::Request) can own, since moving it does not move its data:
+/// a `Vec`, `String`, `Box`, `Arc`, `'static` reference or [`Raw`].
+#[expect(private_bounds, reason = "sealed")]
+pub trait Owned: Stable + Send + 'static {}
+impl<S: Stable + Send + 'static> Owned for S {}
+
+/// # Safety
+///
+/// The [`Buf`] can be read, from any thread, for as long as `self` stays borrowed.
+pub(crate) unsafe trait Readable {
+    fn readable(&self) -> Buf;
+}
+
+/// # Safety
+///
+/// The [`Buf`] can be filled with any bytes, from any thread, for as long as `self` stays borrowed.
+pub(crate) unsafe trait Writable {
+    fn writable(&mut self) -> Buf;
+}
+
+/// # Safety
+///
+/// A [`Buf`] of this value stays valid while the value is only moved, or leaked.
+pub(crate) unsafe trait Stable {}
+
+/// A buffer with its type and lifetime erased.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Buf {
+    pub(crate) len: usize,
+    pub(crate) place: Place,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Place {
+    Host(*mut u8),
+    /// Only a [`btl::Memory`] can touch it.
+    Foreign(*mut u8),
+    /// One of the two above; the engine finds out which when the operation starts.
+    Unknown(*mut u8),
+    Pack(*const dyn Pack),
+    Unpack(*mut dyn Unpack),
+}
+
+// SAFETY: `Readable` and `Writable` promise that a `Buf` may be used from any thread.
+unsafe impl Send for Buf {}
+
+impl Buf {
+    pub(crate) const EMPTY: Self = Self::host(std::ptr::dangling_mut(), 0);
+
+    #[inline]
+    pub(crate) const fn host(address: *mut u8, len: usize) -> Self {
+        Self { len, place: Place::Host(address) }
+    }
+}
+
+// SAFETY: plain data has no padding and no interior mutability.
+unsafe impl<T: Pod> Readable for [T] {
+    #[inline]
+    fn readable(&self) -> Buf {
+        Buf::host(self.as_ptr().cast_mut().cast(), size_of_val(self))
+    }
+}
+
+// SAFETY: any bytes are valid plain data.
+unsafe impl<T: Pod> Writable for [T] {
+    #[inline]
+    fn writable(&mut self) -> Buf {
+        let len = size_of_val(self);
+        Buf::host(self.as_mut_ptr().cast(), len)
+    }
+}
+
+/// Implements a buffer trait for types that lend out some other buffer.
+macro_rules! forward {
+    (Readable: $([$($generics:tt)*] $type:ty, |$this:ident| $inner:expr;)+) => {$(
+        // SAFETY: borrowing `self` borrows the inner buffer, whose promise carries over.
+        unsafe impl<$($generics)*> Readable for $type {
+            #[inline]
+            fn readable(&self) -> Buf {
+                let $this = self;
+                $inner.readable()
+            }
+        }
+    )+};
+    (Writable: $([$($generics:tt)*] $type:ty, |$this:ident| $inner:expr;)+) => {$(
+        // SAFETY: borrowing `self` borrows the inner buffer, whose promise carries over.
+        unsafe impl<$($generics)*> Writable for $type {
+            #[inline]
+            fn writable(&mut self) -> Buf {
+                let $this = self;
+                $inner.writable()
+            }
+        }
+    )+};
+    (Stable: $([$($generics:tt)*] $type:ty;)+) => {$(
+        // SAFETY: the data is behind a pointer, and is freed only by dropping the value.
+        unsafe impl<$($generics)*> Stable for $type {}
+    )+};
+}
+
+forward! { Readable:
+    [T: Pod, const N: usize] [T; N], |array| array.as_slice();
+    [T: Pod] Vec<T>, |vec| vec.as_slice();
+    [] str, |text| text.as_bytes();
+    [] String, |text| text.as_bytes();
+    [S: Readable + ?Sized] &S, |outer| (**outer);
+    [S: Readable + ?Sized] &mut S, |outer| (**outer);
+    [S: Readable + ?Sized] Box<S>, |outer| (**outer);
+    [S: Readable + ?Sized] Arc<S>, |outer| (**outer);
+}
+
+forward! { Writable:
+    [T: Pod, const N: usize] [T; N], |array| array.as_mut_slice();
+    [T: Pod] Vec<T>, |vec| vec.as_mut_slice();
+    [S: Writable + ?Sized] &mut S, |outer| (**outer);
+    [S: Writable + ?Sized] Box<S>, |outer| (**outer);
+}
+
+forward! { Stable:
+    [T] Vec<T>;
+    [] String;
+    [S: ?Sized] &'static S;
+    [S: ?Sized] &'static mut S;
+    [S: ?Sized] Box<S>;
+    [S: ?Sized] Arc<S>;
+}
+
+/// Holds a buffer whose data the engine is using.
+///
+/// Moving a `Box` or `&mut` asserts that nothing else points into it. Inside a `MaybeUninit` it
+/// asserts nothing.
+pub(crate) struct Loan<B>(MaybeUninit<B>);
+
+impl<B> Loan<B> {
+    #[inline]
+    pub(crate) fn new(buffer: B) -> Self {
+        Self(MaybeUninit::new(buffer))
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self) -> &mut B {
+        // SAFETY: a `Loan` is initialised for its whole life.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    #[inline]
+    pub(crate) fn into_inner(self) -> B {
+        // SAFETY: it is initialised, and `ManuallyDrop` keeps it from being dropped again.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
+
+impl<B> Drop for Loan<B> {
+    fn drop(&mut self) {
+        // SAFETY: it is initialised, and not used after this.
+        unsafe { self.0.assume_init_drop() }
+    }
+}
+
+/// `to.copy_from_slice(from)`, without a call to `memcpy` for a few words.
+#[inline(always)]
+pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let back = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[back..][..N].copy_from_slice(&from[back..][..N]);
+    }
+    assert!(to.len() == from.len());
+    match from.len() {
+        8..=16 => ends::<8>(to, from),
+        4..8 => ends::<4>(to, from),
+        _ => to.copy_from_slice(from),
+    }
+}

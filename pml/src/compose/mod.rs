@@ -1,0 +1,118 @@
+//! Puts the stack together. No other module knows a transport by name.
+
+mod sm;
+
+use std::sync::Arc;
+
+use btl::{Btl, Identity, Inspect, Memory, Peer, Rma};
+
+use crate::Rank;
+use crate::settings::Settings;
+
+/// The built-in transports, the most preferred first.
+pub(crate) const FAMILIES: &[&str] = &["sm", "verbs", "usnic"];
+
+/// The most endpoints of one family that a worker opens.
+pub(crate) const MAX_RAILS: u32 = 16;
+
+/// The one transport whose calls are inlined.
+pub(crate) type Inlined = sm_btl::SmBtl;
+
+/// A transport, a device or a feature of one, and whether it is in use.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Component {
+    /// The transport or kind of memory that it belongs to, such as `sm`.
+    pub family: &'static str,
+    /// The device or feature; the family's name again for the whole of it.
+    pub name: String,
+    /// Whether it is in use.
+    pub enabled: bool,
+    /// Why it is off, or what holds it back. Often empty.
+    pub note: String,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a box would add a load to every message")]
+pub(crate) enum Transport {
+    Inlined(Inlined),
+    Boxed(Box<dyn Btl>),
+}
+
+/// The worker for which the stack is being opened.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Site<'a> {
+    pub(crate) rank: Rank,
+    pub(crate) size: u32,
+    pub(crate) settings: &'a Settings,
+    /// The process whose descendants are this host's ranks, if known.
+    pub(crate) launcher: Option<u32>,
+}
+
+impl Site<'_> {
+    /// The identity of a family's endpoint number `rail`, which is below [`MAX_RAILS`]. Each
+    /// endpoint has a peer number of its own, so any of ours may connect to any of a peer's.
+    pub(crate) fn identity(&self, rail: u32) -> Identity {
+        Identity { me: Peer(self.rank.0 + self.size * rail), peers: self.size * MAX_RAILS }
+    }
+}
+
+/// What has been opened.
+#[derive(Default)]
+pub(crate) struct Stack {
+    /// Each with its peer number, the most preferred first.
+    pub(crate) transports: Vec<(Peer, Transport)>,
+    pub(crate) memory: Option<Arc<dyn Memory>>,
+    /// Zero-copy access to `memory` that needs no transport. Its peer numbers are ranks.
+    pub(crate) memory_rma: Option<Box<dyn Rma>>,
+    pub(crate) components: Vec<Component>,
+}
+
+impl Stack {
+    /// Opens every built-in transport that is allowed and works here, and notes why others do not.
+    pub(crate) fn open_transports(&mut self, site: Site<'_>) {
+        for &family in FAMILIES {
+            match family {
+                _ if !site.settings.btl.allows(family) => {
+                    self.off(family, family, "excluded by TAGWIRE_BTL");
+                }
+                "sm" => sm::open(self, site),
+                _ => self.off(family, family, "not compiled in"),
+            }
+        }
+    }
+
+    /// Adds the built-in kind of device memory, unless the user has given one.
+    pub(crate) fn open_memory(&mut self, _site: Site<'_>) {}
+
+    pub(crate) fn add(&mut self, identity: Identity, transport: Transport) {
+        let inspect: &dyn Inspect = transport.get();
+        self.on(inspect.family(), inspect.device(), "");
+        self.transports.push((identity.me, transport));
+    }
+
+    pub(crate) fn on(&mut self, family: &'static str, name: impl ToString, note: impl ToString) {
+        let (name, note) = (name.to_string(), note.to_string());
+        self.components.push(Component { family, name, enabled: true, note });
+    }
+
+    fn off(&mut self, family: &'static str, name: impl ToString, why: impl ToString) {
+        let (name, note) = (name.to_string(), why.to_string());
+        self.components.push(Component { family, name, enabled: false, note });
+    }
+}
+
+impl Transport {
+    pub(crate) fn get(&self) -> &dyn Btl {
+        match self {
+            Self::Inlined(transport) => transport,
+            Self::Boxed(transport) => &**transport,
+        }
+    }
+
+    pub(crate) fn get_mut(&mut self) -> &mut dyn Btl {
+        match self {
+            Self::Inlined(transport) => transport,
+            Self::Boxed(transport) => &mut **transport,
+        }
+    }
+}

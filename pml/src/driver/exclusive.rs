@@ -1,0 +1,65 @@
+//! One thread at a time, and no lock.
+
+use std::cell::{OnceCell, RefCell};
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use super::Driver;
+use crate::engine::{Engine, Owner};
+use crate::{Deadline, Error, Result};
+
+/// The parameter of a plain [`Worker`](crate::Worker), which belongs to one thread at a time.
+pub struct Exclusive {
+    engine: RefCell<Box<Engine>>,
+    descriptor: OnceCell<OwnedFd>,
+}
+
+impl Exclusive {
+    pub(crate) fn new(engine: Box<Engine>) -> Self {
+        Self { engine: RefCell::new(engine), descriptor: OnceCell::new() }
+    }
+
+    pub(crate) fn into_engine(self) -> Box<Engine> {
+        self.engine.into_inner()
+    }
+
+    pub(crate) fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        if let Some(descriptor) = self.descriptor.get() {
+            return Ok(descriptor.as_fd());
+        }
+        let descriptor = self.try_with(|engine| engine.merge_descriptors())??;
+        Ok(self.descriptor.get_or_init(|| descriptor).as_fd())
+    }
+}
+
+impl Driver for Exclusive {
+    #[inline(always)]
+    fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        let mut engine = self.engine.try_borrow_mut().ok()?;
+        let result = engine.enter(work);
+        if let Some(owners) = engine.take_released() {
+            drop(engine);
+            Owner::release(owners);
+        }
+        Some(result)
+    }
+
+    #[inline(always)]
+    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
+        match self.with(|engine| engine.block(until, check)) {
+            Some(Some(answer)) => Ok(answer),
+            Some(None) => Err(Error::TimedOut),
+            None => Err(Error::Reentered),
+        }
+    }
+
+    fn identity(&self) -> *const () {
+        std::ptr::from_ref(self).cast()
+    }
+}
+
+impl fmt::Debug for Exclusive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Exclusive")
+    }
+}

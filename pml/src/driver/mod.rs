@@ -1,0 +1,81 @@
+//! Who may run the engine, and how they wait: one owner without a lock, or many threads with one.
+
+mod backoff;
+mod exclusive;
+mod shared;
+
+use std::os::fd::BorrowedFd;
+
+pub(crate) use backoff::Backoff;
+pub use exclusive::Exclusive;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+pub use shared::Shared;
+
+use crate::engine::{Engine, Ticket};
+use crate::{Deadline, Error, Result, Status};
+
+/// What a [`Request`](crate::Request) or [`Message`](crate::Message) keeps of its worker: a
+/// reference to a [`Worker`](crate::Worker), or a [`Handle`](crate::Handle). It is also the bound
+/// on a worker's own parameter, [`Exclusive`] or [`Shared`].
+#[expect(private_bounds, reason = "sealed")]
+pub trait Holder: Driver {}
+impl<D: Driver> Holder for D {}
+
+pub(crate) trait Driver {
+    /// Runs `work` on the engine, unless this thread is inside it already.
+    fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R>;
+
+    /// Makes progress until `check` has an answer.
+    ///
+    /// # Errors
+    ///
+    /// Only [`Error::TimedOut`] and [`Error::Reentered`].
+    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R>;
+
+    /// The same for all holders of one worker, and for no other.
+    fn identity(&self) -> *const ();
+
+    /// Waits for an operation and redeems its ticket. [`Error::Reentered`] can leave it in flight,
+    /// but not if it was started in the same frame, for then it would not have started.
+    #[inline]
+    fn finish(&self, ticket: Ticket) -> Result<Status> {
+        ticket
+            .outcome()
+            .unwrap_or_else(|id| self.block(Deadline::Never, |engine| engine.redeem(id))?)
+    }
+
+    #[inline]
+    fn start(&self, start: impl FnOnce(&mut Engine) -> Ticket) -> Ticket {
+        self.with(start).unwrap_or(Ticket::Reentered)
+    }
+
+    fn try_with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
+        self.with(work).ok_or(Error::Reentered)
+    }
+}
+
+impl<D: Driver> Driver for &D {
+    #[inline(always)]
+    fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        (**self).with(work)
+    }
+
+    #[inline(always)]
+    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
+        (**self).block(until, check)
+    }
+
+    fn identity(&self) -> *const () {
+        (**self).identity()
+    }
+}
+
+/// Sleeps until a descriptor is readable or the deadline passes. It may also end for no reason.
+pub(crate) fn sleep_on<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>, until: Deadline) {
+    if until == Deadline::Now {
+        return std::thread::yield_now();
+    }
+    let readable = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
+    let timeout = until.left().and_then(|left| Timespec::try_from(left).ok());
+    let _ = poll(&mut descriptors.map(readable).collect::<Vec<_>>(), timeout.as_ref());
+}

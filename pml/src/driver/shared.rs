@@ -1,0 +1,243 @@
+//! Many threads, one lock.
+//!
+//! Waiters take turns at making progress. When they run out of patience one of them sleeps on the
+//! transports, and the rest on a condition variable until that one wakes. Whoever uses the engine
+//! meanwhile may have ended someone's wait or spent the transports' promise to wake the sleeper,
+//! and so rings its bell.
+
+use std::fmt;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::{Backoff, Driver, sleep_on};
+use crate::engine::{Engine, Owner};
+use crate::{Deadline, Error, Result};
+
+/// How long the thread that wakes futures polls before it sleeps.
+const BACKGROUND_PATIENCE: Duration = Duration::from_micros(20);
+
+/// The parameter of a [`Handle`](crate::Handle), which any number of threads may use at once.
+#[derive(Clone)]
+pub struct Shared(Arc<Users>);
+
+/// Lives as long as a handle, request or message does. The background thread holds only `common`.
+struct Users {
+    common: Arc<Common>,
+    background: Mutex<Option<JoinHandle<()>>>,
+}
+
+struct Common {
+    room: Mutex<Room>,
+    /// The thread that is inside the engine. It is only ever compared with the reader's own mark,
+    /// which no other thread writes, so it needs no ordering.
+    inside: AtomicUsize,
+    sleeper_woke: Condvar,
+    transports: OwnedFd,
+    bell: OwnedFd,
+    unused: AtomicBool,
+}
+
+struct Room {
+    engine: Box<Engine>,
+    sleeper: Sleeper,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Sleeper {
+    Nobody,
+    Asleep,
+    Roused,
+}
+
+/// Tells this thread from all others that are alive.
+fn thread_mark() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+/// The locked room. Leaving it by `drop` rouses the sleeper, then releases what the engine let go.
+struct Visit<'a> {
+    common: &'a Common,
+    room: Option<MutexGuard<'a, Room>>,
+}
+
+impl<'a> Visit<'a> {
+    fn room(&mut self) -> &mut Room {
+        self.room.as_mut().expect("present until the visit ends")
+    }
+
+    fn engine<R>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> R {
+        self.room().engine.enter(work)
+    }
+
+    /// Ends a visit that the sleeper need not know about, keeping the lock.
+    fn into_lock(mut self) -> MutexGuard<'a, Room> {
+        self.common.inside.store(0, Ordering::Relaxed);
+        self.room.take().expect("present until the visit ends")
+    }
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        let Some(mut room) = self.room.take() else { return };
+        self.common.inside.store(0, Ordering::Relaxed);
+        if room.sleeper == Sleeper::Asleep {
+            room.sleeper = Sleeper::Roused;
+            // It fails only when the count is full, and then the bell is ringing.
+            let _ = rustix::io::write(&self.common.bell, &1_u64.to_ne_bytes());
+        }
+        if let Some(owners) = room.engine.take_released() {
+            drop(room);
+            Owner::release(owners);
+        }
+    }
+}
+
+impl Common {
+    /// After a panic inside, the engine has shut itself down, so poison means nothing more.
+    fn lock(&self) -> MutexGuard<'_, Room> {
+        self.room.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn visit(&self) -> Option<Visit<'_>> {
+        let me = thread_mark();
+        if self.inside.load(Ordering::Relaxed) == me {
+            return None;
+        }
+        let room = Some(self.lock());
+        self.inside.store(me, Ordering::Relaxed);
+        Some(Visit { common: self, room })
+    }
+
+    fn block<R>(
+        &self,
+        until: Deadline,
+        patience: Option<Duration>,
+        mut check: impl FnMut(&mut Engine) -> Option<R>,
+    ) -> Result<R> {
+        let (mut backoff, mut spent) = (Backoff::default(), false);
+        loop {
+            let mut visit = self.visit().ok_or(Error::Reentered)?;
+            if let Some(answer) = visit.engine(&mut check) {
+                return Ok(answer);
+            }
+            if until.has_passed() {
+                return visit.engine(|engine| engine.attempt(check)).ok_or(Error::TimedOut);
+            }
+            let sleeper = visit.room().sleeper;
+            match sleeper {
+                Sleeper::Asleep => self.wait_for_sleeper(visit, until),
+                Sleeper::Roused if spent => self.wait_for_sleeper(visit, until),
+                Sleeper::Nobody if spent => {
+                    self.sleep(visit, until);
+                    spent = false;
+                }
+                _ if visit.engine(Engine::progress) => backoff = Backoff::default(),
+                _ => {
+                    let patience = patience.unwrap_or(visit.room().engine.settings().spin);
+                    drop(visit);
+                    spent = backoff.is_spent(&patience);
+                }
+            }
+        }
+    }
+
+    fn wait_for_sleeper(&self, visit: Visit<'_>, until: Deadline) {
+        let room = visit.into_lock();
+        match until.left() {
+            Some(left) => drop(self.sleeper_woke.wait_timeout(room, left)),
+            None => drop(self.sleeper_woke.wait(room)),
+        }
+    }
+
+    fn sleep(&self, mut visit: Visit<'_>, until: Deadline) {
+        let safe = visit.engine(Engine::arm);
+        if safe == Deadline::Now {
+            drop(visit);
+            return thread::yield_now();
+        }
+        visit.room().sleeper = Sleeper::Asleep;
+        drop(visit.into_lock());
+
+        sleep_on([self.transports.as_fd(), self.bell.as_fd()].into_iter(), safe.earlier(until));
+
+        let mut room = self.lock();
+        if std::mem::replace(&mut room.sleeper, Sleeper::Nobody) == Sleeper::Roused {
+            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        }
+        self.sleeper_woke.notify_all();
+    }
+
+    /// The background thread: makes progress while a future waits, and is parked otherwise.
+    fn serve_futures(&self) {
+        while !self.unused.load(Ordering::Acquire) {
+            let idle = |engine: &mut Engine| (!engine.is_awaited()).then_some(());
+            let _ = self.block(Deadline::Never, Some(BACKGROUND_PATIENCE), idle);
+            thread::park();
+        }
+    }
+}
+
+impl Shared {
+    pub(crate) fn new(engine: Box<Engine>) -> Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let common = Common {
+            bell: bell.map_err(|error| Error::setup(btl::Error::os("making an eventfd", error)))?,
+            transports: engine.merge_descriptors()?,
+            room: Mutex::new(Room { engine, sleeper: Sleeper::Nobody }),
+            inside: AtomicUsize::new(0),
+            sleeper_woke: Condvar::new(),
+            unused: AtomicBool::new(false),
+        };
+        Ok(Self(Arc::new(Users { common: Arc::new(common), background: Mutex::new(None) })))
+    }
+
+    /// Has the background thread make progress, now that a future waits. Says whether it exists.
+    pub(crate) fn serve_futures(&self) -> bool {
+        let mut background = self.0.background.lock().unwrap_or_else(PoisonError::into_inner);
+        if background.is_none() {
+            let common = Arc::clone(&self.0.common);
+            let builder = thread::Builder::new().name("tagwire-futures".into());
+            *background = builder.spawn(move || common.serve_futures()).ok();
+        }
+        background.as_ref().inspect(|background| background.thread().unpark()).is_some()
+    }
+}
+
+impl Drop for Users {
+    fn drop(&mut self) {
+        self.common.unused.store(true, Ordering::Release);
+        let background = self.background.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        let Some(background) = background else { return };
+        background.thread().unpark();
+        // Waking a task can drop it, and with it the last handle, on that very thread.
+        if background.thread().id() != thread::current().id() {
+            let _ = background.join();
+        }
+    }
+}
+
+impl Driver for Shared {
+    fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        Some(self.0.common.visit()?.engine(work))
+    }
+
+    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
+        self.0.common.block(until, None, check)
+    }
+
+    fn identity(&self) -> *const () {
+        Arc::as_ptr(&self.0).cast()
+    }
+}
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Shared")
+    }
+}

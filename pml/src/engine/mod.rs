@@ -1,0 +1,211 @@
+//! The protocols. One thread at a time runs the engine, and nothing in it blocks.
+//!
+//! A message goes down through [`send`] and [`outbox`] to a transport, and comes up through
+//! [`progress`] and [`receive`]. Long ones take the detour in [`rendezvous`].
+//!
+//! A transport lends each message in place, and cannot be called until the loan ends. So whatever
+//! reads payload is a method of [`State`], which cannot reach the transports, and leaves replies
+//! as chores. Methods of [`Engine`] do those before progress returns.
+
+mod buffered;
+mod close;
+mod counters;
+mod data;
+mod failure;
+mod inspect;
+mod kept;
+mod loopback;
+mod op;
+mod outbox;
+mod peer;
+mod progress;
+mod receive;
+mod rendezvous;
+mod route;
+mod send;
+mod transfer;
+mod transports;
+pub(crate) mod wire;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use btl::{Memory, Staged};
+pub(crate) use op::{Owner, Ticket};
+pub(crate) use route::Directory;
+
+use self::buffered::Attached;
+use self::close::Phase;
+use self::counters::Counters;
+use self::kept::{Kept, Stash};
+use self::op::{Id, Ops};
+use self::peer::Peers;
+use self::transports::Transports;
+use crate::compose::{Component, Stack};
+use crate::matching::{Posted, Unexpected};
+use crate::settings::Settings;
+use crate::{Deadline, Error, Rank, Result, debugger};
+
+pub(crate) struct Engine {
+    // First, so that it is dropped first: only then is every buffer out of the transports' reach.
+    transports: Transports,
+    state: State,
+    /// Calls of `progress`, which spaces its less urgent work by them.
+    rounds: u32,
+    /// The transport that last had an event.
+    recent: usize,
+    /// Whether the transports have been armed since they were all polled.
+    armed: bool,
+    /// The coarse clock when unused transports were last polled.
+    last_glance: rustix::time::Timespec,
+    /// Attempts in a row that found nothing to do.
+    fruitless: u32,
+    next_report: Deadline,
+    attached: Option<Attached>,
+    directory: Directory,
+    settings: Settings,
+    components: Vec<Component>,
+    /// The last scope's list, kept so that the next one need not allocate.
+    pub(crate) spare_tickets: Vec<Ticket>,
+}
+
+struct State {
+    ops: Ops,
+    posted: Posted,
+    unexpected: Unexpected<Kept>,
+    peers: Peers,
+    counters: Counters,
+    phase: Phase,
+    memory: Option<Arc<dyn Memory>>,
+    stash: Stash,
+
+    /// Whether any of the lists below may need attention.
+    chores: bool,
+    /// Whether the chores under way have got anywhere.
+    stirred: bool,
+    /// Whether they wait for something that wakes no descriptor.
+    polling: bool,
+    /// Peers with something to send.
+    backlog: Vec<Rank>,
+    /// Peers that a transport has given up on.
+    endings: Vec<Rank>,
+    /// Finished operations whose buffers are not yet free.
+    settling: Vec<Id>,
+    /// Copies into foreign memory, oldest first.
+    writes: VecDeque<(Id, Box<dyn Staged>)>,
+    /// Gets and puts under way, and those of them that no transport carries.
+    transfers: usize,
+    memory_transfers: usize,
+
+    /// Failures that no receive from any source has heard of.
+    unreported: VecDeque<Error>,
+    /// Whether anything has ever waited for any source.
+    wildcards_used: bool,
+    /// The first reason why a send that nobody waits for may not have arrived.
+    undelivered: Option<Error>,
+    /// Buffers to drop and tasks to wake, once the engine is no longer borrowed.
+    released: Vec<Owner>,
+}
+
+impl Engine {
+    /// The engine is boxed so that a debugger can find it.
+    pub(crate) fn new(
+        rank: Rank,
+        size: u32,
+        settings: Settings,
+        stack: Stack,
+        directory: Directory,
+    ) -> Result<Box<Self>> {
+        let Stack { transports, memory, memory_rma, components } = stack;
+        let state = State {
+            ops: Ops::default(),
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            peers: Peers::new(rank, size, allowance(&settings, size)),
+            counters: Counters::default(),
+            phase: Phase::Open,
+            memory,
+            stash: Stash::new()?,
+            chores: false,
+            stirred: false,
+            polling: false,
+            backlog: Vec::new(),
+            endings: Vec::new(),
+            settling: Vec::new(),
+            writes: VecDeque::new(),
+            transfers: 0,
+            memory_transfers: 0,
+            unreported: VecDeque::new(),
+            wildcards_used: false,
+            undelivered: None,
+            released: Vec::new(),
+        };
+        let engine = Box::new(Self {
+            transports: Transports::new(transports, memory_rma),
+            state,
+            rounds: 0,
+            recent: 0,
+            armed: false,
+            last_glance: Default::default(),
+            fruitless: 0,
+            next_report: inspect::next_report(&settings),
+            attached: None,
+            directory,
+            settings,
+            components,
+            spare_tickets: Vec::new(),
+        });
+        debugger::register(&engine);
+        Ok(engine)
+    }
+
+    #[inline]
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub(crate) fn components(&self) -> &[Component] {
+        &self.components
+    }
+
+    /// Runs `work`. If that panics, which only a plugged-in transport or a bug can cause, the
+    /// engine lets go of every buffer before the frames that own them unwind.
+    #[inline]
+    pub(crate) fn enter<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+        struct Unwinding<'a>(&'a mut Engine);
+        impl Drop for Unwinding<'_> {
+            fn drop(&mut self) {
+                self.0.shut_down();
+            }
+        }
+        let guard = Unwinding(self);
+        let result = work(guard.0);
+        std::mem::forget(guard);
+        result
+    }
+
+    /// What the caller must [release](Owner::release) once it has let go of the engine.
+    #[inline]
+    pub(crate) fn take_released(&mut self) -> Option<Vec<Owner>> {
+        (!self.state.released.is_empty()).then(|| std::mem::take(&mut self.state.released))
+    }
+}
+
+/// How much payload each other rank may have waiting here.
+pub(crate) fn allowance(settings: &Settings, size: u32) -> usize {
+    settings.unexpected_limit.0 / (size as usize - 1).max(1)
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        debugger::unregister(self);
+        // A panicking rank must look dead to its peers, not finished.
+        if !std::thread::panicking() {
+            self.enter(|engine| {
+                engine.begin_close();
+                engine.block(Deadline::Never, |engine| engine.closed());
+            });
+        }
+        self.shut_down();
+    }
+}

@@ -1,0 +1,371 @@
+//! Posting receives, and matching what arrives unasked.
+
+use std::slice;
+
+use tracing::{Level, level_enabled};
+
+use super::kept::{Kept, Loss, Offered};
+use super::op::{Id, Stage, Ticket};
+use super::outbox::Out;
+use super::wire::{self, BROKEN, First, INLINE, cost, violation};
+use super::{Engine, State};
+use crate::buffer::{Buf, Place, copy};
+use crate::matching::{Entry, Key};
+use crate::{Error, Pattern, Rank, Result, Status};
+
+/// A message that is arriving in pieces, unasked.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Inflow {
+    pub(super) target: Target,
+    len: usize,
+    filled: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Target {
+    Receive(Id),
+    Kept(Entry),
+    Nowhere,
+}
+
+impl Engine {
+    /// Starts a receive.
+    ///
+    /// # Safety
+    ///
+    /// `buf` stays writable until the ticket's operation is over.
+    #[inline(always)]
+    pub(crate) unsafe fn receive(&mut self, pattern: Pattern, buf: Buf) -> Ticket {
+        if level_enabled!(Level::DEBUG) {
+            trace_receive(pattern, buf.len);
+        }
+        let buf = self.state.locate(buf);
+        let watched = |rank| self.state.peers.get(rank).is_some_and(|peer| peer.watched);
+        if matches!(buf.place, Place::Host(_))
+            && self.state.unexpected.len() == 0
+            && pattern.source().is_some_and(watched)
+        {
+            return self.state.post(pattern, buf, Stage::Posted);
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.match_or_post(pattern, buf) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`receive`](Self::receive).
+    #[inline(never)]
+    unsafe fn match_or_post(&mut self, pattern: Pattern, buf: Buf) -> Ticket {
+        let ticket = match self.state.check_buffer(buf).and_then(|()| self.find(pattern)) {
+            Ok(Some(entry)) => match self.state.ops.insert(buf, pattern.key, Stage::Filling) {
+                Ok(id) => {
+                    self.state.unexpected.unlink(entry);
+                    self.adopt(id, entry);
+                    Ticket::Op(id)
+                }
+                Err(_) => Ticket::OutOfMemory,
+            },
+            Ok(None) if pattern.source().is_some() => self.state.post(pattern, buf, Stage::Posted),
+            Ok(None) => self.state.post(pattern, buf, Stage::PostedAny),
+            Err(error) => self.state.refuse(error),
+        };
+        self.tidy();
+        ticket
+    }
+
+    /// The oldest waiting message that `pattern` accepts. Without one, makes sure that waiting
+    /// for one cannot hang, or says why none can come.
+    pub(crate) fn find(&mut self, pattern: Pattern) -> Result<Option<Entry>> {
+        if !self.state.phase.is_open() {
+            return Err(Error::Closed);
+        }
+        if let Some(entry) = self.state.unexpected.find(pattern)? {
+            return Ok(Some(entry));
+        }
+        match pattern.source() {
+            Some(rank) => self.watch(rank)?,
+            None => self.state.watch_all()?,
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn status_of(&self, entry: Entry) -> Status {
+        let (key, kept) = self.state.unexpected.get(entry);
+        Status::new(key, kept.len())
+    }
+
+    /// Keeps a waiting message from every receive but [`receive_claimed`](Self::receive_claimed).
+    pub(crate) fn claim(&mut self, entry: Entry) {
+        self.state.unexpected.unlink(entry);
+    }
+
+    /// Starts receiving a claimed message. If the receive cannot start, the message is dropped.
+    ///
+    /// # Safety
+    ///
+    /// As for [`receive`](Self::receive).
+    pub(crate) unsafe fn receive_claimed(&mut self, entry: Entry, buf: Buf) -> Ticket {
+        let buf = self.state.locate(buf);
+        let (key, _) = self.state.unexpected.get(entry);
+        let usable = match self.state.phase.is_open() {
+            true => self.state.check_buffer(buf),
+            false => Err(Error::Closed),
+        };
+        let ticket =
+            match usable.and_then(|()| Ok(self.state.ops.insert(buf, key, Stage::Filling)?)) {
+                Ok(id) => {
+                    self.adopt(id, entry);
+                    Ticket::Op(id)
+                }
+                Err(error) => {
+                    self.discard(entry);
+                    self.state.refuse(error)
+                }
+            };
+        self.tidy();
+        ticket
+    }
+
+    /// Drops a claimed message, and lets its sender go on.
+    pub(crate) fn discard(&mut self, entry: Entry) {
+        self.state.discard(entry, wire::Fin::RECEIVED);
+        self.tidy();
+    }
+
+    /// Gives a claimed message to a new receive.
+    fn adopt(&mut self, id: Id, entry: Entry) {
+        let state = &mut self.state;
+        let (key, kept, filled) = state.take_kept(entry, Target::Receive(id));
+        let (rank, len) = (Rank(key.rank), kept.len());
+        (state.ops[id].key, state.ops[id].len) = (key, len);
+        match kept {
+            Kept::Inline { bytes, .. } => state.deliver(id, 0, &bytes[..len]),
+            Kept::Stored(stored) => {
+                state.deliver(id, 0, stored.bytes(filled));
+                state.stash.put(stored);
+            }
+            Kept::Offer { len, send, can_put } => {
+                return self.accept(id, Offered { len, send, can_put, grants: Vec::new() });
+            }
+            Kept::Granted(offer) => return self.accept(id, *offer),
+            Kept::Lost { why: Loss::OutOfMemory, .. } => {
+                state.ops[id].set_error(Error::OutOfMemory)
+            }
+            Kept::Lost { why: Loss::Incomplete, .. } => {
+                let error = state.peers[rank].gone().cloned().unwrap_or(Error::Aborted { rank });
+                state.ops[id].set_error(error);
+            }
+        }
+        if filled == len {
+            state.conclude(id);
+        }
+    }
+
+    /// Cancels a receive that nothing has matched, and says whether it was one.
+    pub(crate) fn cancel(&mut self, ticket: Ticket) -> bool {
+        let Ticket::Op(id) = ticket else { return false };
+        let posted = |op: &mut super::op::Op| matches!(op.stage, Stage::Posted | Stage::PostedAny);
+        let posted = self.state.ops.live(id).is_some_and(posted);
+        if posted {
+            self.state.fail(id, Error::Cancelled);
+        }
+        posted
+    }
+}
+
+impl State {
+    #[inline(always)]
+    fn post(&mut self, pattern: Pattern, buf: Buf, stage: Stage) -> Ticket {
+        let Ok(id) = self.ops.insert(buf, pattern.key, stage) else { return Ticket::OutOfMemory };
+        if self.posted.push(pattern, id.index).is_err() {
+            self.ops[id].set_error(Error::OutOfMemory);
+            self.conclude(id);
+        }
+        Ticket::Op(id)
+    }
+
+    #[inline(always)]
+    pub(super) fn on_eager(&mut self, key: Key, data: &[u8]) -> btl::Result<()> {
+        if level_enabled!(Level::DEBUG) {
+            trace_arrival(key, data.len());
+        }
+        let Some(index) = self.posted.take(key)? else {
+            return self.keep_payload(key, data.len(), data).map(drop);
+        };
+        let id = self.ops.id(index);
+        let op = &mut self.ops[id];
+        (op.key, op.len) = (key, data.len());
+        match op.buf.place {
+            Place::Host(address) if data.len() <= op.buf.len => {
+                // SAFETY: the buffer is writable until the receive is over, and long enough.
+                copy(unsafe { slice::from_raw_parts_mut(address, data.len()) }, data);
+                self.complete(id);
+            }
+            _ => {
+                self.deliver(id, 0, data);
+                self.conclude(id);
+            }
+        }
+        if data.len() > INLINE {
+            self.repay(Rank(key.rank), cost(data.len()));
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_first(&mut self, rank: Rank, head: First, data: &[u8]) -> btl::Result<()> {
+        if head.len == BROKEN {
+            return Ok(());
+        }
+        let (key, len) = (head.label.from(rank), wire::length(head.len)?);
+        if data.len() > len || self.peers[rank].inflow.is_some() {
+            return Err(violation("a first piece out of place"));
+        }
+        if data.len() == len {
+            return self.on_eager(key, data);
+        }
+        trace_arrival(key, len);
+        let target = match self.posted.take(key)? {
+            None => self.keep_payload(key, len, data)?,
+            Some(index) => {
+                let id = self.ops.id(index);
+                let op = &mut self.ops[id];
+                (op.key, op.len, op.stage) = (key, len, Stage::Filling);
+                self.deliver(id, 0, data);
+                self.repay(rank, cost(len));
+                Target::Receive(id)
+            }
+        };
+        self.peers[rank].inflow = Some(Inflow { target, len, filled: data.len() });
+        Ok(())
+    }
+
+    pub(super) fn on_more(&mut self, rank: Rank, offset: u64, data: &[u8]) -> btl::Result<()> {
+        if offset == BROKEN {
+            self.break_inflow(rank, Error::Aborted { rank });
+            return Ok(());
+        }
+        let inflow = &mut self.peers[rank].inflow;
+        let next = |at: &Inflow| offset == at.filled as u64 && data.len() <= at.len - at.filled;
+        let Some(Inflow { target, len, filled }) = inflow.filter(next) else {
+            return Err(violation("a piece out of place"));
+        };
+        let last = filled + data.len() == len;
+        *inflow = (!last).then_some(Inflow { target, len, filled: filled + data.len() });
+        match target {
+            Target::Receive(id) => {
+                self.deliver(id, filled, data);
+                if last {
+                    self.conclude(id);
+                }
+            }
+            Target::Kept(entry) => {
+                if let Kept::Stored(stored) = self.unexpected.payload_mut(entry) {
+                    stored.append(filled, data);
+                }
+            }
+            Target::Nowhere => {}
+        }
+        Ok(())
+    }
+
+    /// Gives up the message that is arriving from `rank`, if there is one.
+    pub(super) fn break_inflow(&mut self, rank: Rank, error: Error) {
+        match self.peers[rank].inflow.take() {
+            Some(Inflow { target: Target::Receive(id), .. }) => self.fail(id, error),
+            Some(Inflow { target: Target::Kept(entry), len, .. }) => {
+                *self.unexpected.payload_mut(entry) = Kept::Lost { len, why: Loss::Incomplete };
+            }
+            _ => {}
+        }
+    }
+
+    /// Keeps a message of `len` bytes that starts with `data`, and says where the rest goes.
+    #[inline(never)]
+    fn keep_payload(&mut self, key: Key, len: usize, data: &[u8]) -> btl::Result<Target> {
+        if !self.phase.is_open() {
+            return Ok(Target::Nowhere);
+        }
+        self.charge(Rank(key.rank), cost(len))?;
+        let kept = if len <= INLINE && len == data.len() {
+            let mut bytes = [0; INLINE];
+            copy(&mut bytes[..len], data);
+            Kept::Inline { len: len as u8, bytes }
+        } else if let Ok(mut stored) = self.stash.take(len) {
+            stored.append(0, data);
+            Kept::Stored(stored)
+        } else {
+            Kept::Lost { len, why: Loss::OutOfMemory }
+        };
+        self.keep(key, kept).map(Target::Kept)
+    }
+
+    /// Counts waiting payload against the allowance of `rank`, which must have kept to it.
+    pub(super) fn charge(&mut self, rank: Rank, cost: usize) -> btl::Result<()> {
+        let peer = self.peers.meet(rank);
+        let held = peer.held.checked_add(cost).filter(|&held| held <= peer.allowance);
+        peer.held = held.ok_or_else(|| violation("more than its allowance"))?;
+        let most = &mut self.counters.most_unexpected_bytes;
+        *most = (peer.held as u64).max(*most);
+        Ok(())
+    }
+
+    pub(super) fn keep(&mut self, key: Key, kept: Kept) -> btl::Result<Entry> {
+        let entry = self.unexpected.push(key, kept)?;
+        let counters = &mut self.counters;
+        counters.unexpected_messages += 1;
+        counters.most_unexpected = counters.most_unexpected.max(self.unexpected.len() as u64);
+        Ok(entry)
+    }
+
+    /// Takes a claimed message, with the number of its bytes that have arrived. Any others will
+    /// go to `rest`.
+    fn take_kept(&mut self, entry: Entry, rest: Target) -> (Key, Kept, usize) {
+        let (key, kept) = self.unexpected.free(entry);
+        let (peer, cost) = (&mut self.peers[Rank(key.rank)], kept.cost());
+        let mut filled = kept.len();
+        if let Some(inflow) = &mut peer.inflow
+            && inflow.target == Target::Kept(entry)
+        {
+            (inflow.target, filled) = (rest, inflow.filled);
+        }
+        if cost > 0 {
+            peer.held -= cost;
+            self.repay(Rank(key.rank), cost);
+        }
+        (key, kept, filled)
+    }
+
+    /// Drops a claimed message. The sender of an offer hears `verdict`.
+    pub(super) fn discard(&mut self, entry: Entry, verdict: u64) {
+        let (key, kept, _) = self.take_kept(entry, Target::Nowhere);
+        if let Some(send) = kept.offered_send() {
+            self.reply(Rank(key.rank), wire::FIN, wire::Fin { send, verdict });
+        }
+    }
+
+    /// Gives allowance back, a quarter of it at a time.
+    #[inline]
+    pub(super) fn repay(&mut self, rank: Rank, cost: usize) {
+        let Some(peer) = self.peers.get_mut(rank) else { return };
+        peer.owed = peer.owed.saturating_add(cost);
+        if peer.owed > peer.allowance / 4 && self.phase.is_open() {
+            let owed = std::mem::take(&mut peer.owed);
+            self.enqueue(rank, Out::Credit(owed as u64));
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn trace_receive(pattern: Pattern, capacity: usize) {
+    let Key { context, tag, .. } = pattern.key;
+    let (rank, tag) =
+        (pattern.source().map(|rank| rank.0), (!pattern.shape.any_tag()).then_some(tag));
+    tracing::debug!(rank, context, tag, capacity, "receive");
+}
+
+#[cold]
+#[inline(never)]
+pub(super) fn trace_arrival(Key { context, rank, tag }: Key, len: usize) {
+    tracing::debug!(rank, context, tag, len, "arrival");
+}

@@ -1,0 +1,95 @@
+//! Starting a send.
+
+use std::slice;
+
+use bytemuck::bytes_of;
+use tracing::{Level, level_enabled};
+
+use super::op::{Stage, Ticket};
+use super::outbox::Out;
+use super::wire::{self, Label, cost};
+use super::{Engine, State};
+use crate::buffer::{Buf, Place};
+use crate::envelope::Mode;
+use crate::{Dest, Error, Rank, Result, Status};
+
+impl Engine {
+    /// Starts a send. A short message to a peer with nothing queued leaves here, with no request.
+    ///
+    /// # Safety
+    ///
+    /// `buf` stays readable until the ticket's operation is over.
+    #[inline(always)]
+    pub(crate) unsafe fn send(&mut self, dest: Dest, buf: Buf) -> Ticket {
+        if level_enabled!(Level::DEBUG) {
+            trace_send(dest, buf.len);
+        }
+        let buf = self.state.locate(buf);
+        if let Place::Host(address) = buf.place
+            && dest.mode == Mode::Standard
+            && let Some(peer) = self.state.peers.get_mut(Rank(dest.key.rank))
+            && buf.len < peer.direct
+            && let Some(credit) = peer.credit.checked_sub(cost(buf.len))
+        {
+            // SAFETY: the caller promises that the bytes are readable.
+            let data = unsafe { slice::from_raw_parts(address, buf.len) };
+            let label = Label::of(dest.key);
+            if self.transports.send(peer.primary, wire::EAGER, bytes_of(&label), data).is_ok() {
+                peer.credit = credit;
+                self.state.counters.eager_sends += 1;
+                return Ticket::Done(Status::new(dest.key, buf.len));
+            }
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.queue_send(dest, buf) }.unwrap_or_else(|error| self.state.refuse(error))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send).
+    #[inline(never)]
+    pub(super) unsafe fn queue_send(&mut self, dest: Dest, buf: Buf) -> Result<Ticket> {
+        let rank = Rank(dest.key.rank);
+        self.state.peers.check(rank)?;
+        self.state.check_buffer(buf)?;
+        let peer = self.state.peers.meet(rank);
+        if buf.len <= peer.limits.eager && cost(buf.len) > peer.credit {
+            // A rank that only sends has not looked for returned allowance.
+            self.attempt(|engine| (cost(buf.len) <= engine.state.peers[rank].credit).then_some(()));
+        }
+        if !self.state.phase.is_open() {
+            return Err(Error::Closed);
+        }
+        if let Some(error) = self.state.peers[rank].gone() {
+            return Err(error.clone());
+        }
+        let stage = match dest.mode {
+            Mode::Standard => Stage::Queued,
+            Mode::Synchronous => Stage::Offering,
+            // SAFETY: as the caller promises.
+            Mode::Buffered => return unsafe { self.send_buffered(dest.key, buf) },
+        };
+        let peer = &mut self.state.peers[rank];
+        peer.queue.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
+        peer.sent_to = true;
+        let id = self.state.ops.insert(buf, dest.key, stage)?;
+        self.state.enqueue(rank, Out::Send(id));
+        self.chores();
+        Ok(Ticket::Op(id))
+    }
+}
+
+impl State {
+    pub(super) fn on_credit(&mut self, rank: Rank, bytes: u64) -> btl::Result<()> {
+        let peer = &mut self.peers[rank];
+        peer.credit = peer.credit.saturating_add(wire::length(bytes)?);
+        Ok(())
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn trace_send(dest: Dest, len: usize) {
+    let crate::matching::Key { context, rank, tag } = dest.key;
+    tracing::debug!(rank, context, tag, len, mode = ?dest.mode, "send");
+}

@@ -1,0 +1,231 @@
+//! Whom a message is for, which messages a receive takes, and what it got.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use crate::matching::{Key, Shape};
+
+/// A worker's number in its job, from zero.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rank(pub u32);
+
+impl fmt::Display for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {}", self.0)
+    }
+}
+
+/// The label by which receives choose among messages. Every value is yours to use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tag(pub u32);
+
+/// A space of tags. No receive, not even a wildcard, takes a message from another context.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Context(pub(crate) u32);
+
+impl Context {
+    /// The highest id; those above are reserved. The default context has id 0.
+    pub const MAX: u32 = i32::MAX as u32;
+    pub(crate) const BARRIER: Self = Self(u32::MAX);
+
+    /// The context with this `id`, unless that is above [`Context::MAX`].
+    pub const fn new(id: u32) -> Option<Self> {
+        if id <= Self::MAX { Some(Self(id)) } else { None }
+    }
+}
+
+/// Stands for any source or any tag in a [`Pattern`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Any;
+
+/// Where a message goes, and when its send is complete. A `(Rank, Tag)` converts to one.
+///
+/// A plain send is complete when its buffer may be reused, which for a long message may be only
+/// after a receive has matched it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Dest {
+    pub(crate) key: Key,
+    pub(crate) mode: Mode,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Standard,
+    Synchronous,
+    Buffered,
+}
+
+impl Dest {
+    /// A plain send in the default context.
+    #[inline]
+    pub const fn new(rank: Rank, tag: Tag) -> Self {
+        Self { key: Key { context: 0, rank: rank.0, tag: tag.0 }, mode: Mode::Standard }
+    }
+
+    /// Sends in `context`.
+    #[inline]
+    #[must_use]
+    pub const fn context(mut self, context: Context) -> Self {
+        self.key.context = context.0;
+        self
+    }
+
+    /// Completes only once a receive has matched the message.
+    #[inline]
+    #[must_use]
+    pub const fn synchronous(self) -> Self {
+        Self { mode: Mode::Synchronous, ..self }
+    }
+
+    /// Completes at once, by copying into the [attached buffer](crate::Worker::attach_buffer).
+    #[inline]
+    #[must_use]
+    pub const fn buffered(self) -> Self {
+        Self { mode: Mode::Buffered, ..self }
+    }
+}
+
+impl From<(Rank, Tag)> for Dest {
+    #[inline]
+    fn from((rank, tag): (Rank, Tag)) -> Self {
+        Self::new(rank, tag)
+    }
+}
+
+/// Which messages a receive or probe accepts. A `(Rank, Tag)` converts to one, and so does a pair
+/// with [`Any`] in either place or both.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Pattern {
+    /// Zero in each field that `shape` leaves open.
+    pub(crate) key: Key,
+    pub(crate) shape: Shape,
+}
+
+impl Pattern {
+    /// A pattern in the default context. `None` accepts any source or tag.
+    #[inline]
+    pub fn new(source: Option<Rank>, tag: Option<Tag>) -> Self {
+        let key = Key {
+            context: 0,
+            rank: source.map_or(0, |rank| rank.0),
+            tag: tag.map_or(0, |tag| tag.0),
+        };
+        Self { key, shape: Shape::new(source.is_none(), tag.is_none()) }
+    }
+
+    /// Receives in `context`.
+    #[inline]
+    #[must_use]
+    pub const fn context(mut self, context: Context) -> Self {
+        self.key.context = context.0;
+        self
+    }
+
+    #[inline]
+    pub(crate) fn source(&self) -> Option<Rank> {
+        (!self.shape.any_source()).then_some(Rank(self.key.rank))
+    }
+
+    #[inline]
+    pub(crate) fn accepts(&self, key: Key) -> bool {
+        key.masked(self.shape) == self.key
+    }
+}
+
+impl From<(Rank, Tag)> for Pattern {
+    #[inline]
+    fn from((source, tag): (Rank, Tag)) -> Self {
+        Self::new(Some(source), Some(tag))
+    }
+}
+
+impl From<(Rank, Any)> for Pattern {
+    #[inline]
+    fn from((source, Any): (Rank, Any)) -> Self {
+        Self::new(Some(source), None)
+    }
+}
+
+impl From<(Any, Tag)> for Pattern {
+    #[inline]
+    fn from((Any, tag): (Any, Tag)) -> Self {
+        Self::new(None, Some(tag))
+    }
+}
+
+impl From<(Any, Any)> for Pattern {
+    #[inline]
+    fn from((Any, Any): (Any, Any)) -> Self {
+        Self::new(None, None)
+    }
+}
+
+/// The envelope of a message that was sent, received or probed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The other side: the source of a receive, or the destination of a send.
+    pub rank: Rank,
+    /// The message's tag.
+    pub tag: Tag,
+    /// The message's length in bytes.
+    pub len: usize,
+}
+
+impl Status {
+    #[inline]
+    pub(crate) fn new(key: Key, len: usize) -> Self {
+        Self { rank: Rank(key.rank), tag: Tag(key.tag), len }
+    }
+}
+
+/// How long to wait. An [`Instant`] or a [`Duration`] converts to one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Deadline {
+    /// Make some progress, but do not wait.
+    Now,
+    /// Wait until this time.
+    At(Instant),
+    /// Wait for as long as it takes.
+    Never,
+}
+
+impl Deadline {
+    #[inline]
+    pub(crate) fn has_passed(self) -> bool {
+        match self {
+            Self::Now => true,
+            Self::At(time) => Instant::now() >= time,
+            Self::Never => false,
+        }
+    }
+
+    /// The time left, if there is a limit.
+    pub(crate) fn left(self) -> Option<Duration> {
+        match self {
+            Self::Now => Some(Duration::ZERO),
+            Self::At(time) => Some(time.saturating_duration_since(Instant::now())),
+            Self::Never => None,
+        }
+    }
+
+    pub(crate) fn earlier(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::At(one), Self::At(other)) => Self::At(one.min(other)),
+            (Self::Now, _) | (_, Self::Never) => self,
+            (Self::Never, _) | (_, Self::Now) => other,
+        }
+    }
+}
+
+impl From<Instant> for Deadline {
+    fn from(time: Instant) -> Self {
+        Self::At(time)
+    }
+}
+
+impl From<Duration> for Deadline {
+    fn from(limit: Duration) -> Self {
+        Instant::now().checked_add(limit).map_or(Self::Never, Self::At)
+    }
+}

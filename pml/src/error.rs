@@ -1,0 +1,176 @@
+//! Why an operation failed.
+
+use crate::{Rank, Status};
+
+/// The result of an operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed. Unless the worker is closed, other operations carry on.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The message was longer than the buffer, which now holds its start. The rest is gone.
+    #[error("a message of {} bytes from {} does not fit a buffer of {capacity}", status.len, status.rank)]
+    #[non_exhaustive]
+    Truncated {
+        /// The message, with its full length.
+        status: Status,
+        /// The buffer's length in bytes.
+        capacity: usize,
+    },
+
+    /// The message is not a whole number of the elements asked for. It can still be received.
+    #[error("a message of {} bytes from {} does not divide into elements of {element}", status.len, status.rank)]
+    #[non_exhaustive]
+    Indivisible {
+        /// The message.
+        status: Status,
+        /// An element's size in bytes.
+        element: usize,
+    },
+
+    /// The operation was cancelled before any message matched.
+    #[error("the operation was cancelled")]
+    Cancelled,
+
+    /// The deadline passed first. No message was consumed.
+    #[error("the deadline passed")]
+    TimedOut,
+
+    /// The job has no such rank.
+    #[error("there is no {rank} in a job of {size}")]
+    #[non_exhaustive]
+    InvalidRank {
+        /// The rank asked for.
+        rank: Rank,
+        /// The number of ranks.
+        size: u32,
+    },
+
+    /// The peer died, fell silent or broke the protocol.
+    #[error("lost {rank} over {transport}: {cause}")]
+    #[non_exhaustive]
+    PeerFailed {
+        /// The peer.
+        rank: Rank,
+        /// The transport that noticed.
+        transport: &'static str,
+        /// What it noticed.
+        cause: btl::Error,
+    },
+
+    /// The peer closed its worker without taking part in this operation.
+    #[error("{rank} has closed")]
+    #[non_exhaustive]
+    PeerClosed {
+        /// The peer.
+        rank: Rank,
+    },
+
+    /// No transport reaches the peer, perhaps because it ended before the first contact.
+    #[error("cannot reach {rank}: {attempts}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// The peer.
+        rank: Rank,
+        /// What each transport said.
+        attempts: String,
+    },
+
+    /// The sender could not produce its data, or gave up a barrier, because of an error of its own.
+    #[error("{rank} could not do its part")]
+    #[non_exhaustive]
+    Aborted {
+        /// The rank at fault.
+        rank: Rank,
+    },
+
+    /// A receive from any source cannot be matched, since every other rank has ended.
+    #[error("no other rank is left to send")]
+    NoPeers,
+
+    /// This worker has been closed.
+    #[error("the worker is closed")]
+    Closed,
+
+    /// A convertor returned this error, or panicked.
+    #[error("the convertor failed: {0}")]
+    Convertor(String),
+
+    /// A convertor called the worker that was running it.
+    #[error("the worker was called from inside its own convertor")]
+    Reentered,
+
+    /// A worker was asked to wait for another worker's request.
+    #[error("the request belongs to another worker")]
+    ForeignRequest,
+
+    /// A buffer cannot be used as described, or a copy to or from device memory failed.
+    #[error("bad buffer: {0}")]
+    Buffer(String),
+
+    /// A buffered send found too little free space. Nothing was sent.
+    #[error("no room for {needed} bytes in an attached buffer of {attached}; attach a larger one")]
+    #[non_exhaustive]
+    NoBufferSpace {
+        /// The message's length.
+        needed: usize,
+        /// The attached buffer's length, or 0 without one.
+        attached: usize,
+    },
+
+    /// Memory ran out for a request or for a message that arrived early.
+    #[error("out of memory")]
+    OutOfMemory,
+
+    /// A setting's name or value is wrong.
+    #[error("{0}")]
+    Setting(String),
+
+    /// Joining or leaving the job failed, or a resource for the worker could not be had.
+    #[error("{0}")]
+    Setup(String),
+}
+
+impl Error {
+    /// The peer that this error blames, if any.
+    pub fn rank(&self) -> Option<Rank> {
+        match self {
+            Self::PeerFailed { rank, .. }
+            | Self::PeerClosed { rank }
+            | Self::Unreachable { rank, .. }
+            | Self::Aborted { rank } => Some(*rank),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn setup(cause: impl ToString) -> Self {
+        Self::Setup(cause.to_string())
+    }
+
+    pub(crate) fn buffer(cause: impl ToString) -> Self {
+        Self::Buffer(cause.to_string())
+    }
+}
+
+/// An allocation failed. Small, so that results on the fast path stay in registers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct OutOfMemory;
+
+impl From<OutOfMemory> for Error {
+    fn from(OutOfMemory: OutOfMemory) -> Self {
+        Self::OutOfMemory
+    }
+}
+
+impl From<OutOfMemory> for btl::Error {
+    fn from(OutOfMemory: OutOfMemory) -> Self {
+        Self::new(btl::ErrorKind::Exhausted, "out of memory for its messages")
+    }
+}
+
+impl From<std::collections::TryReserveError> for OutOfMemory {
+    fn from(_: std::collections::TryReserveError) -> Self {
+        Self
+    }
+}

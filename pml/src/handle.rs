@@ -1,0 +1,95 @@
+//! The worker as many threads and tasks share it.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use crate::driver::Driver;
+use crate::{
+    Deadline, Dest, Failed, Message, Owned, Pattern, Request, Result, Shared, Sink, Source, Status,
+    Worker,
+};
+
+/// A worker behind a lock. Clones are the same rank, and any thread may use them.
+///
+/// Its requests are futures for any executor. A thread that starts when one first has to wait
+/// makes progress for them, and sleeps while there is none to make.
+///
+/// Closing one clone closes all. So does dropping the last, counting those inside requests.
+pub type Handle = Worker<Shared>;
+
+static_assertions::assert_impl_all!(Handle: Clone, Send, Sync);
+static_assertions::assert_impl_all!(Request<Handle, Vec<u8>>: Future, Send, Unpin);
+
+impl Worker {
+    /// Makes this worker shareable.
+    ///
+    /// # Errors
+    ///
+    /// Descriptors ran out. The worker has then been closed.
+    pub fn into_handle(self) -> Result<Handle> {
+        let Self { driver, rank, size } = self;
+        Ok(Handle { driver: Shared::new(driver.into_engine())?, rank, size })
+    }
+}
+
+impl Clone for Handle {
+    fn clone(&self) -> Self {
+        Self { driver: self.driver.clone(), ..*self }
+    }
+}
+
+impl Handle {
+    /// Starts a send, to `wait` for or to await.
+    #[must_use = "dropping the request hides how the send went"]
+    pub fn isend<B: Source + Owned>(&self, dest: impl Into<Dest>, data: B) -> Request<Self, B> {
+        Request::send(self.clone(), dest.into(), data)
+    }
+
+    /// Starts a receive, to `wait` for or to await.
+    #[must_use = "dropping the request cancels the receive, or discards its message"]
+    pub fn irecv<B: Sink + Owned>(&self, from: impl Into<Pattern>, buffer: B) -> Request<Self, B> {
+        Request::receive(self.clone(), from.into(), buffer)
+    }
+
+    /// Waits for a message like [`probe`](Self::probe), and keeps it from every other receive,
+    /// including other threads'.
+    pub fn mprobe(
+        &self,
+        from: impl Into<Pattern>,
+        until: impl Into<Deadline>,
+    ) -> Result<Message<Self>> {
+        Message::claim(self.clone(), from.into(), until.into())
+    }
+}
+
+// The engine points into the buffer's data, never into the request.
+impl<B> Unpin for Request<Handle, B> {}
+
+impl<B> Future for Request<Handle, B> {
+    type Output = Result<(Status, B), Failed<B>>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
+        assert!(self.has_buffer(), "a request was polled after it had completed");
+        let id = match self.ticket.outcome() {
+            Ok(outcome) => return Poll::Ready(self.hand_back(outcome)),
+            Err(id) => id,
+        };
+        // Cloned and, if unused, dropped out here: a waker is someone else's code.
+        let mut waker = Some(task.waker().clone());
+        let outcome = self.holder.with(|engine| {
+            let outcome = engine.attempt(|engine| engine.redeem(id));
+            if let Some(waker) = waker.take_if(|_| outcome.is_none()) {
+                engine.wake_on(id, waker);
+            }
+            outcome
+        });
+        match outcome {
+            Some(Some(outcome)) => return Poll::Ready(self.hand_back(outcome)),
+            Some(None) if self.holder.driver.serve_futures() => return Poll::Pending,
+            Some(None) => _ = self.holder.with(|engine| engine.count_thread_failure()),
+            None => {}
+        }
+        task.waker().wake_by_ref();
+        Poll::Pending
+    }
+}

@@ -1,0 +1,43 @@
+#![doc = include_str!("../README.md")]
+
+mod barrier;
+mod buffer;
+mod builder;
+mod card;
+mod compose;
+mod debugger;
+mod driver;
+mod engine;
+mod envelope;
+mod error;
+mod handle;
+mod matching;
+mod message;
+mod request;
+mod scope;
+mod settings;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod variables;
+mod worker;
+
+/// The transport traits, for plugging in a transport or a kind of memory of your own.
+pub use btl;
+pub use buffer::{
+    Convert, ConvertError, Owned, Pack, Pieces, Raw, Sink, Source, Stride, Strided, Unpack,
+};
+pub use builder::{Builder, Unconnected};
+/// Plain data, which can be sent as bytes and made from any bytes.
+pub use bytemuck::Pod;
+pub use compose::Component;
+pub use debugger::tagwire_dump;
+pub use driver::{Exclusive, Holder, Shared};
+pub use envelope::{Any, Context, Deadline, Dest, Pattern, Rank, Status, Tag};
+pub use error::{Error, Result};
+pub use handle::Handle;
+pub use message::Message;
+pub use request::{Failed, Pending, Request};
+pub use scope::Scope;
+pub use settings::Setting;
+pub use variables::{Snapshot, Variable};
+pub use worker::Worker;

@@ -1,0 +1,105 @@
+//! Both queues against plain lists.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::{Key, Posted, Unexpected};
+use crate::{Context, Pattern, Rank, Tag};
+
+/// A pattern as the list sees it, sharing no code with the real one.
+#[derive(Debug, Clone, Copy)]
+struct Wish(u32, Option<u32>, Option<u32>);
+
+impl Wish {
+    fn accepts(self, key: Key) -> bool {
+        self.0 == key.context
+            && self.1.is_none_or(|rank| rank == key.rank)
+            && self.2.is_none_or(|tag| tag == key.tag)
+    }
+
+    fn pattern(self) -> Pattern {
+        Pattern::new(self.1.map(Rank), self.2.map(Tag)).context(Context(self.0))
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Step {
+    Arrive(Key),
+    Post(Wish),
+    Probe(Wish),
+    Cancel(usize),
+    Retract(usize),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let key =
+        (0..2_u32, 0..3_u32, 0..4_u32).prop_map(|(context, rank, tag)| Key { context, rank, tag });
+    let mostly = |values| proptest::option::weighted(0.8, values);
+    let wish = (0..2_u32, mostly(0..3_u32), mostly(0..4_u32)).prop_map(|(a, b, c)| Wish(a, b, c));
+    prop_oneof![
+        6 => key.prop_map(Step::Arrive),
+        6 => wish.clone().prop_map(Step::Post),
+        2 => wish.prop_map(Step::Probe),
+        1 => any::<usize>().prop_map(Step::Cancel),
+        1 => any::<usize>().prop_map(Step::Retract),
+    ]
+}
+
+proptest! {
+    #![proptest_config(Config {
+        rng_seed: RngSeed::Fixed(2),
+        failure_persistence: None,
+        ..Config::with_cases(500)
+    })]
+
+    #[test]
+    fn the_queues_match_as_plain_lists_do(steps in proptest::collection::vec(step(), 0..400)) {
+        let (mut posted, mut unexpected) = (Posted::default(), Unexpected::<usize>::default());
+        let mut receives: Vec<(Wish, u32)> = Vec::new();
+        let mut messages: Vec<(Key, usize)> = Vec::new();
+
+        for (serial, step) in steps.into_iter().enumerate() {
+            match step {
+                Step::Arrive(key) => {
+                    let at = receives.iter().position(|(wish, _)| wish.accepts(key));
+                    let expected = at.map(|at| receives.remove(at).1);
+                    prop_assert_eq!(posted.take(key), Ok(expected));
+                    if expected.is_none() {
+                        messages.push((key, serial));
+                        unexpected.push(key, serial).unwrap();
+                    }
+                }
+                Step::Post(wish) | Step::Probe(wish) => {
+                    let at = messages.iter().position(|&(key, _)| wish.accepts(key));
+                    let found = unexpected.find(wish.pattern()).unwrap();
+                    let serial = found.map(|entry| *unexpected.get(entry).1);
+                    prop_assert_eq!(serial, at.map(|at| messages[at].1));
+                    match (step, at.zip(found)) {
+                        (Step::Post(_), Some((at, entry))) => {
+                            unexpected.unlink(entry);
+                            prop_assert_eq!(unexpected.free(entry), messages.remove(at));
+                        }
+                        (Step::Post(_), None) => {
+                            // Numbers are reused, as the engine's are.
+                            let id = (0..).find(|id| receives.iter().all(|r| r.1 != *id)).unwrap();
+                            receives.push((wish, id));
+                            posted.push(wish.pattern(), id).unwrap();
+                        }
+                        _ => {}
+                    }
+                }
+                Step::Cancel(pick) if !receives.is_empty() => {
+                    posted.remove(receives.remove(pick % receives.len()).1);
+                }
+                Step::Retract(pick) if !messages.is_empty() => {
+                    let at = pick % messages.len();
+                    let entry = unexpected.entries().nth(at).unwrap();
+                    unexpected.unlink(entry);
+                    prop_assert_eq!(unexpected.free(entry), messages.remove(at));
+                }
+                Step::Cancel(_) | Step::Retract(_) => {}
+            }
+            prop_assert_eq!((posted.len(), unexpected.len()), (receives.len(), messages.len()));
+        }
+    }
+}

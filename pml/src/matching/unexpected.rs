@@ -1,0 +1,206 @@
+//! Messages that wait for a receive.
+
+use std::mem;
+
+use super::index::{Index, Links, Nodes};
+use super::{Key, Shape};
+use crate::Pattern;
+use crate::error::OutOfMemory;
+
+const NONE: u32 = u32::MAX;
+
+/// Nodes come in chunks, so that a deep queue has no doubled vector's slack and is never copied.
+const CHUNK: usize = 64;
+
+/// Names a message from [`Unexpected::push`] until [`Unexpected::free`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Entry(u32);
+
+/// Messages in order of arrival, each with a payload `T`.
+#[derive(Debug)]
+pub(crate) struct Unexpected<T> {
+    arena: Arena<T>,
+    free: u32,
+    oldest: u32,
+    newest: u32,
+    len: usize,
+    indexes: [Index; 4],
+    /// For each shape, the oldest message that is not in its index. No newer one is either.
+    unindexed: [u32; 4],
+}
+
+#[derive(Debug)]
+struct Arena<T>(Vec<Box<[Node<T>; CHUNK]>>);
+
+#[derive(Debug, Default)]
+struct Node<T> {
+    key: Key,
+    /// A bit for each shape whose index holds this node.
+    indexed: u8,
+    /// In order of arrival, ending in `NONE`. A free node's `newer` is the next free one.
+    arrival: Links,
+    by_shape: [Links; 4],
+    payload: T,
+}
+
+impl<T> Arena<T> {
+    #[inline]
+    fn get(&self, node: u32) -> &Node<T> {
+        &self.0[node as usize / CHUNK][node as usize % CHUNK]
+    }
+
+    #[inline]
+    fn get_mut(&mut self, node: u32) -> &mut Node<T> {
+        &mut self.0[node as usize / CHUNK][node as usize % CHUNK]
+    }
+}
+
+struct View<'a, T>(&'a mut Arena<T>, Shape);
+
+impl<T> Nodes for View<'_, T> {
+    #[inline]
+    fn key(&self, node: u32) -> Key {
+        self.0.get(node).key.masked(self.1)
+    }
+
+    #[inline]
+    fn links(&mut self, node: u32) -> &mut Links {
+        &mut self.0.get_mut(node).by_shape[self.1.index()]
+    }
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        Self {
+            arena: Arena(Vec::new()),
+            free: NONE,
+            oldest: NONE,
+            newest: NONE,
+            len: 0,
+            indexes: Default::default(),
+            unindexed: [NONE; 4],
+        }
+    }
+}
+
+impl<T: Default> Unexpected<T> {
+    /// What a message costs at worst: its node, and a slot in each index, whose tables are never
+    /// less than 7/16 full after growing.
+    pub(crate) const BYTES_PER_ENTRY: usize = size_of::<Node<T>>() + (4 * 5 * 16_usize).div_ceil(7);
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn push(&mut self, key: Key, payload: T) -> Result<Entry, OutOfMemory> {
+        if self.free == NONE {
+            self.grow()?;
+        }
+        let at = self.free;
+        let node = self.arena.get_mut(at);
+        self.free = node.arrival.newer;
+        (node.key, node.payload) = (key, payload);
+        node.arrival = Links { older: self.newest, newer: NONE };
+        match mem::replace(&mut self.newest, at) {
+            NONE => self.oldest = at,
+            older => self.arena.get_mut(older).arrival.newer = at,
+        }
+        self.unindexed = self.unindexed.map(|first| if first == NONE { at } else { first });
+        self.len += 1;
+        Ok(Entry(at))
+    }
+
+    #[cold]
+    fn grow(&mut self) -> Result<(), OutOfMemory> {
+        let end = u32::try_from((self.arena.0.len() + 1) * CHUNK).map_err(|_| OutOfMemory)?;
+        let first = end - CHUNK as u32;
+        let mut chunk = Vec::new();
+        chunk.try_reserve_exact(CHUNK)?;
+        chunk.extend(
+            (first + 1..end)
+                .chain([NONE])
+                .map(|newer| Node { arrival: Links { older: NONE, newer }, ..Node::default() }),
+        );
+        self.arena.0.try_reserve(1)?;
+        self.arena.0.push(chunk.try_into().map_err(|_| OutOfMemory)?);
+        self.free = first;
+        Ok(())
+    }
+
+    /// The oldest message that `pattern` accepts. It stays in the queue.
+    #[inline]
+    pub(crate) fn find(&mut self, pattern: Pattern) -> Result<Option<Entry>, OutOfMemory> {
+        match self.oldest {
+            NONE => Ok(None),
+            oldest if pattern.accepts(self.arena.get(oldest).key) => Ok(Some(Entry(oldest))),
+            _ => self.search(pattern),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: Pattern) -> Result<Option<Entry>, OutOfMemory> {
+        let shape = pattern.shape.index();
+        let (index, next) = (&mut self.indexes[shape], &mut self.unindexed[shape]);
+        let mut view = View(&mut self.arena, pattern.shape);
+        if let Some(node) = index.oldest(&view, pattern.key) {
+            return Ok(Some(Entry(node)));
+        }
+        while *next != NONE {
+            if view.key(*next) == pattern.key {
+                return Ok(Some(Entry(*next)));
+            }
+            index.push(&mut view, *next)?;
+            let node = view.0.get_mut(*next);
+            node.indexed |= 1 << shape;
+            *next = node.arrival.newer;
+        }
+        Ok(None)
+    }
+
+    /// Takes a message out of the queue, so that nothing matches it. Its entry stays valid.
+    pub(crate) fn unlink(&mut self, Entry(at): Entry) {
+        let node = self.arena.get_mut(at);
+        let (Links { older, newer }, indexed) = (node.arrival, mem::take(&mut node.indexed));
+        match older {
+            NONE => self.oldest = newer,
+            _ => self.arena.get_mut(older).arrival.newer = newer,
+        }
+        match newer {
+            NONE => self.newest = older,
+            _ => self.arena.get_mut(newer).arrival.older = older,
+        }
+        self.unindexed = self.unindexed.map(|first| if first == at { newer } else { first });
+        for shape in Shape::ALL.into_iter().filter(|shape| indexed & 1 << shape.index() != 0) {
+            self.indexes[shape.index()].remove(&mut View(&mut self.arena, shape), at);
+        }
+        self.len -= 1;
+    }
+
+    /// Ends an entry that has been unlinked.
+    pub(crate) fn free(&mut self, Entry(at): Entry) -> (Key, T) {
+        let node = self.arena.get_mut(at);
+        node.arrival.newer = mem::replace(&mut self.free, at);
+        (node.key, mem::take(&mut node.payload))
+    }
+
+    pub(crate) fn get(&self, Entry(at): Entry) -> (Key, &T) {
+        let node = self.arena.get(at);
+        (node.key, &node.payload)
+    }
+
+    pub(crate) fn payload_mut(&mut self, Entry(at): Entry) -> &mut T {
+        &mut self.arena.get_mut(at).payload
+    }
+
+    /// The queued messages, oldest first.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = Entry> {
+        self.entries_from(Entry(self.oldest))
+    }
+
+    /// The queued messages from `first` on.
+    pub(crate) fn entries_from(&self, first: Entry) -> impl Iterator<Item = Entry> {
+        let valid = |node| (node != NONE).then_some(Entry(node));
+        std::iter::successors(valid(first.0), move |at| valid(self.arena.get(at.0).arrival.newer))
+    }
+}

@@ -1,0 +1,210 @@
+//! Operations in flight that hold their buffers.
+
+use std::{fmt, mem};
+
+use crate::buffer::{Buf, Loan};
+use crate::engine::{Engine, Ticket};
+use crate::{Deadline, Dest, Error, Holder, Owned, Pattern, Result, Sink, Source, Status};
+
+/// A send or receive in flight, with its buffer `B`. `H` is the `&Worker` or
+/// [`Handle`](crate::Handle) that started it; with a handle, the request is also a future.
+///
+/// Dropping a receive that has not matched cancels it. Any other operation goes on, and its
+/// buffer is dropped when it is over. A request from a [`Scope`](crate::Scope) is left to the scope.
+pub struct Request<H: Holder, B> {
+    pub(crate) holder: H,
+    pub(crate) ticket: Ticket,
+    /// `None` once it has been handed back.
+    loan: Option<Loan<B>>,
+    /// Erases the buffer so that the engine can keep it; `None` in a scope.
+    park: Option<Park<B>>,
+}
+
+type Park<B> = fn(Loan<B>) -> Box<dyn Send>;
+
+impl<H: Holder, B: Owned> Request<H, B> {
+    /// `start` may use the buffer's data until its operation is over.
+    #[inline(always)]
+    pub(crate) fn owning(
+        holder: H,
+        buffer: B,
+        describe: impl FnOnce(&mut B) -> Buf,
+        start: impl FnOnce(&mut Engine, Buf) -> Ticket,
+    ) -> Self {
+        let mut loan = Loan::new(buffer);
+        let buf = describe(loan.get_mut());
+        let ticket = holder.start(|engine| start(engine, buf));
+        Self { holder, ticket, loan: Some(loan), park: Some(|loan| Box::new(loan)) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(holder: H, dest: Dest, data: B) -> Self
+    where
+        B: Source,
+    {
+        // SAFETY: the data does not move with `B`, which is handed back, dropped or leaked only as
+        // `wait` and `drop` below allow.
+        let start = |engine: &mut Engine, buf| unsafe { engine.send(dest, buf) };
+        Self::owning(holder, data, |data| (*data).readable(), start)
+    }
+
+    #[inline(always)]
+    pub(crate) fn receive(holder: H, from: Pattern, buffer: B) -> Self
+    where
+        B: Sink,
+    {
+        // SAFETY: as in `send`.
+        let start = |engine: &mut Engine, buf| unsafe { engine.receive(from, buf) };
+        Self::owning(holder, buffer, B::writable, start)
+    }
+}
+
+impl<H: Holder, B> Request<H, B> {
+    /// A request whose ticket a scope redeems if this does not.
+    #[inline]
+    pub(crate) fn scoped(holder: H, ticket: Ticket, loan: Loan<B>) -> Self {
+        Self { holder, ticket, loan: Some(loan), park: None }
+    }
+
+    /// Waits until the operation is over, and hands the buffer back, on errors too.
+    ///
+    /// # Panics
+    ///
+    /// If a convertor calls it on its own worker's request, since no buffer in flight can be
+    /// handed back. That fails the convertor's operation.
+    #[inline]
+    pub fn wait(mut self) -> Result<(Status, B), Failed<B>> {
+        let outcome = self.ticket.outcome().unwrap_or_else(|id| {
+            let outcome = self.holder.block(Deadline::Never, |engine| engine.redeem(id));
+            outcome.unwrap_or_else(|error| panic!("{error}"))
+        });
+        self.hand_back(outcome)
+    }
+
+    /// Makes progress until the operation is over or the deadline passes, and says which. Either
+    /// way the request stays as it is.
+    pub fn wait_until(&self, until: impl Into<Deadline>) -> bool {
+        let done = |engine: &mut Engine| engine.is_done(self.ticket).then_some(());
+        self.holder.block(until.into(), done).is_ok()
+    }
+
+    /// Makes some progress, and says whether the operation is over.
+    pub fn test(&self) -> bool {
+        self.wait_until(Deadline::Now)
+    }
+
+    /// What [`wait`](Self::wait) would say, if the operation is over. Makes no progress.
+    pub fn outcome(&self) -> Option<Result<Status>> {
+        self.ticket.outcome().map_or_else(|id| self.holder.with(|engine| engine.peek(id))?, Some)
+    }
+
+    /// Ends a receive with [`Error::Cancelled`] unless a message has matched it, and says whether
+    /// it did. A send cannot be cancelled.
+    pub fn cancel(&self) -> bool {
+        self.holder.with(|engine| engine.cancel(self.ticket)) == Some(true)
+    }
+
+    pub(crate) fn has_buffer(&self) -> bool {
+        self.loan.is_some()
+    }
+
+    /// Ends the request, whose ticket has been redeemed for `outcome`.
+    #[inline]
+    pub(crate) fn hand_back(&mut self, outcome: Result<Status>) -> Result<(Status, B), Failed<B>> {
+        let buffer = self.loan.take().expect("handed back only once").into_inner();
+        match outcome {
+            Ok(status) => Ok((status, buffer)),
+            Err(error) => Err(Failed { error, buffer }),
+        }
+    }
+
+    #[cold]
+    fn abandon(&mut self) {
+        let (Ticket::Op(id), Some(park)) = (self.ticket, self.park) else { return };
+        let mut parked = || park(self.loan.take().expect("abandoned only once"));
+        // Inside a convertor the engine cannot be told, so the operation keeps its buffer for ever.
+        if self.holder.with(|engine| engine.abandon(id, &mut parked)).is_none() {
+            mem::forget(self.loan.take());
+        }
+    }
+}
+
+impl<H: Holder, B> Drop for Request<H, B> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.has_buffer() {
+            self.abandon();
+        }
+    }
+}
+
+impl<H: Holder, B> fmt::Debug for Request<H, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").field("ticket", &self.ticket).finish_non_exhaustive()
+    }
+}
+
+/// What [`Worker::wait_any`](crate::Worker::wait_any) and its kin wait for: a [`Request`], a
+/// reference to one, or an `Option` of either. Requests of mixed types go as `&dyn Pending`.
+#[expect(private_bounds, reason = "sealed")]
+pub trait Pending: Ticketed {}
+impl<T: Ticketed> Pending for T {}
+
+pub(crate) trait Ticketed {
+    /// The worker's identity and the ticket, if there is an operation.
+    fn parts(&self) -> Option<(*const (), Ticket)>;
+
+    #[inline]
+    fn is_done_in(&self, engine: &Engine) -> Option<bool> {
+        self.parts().map(|(_, ticket)| engine.is_done(ticket))
+    }
+}
+
+impl<H: Holder, B> Ticketed for Request<H, B> {
+    #[inline]
+    fn parts(&self) -> Option<(*const (), Ticket)> {
+        Some((self.holder.identity(), self.ticket))
+    }
+}
+
+impl<T: Ticketed + ?Sized> Ticketed for &T {
+    #[inline]
+    fn parts(&self) -> Option<(*const (), Ticket)> {
+        (**self).parts()
+    }
+}
+
+impl<T: Ticketed> Ticketed for Option<T> {
+    #[inline]
+    fn parts(&self) -> Option<(*const (), Ticket)> {
+        self.as_ref()?.parts()
+    }
+}
+
+/// A request's error, with its buffer. `?` turns it into the [`Error`] alone.
+pub struct Failed<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// The buffer, which nothing else uses any more. A receive may have written part of it.
+    pub buffer: B,
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.error)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}

@@ -1,0 +1,230 @@
+//! Every setting, defined once for the builder, the `TAGWIRE_*` variables, the docs and
+//! `tagwire info`.
+
+mod value;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use btl::net::Selector;
+pub(crate) use value::{Rendezvous, Size, Transports};
+
+use self::value::Value;
+use crate::{Error, Result};
+
+const PREFIX: &str = "TAGWIRE_";
+
+/// A setting and its present value.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The name for [`Builder::set`](crate::Builder::set), such as `if_include`.
+    pub name: &'static str,
+    /// The environment variable, such as `TAGWIRE_IF_INCLUDE`.
+    pub variable: String,
+    /// What it does.
+    pub description: &'static str,
+    /// What may be written for it.
+    pub choices: String,
+    /// Its value when nobody sets it.
+    pub default: &'static str,
+    /// Its value now.
+    pub value: String,
+}
+
+macro_rules! settings {
+    ($($(#[doc = $doc:literal])+ $name:ident: $type:ty = $default:literal,)+) => {
+        #[derive(Debug, Clone)]
+        pub(crate) struct Settings {
+            $($(#[doc = $doc])+ pub(crate) $name: $type,)+
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($name: Value::parse($default).expect("the default is valid"),)+ }
+            }
+        }
+
+        impl Settings {
+            const NAMES: &[&str] = &[$(stringify!($name)),+];
+
+            /// `None` if there is no such setting.
+            fn assign(&mut self, name: &str, text: &str) -> Option<Result<()>> {
+                match name {
+                    $(stringify!($name) => {
+                        Some(parse(name, text, $default).map(|value| self.$name = value))
+                    })+
+                    _ => None,
+                }
+            }
+
+            pub(crate) fn describe(&self) -> Vec<Setting> {
+                vec![$(Setting {
+                    name: stringify!($name),
+                    variable: variable(stringify!($name)),
+                    description: concat!($($doc),+).trim_ascii(),
+                    choices: <$type>::choices(),
+                    default: $default,
+                    value: self.$name.show(),
+                }),+]
+            }
+        }
+    };
+}
+
+settings! {
+    /// The transports to use. Sending to oneself always works.
+    btl: Transports = "all",
+    /// Use only these network interfaces and devices.
+    if_include: Vec<Selector> = "",
+    /// Do not use these network interfaces and devices.
+    if_exclude: Vec<Selector> = "",
+    /// Spread long messages over every device that reaches the peer.
+    stripe: bool = "on",
+    /// The longest message sent before a receive has matched it. With `auto` each transport chooses.
+    eager_limit: Option<Size> = "auto",
+    /// The most payload that a rank holds for receives not yet posted. Each sender gets an equal
+    /// share, and uses a handshake when its share is spent.
+    unexpected_limit: Size = "64 MiB",
+    /// How data moves after a handshake: read by the receiver, written by the sender, or copied in
+    /// pieces. `auto` tries them in that order, and each falls back to copying.
+    rendezvous: Rendezvous = "auto",
+    /// How long a waiting rank polls before it sleeps.
+    spin: Duration = "2 ms",
+    /// How long to wait for the process manager, and for the other ranks at start-up.
+    startup_timeout: Duration = "2 min",
+    /// Print the performance variables to standard error, as a line of JSON, when a worker closes.
+    report: bool = "off",
+    /// Print that line this often too, while the worker is being called. Zero is never.
+    report_interval: Duration = "0",
+    /// The size of the shared-memory ring to each peer. With `auto` the transport chooses.
+    sm_ring_size: Option<Size> = "auto",
+    /// Copy long messages straight between the memories of processes on one host.
+    sm_cross_memory: bool = "on",
+}
+
+fn variable(name: &str) -> String {
+    format!("{PREFIX}{}", name.to_ascii_uppercase())
+}
+
+fn parse<T: Value>(name: &str, text: &str, default: &str) -> Result<T> {
+    let trimmed = text.trim();
+    T::parse(if trimmed.is_empty() { default } else { trimmed }).map_err(|problem| {
+        Error::Setting(format!("{}={text:?}: {problem}; expected {}", variable(name), T::choices()))
+    })
+}
+
+fn unknown(name: &str) -> String {
+    let distance = |known: &&&str| strsim::damerau_levenshtein(name, known);
+    let nearest = Settings::NAMES.iter().min_by_key(distance).expect("there are settings");
+    format!("{} is not a setting; did you mean {}?", variable(name), variable(nearest))
+}
+
+impl Settings {
+    /// Sets by a setting's name or its variable's, in either case.
+    pub(crate) fn set(&mut self, name: &str, text: &str) -> Result<()> {
+        let name = name.to_ascii_uppercase();
+        let name = name.strip_prefix(PREFIX).unwrap_or(&name).to_ascii_lowercase();
+        self.assign(&name, text).unwrap_or_else(|| Err(Error::Setting(unknown(&name))))
+    }
+
+    /// The settings that `variables` ask for, and a warning for each name that is not one.
+    pub(crate) fn from_variables(
+        variables: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Result<(Self, Vec<String>)> {
+        let (mut settings, mut warnings) = (Self::default(), Vec::new());
+        for (name, text) in variables {
+            let name = name.to_string_lossy();
+            let Some(name) = name.strip_prefix(PREFIX).map(str::to_ascii_lowercase) else {
+                continue;
+            };
+            match settings.assign(&name, &text.to_string_lossy()) {
+                Some(outcome) => outcome?,
+                None => warnings.push(unknown(&name)),
+            }
+        }
+        Ok((settings, warnings))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from(name: &str, text: &str) -> Result<(Settings, Vec<String>)> {
+        Settings::from_variables([(name.into(), text.into())].into_iter())
+    }
+
+    fn value(variable: &str, text: &str) -> String {
+        let settings = from(variable, text).unwrap().0.describe();
+        settings.into_iter().find(|setting| setting.variable == variable).unwrap().value
+    }
+
+    #[test]
+    fn values_are_taken_as_people_type_them() {
+        for (variable, text, expected) in [
+            ("TAGWIRE_EAGER_LIMIT", "64k", "64 KiB"),
+            ("TAGWIRE_EAGER_LIMIT", " 64 KiB ", "64 KiB"),
+            ("TAGWIRE_EAGER_LIMIT", "1.5MB", "1536 KiB"),
+            ("TAGWIRE_EAGER_LIMIT", "1_000", "1000 B"),
+            ("TAGWIRE_EAGER_LIMIT", "0", "0 B"),
+            ("TAGWIRE_EAGER_LIMIT", "Auto", "auto"),
+            ("TAGWIRE_UNEXPECTED_LIMIT", "", "64 MiB"),
+            ("TAGWIRE_BTL", "SM, usnic", "sm,usnic"),
+            ("TAGWIRE_BTL", "self,sm,", "sm"),
+            ("TAGWIRE_BTL", "^ verbs", "sm,usnic"),
+            ("TAGWIRE_BTL", "^sm,^verbs", "usnic"),
+            ("TAGWIRE_BTL", "self", "self"),
+            ("TAGWIRE_BTL", ",", "all"),
+            ("TAGWIRE_IF_INCLUDE", "eth0, 10.1.0.0/16,", "eth0,10.1.0.0/16"),
+            ("TAGWIRE_REPORT", "ON", "on"),
+            ("TAGWIRE_REPORT", "1", "on"),
+            ("TAGWIRE_STRIPE", "False", "off"),
+            ("TAGWIRE_SPIN", "50us", "50 us"),
+            ("TAGWIRE_STARTUP_TIMEOUT", "90", "90 s"),
+            ("TAGWIRE_STARTUP_TIMEOUT", "1.5 min", "90 s"),
+            ("TAGWIRE_RENDEZVOUS", "Put", "put"),
+        ] {
+            assert_eq!(value(variable, text), expected, "{variable}={text:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_value_names_the_variable_and_the_choices() {
+        for (variable, text, choices) in [
+            ("TAGWIRE_BTL", "tcp", "sm, verbs, usnic"),
+            ("TAGWIRE_BTL", "sm,^usnic", "leading ^"),
+            ("TAGWIRE_EAGER_LIMIT", "-1", "64k"),
+            ("TAGWIRE_EAGER_LIMIT", "64 kilos", "64k"),
+            ("TAGWIRE_EAGER_LIMIT", "99999999999 TiB", "64k"),
+            ("TAGWIRE_SPIN", "nan", "ms"),
+            ("TAGWIRE_REPORT", "maybe", "on or off"),
+            ("TAGWIRE_RENDEZVOUS", "pull", "auto, get, put or copy"),
+            ("TAGWIRE_IF_EXCLUDE", "10.0.0.0/99", "CIDR"),
+        ] {
+            let message = from(variable, text).unwrap_err().to_string();
+            assert!(message.starts_with(variable) && message.contains(choices), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_misspelt_name_gets_the_nearest_one() {
+        let expected = "TAGWIRE_IF_INCULDE is not a setting; did you mean TAGWIRE_IF_INCLUDE?";
+        assert_eq!(from("TAGWIRE_IF_INCULDE", "lo").unwrap().1, [expected]);
+        assert_eq!(
+            Settings::default().set("if_inculde", "lo"),
+            Err(Error::Setting(expected.into()))
+        );
+        assert!(from("OTHER_BTL", "?").unwrap().1.is_empty());
+    }
+
+    #[test]
+    fn what_is_shown_can_be_set_again() {
+        let defaults = Settings::default().describe();
+        let mut settings = Settings::default();
+        for setting in &defaults {
+            settings.set(&setting.variable, &setting.value).unwrap();
+        }
+        assert_eq!(settings.describe(), defaults);
+    }
+}

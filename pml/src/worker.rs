@@ -1,0 +1,318 @@
+//! The worker, and the operations that it shares with its handle.
+
+use std::os::fd::BorrowedFd;
+
+use bytemuck::Pod;
+
+use crate::buffer::Writable;
+use crate::driver::Driver;
+use crate::engine::{Engine, Ticket};
+use crate::message::vec_for;
+use crate::request::Pending;
+use crate::{
+    Builder, Component, Deadline, Dest, Error, Exclusive, Holder, Message, Owned, Pattern, Rank,
+    Request, Result, Setting, Sink, Snapshot, Source, Status,
+};
+
+/// One rank of a job: it sends tagged messages to the others and receives theirs.
+///
+/// Messages from one sender that match one receive arrive in the order sent. They move while the
+/// worker is being called, whatever for. A worker takes no lock, and can move between threads but
+/// not be shared; for that, [turn it into](Self::into_handle) a [`Handle`](crate::Handle).
+///
+/// Dropping it is [`close`](Self::close) without the result, except during a panic, when peers
+/// see it fail.
+#[derive(Debug)]
+pub struct Worker<M = Exclusive> {
+    pub(crate) driver: M,
+    pub(crate) rank: Rank,
+    pub(crate) size: u32,
+}
+
+static_assertions::assert_impl_all!(Worker: Send);
+static_assertions::assert_not_impl_any!(Worker: Sync);
+
+impl Worker {
+    /// Joins the job that a launcher started this process in, with the settings of the
+    /// environment. Started alone, the process is a job of one.
+    pub fn join() -> Result<Self> {
+        Builder::from_env()?.join()
+    }
+
+    /// Starts a send that owns its data until [`Request::wait`] gives it back.
+    #[inline]
+    #[must_use = "dropping the request hides how the send went"]
+    pub fn isend<B: Source + Owned>(&self, dest: impl Into<Dest>, data: B) -> Request<&Self, B> {
+        Request::send(self, dest.into(), data)
+    }
+
+    /// Starts a receive that owns its buffer until [`Request::wait`] gives it back.
+    #[inline]
+    #[must_use = "dropping the request cancels the receive, or discards its message"]
+    pub fn irecv<B: Sink + Owned>(&self, from: impl Into<Pattern>, buffer: B) -> Request<&Self, B> {
+        Request::receive(self, from.into(), buffer)
+    }
+
+    /// Waits for a message like [`probe`](Self::probe), and keeps it from every other receive.
+    pub fn mprobe(
+        &self,
+        from: impl Into<Pattern>,
+        until: impl Into<Deadline>,
+    ) -> Result<Message<&Self>> {
+        Message::claim(self, from.into(), until.into())
+    }
+
+    /// The descriptor for an event loop of your own. It stays the same; see [`arm`](Self::arm).
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.driver.descriptor()
+    }
+
+    /// Makes progress and gets ready to sleep. Until the time returned, the
+    /// [descriptor](Self::descriptor) becomes readable whenever there is more progress to make.
+    ///
+    /// On [`Deadline::Now`] something may have completed: look, then arm again. Any other call
+    /// that makes progress or starts an operation also calls for arming again.
+    pub fn arm(&self) -> Deadline {
+        self.driver.with(Engine::arm).unwrap_or(Deadline::Now)
+    }
+}
+
+impl<M: Holder> Worker<M> {
+    /// This worker's rank.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// The number of ranks in the job.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    /// Sends `data`, and returns when it may be changed again; see [`Dest`] for the modes.
+    #[inline]
+    pub fn send<S: Source + ?Sized>(&self, dest: impl Into<Dest>, data: &S) -> Result<()> {
+        let (dest, buf) = (dest.into(), data.readable());
+        // SAFETY: `data` is borrowed until the send has finished.
+        self.finish(self.start(|engine| unsafe { engine.send(dest, buf) })).map(drop)
+    }
+
+    /// Receives the oldest message that `from` accepts into the start of `buffer`.
+    #[inline]
+    pub fn recv<S: Sink + ?Sized>(
+        &self,
+        from: impl Into<Pattern>,
+        buffer: &mut S,
+    ) -> Result<Status> {
+        let (from, buf) = (from.into(), buffer.writable());
+        // SAFETY: `buffer` is borrowed until the receive has finished.
+        self.finish(self.start(|engine| unsafe { engine.receive(from, buf) }))
+    }
+
+    /// Like [`recv`](Self::recv), but gives up with [`Error::TimedOut`] if nothing has matched by
+    /// the deadline. A message that has matched is received whole, however long that takes.
+    pub fn recv_until<S: Sink + ?Sized>(
+        &self,
+        from: impl Into<Pattern>,
+        buffer: &mut S,
+        until: impl Into<Deadline>,
+    ) -> Result<Status> {
+        let (from, until, buf) = (from.into(), until.into(), buffer.writable());
+        // SAFETY: `buffer` is borrowed until the receive has finished.
+        let ticket = self.start(|engine| unsafe { engine.receive(from, buf) });
+        let late = self.block(until, |engine| engine.is_done(ticket).then_some(())).is_err();
+        let cancelled = late && self.with(|engine| engine.cancel(ticket)) == Some(true);
+        self.finish(ticket).map_err(|error| if cancelled { Error::TimedOut } else { error })
+    }
+
+    /// Receives a message of any length into a new vector. If the vector cannot be made, the
+    /// message stays where it is.
+    pub fn recv_vec<T: Pod>(&self, from: impl Into<Pattern>) -> Result<(Status, Vec<T>)> {
+        let from = from.into();
+        let start = |engine: &mut Engine, entry| {
+            let mut vec: Vec<T> = vec_for(engine.status_of(entry))?;
+            engine.claim(entry);
+            // SAFETY: the elements stay in place, and the vector is kept until the receive has
+            // finished.
+            Ok((unsafe { engine.receive_claimed(entry, vec.writable()) }, vec))
+        };
+        let (ticket, vec) = self.block(Deadline::Never, |engine| {
+            Some(engine.find(from).transpose()?.and_then(|entry| start(engine, entry)))
+        })??;
+        self.finish(ticket).map(|status| (status, vec))
+    }
+
+    /// Sends and receives at once, so that a ring of such calls cannot deadlock. If the send
+    /// fails, the receive is cancelled unless it has matched, and the send's error is returned.
+    pub fn send_recv<S: Source + ?Sized, R: Sink + ?Sized>(
+        &self,
+        dest: impl Into<Dest>,
+        data: &S,
+        from: impl Into<Pattern>,
+        buffer: &mut R,
+    ) -> Result<Status> {
+        let (dest, from, out, into) =
+            (dest.into(), from.into(), data.readable(), buffer.writable());
+        // SAFETY: both are borrowed until both operations have finished.
+        let start =
+            |engine: &mut Engine| unsafe { (engine.receive(from, into), engine.send(dest, out)) };
+        let (receive, send) = self.with(start).unwrap_or((Ticket::Reentered, Ticket::Reentered));
+        let sent = self.finish(send);
+        if sent.is_err() {
+            self.with(|engine| engine.cancel(receive));
+        }
+        sent.and(self.finish(receive))
+    }
+
+    /// Waits for a message that `from` accepts, and describes it without receiving it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimedOut`] if there is none by the deadline, and whatever a receive would get.
+    pub fn probe(&self, from: impl Into<Pattern>, until: impl Into<Deadline>) -> Result<Status> {
+        let from = from.into();
+        self.block(until.into(), |engine| {
+            Some(engine.find(from).transpose()?.map(|entry| engine.status_of(entry)))
+        })?
+    }
+
+    /// Moves messages along without waiting, and says whether there was anything to do.
+    pub fn progress(&self) -> bool {
+        let mut rounds = 0;
+        let count = |_: &mut Engine| {
+            rounds += 1;
+            None::<()>
+        };
+        self.with(|engine| engine.attempt(count));
+        rounds > 1
+    }
+
+    /// Waits until one of `requests` is done, and returns its position. `None` elements are
+    /// skipped; if all are, so is the wait.
+    pub fn wait_any(
+        &self,
+        requests: &[impl Pending],
+        until: impl Into<Deadline>,
+    ) -> Result<Option<usize>> {
+        if !self.has_any(requests)? {
+            return Ok(None);
+        }
+        let mut seen = None;
+        self.block(until.into(), |engine| {
+            if seen.replace(engine.completions()) == Some(engine.completions()) {
+                return None;
+            }
+            requests.iter().position(|request| request.is_done_in(engine) == Some(true)).map(Some)
+        })
+    }
+
+    /// Like [`wait_any`](Self::wait_any), but returns the positions of all that are done.
+    pub fn wait_some(
+        &self,
+        requests: &[impl Pending],
+        until: impl Into<Deadline>,
+    ) -> Result<Vec<usize>> {
+        self.wait_any(requests, until)?;
+        self.try_with(|engine| {
+            (0..requests.len())
+                .filter(|&at| requests[at].is_done_in(engine) == Some(true))
+                .collect()
+        })
+    }
+
+    /// Waits until all of `requests` are done, well or not. Each one's `wait` then returns at once.
+    pub fn wait_all(&self, requests: &[impl Pending], until: impl Into<Deadline>) -> Result<()> {
+        self.has_any(requests)?;
+        let mut rest = requests.iter().peekable();
+        self.block(until.into(), |engine| {
+            while rest.next_if(|request| request.is_done_in(engine) != Some(false)).is_some() {}
+            rest.peek().is_none().then_some(())
+        })
+    }
+
+    /// Checks that `requests` are this worker's, and says whether there are any.
+    fn has_any(&self, requests: &[impl Pending]) -> Result<bool> {
+        let mut owners = requests.iter().filter_map(|request| request.parts()).peekable();
+        let any = owners.peek().is_some();
+        if owners.all(|(owner, _)| owner == self.identity()) {
+            Ok(any)
+        } else {
+            Err(Error::ForeignRequest)
+        }
+    }
+
+    /// Gives [buffered](Dest::buffered) sends the length of `buffer` to copy into. A message
+    /// takes exactly its own length, and space comes back in the order in which it was taken.
+    ///
+    /// # Errors
+    ///
+    /// Hands `buffer` back if one is attached already.
+    pub fn attach_buffer(&self, buffer: Vec<u8>) -> Result<(), Vec<u8>> {
+        let mut buffer = Some(buffer);
+        self.with(|engine| buffer = buffer.take().and_then(|buffer| engine.attach(buffer)));
+        buffer.map_or(Ok(()), Err)
+    }
+
+    /// Waits until every buffered message has left, and returns the attached buffer, if any.
+    pub fn detach_buffer(&self) -> Result<Option<Vec<u8>>> {
+        self.block(Deadline::Never, Engine::detach)
+    }
+
+    /// The performance variables of the worker and all its devices.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.try_with(|engine| engine.snapshot())
+    }
+
+    /// The transports and devices that were found, and why any is off.
+    pub fn components(&self) -> Result<Vec<Component>> {
+        self.try_with(|engine| engine.components().to_vec())
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> Result<Vec<Setting>> {
+        self.try_with(|engine| engine.settings().describe())
+    }
+
+    /// Describes queues, windows and unfinished operations, for people. See also
+    /// [`tagwire_dump`](crate::tagwire_dump).
+    pub fn dump(&self) -> Result<String> {
+        let mut text = String::new();
+        let _ = self.try_with(|engine| engine.dump(&mut text))?;
+        Ok(text)
+    }
+
+    /// Asks the launcher to end the whole job with `status`, and exits.
+    pub fn abort(&self, status: i32, message: &str) -> ! {
+        self.with(|engine| engine.abort(status, message));
+        std::process::exit(status)
+    }
+
+    /// Leaves the job, once everything sent has been handed to its receiver's host. It does not
+    /// wait for the other ranks to close, but a long message needs its receive. Receives that have
+    /// not matched, and messages that nothing has received, are dropped.
+    ///
+    /// # Errors
+    ///
+    /// Something sent may not have arrived: its peer failed, or a send that nobody waits for did.
+    pub fn close(self) -> Result<()> {
+        self.try_with(Engine::begin_close)?;
+        self.block(Deadline::Never, |engine| engine.closed())?
+    }
+}
+
+impl<M: Driver> Driver for Worker<M> {
+    #[inline(always)]
+    fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        self.driver.with(work)
+    }
+
+    #[inline(always)]
+    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
+        self.driver.block(until, check)
+    }
+
+    fn identity(&self) -> *const () {
+        self.driver.identity()
+    }
+}

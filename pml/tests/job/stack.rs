@@ -1,0 +1,73 @@
+//! The stacks that every test here runs on.
+
+use pml::{Builder, Result, Worker};
+use testkit::{Process, processes};
+
+/// Makes each function a module with one test for each stack, so `::sm` picks a stack by name.
+macro_rules! on_every_stack {
+    ($($(#[$doc:meta])* fn $name:ident($stack:ident) $body:block)+) => {$(
+        $(#[$doc])*
+        fn $name($stack: crate::stack::Stack) $body
+
+        mod $name {
+            use crate::stack::Stack;
+
+            #[test]
+            fn sm() {
+                super::$name(Stack::new("sm"));
+            }
+        }
+    )+};
+}
+pub(crate) use on_every_stack;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Stack {
+    settings: Vec<(&'static str, &'static str)>,
+    /// The transport's family.
+    pub(crate) family: &'static str,
+    /// Whether it runs in an emulator, and so gets less to do.
+    pub(crate) slow: bool,
+}
+
+impl Stack {
+    pub(crate) fn new(family: &'static str) -> Self {
+        Self { settings: vec![("btl", family)], family, slow: false }
+    }
+
+    pub(crate) fn with(&self, name: &'static str, value: &'static str) -> Self {
+        let mut stack = self.clone();
+        stack.settings.push((name, value));
+        stack
+    }
+
+    /// A count or a length, made smaller for a slow stack.
+    pub(crate) fn scaled(&self, full: usize) -> usize {
+        if self.slow { full / 64 } else { full }
+    }
+
+    /// The environment can add settings, such as the device that a lane wants.
+    pub(crate) fn builder(&self) -> Builder {
+        let set = |builder: Builder, &(name, value)| builder.set(name, value).unwrap();
+        self.settings.iter().fold(Builder::from_env().unwrap(), set)
+    }
+
+    /// Runs `body` on `size` processes, giving each its worker to keep.
+    pub(crate) fn start(&self, size: u32, body: impl FnOnce(Worker, &Process) -> Result<()>) {
+        processes(size, |me| body(pml::testing::join(self.builder(), me).unwrap(), me).unwrap());
+    }
+
+    /// Runs `body` on `size` processes, each of which must then close cleanly.
+    pub(crate) fn run(&self, size: u32, body: impl FnOnce(&Worker, &Process) -> Result<()>) {
+        self.start(size, |worker, me| body(&worker, me).and_then(|()| worker.close()));
+    }
+}
+
+/// The rank that is not `worker`'s in a job of two.
+pub(crate) fn other(worker: &Worker) -> pml::Rank {
+    pml::Rank(1 - worker.rank().0)
+}
+
+pub(crate) fn counter<M: pml::Holder>(worker: &Worker<M>, name: &str) -> u64 {
+    worker.snapshot().unwrap().total(name).unwrap_or_else(|| panic!("no variable {name}"))
+}
