@@ -1,6 +1,8 @@
 //! `cargo xtask`: builds, test lanes and benchmarks.
 
 mod bench;
+mod bindings;
+mod guest;
 mod lanes;
 mod peers;
 mod shell;
@@ -13,6 +15,10 @@ use clap::Parser;
 enum Task {
     /// Measure latency, message rate and bandwidth, beside other MPIs where they are installed
     Bench(bench::Bench),
+    /// Regenerate the bindings to rdma-core from its headers
+    Bindings,
+    /// Run a command in an emulated machine that has software RDMA devices
+    Guest(guest::Guest),
     /// Install Open MPI and MPICH from conda-forge, for `bench` to compare with
     Peers(peers::Install),
     /// Run tests that need root or more software than Rust and a C compiler
@@ -23,6 +29,8 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Bench(bench) => bench.run(),
+        Task::Bindings => bindings::run(),
+        Task::Guest(guest) => guest.run(),
         Task::Peers(install) => install.run(),
         Task::Test(lane) => lane.run(),
     }

@@ -1,0 +1,165 @@
+//! What a test can see and change.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::{fmt, io, mem};
+
+use rdma_core_sys as sys;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::cm::Stage;
+use crate::memory::Mapping;
+use crate::state::{State, World};
+
+/// What the device is like, and how it misbehaves.
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    /// iWARP, with its extra rules (the default), or else InfiniBand.
+    pub iwarp: bool,
+    /// Whether it has type-2 windows, as it does by default.
+    pub windows: bool,
+    /// Whether it imports dma-bufs, as it does by default.
+    pub dma_buf: bool,
+    /// The longest inline message: 100 bytes.
+    pub max_inline: u32,
+    /// The longest READ or WRITE: 1 MiB.
+    pub max_transfer: u32,
+    /// How many bytes can be registered.
+    pub pin_limit: usize,
+    /// Requests to connect vanish.
+    pub black_hole: bool,
+    /// Send queues stop at a bind.
+    pub hold_binds: bool,
+    /// WRITEs that arrive, and all behind them, wait.
+    pub hold_writes: bool,
+}
+
+impl Settings {
+    pub(crate) const DEFAULT: Self = Self {
+        iwarp: true,
+        windows: true,
+        dma_buf: true,
+        max_inline: 100,
+        max_transfer: 1 << 20,
+        pin_limit: usize::MAX,
+        black_hole: false,
+        hold_binds: false,
+        hold_writes: false,
+    };
+}
+
+/// One loaded copy of the library.
+pub struct Model {
+    path: PathBuf,
+    world: &'static World,
+}
+
+impl Model {
+    /// The copy that everything in this process gets by loading its [`path`](Self::path), which
+    /// other processes can load too.
+    pub fn shared() -> Self {
+        Self::load(built())
+    }
+
+    /// A new copy, with settings and objects of its own. Its path works in this process only.
+    pub fn private() -> Self {
+        let mut copy = File::from(memfd_create("verbs-model", MemfdFlags::CLOEXEC).unwrap());
+        io::copy(&mut File::open(built()).unwrap(), &mut copy).unwrap();
+        let path = format!("/proc/self/fd/{}", copy.as_raw_fd());
+        // The loader goes by names, so this one must never mean another file.
+        mem::forget(copy);
+        Self::load(path.into())
+    }
+
+    fn load(path: PathBuf) -> Self {
+        // SAFETY: the file is this very crate, so the symbol has that type. It stays loaded.
+        let world = unsafe {
+            let library = mem::ManuallyDrop::new(libloading::Library::new(&path).unwrap());
+            &**library.get::<*const World>("VERBS_MODEL").unwrap()
+        };
+        Self { path, world }
+    }
+
+    /// The file to load in place of librdmacm.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
+        self.world.change(action)
+    }
+
+    /// Changes the settings. Those of the device count when it is next asked about.
+    pub fn set(&self, change: impl FnOnce(&mut Settings)) {
+        self.with(|state| change(&mut state.settings));
+    }
+
+    /// How many objects of all kinds have been made and not destroyed.
+    pub fn live_objects(&self) -> usize {
+        self.with(|state| state.live_objects())
+    }
+
+    /// How many remote keys a connected peer could use now.
+    pub fn open_keys(&self) -> usize {
+        self.with(|state| state.memory.open_keys())
+    }
+
+    /// From now on, notes broken rules instead of aborting. Returns those noted so far.
+    pub fn broken_rules(&self) -> Vec<String> {
+        self.with(|state| state.broken_rules.replace(Vec::new()).unwrap_or_default())
+    }
+
+    /// Lets the `len` bytes at `base`, which the host cannot touch, be registered by address.
+    /// They stand for the start of `backing`.
+    pub fn add_peer_memory(&self, base: usize, len: usize, backing: BorrowedFd<'_>) {
+        let mapping = Mapping::new(backing, 0, len).unwrap();
+        self.with(|state| state.memory.peer_memory.push((base..base + len, mapping)));
+    }
+
+    /// Times out every request that has not been answered.
+    pub fn expire_requests(&self) {
+        self.with(|state| {
+            for id in state.ids_where(|id| id.stage == Stage::Requested) {
+                state.hang_up(id);
+                state.notify(id, sys::RDMA_CM_EVENT_UNREACHABLE, -libc::ETIMEDOUT, &[]);
+            }
+        });
+    }
+
+    /// Fails the oldest connected queue pair, with no word from the connection manager.
+    pub fn break_queue_pair(&self) {
+        self.with(|state| {
+            let connected = state.ids_where(|id| id.stage == Stage::Connected);
+            let oldest = connected.into_iter().min_by_key(|id| state.ids[id].serial);
+            state.hang_up(oldest.expect("a connection"));
+        });
+    }
+
+    /// Unplugs the device.
+    pub fn remove_device(&self) {
+        self.with(|state| {
+            state.removed = true;
+            for id in state.ids_where(|id| id.on_device) {
+                state.hang_up(id);
+                state.notify(id, sys::RDMA_CM_EVENT_DEVICE_REMOVAL, 0, &[]);
+            }
+        });
+    }
+
+    /// How many identifiers exist.
+    pub fn identifiers(&self) -> usize {
+        self.with(|state| state.ids.len())
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Model({})", self.path.display())
+    }
+}
+
+/// Cargo puts the library beside the test programs.
+fn built() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("libverbs_model.so")
+}

@@ -1,0 +1,11 @@
+#![doc = include_str!("../README.md")]
+
+mod cm;
+mod control;
+mod memory;
+mod nic;
+mod queues;
+mod state;
+mod verbs;
+
+pub use control::{Model, Settings};

@@ -1,0 +1,94 @@
+//! Settings.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use btl::net::Filter;
+use btl::{Error, ErrorKind, Limits, Result};
+
+/// Settings of every endpoint that one [`open`](crate::open) makes. Peers' settings may differ.
+///
+/// Sizes are lowered to what the device allows, and the two amounts of memory to a share of the
+/// [memlock limit](crate::memlock_limit).
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Config {
+    /// Which devices (`mlx5_0`), ports (`mlx5_0:1`), interfaces and addresses to use.
+    pub filter: Filter,
+    /// The longest message: 8 KiB and 64 bytes by default.
+    pub message_size: usize,
+    /// The most receive buffers that one busy peer gets: 128 by default, and at least 4.
+    pub receive_buffers: u32,
+    /// The bytes of receive buffers that all peers share: 16 MiB by default. Each peer that
+    /// connects after half of it is spoken for adds four buffers of about 1 KiB.
+    pub receive_memory: usize,
+    /// The bytes of send buffers: 4 MiB by default.
+    pub send_memory: usize,
+    /// The most requests under way to one peer: 128 by default, and at least 4.
+    pub send_queue: u32,
+    /// The entries of a completion queue: 8,192 by default, and at least 8. Another queue is added
+    /// when the connections need it.
+    pub completion_entries: u32,
+    /// The most bytes in one READ or WRITE; longer transfers are split. 1 GiB by default.
+    pub max_transfer: u32,
+    /// Whether each exposure gets a key of its own, where the device has type-2 memory windows.
+    /// On by default.
+    pub windows: bool,
+    /// Whether registrations are kept for later transfers. On by default.
+    pub cache: bool,
+    /// How long a peer's host may stay silent before it counts as unreachable: 20 s by default.
+    /// A process that is merely busy is waited for.
+    pub connect_timeout: Duration,
+    pub(crate) library: OsString,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            filter: Filter::default(),
+            message_size: 8192 + Self::HEADROOM,
+            receive_buffers: 128,
+            receive_memory: 16 << 20,
+            send_memory: 4 << 20,
+            send_queue: 128,
+            completion_entries: 8192,
+            max_transfer: 1 << 30,
+            windows: true,
+            cache: true,
+            connect_timeout: Duration::from_secs(20),
+            library: rdma_core_sys::LIBRARY.into(),
+        }
+    }
+}
+
+impl Config {
+    /// The part of a message that [`Limits::fragment`] leaves for the caller's header.
+    pub(crate) const HEADROOM: usize = 64;
+
+    /// Loads librdmacm from `path` instead of the loader's search path.
+    ///
+    /// # Safety
+    ///
+    /// The file is rdma-core's librdmacm, or keeps the same contract.
+    pub unsafe fn set_library(&mut self, path: impl Into<OsString>) {
+        self.library = path.into();
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let ranges = [
+            ("message_size", self.message_size, Limits::MIN_MESSAGE, 1 << 20),
+            ("receive_buffers", self.receive_buffers as usize, 4, 1 << 14),
+            ("send_queue", self.send_queue as usize, 4, 1 << 14),
+            ("completion_entries", self.completion_entries as usize, 8, 1 << 22),
+            ("max_transfer", self.max_transfer as usize, 1, 1 << 31),
+            ("connect_timeout in seconds", self.connect_timeout.as_secs() as usize, 0, 1 << 20),
+        ];
+        for (name, value, least, most) in ranges {
+            if !(least..=most).contains(&value) {
+                let words = format!("{name} is {value}; it must be from {least} to {most}");
+                return Err(Error::new(ErrorKind::Invalid, words));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! Memory that the peer may access, and the windows whose keys end with each exposure.
+//!
+//! A bind is a request on the send queue, while its key may travel by any route. So each key names
+//! its bind, every message says how many binds went before it, and the key's user waits for that.
+
+use std::collections::{HashMap, VecDeque};
+use std::task::Poll;
+
+use btl::{Access, Declined};
+use rdma_core_sys as sys;
+
+use super::Connection;
+use super::send::Work;
+use crate::ib::{Request, Window};
+use crate::registry::{Pinned, decline};
+use crate::resources::Resources;
+use crate::wire::{Key, Remote};
+
+pub(super) struct Exposed {
+    /// Declared first, as a region with a window bound to it cannot be deregistered.
+    window: Option<Window>,
+    pinned: Pinned,
+    access: Access,
+    revoking: bool,
+}
+
+impl Exposed {
+    /// Hands the memory back to its owner.
+    pub(super) fn end(self, shared: &mut Resources) -> btl::Result<()> {
+        match self.access {
+            Access::Get => Ok(()),
+            Access::Put => self.pinned.flush(&mut shared.counters),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Chore {
+    Bind,
+    Revoke,
+}
+
+#[derive(Default)]
+pub(super) struct Exposures {
+    live: HashMap<u32, Exposed>,
+    latest: u32,
+    idle_windows: Vec<Window>,
+    /// Requests that wait for room, in order.
+    chores: VecDeque<(Chore, u32)>,
+    /// Binds that keys have been promised, that have been posted, and that the peer has heard of.
+    promised: u32,
+    bound: u32,
+    announced: u32,
+}
+
+impl Exposures {
+    pub(super) fn len(&self) -> usize {
+        self.live.len()
+    }
+
+    #[inline]
+    pub(super) fn has_news(&self) -> bool {
+        self.announced != self.bound
+    }
+
+    #[inline]
+    pub(super) fn is_settled(&self) -> bool {
+        self.chores.is_empty() && !self.has_news()
+    }
+
+    /// The number of binds for the next message to carry.
+    #[inline]
+    pub(super) fn announce(&mut self) -> u32 {
+        self.announced = self.bound;
+        self.bound
+    }
+
+    /// Frees the windows, which would keep the queue pair from being destroyed.
+    pub(super) fn revoke_all(&mut self) -> Vec<Exposed> {
+        let bare = |(_, exposed)| Exposed { window: None, ..exposed };
+        self.live.drain().map(bare).collect()
+    }
+}
+
+impl Connection {
+    /// Exposes `pinned` under its region's key, or through a window. Returns the exposure's number.
+    ///
+    /// # Safety
+    ///
+    /// The memory is the peer's until [`withdraw`](Self::withdraw) is ready or the connection is
+    /// dropped.
+    pub(crate) unsafe fn expose(
+        &mut self,
+        shared: &mut Resources,
+        pinned: Pinned,
+        access: Access,
+        windowed: bool,
+    ) -> Result<(u32, Key), Declined> {
+        let all = &mut self.exposures;
+        let start = Remote { address: pinned.range.start as u64, key: pinned.region.rkey };
+        let mut key = Key { start, len: pinned.range.len() as u64, bind: None };
+        loop {
+            all.latest = all.latest.wrapping_add(1);
+            if !all.live.contains_key(&all.latest) {
+                break;
+            }
+        }
+        let (number, mut window) = (all.latest, None);
+        if windowed {
+            let found = all.idle_windows.pop().or_else(|| Window::new(&shared.domain).ok());
+            let Some(found) = found else {
+                return decline(&mut shared.counters.declined_registration);
+            };
+            all.promised = all.promised.wrapping_add(1);
+            (key.start.key, key.bind) = (window.insert(found).next_key(), Some(all.promised));
+            all.chores.push_back((Chore::Bind, number));
+        }
+        all.live.insert(number, Exposed { window, pinned, access, revoking: false });
+        shared.counters.exposures += 1;
+        self.advance(shared);
+        Ok((number, key))
+    }
+
+    pub(crate) fn has_exposure(&self, number: u32) -> bool {
+        self.exposures.live.contains_key(&number)
+    }
+
+    /// Ends an exposure that the peer has finished with.
+    pub(crate) fn withdraw(&mut self, shared: &mut Resources, number: u32) -> Poll<()> {
+        match self.exposures.live.get_mut(&number) {
+            Some(Exposed { window: Some(_), revoking, .. }) => {
+                if !std::mem::replace(revoking, true) {
+                    self.exposures.chores.push_back((Chore::Revoke, number));
+                    self.advance(shared);
+                }
+                Poll::Pending
+            }
+            _ => {
+                self.end_exposure(shared, number);
+                Poll::Ready(())
+            }
+        }
+    }
+
+    pub(super) fn post_window_work(&mut self, shared: &mut Resources) {
+        while self.is_open()
+            && let Some(slot) = self.slot(shared)
+            && let Some((chore, number)) = self.exposures.chores.pop_front()
+            && let Some(Exposed { window: Some(window), pinned, access, .. }) =
+                self.exposures.live.get(&number)
+        {
+            let (slot, request, work) = match chore {
+                Chore::Bind => {
+                    self.exposures.bound = self.exposures.bound.wrapping_add(1);
+                    shared.counters.window_binds += 1;
+                    let access = match access {
+                        Access::Get => sys::IBV_ACCESS_REMOTE_READ,
+                        Access::Put => sys::IBV_ACCESS_REMOTE_WRITE,
+                    };
+                    let (region, range) = (&*pinned.region, &pinned.range);
+                    (slot, Request::Bind { window, region, range, access }, Work::Silent)
+                }
+                Chore::Revoke => (slot.signalled(), Request::Revoke(window), Work::Revoked(number)),
+            };
+            // SAFETY: the caller of `expose` answers for the memory, and `live` keeps the window
+            // and the region until the revocation has completed.
+            let posted = unsafe { slot.post(&self.qp, request) };
+            self.record(shared, posted, work);
+        }
+    }
+
+    pub(super) fn revoked(&mut self, shared: &mut Resources, number: u32) {
+        shared.counters.window_revocations += 1;
+        let window = self.exposures.live.get_mut(&number).and_then(|exposed| exposed.window.take());
+        self.exposures.idle_windows.extend(window);
+        self.end_exposure(shared, number);
+    }
+
+    fn end_exposure(&mut self, shared: &mut Resources, number: u32) {
+        // A withdrawal cannot fail, so the connection has to tell of data that may be unseen.
+        if let Some(Err(error)) = self.exposures.live.remove(&number).map(|one| one.end(shared)) {
+            self.fail(shared, error);
+        }
+    }
+}

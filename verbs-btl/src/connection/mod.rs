@@ -1,0 +1,247 @@
+//! One queue pair: its messages, its transfers and its exposed memory.
+
+mod exposures;
+mod receive;
+mod send;
+mod transfers;
+
+use std::collections::VecDeque;
+use std::{fmt, mem};
+
+use btl::{Error, ErrorKind, Limits, Peer};
+
+use self::exposures::Exposures;
+pub(crate) use self::receive::Arrival;
+use self::send::Posted;
+pub(crate) use self::transfers::Transfer;
+use crate::Config;
+use crate::buffers::{Buffer, Class, MINIMUM};
+use crate::completions::{Label, Queue};
+use crate::credits::Credits;
+use crate::ib::{CmId, Qp, QueueSizes, ReadDepth};
+use crate::memlock::pinning_error;
+use crate::resources::Resources;
+use crate::wire::{Header, Remote, Terms};
+
+/// The completion entries that a connection always has: its least receives, and one send.
+const RESERVED: u32 = MINIMUM as u32 + 1;
+
+/// The depth of each queue of a lean connection, as queues are pinned memory too.
+const LEAN_DEPTH: u32 = 16;
+
+/// How far this side has got with what it has to say.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// Nothing may be sent yet.
+    Silent,
+    /// The first message is due.
+    Hello,
+    Open,
+    /// The goodbye is due.
+    Goodbye,
+    /// The READ that proves the goodbye's arrival is due.
+    LastRead,
+    /// That READ is under way.
+    Leaving,
+    /// Nothing more will be posted; the completions that exist are being read.
+    Broken,
+}
+
+pub(crate) struct Connection {
+    label: Label,
+    phase: Phase,
+    /// Why it is [`Phase::Broken`].
+    fault: Option<Error>,
+    // Fields drop in order: windows go before their queue pair, and that before its buffers.
+    exposures: Exposures,
+    qp: Qp,
+    /// The index of its completion queue.
+    queue: usize,
+    credits: Credits,
+
+    /// The longest message either way.
+    max_message: usize,
+    reads: ReadDepth,
+    fence: Remote,
+
+    /// What is on the send queue, oldest first.
+    posted: VecDeque<Posted>,
+    /// How many requests have been posted since the last signalled one.
+    unsignalled: u32,
+    /// Whether the reserved completion entry is free.
+    spare: bool,
+
+    class: Class,
+    /// Posted receives, in the order in which they will fill.
+    waiting: VecDeque<Buffer>,
+    /// Receives that have filled, and are yet to be posted again.
+    spent: Vec<Buffer>,
+    /// How many receive buffers the peer's traffic calls for.
+    wanted: usize,
+
+    /// Oldest first. All before `next_transfer` have been posted in full.
+    transfers: VecDeque<Transfer>,
+    next_transfer: usize,
+    /// READs and WRITEs on the send queue.
+    pieces: u32,
+    /// How many windows the peer is known to have bound.
+    peer_binds: u32,
+}
+
+impl Connection {
+    /// Makes the queue pair of `id` and posts its first receives. On failure `id` comes back.
+    pub(crate) fn open(
+        shared: &mut Resources,
+        peer: Peer,
+        id: CmId,
+    ) -> Result<Self, (CmId, Error)> {
+        let queue = match shared.completions.find_room(RESERVED) {
+            Ok(queue) => queue,
+            Err(error) => return Err((id, pinning_error("adding a completion queue", error))),
+        };
+        let (class, buffers) = match shared.buffers.admit() {
+            Ok(admitted) => admitted,
+            Err(error) => return Err((id, error)),
+        };
+        let depth = if class == Class::Lean { LEAN_DEPTH } else { u32::MAX };
+        let sizes = QueueSizes {
+            sends: shared.config.send_queue.min(depth),
+            receives: shared.config.receive_buffers.min(depth),
+            inline: shared.inline,
+        };
+        let qp = match Qp::new(id, &shared.domain, &shared.completions.queues[queue].cq, sizes) {
+            Ok(qp) => qp,
+            Err((id, error)) => {
+                shared.buffers.dismiss(class, buffers.into_iter());
+                return Err((id, pinning_error("creating a queue pair", error)));
+            }
+        };
+        shared.inline = qp.sizes().inline;
+        shared.completions.queues[queue].take(RESERVED);
+        shared.serial = shared.serial.wrapping_add(1);
+        shared.counters.connections += 1;
+        shared.counters.lean_connections += u64::from(class == Class::Lean);
+
+        let mut connection = Self {
+            label: Label::new(peer, shared.serial),
+            phase: Phase::Silent,
+            fault: None,
+            exposures: Exposures::default(),
+            qp,
+            queue,
+            credits: Credits::new(),
+            max_message: buffers[0].buffer_ptr().len() - Header::LEN,
+            reads: shared.port.reads,
+            fence: Remote::default(),
+            posted: VecDeque::with_capacity(sizes.sends as usize),
+            unsignalled: 0,
+            spare: true,
+            class,
+            waiting: VecDeque::new(),
+            spent: buffers,
+            wanted: MINIMUM,
+            transfers: VecDeque::new(),
+            next_transfer: 0,
+            pieces: 0,
+            peer_binds: 0,
+        };
+        connection.post_spent(shared);
+        Ok(connection)
+    }
+
+    #[inline]
+    pub(crate) fn label(&self) -> Label {
+        self.label
+    }
+
+    pub(crate) fn id(&self) -> &CmId {
+        self.qp.id()
+    }
+
+    /// The longest message and the READ depths that this side offers, or has agreed to.
+    pub(crate) fn offer(&self) -> (u32, ReadDepth) {
+        (self.max_message as u32, self.reads)
+    }
+
+    /// Lowers the limits to what the peer can do.
+    pub(crate) fn agree(&mut self, theirs: &Terms) {
+        self.max_message = self.max_message.min(theirs.message_size as usize);
+        self.reads.incoming = self.reads.incoming.min(theirs.reads.outgoing);
+        self.reads.outgoing = self.reads.outgoing.min(theirs.reads.incoming);
+        self.fence = theirs.fence;
+    }
+
+    pub(crate) fn limits(&self, speed: u32) -> Limits {
+        let mut limits = Limits::new(self.max_message);
+        limits.fragment = self.max_message - Config::HEADROOM;
+        limits.eager = 2 * limits.fragment;
+        limits.speed = speed;
+        limits
+    }
+
+    /// Sends the first message, unless it has gone.
+    pub(crate) fn greet(&mut self, shared: &mut Resources) {
+        if self.phase == Phase::Silent {
+            self.phase = Phase::Hello;
+            self.open_window(shared);
+            self.advance(shared);
+        }
+    }
+
+    /// Starts saying goodbye. `false` if the peer has heard nothing from us, and needs none.
+    pub(crate) fn leave(&mut self, shared: &mut Resources) -> bool {
+        if self.phase == Phase::Open {
+            self.phase = Phase::Goodbye;
+            self.advance(shared);
+        }
+        !matches!(self.phase, Phase::Silent | Phase::Hello)
+    }
+
+    #[inline]
+    pub(crate) fn is_open(&self) -> bool {
+        self.phase == Phase::Open
+    }
+
+    /// Stops posting, and asks for word when the messages that have arrived have been delivered.
+    #[cold]
+    pub(crate) fn fail(&mut self, shared: &mut Resources, error: Error) {
+        if mem::replace(&mut self.phase, Phase::Broken) != Phase::Broken {
+            self.fault = Some(error);
+            self.completion_queue(shared).drain(self.label);
+        }
+    }
+
+    pub(crate) fn take_fault(&mut self) -> Error {
+        self.fault.take().unwrap_or_else(|| Error::new(ErrorKind::Lost, "the connection ended"))
+    }
+
+    /// Destroys the queue pair, after which no memory is touched, and ends all that used it.
+    pub(crate) fn destroy(mut self, shared: &mut Resources) {
+        let borrowed = self.posted.iter().filter(|posted| posted.borrowed).count();
+        let entries = borrowed + self.waiting.len() + self.spent.len() + 1;
+        let exposed = self.exposures.revoke_all();
+        drop(self.qp);
+
+        shared.completions.queues[self.queue].give_later(entries as u32);
+        shared.buffers.dismiss(self.class, self.waiting.into_iter().chain(self.spent));
+        shared.counters.connections -= 1;
+        exposed.into_iter().for_each(|exposed| drop(exposed.end(shared)));
+        self.transfers.into_iter().for_each(|transfer| transfer.abort(shared));
+    }
+
+    #[inline]
+    fn completion_queue<'a>(&self, shared: &'a mut Resources) -> &'a mut Queue {
+        &mut shared.completions.queues[self.queue]
+    }
+}
+
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { phase, credits, class, .. } = self;
+        let (posted, depth) = (self.posted.len(), self.qp.sizes().sends);
+        let receives = self.waiting.len() + self.spent.len();
+        write!(f, "{phase:?}, {credits:?}, send queue {posted}/{depth}, ")?;
+        write!(f, "{receives} receive buffers ({class:?}), {} transfers, ", self.transfers.len())?;
+        write!(f, "{} exposures", self.exposures.len())
+    }
+}

@@ -1,0 +1,246 @@
+//! The send queue: room on it, messages, and the completions that free it.
+
+use btl::{Error, SendError};
+
+use super::{Connection, Phase};
+use crate::buffers::{Buffer, entry};
+use crate::ib::{Qp, Request};
+use crate::resources::Resources;
+use crate::wire::{Header, Purpose};
+
+/// At least one request in this many is signalled.
+const SIGNAL_EVERY: u32 = 16;
+
+/// A request on the send queue.
+pub(super) struct Posted {
+    work: Work,
+    signalled: bool,
+    /// Whether its completion entry is the queue's, as opposed to the connection's spare.
+    pub(super) borrowed: bool,
+}
+
+/// What a request's completion means.
+pub(super) enum Work {
+    /// Nothing: it needs no completion of its own.
+    Silent,
+    /// This buffer is free.
+    Message(Buffer),
+    /// A READ or WRITE of the oldest transfer is done.
+    Piece { last: bool },
+    /// This exposure's key is dead.
+    Revoked(u32),
+    /// The peer has everything.
+    Left,
+}
+
+/// Room for one request.
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    label: u64,
+    signalled: bool,
+    borrowed: bool,
+}
+
+impl Slot {
+    /// For a request whose completion is awaited.
+    pub(super) fn signalled(self) -> Self {
+        Self { signalled: true, ..self }
+    }
+
+    /// Posts `request`. Hand the outcome to [`Connection::record`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Qp::post`].
+    #[inline]
+    pub(super) unsafe fn post(self, qp: &Qp, request: Request<'_>) -> (Self, std::io::Result<()>) {
+        // SAFETY: as the caller promises.
+        (self, unsafe { qp.post(request, self.label, self.signalled) })
+    }
+}
+
+impl Connection {
+    /// Room for a request, if there is any. If not, a signalled request is under way.
+    #[inline]
+    pub(super) fn slot(&self, shared: &mut Resources) -> Option<Slot> {
+        let queue = self.completion_queue(shared);
+        let (left, borrowed) = (self.qp.sizes().sends - self.posted.len() as u32, queue.free() > 0);
+        if left == 0 || !(borrowed || self.spare) {
+            return None;
+        }
+        // An unsignalled request keeps its place until a later one completes, however long that
+        // takes, so it must never hold the last place on either queue.
+        let run = SIGNAL_EVERY.min(self.qp.sizes().sends / 2);
+        let signalled = self.unsignalled + 1 >= run || !queue.can_spare(1);
+        Some(Slot { label: self.label.0, signalled, borrowed })
+    }
+
+    /// Accounts for a post. One that failed is kept as well, so that its memory outlives the
+    /// queue pair.
+    #[inline]
+    pub(super) fn record(
+        &mut self,
+        shared: &mut Resources,
+        (Slot { signalled, borrowed, .. }, outcome): (Slot, std::io::Result<()>),
+        work: Work,
+    ) {
+        if borrowed {
+            self.completion_queue(shared).take(1);
+        } else {
+            self.spare = false;
+        }
+        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
+        self.posted.push_back(Posted { work, signalled, borrowed });
+        shared.counters.send_posts += 1;
+        if let Err(error) = outcome {
+            self.fail(shared, Error::os("posting to the send queue", error));
+        }
+    }
+
+    /// Sends `len` bytes of the caller's, which `fill` writes.
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        shared: &mut Resources,
+        kind: u8,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), SendError> {
+        if !self.is_open() {
+            return Err(SendError::NotConnected);
+        }
+        if len > self.max_message {
+            return Err(SendError::TooLong);
+        }
+        if !self.credits.can_send() {
+            shared.counters.busy_credits += 1;
+            return Err(SendError::Busy);
+        }
+        let Some(inline) = self.transmit(shared, Purpose::Data, kind, len, fill) else {
+            shared.counters.busy_queues += 1;
+            return Err(SendError::Busy);
+        };
+        shared.counters.sends += 1;
+        shared.counters.inline_sends += u64::from(inline);
+        Ok(())
+    }
+
+    /// Posts a message if there is room, and says whether it went inline. Nothing changes until
+    /// `fill` has returned.
+    #[inline]
+    fn transmit(
+        &mut self,
+        shared: &mut Resources,
+        purpose: Purpose,
+        kind: u8,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Option<bool> {
+        let slot = self.slot(shared)?;
+        let len = Header::LEN + len;
+        let inline = len <= self.qp.sizes().inline as usize;
+        let mut buffer = if inline { None } else { Some(shared.buffers.send.take(()).ok()?) };
+        let message =
+            &mut buffer.as_mut().map_or(&mut shared.scratch[..], Buffer::buffer_mut)[..len];
+        let (header, payload) = message.split_at_mut(Header::LEN);
+        fill(payload);
+        let credits = if purpose == Purpose::Goodbye { 0 } else { self.credits.spend() };
+        let hungry = purpose == Purpose::Data && !self.credits.can_send();
+        let binds = self.exposures.announce();
+        header.copy_from_slice(&Header { purpose, kind, hungry, credits, binds }.encode());
+
+        let (slot, request) = match &buffer {
+            None => (slot, Request::Inline(&shared.scratch[..len])),
+            // An idle connection must not sit on a buffer that all of them share.
+            Some(buffer) => (slot.signalled(), Request::Send(entry(buffer, len))),
+        };
+        // SAFETY: the buffer, if any, stays in `posted` until its completion.
+        let posted = unsafe { slot.post(&self.qp, request) };
+        self.record(shared, posted, buffer.map_or(Work::Silent, Work::Message));
+        Some(inline)
+    }
+
+    /// Sends a bare header, if there is room.
+    fn control(&mut self, shared: &mut Resources, purpose: Purpose) -> bool {
+        let sent = self.transmit(shared, purpose, 0, 0, |_| ()).is_some();
+        shared.counters.control_sends += u64::from(sent);
+        // With no request of our own under way, only another connection's can free a buffer.
+        let peer = self.label.peer();
+        if !sent && self.slot(shared).is_some() && !shared.starved.contains(&peer) {
+            shared.starved.push(peer);
+        }
+        sent
+    }
+
+    /// Posts whatever was waiting for room or credit.
+    #[inline]
+    pub(crate) fn advance(&mut self, shared: &mut Resources) {
+        let idle = self.exposures.is_settled() && self.next_transfer == self.transfers.len();
+        if !(idle && self.is_open()) || self.credits.must_report() {
+            self.advance_slowly(shared);
+        }
+    }
+
+    fn advance_slowly(&mut self, shared: &mut Resources) {
+        if self.phase == Phase::Hello && self.control(shared, Purpose::Control) {
+            self.enter(Phase::Open);
+        }
+        if self.is_open() {
+            self.post_window_work(shared);
+            let news = self.exposures.has_news() && self.credits.can_send();
+            if self.is_open() && (news || self.credits.must_report()) {
+                self.control(shared, Purpose::Control);
+            }
+            self.post_transfers(shared);
+        }
+        if self.phase == Phase::Goodbye && self.control(shared, Purpose::Goodbye) {
+            self.enter(Phase::LastRead);
+        }
+        if self.phase == Phase::LastRead
+            && let Some(slot) = self.slot(shared)
+        {
+            self.phase = Phase::Leaving;
+            self.post_fence(shared, slot, Work::Left);
+        }
+    }
+
+    /// Moves on after a post, unless that broke the connection.
+    fn enter(&mut self, phase: Phase) {
+        if self.phase != Phase::Broken {
+            self.phase = phase;
+        }
+    }
+
+    pub(super) fn post_fence(&mut self, shared: &mut Resources, slot: Slot, work: Work) {
+        let (into, from) = (shared.fence.sink(), self.fence);
+        let request = Request::Read { into, from: from.address, key: from.key };
+        // SAFETY: nobody looks at the fence's byte, and it outlives every connection.
+        let posted = unsafe { slot.signalled().post(&self.qp, request) };
+        self.record(shared, posted, work);
+    }
+
+    /// Handles a good completion on the send queue. `true` means that the goodbye has arrived.
+    #[inline]
+    pub(crate) fn sent(&mut self, shared: &mut Resources) -> bool {
+        shared.counters.send_completions += 1;
+        while let Some(Posted { work, signalled, borrowed }) = self.posted.pop_front() {
+            if borrowed {
+                self.completion_queue(shared).give(1);
+            } else {
+                self.spare = true;
+            }
+            match work {
+                Work::Silent => {}
+                Work::Message(buffer) => shared.buffers.send.put(buffer),
+                Work::Piece { last } => self.piece_done(shared, last),
+                Work::Revoked(number) => self.revoked(shared, number),
+                Work::Left => return true,
+            }
+            if signalled {
+                break;
+            }
+        }
+        self.advance(shared);
+        false
+    }
+}

@@ -1,0 +1,115 @@
+//! Gets and puts, as READs and WRITEs.
+
+use btl::{Access, Completion, Declined, Token};
+use rdma_core_sys as sys;
+
+use super::Connection;
+use super::send::Work;
+use crate::ib::Request;
+use crate::registry::{Pinned, decline};
+use crate::resources::Resources;
+use crate::wire::Remote;
+
+pub(crate) struct Transfer {
+    token: Token,
+    access: Access,
+    local: Pinned,
+    remote: Remote,
+    /// The peer's bind that must be known to have happened before the key is used.
+    bind: Option<u32>,
+    /// How many bytes have been posted.
+    offset: usize,
+}
+
+impl Transfer {
+    /// # Safety
+    ///
+    /// `local` is the device's to read, and for a get to write, until the transfer's completion
+    /// has been reported or its connection dropped.
+    pub(crate) unsafe fn new(
+        token: Token,
+        access: Access,
+        local: Pinned,
+        remote: Remote,
+        bind: Option<u32>,
+    ) -> Self {
+        Self { token, access, local, remote, bind, offset: 0 }
+    }
+
+    /// Reports failure. The queue pair is gone, so the memory is the caller's again.
+    pub(super) fn abort(self, shared: &mut Resources) {
+        let result = decline(&mut shared.counters.failed_transfers);
+        shared.finished.push_back(Completion { token: self.token, result });
+    }
+
+    fn finish(self, shared: &mut Resources) {
+        let (counters, len) = (&mut shared.counters, self.local.range.len() as u64);
+        let result: Result<(), Declined> = match self.access {
+            Access::Get if self.local.flush(counters).is_err() => {
+                decline(&mut counters.declined_registration)
+            }
+            Access::Get => {
+                (counters.gets, counters.get_bytes) = (counters.gets + 1, counters.get_bytes + len);
+                Ok(())
+            }
+            Access::Put => {
+                (counters.puts, counters.put_bytes) = (counters.puts + 1, counters.put_bytes + len);
+                Ok(())
+            }
+        };
+        shared.finished.push_back(Completion { token: self.token, result });
+    }
+}
+
+impl Connection {
+    pub(crate) fn start(&mut self, shared: &mut Resources, transfer: Transfer) {
+        self.transfers.push_back(transfer);
+        self.advance(shared);
+    }
+
+    pub(super) fn post_transfers(&mut self, shared: &mut Resources) {
+        // A READ beyond the agreed depth would hold up the messages behind it.
+        let most = u32::from(self.reads.outgoing).min(self.qp.sizes().sends / 2);
+        while self.is_open()
+            && self.pieces < most
+            && let Some(slot) = self.slot(shared)
+            && let Some(transfer) = self.transfers.get_mut(self.next_transfer)
+            // The key may have come by a quicker way than its bind went.
+            && transfer.bind.is_none_or(|bind| self.peer_binds.wrapping_sub(bind) as i32 >= 0)
+        {
+            self.pieces += 1;
+            let Transfer { access, ref local, remote, offset, .. } = *transfer;
+            let left = local.range.len() - offset;
+            if left == 0 {
+                // Only a put gets here. It is done when the peer's memory shows it.
+                self.next_transfer += 1;
+                self.post_fence(shared, slot, Work::Piece { last: true });
+                continue;
+            }
+            let len = left.min(shared.config.max_transfer as usize);
+            let addr = (local.range.start + offset) as u64;
+            let own = sys::ibv_sge { addr, length: len as u32, lkey: local.region.lkey };
+            let (theirs, key) = (remote.address + offset as u64, remote.key);
+            let request = match access {
+                Access::Get => Request::Read { into: own, from: theirs, key },
+                Access::Put => Request::Write { from: own, into: theirs, key },
+            };
+            transfer.offset += len;
+            let last = access == Access::Get && len == left;
+            self.next_transfer += usize::from(last);
+            shared.counters.rdma_pieces += 1;
+            // SAFETY: the transfer's maker answers for the memory, and it stays registered until
+            // the last piece has completed.
+            let posted = unsafe { slot.signalled().post(&self.qp, request) };
+            self.record(shared, posted, Work::Piece { last });
+        }
+    }
+
+    pub(super) fn piece_done(&mut self, shared: &mut Resources, last: bool) {
+        self.pieces -= 1;
+        if last && let Some(transfer) = self.transfers.pop_front() {
+            self.next_transfer -= 1;
+            transfer.finish(shared);
+        }
+    }
+}

@@ -1,0 +1,337 @@
+//! Drives each peer's [handshake](crate::handshake) with the connection manager and the clock.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use btl::{Error, ErrorKind, Event, Peer, Secret};
+
+use super::listener::LISTENER;
+use super::{Endpoint, Probe};
+use crate::connection::Connection;
+use crate::discover::socket_address;
+use crate::handshake::{Action, End, Input, State};
+use crate::ib::{CmEvent, CmEventKind, CmId, Qp, QueueSizes};
+use crate::wire::{Address, Refusal, Terms};
+
+/// Marks the label of a probe. The rest of a label is the peer's number.
+const PROBE: u64 = 1 << 32;
+
+/// How long a request goes unanswered before its path is probed.
+const PROBE_AFTER: Duration = Duration::from_secs(1);
+
+/// The pause between two attempts.
+const PAUSE: Duration = Duration::from_millis(20);
+
+/// How an attempt ended, and the words for it.
+type Setback = (End, Error);
+
+fn unreachable(end: End, words: impl Into<String>) -> Setback {
+    (end, Error::new(ErrorKind::Unreachable, words))
+}
+
+fn no_listener() -> Setback {
+    unreachable(End::Hopeless, "nothing listens at its address")
+}
+
+impl Endpoint {
+    /// Takes `peer`'s handshake one step, and does what it says.
+    pub(super) fn feed(&mut self, peer: Peer, input: Input) {
+        let outcome = match self.step(peer, input) {
+            Some(Action::Dial) => self.dial(peer),
+            Some(Action::Request) => self.request(peer),
+            Some(Action::Probe) => self.probe(peer),
+            Some(Action::Wait) => return self.link(peer).probe = None,
+            Some(action @ (Action::Greet | Action::Announce)) => return self.greet(peer, action),
+            Some(Action::GiveUp) => {
+                let silent = Error::new(ErrorKind::Unreachable, "its host does not answer");
+                return self.retreat(peer, Action::GiveUp, silent);
+            }
+            _ => return,
+        };
+        if let Err(setback) = outcome {
+            self.end(peer, setback);
+        }
+    }
+
+    /// Tells `peer`'s handshake that its attempt or connection is over.
+    pub(super) fn end(&mut self, peer: Peer, (end, error): Setback) {
+        if self.closing {
+            self.finish(peer);
+        } else if let Some(action) = self.step(peer, Input::Ended(end)) {
+            self.retreat(peer, action, error);
+        }
+    }
+
+    fn step(&mut self, peer: Peer, input: Input) -> Option<Action> {
+        let link = self.link(peer);
+        let was_under_way = link.handshake.is_under_way();
+        let action = link.handshake.step(input)?;
+        if !matches!(action, Action::Refuse(_)) {
+            link.timer = None;
+        }
+        if link.handshake.is_under_way() && !was_under_way {
+            self.dialling.push(peer);
+        }
+        Some(action)
+    }
+
+    fn retreat(&mut self, peer: Peer, action: Action, cause: Error) {
+        self.hang_up(peer);
+        let explain =
+            |what| Error::new(cause.kind(), format!("{what} {peer} on {}: {cause}", self.name));
+        match action {
+            Action::Pause => self.link(peer).timer = Some(Instant::now() + PAUSE),
+            Action::GiveUp => {
+                let error = explain("cannot connect to");
+                self.events.push_back(Event::Unreachable { peer, error });
+            }
+            Action::Fail => {
+                let error = explain("lost");
+                self.shared.counters.failures += 1;
+                self.events.push_back(Event::Failed { peer, error });
+            }
+            _ => {}
+        }
+    }
+
+    fn address_of(&mut self, peer: Peer) -> Address {
+        self.link(peer).address.expect("only `connect` starts an attempt, and it gives the address")
+    }
+
+    /// Starts finding the way to `service` at `to`, from our own port.
+    fn resolve(&self, label: u64, to: &Address, service: u16) -> Result<CmId, Setback> {
+        let id = CmId::new(&self.manager, label)
+            .map_err(|error| (End::Hopeless, Error::os("creating an identifier", error)))?;
+        let from = socket_address(&self.interface, self.interface.address, 0);
+        let to = socket_address(&self.interface, to.site.address, service);
+        id.resolve_address(from, to).map_err(no_route)?;
+        Ok(id)
+    }
+
+    fn dial(&mut self, peer: Peer) -> Result<(), Setback> {
+        let to = self.address_of(peer);
+        if self.listener.is_none() {
+            return Err(unreachable(End::Hopeless, "the device is gone"));
+        }
+        if to.fabric != self.own.fabric || self.own.site.affinity(&to.site).is_none() {
+            let words = format!("no path leads to {} on {}", to.site.address, to.fabric);
+            return Err(unreachable(End::Hopeless, words));
+        }
+        self.shared.counters.dials += 1;
+        self.link(peer).resolving = Some(self.resolve(peer.0.into(), &to, to.service)?);
+        Ok(())
+    }
+
+    fn terms(&self, connection: &Connection, secret: Secret) -> Terms {
+        let (message_size, reads) = connection.offer();
+        Terms {
+            secret,
+            from: self.identity.me,
+            message_size,
+            reads,
+            fence: self.shared.fence.source(),
+        }
+    }
+
+    fn request(&mut self, peer: Peer) -> Result<(), Setback> {
+        let Some(id) = self.link(peer).resolving.take() else { return Ok(()) };
+        if id.port_on(self.shared.domain.device()).is_none() {
+            return Err(unreachable(End::Hopeless, "the route leaves by another device"));
+        }
+        let connection = Connection::open(&mut self.shared, peer, id);
+        let connection = connection.map_err(|(_, error)| (End::Hopeless, error))?;
+        let secret = self.address_of(peer).secret;
+        let terms = self.terms(&connection, secret);
+        let sent = connection.id().connect(&terms.encode(), terms.reads);
+        let probe_after = PROBE_AFTER.min(self.shared.config.connect_timeout);
+        let link = self.link(peer);
+        (link.connection, link.timer) = (Some(connection), Some(Instant::now() + probe_after));
+        // A software iWARP driver makes its TCP connection within the call.
+        sent.map_err(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => no_listener(),
+            _ => unreachable(End::Lost, format!("sending a request: {error}")),
+        })
+    }
+
+    fn greet(&mut self, peer: Peer, action: Action) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        link.probe = None;
+        let Some(connection) = &mut link.connection else { return };
+        connection.greet(&mut self.shared);
+        if action == Action::Announce {
+            connection.id().notify_established();
+            let limits = connection.limits(self.shared.port.speed);
+            self.events.push_back(Event::Connected { peer, limits });
+        }
+    }
+
+    fn answer(&mut self, mut id: CmId, data: &[u8]) {
+        let is_ours =
+            |terms: &Terms| terms.secret == self.own.secret && self.identity.admits(terms.from);
+        let Some(theirs) = Terms::decode(data).filter(is_ours) else {
+            self.shared.counters.strangers += 1;
+            return id.reject(&Refusal::Stranger.encode());
+        };
+        let peer = theirs.from;
+        if let Some(Action::Refuse(refusal)) = self.step(peer, Input::Request) {
+            return id.reject(&refusal.encode());
+        }
+        self.hang_up(peer);
+        id.relabel(peer.0.into());
+        let mut connection = match Connection::open(&mut self.shared, peer, id) {
+            Ok(connection) => connection,
+            Err((id, error)) => {
+                id.reject(&Refusal::Exhausted.encode());
+                return self.end(peer, (End::Hopeless, error));
+            }
+        };
+        connection.agree(&theirs);
+        let terms = self.terms(&connection, self.own.secret);
+        let accepted = connection.id().accept(&terms.encode(), terms.reads);
+        self.link(peer).connection = Some(connection);
+        if let Err(error) = accepted {
+            self.end(peer, unreachable(End::Lost, format!("accepting its request: {error}")));
+        }
+    }
+
+    fn established(&mut self, peer: Peer, data: &[u8]) {
+        let link = self.link(peer);
+        // The acceptor gets this event too, and goes by the first message instead.
+        let (State::Requested(_), Some(connection)) =
+            (link.handshake.state(), &mut link.connection)
+        else {
+            return;
+        };
+        match Terms::decode(data).filter(|terms| terms.from == peer) {
+            Some(theirs) => {
+                connection.agree(&theirs);
+                self.feed(peer, Input::Established);
+            }
+            None => self.end(peer, unreachable(End::Hopeless, "another endpoint has its address")),
+        }
+    }
+
+    pub(super) fn handle(&mut self, CmEvent { label, kind, data }: CmEvent) {
+        let peer = Peer(label as u32);
+        let setback = match kind {
+            CmEventKind::Request(id) => return self.answer(id, &data),
+            CmEventKind::DeviceRemoved => return self.lose_device("the device was removed"),
+            _ if label == LISTENER => return,
+            kind if label & PROBE != 0 => return self.handle_probe(peer, kind),
+            CmEventKind::AddressResolved => {
+                match self.link(peer).resolving.as_ref().map(CmId::resolve_route) {
+                    Some(Err(error)) => no_route(error),
+                    _ => return,
+                }
+            }
+            CmEventKind::RouteResolved => return self.feed(peer, Input::Resolved),
+            CmEventKind::Established => return self.established(peer, &data),
+            CmEventKind::Other => return,
+            CmEventKind::Unresolved(error) => no_route(error),
+            CmEventKind::NoListener | CmEventKind::Rejected => match Refusal::decode(&data) {
+                Some(refusal) => refused(refusal),
+                None if matches!(kind, CmEventKind::NoListener) => no_listener(),
+                None => unreachable(End::Lost, "it dropped the request"),
+            },
+            CmEventKind::TimedOut => unreachable(End::TimedOut, "the request timed out"),
+            CmEventKind::Broken(error) => unreachable(End::Lost, error.to_string()),
+            CmEventKind::Disconnected => {
+                (End::Lost, Error::new(ErrorKind::Lost, "it died or cut the connection"))
+            }
+        };
+        self.break_off(peer, setback);
+    }
+
+    /// Ends an attempt at once, but a connection only after the messages that it has received.
+    fn break_off(&mut self, peer: Peer, setback: Setback) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        match (link.handshake.state(), &mut link.connection) {
+            (State::Greeting | State::Accepted | State::Up, Some(connection)) => {
+                connection.fail(&mut self.shared, setback.1);
+            }
+            _ => self.end(peer, setback),
+        }
+    }
+
+    /// Fails every peer. Each identifier on a removed device has to be destroyed.
+    #[cold]
+    pub(super) fn lose_device(&mut self, words: &str) {
+        if self.listener.take().is_some() || self.shared.counters.connections > 0 {
+            for peer in self.peers() {
+                self.break_off(peer, (End::Hopeless, Error::new(ErrorKind::System, words)));
+            }
+        }
+    }
+
+    fn probe(&mut self, peer: Peer) -> Result<(), Setback> {
+        self.shared.counters.probes += 1;
+        let to = self.address_of(peer);
+        let id = self.resolve(PROBE | u64::from(peer.0), &to, to.closed_service)?;
+        self.link(peer).probe = Some(Probe::Resolving(id));
+        Ok(())
+    }
+
+    fn handle_probe(&mut self, peer: Peer, kind: CmEventKind) {
+        let answered = match (kind, self.link(peer).probe.take()) {
+            (CmEventKind::AddressResolved, Some(Probe::Resolving(id))) => {
+                match id.resolve_route() {
+                    Ok(()) => return self.link(peer).probe = Some(Probe::Resolving(id)),
+                    Err(_) => false,
+                }
+            }
+            (CmEventKind::RouteResolved, Some(Probe::Resolving(id))) => {
+                // It posts nothing, and so needs no completion entry.
+                let (cq, domain) = (&self.shared.completions.queues[0].cq, &self.shared.domain);
+                match Qp::new(id, domain, cq, QueueSizes { sends: 1, receives: 1, inline: 0 }) {
+                    Ok(qp) => match qp.id().connect(&[], self.shared.port.reads) {
+                        Ok(()) => {
+                            let deadline = Instant::now() + self.shared.config.connect_timeout;
+                            let link = self.link(peer);
+                            (link.probe, link.timer) =
+                                (Some(Probe::Sent { _qp: qp }), Some(deadline));
+                            return;
+                        }
+                        Err(error) => error.kind() == io::ErrorKind::ConnectionRefused,
+                    },
+                    // Our own shortage says nothing against the path.
+                    Err(_) => true,
+                }
+            }
+            (CmEventKind::Other, probe) => return self.link(peer).probe = probe,
+            (kind, _) => matches!(kind, CmEventKind::NoListener | CmEventKind::Rejected),
+        };
+        self.feed(peer, Input::Probed { answered });
+    }
+
+    /// Fires the timers that have run out.
+    pub(super) fn check_timers(&mut self) {
+        let now = Instant::now();
+        for index in 0..self.dialling.len() {
+            let peer = self.dialling[index];
+            if self.link(peer).timer.take_if(|due| *due <= now).is_some() {
+                self.feed(peer, Input::Timer);
+            }
+        }
+        let under_way =
+            |peer| self.links.get(peer).is_some_and(|link| link.handshake.is_under_way());
+        self.dialling.retain(|&peer| under_way(peer));
+    }
+
+    pub(super) fn next_timer(&self) -> Option<Instant> {
+        self.dialling.iter().filter_map(|&peer| self.links.get(peer)?.timer).min()
+    }
+}
+
+fn no_route(error: io::Error) -> Setback {
+    unreachable(End::Hopeless, format!("no route to its address: {error}"))
+}
+
+fn refused(refusal: Refusal) -> Setback {
+    let (end, words) = match refusal {
+        Refusal::Later => (End::Later, "it is busy with another attempt"),
+        Refusal::Finished => (End::Hopeless, "it has ended its connection with this endpoint"),
+        Refusal::Stranger => (End::Hopeless, "it refused our key or number, and is of another job"),
+        Refusal::Exhausted => (End::Hopeless, "it cannot pin more memory; raise `ulimit -l` there"),
+    };
+    unreachable(end, words)
+}

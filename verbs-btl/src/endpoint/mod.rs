@@ -1,0 +1,323 @@
+//! One port's transport.
+
+mod dial;
+mod listener;
+mod progress;
+mod rma;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use btl::net::{Interface, host_id};
+use btl::{
+    Armed, Btl, Error, ErrorKind, Event, Identity, Inspect, Kind, Peer, PeerMap, Reading, Result,
+    Rma, Secret, SendError,
+};
+use rustix::event::epoll;
+
+use self::listener::Listener;
+use self::progress::Pacer;
+use crate::Config;
+use crate::connection::Connection;
+use crate::discover::Place;
+use crate::handshake::{Handshake, Input, State};
+use crate::ib::{CmChannel, CmId, Qp};
+use crate::resources::Resources;
+use crate::wire::Address;
+
+/// A [`Btl`] on one port of an RDMA device, made by [`open`](crate::open).
+///
+/// Its [`Rma`] exposes whole pages, under a key that any connected peer of this endpoint could use
+/// for as long as the registration stays cached. Where the device has type-2 memory windows, host
+/// memory is exposed to the byte instead, to one peer, and until the withdrawal.
+pub struct Endpoint {
+    // Declared first, so that no queue pair outlives the memory that it may write.
+    links: PeerMap<Link>,
+    shared: Resources,
+    identity: Identity,
+    name: String,
+    interface: Interface,
+    own: Address,
+    encoded: Vec<u8>,
+    manager: Arc<CmChannel>,
+    /// `None` once the endpoint is closing, or its device is gone.
+    listener: Option<Listener>,
+    /// Joins the connection manager's descriptor and the completion channel's.
+    epoll: OwnedFd,
+    events: VecDeque<Event<'static>>,
+    /// Peers whose handshake may be under way.
+    dialling: Vec<Peer>,
+    /// The sender of the message that the caller is looking at.
+    lent: Option<Peer>,
+    pacer: Pacer,
+    closing: bool,
+}
+
+static_assertions::assert_impl_all!(Endpoint: Send);
+
+/// All that is known of one peer.
+struct Link {
+    handshake: Handshake,
+    /// Known if the caller has asked for the connection.
+    address: Option<Address>,
+    /// Our attempt, until it has a route.
+    resolving: Option<CmId>,
+    connection: Option<Connection>,
+    probe: Option<Probe>,
+    timer: Option<Instant>,
+}
+
+enum Probe {
+    Resolving(CmId),
+    Sent { _qp: Qp },
+}
+
+impl Link {
+    /// The connection, once the caller has been told of it.
+    #[inline]
+    fn up(&mut self) -> Option<&mut Connection> {
+        self.connection.as_mut().filter(|_| self.handshake.state() == State::Up)
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn new(
+        place: &Place,
+        config: &Config,
+        identity: Identity,
+        sharers: usize,
+    ) -> Result<Self> {
+        let shared = Resources::new(&place.device, place.port, config, sharers)?;
+        let manager = CmChannel::new(place.device.rdma())
+            .map_err(|error| Error::os("opening the connection manager", error))?;
+        let listener = Listener::new(&manager, &place.interface)
+            .map_err(|error| Error::os(format_args!("listening on {}", place.interface), error))?;
+        let own = Address {
+            fabric: place.port.fabric,
+            site: place.interface.site(host_id()?),
+            service: listener.service(),
+            closed_service: listener.closed_service(),
+            secret: Secret::random()?,
+        };
+        let epoll = watch([manager.as_fd(), shared.completions.channel.as_fd()])
+            .map_err(|error| Error::os("creating an epoll set", error))?;
+        Ok(Self {
+            links: PeerMap::default(),
+            shared,
+            identity,
+            name: format!("{},{}", place.name(), place.interface),
+            interface: place.interface.clone(),
+            encoded: own.encode(),
+            own,
+            manager,
+            listener: Some(listener),
+            epoll,
+            events: VecDeque::new(),
+            dialling: Vec::new(),
+            lent: None,
+            pacer: Pacer::default(),
+            closing: false,
+        })
+    }
+
+    /// The link to `peer`, which [`Identity::admits`].
+    fn link(&mut self, peer: Peer) -> &mut Link {
+        self.links.get_or_insert_with(peer, || Link {
+            handshake: Handshake::new(self.identity.me < peer),
+            address: None,
+            resolving: None,
+            connection: None,
+            probe: None,
+            timer: None,
+        })
+    }
+
+    /// Ends all dealings with `peer`, without an event.
+    fn finish(&mut self, peer: Peer) {
+        self.link(peer).handshake.finish();
+        self.hang_up(peer);
+    }
+
+    /// Destroys whatever attempt or connection there is.
+    fn hang_up(&mut self, peer: Peer) {
+        let link = self.link(peer);
+        (link.resolving, link.probe, link.timer) = (None, None, None);
+        if let Some(connection) = link.connection.take() {
+            connection.destroy(&mut self.shared);
+            self.pacer.stir();
+            self.feed_starved();
+        }
+    }
+
+    fn peers(&self) -> Vec<Peer> {
+        self.links.iter().map(|(peer, _)| peer).collect()
+    }
+
+    #[inline]
+    fn transmit(
+        &mut self,
+        peer: Peer,
+        kind: Kind,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<(), SendError> {
+        let link = self.links.get_mut(peer).ok_or(SendError::NotConnected)?;
+        let result =
+            link.up().ok_or(SendError::NotConnected)?.send(&mut self.shared, kind.0, len, fill);
+        if result == Err(SendError::Busy) {
+            self.pacer.await_progress();
+        }
+        result
+    }
+}
+
+fn watch(descriptors: [BorrowedFd<'_>; 2]) -> rustix::io::Result<OwnedFd> {
+    let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    for descriptor in descriptors {
+        epoll::add(&set, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+    }
+    Ok(set)
+}
+
+impl Btl for Endpoint {
+    fn address(&self) -> &[u8] {
+        &self.encoded
+    }
+
+    fn affinity(&self, address: &[u8]) -> Option<u8> {
+        let theirs = Address::decode(address).filter(|theirs| theirs.fabric == self.own.fabric)?;
+        self.own.site.affinity(&theirs.site)
+    }
+
+    fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
+        let invalid = |words: String| Err(Error::new(ErrorKind::Invalid, words));
+        if !self.identity.admits(peer) {
+            return invalid(format!(
+                "{peer} is this endpoint, or not one of {}",
+                self.identity.peers
+            ));
+        }
+        let Some(address) = Address::decode(address) else {
+            return invalid(format!("the address of {peer} is not from this version of verbs-btl"));
+        };
+        if self.closing {
+            return invalid("the endpoint is closing".into());
+        }
+        self.link(peer).address = Some(address);
+        self.feed(peer, Input::Connect);
+        Ok(())
+    }
+
+    #[inline]
+    fn send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> Result<(), SendError> {
+        self.transmit(peer, kind, head.len() + body.len(), |message| {
+            let (front, back) = message.split_at_mut(head.len());
+            front.copy_from_slice(head);
+            back.copy_from_slice(body);
+        })
+    }
+
+    fn send_with(
+        &mut self,
+        peer: Peer,
+        kind: Kind,
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> Result<(), SendError> {
+        self.transmit(peer, kind, len, fill)
+    }
+
+    #[inline]
+    fn poll(&mut self) -> Option<Event<'_>> {
+        self.progress()
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    fn arm(&mut self) -> Armed {
+        self.prepare_to_sleep()
+    }
+
+    fn disconnect(&mut self, peer: Peer) {
+        if self.identity.admits(peer) {
+            self.finish(peer);
+            self.events.retain(|event| match *event {
+                Event::Connected { peer: named, .. }
+                | Event::Unreachable { peer: named, .. }
+                | Event::Closed { peer: named }
+                | Event::Failed { peer: named, .. } => named != peer,
+                _ => true,
+            });
+        }
+    }
+
+    fn close(&mut self) -> Poll<()> {
+        if !std::mem::replace(&mut self.closing, true) {
+            self.listener = None;
+            for peer in self.peers() {
+                let connection = self.links.get_mut(peer).and_then(|link| link.connection.as_mut());
+                if !connection.is_some_and(|connection| connection.leave(&mut self.shared)) {
+                    self.finish(peer);
+                }
+            }
+        }
+        if self.shared.counters.connections == 0 {
+            return Poll::Ready(());
+        }
+        self.pacer.await_progress();
+        Poll::Pending
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
+    }
+}
+
+impl Inspect for Endpoint {
+    fn family(&self) -> &'static str {
+        "verbs"
+    }
+
+    fn device(&self) -> String {
+        self.name.clone()
+    }
+
+    fn counters(&self) -> Vec<Reading> {
+        self.shared.read_counters().readings()
+    }
+
+    fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
+        let Resources { config, registry, .. } = &self.shared;
+        let keys = if config.windows { "revoked after each transfer" } else { "kept while cached" };
+        writeln!(
+            out,
+            "{} ({}), listening on port {}",
+            self.name, self.own.fabric, self.own.service
+        )?;
+        writeln!(out, "remote keys: {keys}; registrations: {}", registry.cache.mode())?;
+        for (peer, link) in self.links.iter() {
+            write!(out, "{peer}: {:?}", link.handshake.state())?;
+            match &link.connection {
+                Some(connection) => writeln!(out, "; {connection}")?,
+                None => writeln!(out)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut endpoint = f.debug_struct("Endpoint");
+        endpoint
+            .field("device", &self.name)
+            .field("identity", &self.identity)
+            .finish_non_exhaustive()
+    }
+}

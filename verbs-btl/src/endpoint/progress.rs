@@ -1,0 +1,214 @@
+//! Polling and sleeping.
+
+use std::mem;
+
+use btl::{Armed, Error, ErrorKind, Event, Kind, Peer};
+use rdma_core_sys as sys;
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+use super::Endpoint;
+use crate::completions::{Label, Report};
+use crate::connection::Arrival;
+use crate::handshake::{End, Input, State};
+
+/// The most completions, and the most events of the connection manager, that one poll handles.
+const BUDGET: usize = 64;
+
+/// While a handshake is under way, the connection manager is read after this many idle polls.
+const EAGER_PERIOD: u32 = 64;
+
+/// Decides when to pay the system call that reads the connection manager, and when not to sleep.
+#[derive(Default)]
+pub(super) struct Pacer {
+    /// The coarse clock at the last reading. It moves every few milliseconds.
+    tick: Timespec,
+    idle_polls: u32,
+    /// The next poll must look at everything.
+    armed: bool,
+    /// The caller was told to try again later.
+    awaited: bool,
+    /// Since then, something has happened that may help it.
+    stirred: bool,
+}
+
+impl Pacer {
+    #[inline]
+    pub(super) fn await_progress(&mut self) {
+        (self.awaited, self.stirred) = (true, false);
+    }
+
+    #[inline]
+    pub(super) fn stir(&mut self) {
+        self.stirred = self.awaited;
+    }
+
+    #[inline]
+    fn is_due(&mut self) -> bool {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        mem::replace(&mut self.tick, now) != now || self.armed || self.idle_polls >= EAGER_PERIOD
+    }
+}
+
+impl Endpoint {
+    #[inline]
+    pub(super) fn progress(&mut self) -> Option<Event<'_>> {
+        self.take_back_lent();
+        if self.pacer.is_due() {
+            self.tend();
+        }
+        for _ in 0..BUDGET {
+            if let Some(event) = self.events.pop_front() {
+                return Some(event);
+            }
+            match self.shared.completions.next() {
+                Some(Report::Done { label, status, len }) => {
+                    if let Some((kind, len)) = self.complete(label, status, len as usize) {
+                        let peer = *self.lent.insert(label.peer());
+                        let data = self.links.get(peer)?.connection.as_ref()?.payload(len);
+                        return Some(Event::Message { peer, kind, data });
+                    }
+                }
+                Some(Report::Drained(label)) => self.drained(label),
+                Some(Report::Broken(error)) => {
+                    self.lose_device(&format!("reading completions: {error}"));
+                    break;
+                }
+                None => {
+                    self.pacer.idle_polls += u32::from(!self.dialling.is_empty());
+                    break;
+                }
+            }
+        }
+        self.events.pop_front()
+    }
+
+    #[inline]
+    fn take_back_lent(&mut self) {
+        if let Some(link) = self.lent.take().and_then(|peer| self.links.get_mut(peer))
+            && let Some(connection) = &mut link.connection
+        {
+            connection.replenish(&mut self.shared);
+        }
+    }
+
+    /// Reads the descriptors and the clock.
+    #[cold]
+    fn tend(&mut self) {
+        if mem::take(&mut self.pacer.armed) {
+            self.shared.completions.channel.drain();
+        }
+        for _ in 0..BUDGET {
+            let Some(event) = self.manager.next() else {
+                // Only now, or a timer could overtake the answer that it waits for.
+                self.pacer.idle_polls = 0;
+                return self.check_timers();
+            };
+            self.handle(event);
+        }
+        self.pacer.idle_polls = EAGER_PERIOD;
+    }
+
+    /// Handles one completion, and returns the kind and length of a message for the caller.
+    #[inline]
+    fn complete(
+        &mut self,
+        label: Label,
+        status: sys::ibv_wc_status,
+        len: usize,
+    ) -> Option<(Kind, usize)> {
+        let peer = label.peer();
+        let link = self.links.get_mut(peer)?;
+        let connection =
+            link.connection.as_mut().filter(|own| own.label().same_connection(label))?;
+        self.pacer.stir();
+        if status != sys::IBV_WC_SUCCESS {
+            let words = match status {
+                sys::IBV_WC_WR_FLUSH_ERR => "it died, or the connection broke".into(),
+                _ => self.shared.completions.channel.describe(status),
+            };
+            connection.fail(&mut self.shared, Error::new(ErrorKind::Lost, words));
+        } else if !label.is_receive() {
+            if connection.sent(&mut self.shared) {
+                self.finish(peer);
+            }
+            self.feed_starved();
+        } else {
+            let up = link.handshake.state() == State::Up;
+            match connection.received(&mut self.shared, len)? {
+                Arrival::Message { kind, len } if up => {
+                    self.shared.counters.receives += 1;
+                    return Some((kind, len));
+                }
+                Arrival::Goodbye if up => {
+                    self.finish(peer);
+                    self.events.push_back(Event::Closed { peer });
+                }
+                Arrival::Control if up => connection.replenish(&mut self.shared),
+                Arrival::Control => self.greeted(peer),
+                _ => {
+                    let error = Error::new(ErrorKind::Protocol, "the peer did not greet");
+                    self.end(peer, (End::Hopeless, error));
+                }
+            }
+        }
+        None
+    }
+
+    #[cold]
+    fn greeted(&mut self, peer: Peer) {
+        self.feed(peer, Input::Greeted);
+        self.lent = Some(peer);
+        self.take_back_lent();
+    }
+
+    /// Lets connections that were waiting for a send buffer try again.
+    #[inline]
+    pub(super) fn feed_starved(&mut self) {
+        if self.shared.starved.is_empty() {
+            return;
+        }
+        for peer in mem::take(&mut self.shared.starved) {
+            if let Some(connection) =
+                self.links.get_mut(peer).and_then(|link| link.connection.as_mut())
+            {
+                connection.advance(&mut self.shared);
+            }
+        }
+    }
+
+    /// A broken connection has delivered all that it had.
+    #[cold]
+    fn drained(&mut self, label: Label) {
+        // A refusal flushes the queue pair too, and only the connection manager knows its reason.
+        self.tend();
+        let connection = self.link(label.peer()).connection.as_mut();
+        if let Some(connection) = connection.filter(|own| own.label() == label) {
+            let error = connection.take_fault();
+            self.end(label.peer(), (End::Lost, error));
+        }
+    }
+
+    pub(super) fn prepare_to_sleep(&mut self) -> Armed {
+        self.take_back_lent();
+        self.pacer.armed = true;
+        if mem::take(&mut self.pacer.stirred) {
+            self.pacer.awaited = false;
+            return Armed::Ready;
+        }
+        if !self.events.is_empty() || !self.shared.finished.is_empty() {
+            return Armed::Ready;
+        }
+        match self.shared.completions.arm() {
+            Ok(true) => self.next_timer().map_or(Armed::Idle, Armed::Until),
+            Ok(false) => Armed::Ready,
+            // Once all that used the device has ended, there is nothing left to wake for.
+            Err(_) if self.listener.is_none() && self.shared.counters.connections == 0 => {
+                self.next_timer().map_or(Armed::Idle, Armed::Until)
+            }
+            Err(error) => {
+                self.lose_device(&format!("arming a completion queue: {error}"));
+                Armed::Ready
+            }
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Zero-copy transfers: checking each step, and registering with the least rights that it needs.
+
+use std::task::Poll;
+
+use btl::{
+    Access, Completion, Declined, Error, ErrorKind, Exposure, Note, Outcome, Peer, Region, Rma,
+    Token,
+};
+use regcache::Access as Rights;
+
+use super::{Endpoint, Link};
+use crate::connection::{Connection, Transfer};
+use crate::handshake::End;
+use crate::ib::Fabric;
+use crate::registry::{BINDABLE, decline};
+use crate::resources::Resources;
+use crate::wire::{Grant, Key};
+
+impl Endpoint {
+    fn open_connection(
+        &mut self,
+        peer: Peer,
+    ) -> Result<(&mut Connection, &mut Resources), Declined> {
+        match self.links.get_mut(peer).and_then(Link::up).filter(|connection| connection.is_open())
+        {
+            Some(connection) => Ok((connection, &mut self.shared)),
+            None => decline(&mut self.shared.counters.declined_unconnected),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Rma::get`] or [`Rma::put`].
+    unsafe fn transfer(
+        &mut self,
+        grant: Grant,
+        key: &[u8],
+        offset: u64,
+        local: Region<'_>,
+        token: Token,
+    ) -> Result<(), Declined> {
+        let (connection, shared) = self.open_connection(grant.owner)?;
+        let locate = |key: Key| Some((key.locate(offset, local.len)?, key.bind));
+        let Some((remote, bind)) = Key::decode(key, grant).and_then(locate) else {
+            return decline(&mut shared.counters.declined_key);
+        };
+        let rights = match grant.access {
+            // On iWARP the answer to a READ arrives as a WRITE.
+            Access::Get if shared.port.fabric == Fabric::Iwarp => {
+                Rights::LOCAL_WRITE | Rights::REMOTE_WRITE
+            }
+            Access::Get => Rights::LOCAL_WRITE,
+            Access::Put => Rights::empty(),
+        };
+        let local = shared.registry.pin(local, rights, &mut shared.counters)?;
+        // SAFETY: as the caller promises.
+        connection
+            .start(shared, unsafe { Transfer::new(token, grant.access, local, remote, bind) });
+        Ok(())
+    }
+}
+
+// SAFETY: a peer is told only of exposed regions, and `Endpoint` documents what else their keys
+// reach. A transfer ends with the completion of its last request, which for a put is a READ behind
+// the data, or after its queue pair has been destroyed. So does an exposure that was not released.
+unsafe impl Rma for Endpoint {
+    unsafe fn expose(
+        &mut self,
+        peer: Peer,
+        region: Region<'_>,
+        access: Access,
+    ) -> Result<(Exposure, Note), Declined> {
+        let grant = Grant { owner: self.identity.me, user: peer, access };
+        let (connection, shared) = self.open_connection(peer)?;
+        // No window can be bound to a dma-buf.
+        let windowed = shared.config.windows && region.memory.is_none();
+        let rights = match (access, windowed) {
+            (Access::Get, true) => BINDABLE,
+            (Access::Get, false) => Rights::REMOTE_READ,
+            (Access::Put, true) => Rights::LOCAL_WRITE | BINDABLE,
+            (Access::Put, false) => Rights::LOCAL_WRITE | Rights::REMOTE_WRITE,
+        };
+        let pinned = shared.registry.pin(region, rights, &mut shared.counters)?;
+        // The flush that matters comes when it is too late to decline, so try one now.
+        if access == Access::Put && pinned.flush(&mut shared.counters).is_err() {
+            return decline(&mut shared.counters.declined_registration);
+        }
+        // SAFETY: as the caller promises.
+        let (number, key) = unsafe { connection.expose(shared, pinned, access, windowed)? };
+        let note = Note::new(&key.encode(grant)).expect("a key is shorter than a note");
+        Ok((Exposure(u64::from(peer.0) << 32 | u64::from(number)), note))
+    }
+
+    fn withdraw(&mut self, exposure: Exposure, outcome: Outcome<'_>) -> Poll<()> {
+        let (peer, number) = (Peer((exposure.0 >> 32) as u32), exposure.0 as u32);
+        let connection = self.links.get_mut(peer).and_then(Link::up);
+        let Some(connection) = connection.filter(|own| own.has_exposure(number)) else {
+            return Poll::Ready(());
+        };
+        if !matches!(outcome, Outcome::Released | Outcome::Refused(_)) {
+            // A READ or WRITE may be under way, and only the end of its queue pair stops it.
+            let error = Error::new(ErrorKind::Lost, "memory exposed to it was taken back");
+            connection.fail(&mut self.shared, error);
+            let error = connection.take_fault();
+            self.end(peer, (End::Lost, error));
+            return Poll::Ready(());
+        }
+        let withdrawn = connection.withdraw(&mut self.shared, number);
+        if withdrawn.is_pending() {
+            self.pacer.await_progress();
+        }
+        withdrawn
+    }
+
+    unsafe fn get(
+        &mut self,
+        peer: Peer,
+        key: &[u8],
+        offset: u64,
+        into: Region<'_>,
+        token: Token,
+    ) -> Result<(), Declined> {
+        let grant = Grant { owner: peer, user: self.identity.me, access: Access::Get };
+        // SAFETY: as the caller promises.
+        unsafe { self.transfer(grant, key, offset, into, token) }
+    }
+
+    unsafe fn put(
+        &mut self,
+        peer: Peer,
+        key: &[u8],
+        offset: u64,
+        from: Region<'_>,
+        token: Token,
+    ) -> Result<(), Declined> {
+        let grant = Grant { owner: peer, user: self.identity.me, access: Access::Put };
+        // SAFETY: as the caller promises.
+        unsafe { self.transfer(grant, key, offset, from, token) }
+    }
+
+    fn completed(&mut self) -> Option<Completion> {
+        self.shared.finished.pop_front()
+    }
+}

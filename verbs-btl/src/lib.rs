@@ -1,0 +1,21 @@
+#![doc = include_str!("../README.md")]
+
+mod buffers;
+mod completions;
+mod config;
+mod connection;
+mod counters;
+mod credits;
+mod discover;
+mod endpoint;
+mod handshake;
+mod ib;
+mod memlock;
+mod registry;
+mod resources;
+mod wire;
+
+pub use config::Config;
+pub use discover::{Opened, Unavailable, open};
+pub use endpoint::Endpoint;
+pub use memlock::memlock_limit;

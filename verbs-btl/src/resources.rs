@@ -1,0 +1,131 @@
+//! What the connections of one endpoint share.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use btl::{Completion, Error, ErrorKind, Peer, Result};
+use rdma_core_sys as sys;
+
+use crate::Config;
+use crate::buffers::Buffers;
+use crate::completions::Completions;
+use crate::counters::Counters;
+use crate::ib::{CompletionChannel, Device, Domain, Fabric, Mr, Port};
+use crate::memlock::{memlock_limit, pinning_error};
+use crate::registry::Registry;
+use crate::wire::Remote;
+
+/// The longest message, header included, that a driver is asked to copy into a work request.
+pub(crate) const MAX_INLINE: usize = 192;
+
+pub(crate) struct Resources {
+    /// The caller's settings, lowered to what the port and the memlock limit allow.
+    pub(crate) config: Config,
+    pub(crate) port: Port,
+    pub(crate) domain: Arc<Domain>,
+    pub(crate) completions: Completions,
+    pub(crate) buffers: Buffers,
+    pub(crate) registry: Registry,
+    pub(crate) fence: Fence,
+    /// How much inline data the driver turned out to take.
+    pub(crate) inline: u32,
+    /// Where an inline message is put together.
+    pub(crate) scratch: [u8; MAX_INLINE],
+    /// Transfers that have ended.
+    pub(crate) finished: VecDeque<Completion>,
+    /// Peers whose control messages wait for a send buffer.
+    pub(crate) starved: Vec<Peer>,
+    /// How many queue pairs have ever been made.
+    pub(crate) serial: u32,
+    pub(crate) counters: Counters,
+}
+
+impl Resources {
+    /// `sharers` is the number of endpoints that divide the memlock limit.
+    pub(crate) fn new(
+        device: &Device,
+        port: Port,
+        config: &Config,
+        sharers: usize,
+    ) -> Result<Self> {
+        let share = memlock_limit().map_or(usize::MAX, |limit| limit as usize / sharers);
+        let config = Config {
+            receive_buffers: config.receive_buffers.min(port.max_queue),
+            receive_memory: config.receive_memory.min(share / 4),
+            send_memory: config.send_memory.min(share / 8),
+            send_queue: config.send_queue.min(port.max_queue),
+            completion_entries: config.completion_entries.min(port.max_completions),
+            max_transfer: config.max_transfer.min(port.max_transfer),
+            windows: config.windows && port.windows,
+            ..config.clone()
+        };
+        if config.check().is_err() || port.reads.incoming == 0 || port.reads.outgoing == 0 {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "it lacks reliable connections or READ",
+            ));
+        }
+        let domain = Domain::new(device)
+            .map_err(|error| Error::os("creating a protection domain", error))?;
+        let completions = CompletionChannel::new(device)
+            .and_then(|channel| Completions::new(channel, config.completion_entries))
+            .map_err(|error| pinning_error("creating a completion queue", error))?;
+        Ok(Self {
+            completions,
+            buffers: Buffers::new(&domain, &config)?,
+            registry: Registry::new(&domain, config.cache, share / 2),
+            fence: Fence::new(&domain, port.fabric)?,
+            inline: MAX_INLINE as u32,
+            scratch: [0; MAX_INLINE],
+            finished: VecDeque::new(),
+            starved: Vec::new(),
+            serial: 0,
+            counters: Counters::default(),
+            config,
+            port,
+            domain,
+        })
+    }
+
+    /// The counters, with those that others keep filled in.
+    pub(crate) fn read_counters(&self) -> Counters {
+        let mut counters = self.counters.clone();
+        self.registry.count(&mut counters);
+        counters.completion_queues = self.completions.queues.len() as u64;
+        counters.receive_memory = self.buffers.receive_bytes() as u64;
+        counters.send_memory = self.buffers.send.stats().bytes as u64;
+        counters
+    }
+}
+
+/// A byte that means nothing, for peers to READ and for our own such READs to land in.
+///
+/// A WRITE or SEND may complete before its data is in place, and on iWARP before it has left. A
+/// READ behind it completes only afterwards.
+pub(crate) struct Fence {
+    region: Mr,
+    address: usize,
+    /// Holds the byte on a page of its own, as a registration can keep a page from a forked child.
+    _pages: Vec<u8>,
+}
+
+impl Fence {
+    fn new(domain: &Arc<Domain>, fabric: Fabric) -> Result<Self> {
+        let page = rustix::param::page_size();
+        let mut pages = vec![0; 2 * page];
+        let address = pages.as_mut_ptr().expose_provenance().next_multiple_of(page);
+        let sink = if fabric == Fabric::Iwarp { sys::IBV_ACCESS_REMOTE_WRITE } else { 0 };
+        let access = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_READ | sink;
+        let region = Mr::new(domain, address..address + 1, access)
+            .map_err(|error| pinning_error("registering one page", error))?;
+        Ok(Self { region, address, _pages: pages })
+    }
+
+    pub(crate) fn source(&self) -> Remote {
+        Remote { address: self.address as u64, key: self.region.rkey }
+    }
+
+    pub(crate) fn sink(&self) -> sys::ibv_sge {
+        sys::ibv_sge { addr: self.address as u64, length: 1, lkey: self.region.lkey }
+    }
+}

@@ -1,0 +1,300 @@
+//! What peers tell each other. Numbers are little-endian.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use btl::net::Site;
+use btl::{Access, HostId, Limits, Peer, Secret};
+use bytemuck::{Pod, Zeroable, bytes_of, try_pod_read_unaligned};
+use static_assertions::{assert_eq_size, const_assert};
+
+use crate::ib::{Fabric, ReadDepth};
+
+/// Starts an address and all private data. The last byte is the version of this module.
+const MAGIC: [u8; 4] = *b"twv\x01";
+
+/// Reads a `T` from the front of `bytes`, which the connection manager may have padded.
+fn front<T: Pod>(bytes: &[u8]) -> Option<T> {
+    try_pod_read_unaligned(bytes.get(..size_of::<T>())?).ok()
+}
+
+/// Where an endpoint listens, and the key that it demands.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Address {
+    pub(crate) fabric: Fabric,
+    pub(crate) site: Site,
+    pub(crate) service: u16,
+    /// A port that is reserved and never listens, so that the host refuses it unaided.
+    pub(crate) closed_service: u16,
+    pub(crate) secret: Secret,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RawAddress {
+    magic: [u8; 4],
+    fabric: u8,
+    prefix: u8,
+    service: [u8; 2],
+    closed_service: [u8; 2],
+    ip: [u8; 16],
+    host: [u8; 16],
+    secret: [u8; 16],
+}
+
+impl Address {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let ip = match self.site.address {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        let raw = RawAddress {
+            magic: MAGIC,
+            fabric: self.fabric as u8,
+            prefix: self.site.prefix,
+            service: self.service.to_le_bytes(),
+            closed_service: self.closed_service.to_le_bytes(),
+            ip: ip.octets(),
+            host: self.site.host.0,
+            secret: self.secret.0,
+        };
+        bytes_of(&raw).to_vec()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let raw: RawAddress = try_pod_read_unaligned(bytes).ok()?;
+        let fabrics = [Fabric::InfiniBand, Fabric::Roce, Fabric::Iwarp];
+        let address = Ipv6Addr::from(raw.ip).to_canonical();
+        (raw.magic == MAGIC).then_some(Self {
+            fabric: fabrics.into_iter().find(|&fabric| fabric as u8 == raw.fabric)?,
+            site: Site { host: HostId(raw.host), address, prefix: raw.prefix },
+            service: u16::from_le_bytes(raw.service),
+            closed_service: u16::from_le_bytes(raw.closed_service),
+            secret: Secret(raw.secret),
+        })
+    }
+}
+
+/// A place in a peer's memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Remote {
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+}
+
+/// The private data of a request, and of its acceptance.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Terms {
+    /// The acceptor's key.
+    pub(crate) secret: Secret,
+    pub(crate) from: Peer,
+    /// The longest message that the sender of these terms takes.
+    pub(crate) message_size: u32,
+    pub(crate) reads: ReadDepth,
+    /// A byte to READ in order to learn that all that went before has arrived.
+    pub(crate) fence: Remote,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct RawTerms {
+    magic: [u8; 4],
+    secret: [u8; 16],
+    from: [u8; 4],
+    message_size: [u8; 4],
+    reads: [u8; 2],
+    fence_address: [u8; 8],
+    fence_key: [u8; 4],
+}
+
+// The room in an InfiniBand request.
+const_assert!(size_of::<RawTerms>() <= 56);
+
+impl Terms {
+    pub(crate) fn encode(&self) -> [u8; size_of::<RawTerms>()] {
+        bytemuck::cast(RawTerms {
+            magic: MAGIC,
+            secret: self.secret.0,
+            from: self.from.0.to_le_bytes(),
+            message_size: self.message_size.to_le_bytes(),
+            reads: [self.reads.incoming, self.reads.outgoing],
+            fence_address: self.fence.address.to_le_bytes(),
+            fence_key: self.fence.key.to_le_bytes(),
+        })
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let raw: RawTerms = front(bytes)?;
+        let terms = Self {
+            secret: Secret(raw.secret),
+            from: Peer(u32::from_le_bytes(raw.from)),
+            message_size: u32::from_le_bytes(raw.message_size),
+            reads: ReadDepth { incoming: raw.reads[0], outgoing: raw.reads[1] },
+            fence: Remote {
+                address: u64::from_le_bytes(raw.fence_address),
+                key: u32::from_le_bytes(raw.fence_key),
+            },
+        };
+        let usable = terms.message_size as usize >= Limits::MIN_MESSAGE && !raw.reads.contains(&0);
+        (raw.magic == MAGIC && usable).then_some(terms)
+    }
+}
+
+/// The private data of a rejection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Refusal {
+    /// Another attempt between the two is under way.
+    Later = 1,
+    /// The two have had their connection.
+    Finished,
+    /// The key, the version or the number is wrong.
+    Stranger,
+    /// The acceptor has no memory for a connection.
+    Exhausted,
+}
+
+impl Refusal {
+    pub(crate) fn encode(self) -> [u8; 5] {
+        let [a, b, c, d] = MAGIC;
+        [a, b, c, d, self as u8]
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let all = [Self::Later, Self::Finished, Self::Stranger, Self::Exhausted];
+        all.into_iter().find(|refusal| bytes.starts_with(&refusal.encode()))
+    }
+}
+
+/// What a message is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The caller's bytes follow.
+    Data = 1,
+    /// The header is the news. The first message each way is one of these.
+    Control,
+    /// Nothing more will come. It has a receive of its own, and needs no credit.
+    Goodbye,
+}
+
+/// The start of every message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub(crate) purpose: Purpose,
+    pub(crate) kind: u8,
+    /// The sender has run out of credit, and would use more.
+    pub(crate) hungry: bool,
+    /// Receives posted since the sender's last message.
+    pub(crate) credits: u16,
+    /// How many windows the sender has bound on this connection before this message.
+    pub(crate) binds: u32,
+}
+
+impl Header {
+    pub(crate) const LEN: usize = 8;
+    const HUNGRY: u8 = 0x80;
+
+    #[inline]
+    pub(crate) fn encode(&self) -> [u8; Self::LEN] {
+        let flags = self.purpose as u8 | if self.hungry { Self::HUNGRY } else { 0 };
+        let ([c0, c1], [b0, b1, b2, b3]) = (self.credits.to_le_bytes(), self.binds.to_le_bytes());
+        [flags, self.kind, c0, c1, b0, b1, b2, b3]
+    }
+
+    #[inline]
+    pub(crate) fn decode(message: &[u8]) -> Option<Self> {
+        let [flags, kind, c0, c1, binds @ ..] = *message.first_chunk::<{ Self::LEN }>()?;
+        let purposes = [Purpose::Data, Purpose::Control, Purpose::Goodbye];
+        Some(Self {
+            purpose: purposes.into_iter().find(|&one| one as u8 == flags & !Self::HUNGRY)?,
+            kind,
+            hungry: flags & Self::HUNGRY != 0,
+            credits: u16::from_le_bytes([c0, c1]),
+            binds: u32::from_le_bytes(binds),
+        })
+    }
+}
+
+/// An exposed region, as its user needs to know it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Key {
+    pub(crate) start: Remote,
+    pub(crate) len: u64,
+    /// For a window: it works once a [`Header::binds`] has reached this number.
+    pub(crate) bind: Option<u32>,
+}
+
+/// Whose memory a key is for, who may use it, and how. A key proves these by its checksum.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Grant {
+    pub(crate) owner: Peer,
+    pub(crate) user: Peer,
+    pub(crate) access: Access,
+}
+
+type RawKey = [[u8; 8]; 5];
+assert_eq_size!(RawKey, [u8; 40]);
+
+impl Key {
+    pub(crate) fn encode(&self, grant: Grant) -> [u8; 40] {
+        let bind = self.bind.map_or(u64::MAX, u64::from);
+        let [a, b, c, d] = [self.start.address, self.start.key.into(), self.len, bind];
+        // A device ends the connection over a wrong key, so a mix-up has to be caught before it.
+        let parties = u64::from(grant.owner.0) << 32 | u64::from(grant.user.0);
+        let mix =
+            |sum: u64, word: u64| (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+        let checksum = [a, b, c, d, parties, grant.access as u64].into_iter().fold(1, mix);
+        bytemuck::cast([a, b, c, d, checksum].map(u64::to_le_bytes))
+    }
+
+    pub(crate) fn decode(bytes: &[u8], grant: Grant) -> Option<Self> {
+        let raw: RawKey = try_pod_read_unaligned(bytes).ok()?;
+        let [address, key, len, bind, _] = raw.map(u64::from_le_bytes);
+        let key =
+            Self { start: Remote { address, key: key as u32 }, len, bind: bind.try_into().ok() };
+        (key.encode(grant) == bytes).then_some(key)
+    }
+
+    /// Where `len` bytes at `offset` start, if they lie inside the region.
+    pub(crate) fn locate(&self, offset: u64, len: usize) -> Option<Remote> {
+        self.start.address.checked_add(self.len)?;
+        (offset.checked_add(len as u64)? <= self.len)
+            .then(|| Remote { address: self.start.address + offset, ..self.start })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terms_survive_padding_and_not_truncation() {
+        let terms = Terms {
+            secret: Secret([7; 16]),
+            from: Peer(3),
+            message_size: 4096,
+            reads: ReadDepth { incoming: 16, outgoing: 4 },
+            fence: Remote { address: 1 << 40, key: 9 },
+        };
+        let bytes = terms.encode();
+        assert_eq!(Terms::decode(&[&bytes[..], &[0; 150]].concat()), Some(terms));
+        assert!((0..bytes.len()).all(|len| Terms::decode(&bytes[..len]).is_none()));
+        assert_eq!(Terms::decode(&Terms { message_size: 100, ..terms }.encode()), None);
+        assert_eq!(Refusal::decode(&[0; 148]), None);
+    }
+
+    #[test]
+    fn a_key_serves_only_its_parties_rights_and_range() {
+        let key = Key { start: Remote { address: 4096, key: 5 }, len: 100, bind: Some(2) };
+        let grant = Grant { owner: Peer(0), user: Peer(1), access: Access::Get };
+        let bytes = key.encode(grant);
+        assert_eq!(Key::decode(&bytes, grant), Some(key));
+        assert_eq!(Key::decode(&bytes, Grant { access: Access::Put, ..grant }), None);
+        assert_eq!(Key::decode(&bytes, Grant { user: Peer(2), ..grant }), None);
+        for bit in 0..bytes.len() * 8 {
+            let mut damaged = bytes;
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(Key::decode(&damaged, grant), None, "bit {bit}");
+        }
+        assert_eq!(key.locate(60, 40), Some(Remote { address: 4156, key: 5 }));
+        assert_eq!((key.locate(60, 41), key.locate(u64::MAX, 1)), (None, None));
+    }
+}

@@ -1,0 +1,30 @@
+//! These run on the strict model, unless `TEST_RDMA_DEVICE` names a device such as `rxe0`.
+//! `model` and `device_memory` always use the model. The tests in `kernel` need a real driver.
+
+mod connecting;
+mod device_memory;
+mod flow;
+mod kernel;
+mod model;
+mod rig;
+mod zero_copy;
+
+use rig::Rig;
+
+#[global_allocator]
+static ALLOCATOR: testkit::CountingAllocator = testkit::CountingAllocator;
+
+btl::conformance::suite! {
+    mod conformance: processes, [messages, rma], |identity| Rig::shared().open(identity)
+}
+
+// The other extreme of the model: InfiniBand, nothing inline, no windows, and the least of all.
+btl::conformance::suite! {
+    mod model_at_its_meanest: threads, [messages, rma], {
+        let mut rig = Rig::model(|device| {
+            (device.iwarp, device.windows, device.max_inline) = (false, false, 0);
+        });
+        rig.shrink();
+        move |identity| rig.open(identity)
+    }
+}

@@ -1,0 +1,157 @@
+//! Rules that the software drivers do not enforce, and faults that they cannot stage.
+
+use std::time::Duration;
+
+use btl::{Access, Btl, Identity, Inspect, Peer};
+use testkit::{assert_pattern, pattern};
+
+use crate::rig::*;
+
+#[test]
+fn strict_iwarp_carries_an_acceptors_first_word_and_a_get() {
+    let rig = Rig::model(|device| device.windows = false);
+    let mut nodes = rig.star(2);
+    pass(&mut nodes, 0, 1, b"from the acceptor");
+    // Three times the port's limit.
+    let (mut exposed, mut local) = (pattern(1, 3 << 20), vec![0; 3 << 20]);
+    transfer(&mut nodes, host(&mut exposed), host(&mut local), Access::Get).unwrap();
+    assert_pattern(1, &local);
+    assert_eq!(nodes[1].count("rdma_pieces"), 3);
+}
+
+#[test]
+fn the_model_catches_a_read_into_a_region_without_remote_write() {
+    // The endpoints believe that they are on InfiniBand.
+    let rig = Rig::model(|device| device.iwarp = false);
+    let (mut nodes, mut exposed, mut local) = (rig.star(2), [1; 100], [0; 100]);
+    rig.device().set(|device| device.iwarp = true);
+    assert!(rig.device().broken_rules().is_empty());
+    transfer(&mut nodes, host(&mut exposed), host(&mut local), Access::Get).unwrap_err();
+    assert_eq!(rig.device().broken_rules(), ["a request's region lacks a right that it needs"]);
+}
+
+#[test]
+fn a_key_that_overtakes_its_bind_is_not_used_until_the_bind_is_done() {
+    let rig = Rig::model(|device| device.hold_binds = true);
+    let (mut nodes, mut exposed, mut local) = (rig.star(2), pattern(1, 100), vec![0; 100]);
+    let (exposure, key) = expose(&mut nodes, host(&mut exposed), Access::Get).unwrap();
+    start(&mut nodes, &key, host(&mut local), Access::Get).unwrap();
+    linger(&mut nodes);
+    assert_eq!((nodes[1].count("rdma_pieces"), nodes[1].finished.len()), (0, 0));
+
+    rig.device().set(|device| device.hold_binds = false);
+    // The owner makes no further call.
+    until(&mut nodes[1..], |nodes| !nodes[0].finished.is_empty());
+    finish(&mut nodes).unwrap();
+    assert_pattern(1, &local);
+    release(&mut nodes, exposure);
+}
+
+#[test]
+fn a_put_is_not_finished_until_its_bytes_are_in_place() {
+    let rig = Rig::model(|device| device.hold_writes = true);
+    let (mut nodes, mut exposed, mut local) = (rig.star(2), vec![0; 100], pattern(1, 100));
+    let (exposure, key) = expose(&mut nodes, host(&mut exposed), Access::Put).unwrap();
+    start(&mut nodes, &key, host(&mut local), Access::Put).unwrap();
+    until(&mut nodes, |nodes| nodes[1].count("send_completions") > 0);
+    linger(&mut nodes);
+    assert!(nodes[1].finished.is_empty());
+
+    rig.device().set(|device| device.hold_writes = false);
+    finish(&mut nodes).unwrap();
+    release(&mut nodes, exposure);
+    assert_pattern(1, &exposed);
+}
+
+#[test]
+fn with_windows_no_key_outlives_a_transfer() {
+    let rig = Rig::model(|device| device.iwarp = false);
+    let (mut nodes, mut exposed, mut local) = (rig.star(2), vec![0; 9000], vec![0; 9000]);
+    let fences = rig.device().open_keys();
+    for access in [Access::Get, Access::Put] {
+        transfer(&mut nodes, host(&mut exposed), host(&mut local), access).unwrap();
+        assert_eq!(rig.device().open_keys(), fences);
+    }
+}
+
+#[test]
+fn a_path_that_swallows_requests_is_unreachable() {
+    let mut rig = Rig::model(|device| device.black_hole = true);
+    rig.config.connect_timeout = Duration::from_millis(10);
+    let mut nodes = rig.nodes(2);
+    dial(&mut nodes, 0, 1);
+    until(&mut nodes, |nodes| !nodes[0].ends.is_empty());
+    let words = "cannot connect to peer 1 on model0:1,lo,127.0.0.1/8: its host does not answer";
+    assert_eq!(nodes[0].ends[&1], words);
+}
+
+#[test]
+fn a_queue_error_fails_one_peer_and_its_transfer() {
+    let rig = Rig::model(|device| device.hold_writes = true);
+    let (mut nodes, mut exposed, mut local) = (rig.star(3), [0; 100], [0; 100]);
+    let (exposure, key) = expose(&mut nodes, host(&mut exposed), Access::Put).unwrap();
+    start(&mut nodes, &key, host(&mut local), Access::Put).unwrap();
+    rig.device().break_queue_pair();
+    rig.device().set(|device| device.hold_writes = false);
+    finish(&mut nodes).unwrap_err();
+    until(&mut nodes, |nodes| nodes[0].ends.contains_key(&1) && nodes[1].ends.contains_key(&0));
+    release(&mut nodes, exposure);
+    pass(&mut nodes, 2, 0, b"unharmed");
+    assert_eq!(nodes[0].ends.len(), 1);
+}
+
+#[test]
+fn removing_the_device_fails_every_peer_and_destroys_every_identifier() {
+    let rig = Rig::model(|_| ());
+    let mut nodes = rig.star(3);
+    rig.device().remove_device();
+    dial(&mut nodes, 1, 2);
+    until(&mut nodes, |nodes| nodes[0].ends.len() == 2 && nodes[1].ends.len() == 2);
+    until(&mut nodes, |_| rig.device().identifiers() == 0);
+    assert!(nodes.iter_mut().all(|node| node.close().is_ready()));
+    drop(nodes);
+    rig.assert_nothing_leaked();
+}
+
+#[test]
+fn memory_that_cannot_be_pinned_is_declined_and_messages_go_on() {
+    let rig = Rig::model(|device| device.pin_limit = 4 << 20);
+    let (mut nodes, mut exposed) = (rig.star(2), vec![0; 4 << 20]);
+    expose(&mut nodes, host(&mut exposed), Access::Get).unwrap_err();
+    assert_eq!(nodes[0].count("declined_memlock"), 1);
+
+    rig.device().set(|device| device.pin_limit = 0);
+    (0..200).for_each(|_| pass(&mut nodes, 0, 1, &[3; 8000]));
+}
+
+#[test]
+fn an_acceptor_that_cannot_pin_its_buffers_says_so() {
+    let rig = Rig::model(|_| ());
+    let mut nodes = rig.nodes(3);
+    join(&mut nodes, 0, 1);
+    rig.device().set(|device| device.pin_limit = 0);
+    dial(&mut nodes, 0, 2);
+    until(&mut nodes, |nodes| !nodes[0].ends.is_empty());
+    assert!(nodes[0].ends[&2].contains("ulimit -l"), "{:?}", nodes[0].ends);
+}
+
+#[test]
+fn every_port_is_opened_or_explained() {
+    let mut rig = Rig::model(|_| ());
+    let mut open = |exclude: &[&str]| {
+        rig.config.filter.exclude = exclude.iter().map(|text| text.parse().unwrap()).collect();
+        let opened = verbs_btl::open(&rig.config, |_| Identity { me: Peer(0), peers: 1 }).unwrap();
+        let reasons = opened
+            .unavailable
+            .into_iter()
+            .map(|one| format!("{}: {}", one.device.unwrap(), one.error));
+        opened.endpoints.iter().map(Inspect::device).chain(reasons).collect::<Vec<_>>()
+    };
+    assert_eq!(open(&[]), ["model0:1,lo,127.0.0.1/8", "model0:2: the port is not active"]);
+    for name in ["model0", "model0:1", "lo", "127.0.0.0/8"] {
+        assert_eq!(
+            open(&[name])[0],
+            format!("model0:1: lo,127.0.0.1/8: `{name}` is in the exclude list")
+        );
+    }
+}
