@@ -1,6 +1,8 @@
 //! Puts the stack together. No other module knows a transport by name.
 
 mod sm;
+#[cfg(feature = "usnic")]
+mod usnic;
 
 use std::sync::Arc;
 
@@ -76,6 +78,8 @@ impl Stack {
                     self.off(family, family, "excluded by TAGWIRE_BTL");
                 }
                 "sm" => sm::open(self, site),
+                #[cfg(feature = "usnic")]
+                "usnic" => usnic::open(self, site),
                 _ => self.off(family, family, "not compiled in"),
             }
         }

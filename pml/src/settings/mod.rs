@@ -101,6 +101,17 @@ settings! {
     sm_ring_size: Option<Size> = "auto",
     /// Copy long messages straight between the memories of processes on one host.
     sm_cross_memory: bool = "on",
+    /// How long a peer may be silent over UDP before it counts as dead. One that computes is not
+    /// silent; one that a debugger has stopped is.
+    usnic_timeout: Duration = "1 min",
+    /// How long to wait for the first answer on a UDP path before trying the next.
+    usnic_connect_timeout: Duration = "5 s",
+    /// How much each peer may send over UDP ahead of what this rank has polled.
+    usnic_window: Size = "2 MiB",
+    /// The receive buffer to ask for on each UDP socket, which `net.core.rmem_max` limits.
+    usnic_receive_buffer: Size = "4 MiB",
+    /// Let the kernel cut and merge batches of UDP datagrams.
+    usnic_offload: bool = "on",
 }
 
 fn variable(name: &str) -> String {

@@ -16,6 +16,12 @@ macro_rules! on_every_stack {
             fn sm() {
                 super::$name(Stack::new("sm"));
             }
+
+            #[test]
+            #[cfg(feature = "usnic")]
+            fn usnic() {
+                super::$name(Stack::new("usnic").with("if_include", "127.0.0.1"));
+            }
         }
     )+};
 }

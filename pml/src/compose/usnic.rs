@@ -1,0 +1,46 @@
+//! Reliable UDP, with one endpoint on each network device.
+
+use btl::Inspect;
+use btl::net::Filter;
+use usnic_btl::{Config, Usnic, udp};
+
+use super::{MAX_RAILS, Site, Stack, Transport};
+
+const FAMILY: &str = "usnic";
+
+pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
+    let settings = site.settings;
+    let mut sockets = udp::Config::default();
+    sockets.filter =
+        Filter { include: settings.if_include.clone(), exclude: settings.if_exclude.clone() };
+    sockets.receive_buffer = settings.usnic_receive_buffer.0;
+    sockets.offload = settings.usnic_offload;
+    let mut config = Config::default();
+    config.timeout = settings.usnic_timeout;
+    config.connect_timeout = settings.usnic_connect_timeout;
+    config.window = settings.usnic_window.0;
+
+    let devices = match udp::open(&sockets) {
+        Ok(devices) => devices,
+        Err(error) => return stack.off(FAMILY, FAMILY, error),
+    };
+    if devices.carriers.is_empty() && devices.skipped.is_empty() {
+        stack.off(FAMILY, FAMILY, "no network interface is up");
+    }
+    for (rail, carrier) in (0..).zip(devices.carriers) {
+        let device = carrier.device();
+        if rail >= MAX_RAILS {
+            let why = format!("only {MAX_RAILS} devices are used; choose with TAGWIRE_IF_INCLUDE");
+            stack.off(FAMILY, device, why);
+            continue;
+        }
+        let identity = site.identity(rail);
+        match Usnic::new(carrier, identity, config) {
+            Ok(transport) => stack.add(identity, Transport::Boxed(Box::new(transport))),
+            Err(error) => stack.off(FAMILY, device, error),
+        }
+    }
+    for skipped in devices.skipped {
+        stack.off(FAMILY, skipped.device, skipped.reason);
+    }
+}
