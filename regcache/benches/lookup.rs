@@ -60,10 +60,9 @@ fn hit(c: &mut Criterion) {
     let buffer = cache.alloc(REGION, Access::LOCAL_WRITE).unwrap();
     time_hits(c, ("owned", 1), &cache, &[buffer.as_ptr().addr()]);
 
-    // The cheapest system call, and the cheapest `ioctl`, which is the one that watching makes.
-    c.bench_function("syscall/getppid", |b| b.iter(rustix::process::getppid));
+    // A watched hit makes one `ioctl`. This is about the cheapest there is.
     let (pipe, _writer) = std::io::pipe().unwrap();
-    c.bench_function("syscall/ioctl", |b| b.iter(|| rustix::io::ioctl_fionread(&pipe)));
+    c.bench_function("ioctl", |b| b.iter(|| rustix::io::ioctl_fionread(&pipe)));
 }
 
 /// What a hit saves: pinning and unpinning with io_uring.

@@ -8,6 +8,7 @@ mod error;
 mod fork;
 mod index;
 mod key;
+mod lock;
 mod mode;
 mod registrar;
 mod request;

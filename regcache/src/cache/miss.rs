@@ -2,10 +2,11 @@
 
 use std::sync::MutexGuard;
 
-use super::{Shared, lock};
+use super::Shared;
 use crate::buffer::Allocation;
 use crate::entry::Entry;
 use crate::key::{Key, Kind};
+use crate::lock::lock;
 use crate::slot::Ref;
 use crate::span::Span;
 use crate::widen::widen;

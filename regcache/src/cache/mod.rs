@@ -1,5 +1,6 @@
-//! The cache's interface, and the path of a hit.
+//! The cache's interface. A look-up goes on through `hit`, and then through `miss`.
 
+mod hit;
 mod miss;
 mod state;
 
@@ -7,13 +8,14 @@ use std::fmt::{self, Write};
 use std::mem;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use self::state::State;
 use crate::buffer::Allocation;
 use crate::entry::Ledger;
 use crate::fork::Process;
 use crate::key::{Key, Kind};
+use crate::lock::lock;
 use crate::slot::Shortcuts;
 use crate::span::Span;
 use crate::watch::{Log, Monitor};
@@ -95,12 +97,6 @@ impl<R: Registrar> Cache<R> {
         request: Request,
         argument: &R::Argument,
     ) -> Result<Guard<R>, Error<R::Error>> {
-        if let Some(need) = request.key()
-            && self.shared.process.is_current()
-            && let Some(entry) = self.shared.shortcuts.take(&self.shared.without_asking(need))
-        {
-            return Ok(Guard(entry));
-        }
         self.shared.get(request, argument)
     }
 
@@ -198,52 +194,6 @@ impl<R: Registrar> Cache<R> {
 }
 
 impl<R: Registrar> Shared<R> {
-    /// Serves a request that no shortcut could serve without asking the kernel.
-    #[inline(never)]
-    fn get(&self, request: Request, argument: &R::Argument) -> Result<Guard<R>, Error<R::Error>> {
-        let Request { address, len, allocation, .. } = request;
-        let Some(need) = request.key() else { return Err(Error::InvalidRange { address, len }) };
-        if !self.process.is_current() {
-            return self.register_uncached(need, Reason::Forked, argument);
-        }
-        let monitor = self.monitor_for(&need);
-        if !(monitor.is_some() && self.shortcuts.promises(&need))
-            && let Some(guard) = self.search(&self.without_asking(need))
-        {
-            return Ok(guard);
-        }
-
-        let cacheable = match (self.source, monitor) {
-            (_, Some(monitor)) => monitor.synchronize(),
-            (Source::None(reason @ Reason::Configured), _) => Err(reason),
-            (Source::None(reason), _) if need.kind == Kind::Plain => Err(reason),
-            _ => Ok(()),
-        };
-        if let Err(reason) = cacheable {
-            let _turn = self.take_turn();
-            return self.register_uncached(need, reason, argument);
-        }
-        if let Some(monitor) = monitor {
-            self.catch_up(monitor.log());
-            if let Some(guard) =
-                self.shortcuts.take(&need).map(Guard).or_else(|| self.search(&need))
-            {
-                return Ok(guard);
-            }
-        }
-        self.miss(need, allocation, argument)
-    }
-
-    /// Narrows `need` to the registrations that can be trusted without asking the kernel.
-    #[inline]
-    fn without_asking(&self, need: Key) -> Key {
-        if self.monitor_for(&need).is_some() { Key { kind: Kind::Owned, ..need } } else { need }
-    }
-
-    fn search(&self, need: &Key) -> Option<Guard<R>> {
-        lock(&self.state).index.find(need, &self.shortcuts).map(Guard)
-    }
-
     /// Locks the state, unless this is a forked child.
     fn state(&self) -> Option<MutexGuard<'_, State<R>>> {
         self.process.is_current().then(|| lock(&self.state))
@@ -278,11 +228,6 @@ impl<R: Registrar> Shared<R> {
             drop(stale);
         }
     }
-}
-
-/// A registrar's panic poisons only `turn`, which protects no data.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<R: Registrar> Drop for Cache<R> {

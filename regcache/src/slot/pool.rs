@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use super::Slot;
 use crate::Registrar;
-use crate::cache::lock;
+use crate::lock::lock;
 
 /// Chunks double in length up to this many times.
 const DOUBLINGS: usize = 8;

@@ -72,7 +72,9 @@ fn owned_buffers_hit_without_asking_the_kernel_and_watched_memory_does_not() {
         cache.get(area.request(0, 1)).unwrap();
         deny_syscalls(&[libc::SYS_ioctl], libc::EPERM);
 
-        assert_eq!(*cache.get(Request::slice(&buffer, Access::empty())).unwrap(), 1);
+        let owned = Request::slice(&buffer, Access::empty());
+        assert!((0..100_000).all(|_| *cache.get(owned).unwrap() == 1));
+        assert_eq!(cache.stats().hits, 100_000);
         let reason = Reason::Unavailable { call: "UFFDIO_WRITEPROTECT", errno: libc::EPERM };
         assert_eq!(cache.get(area.request(0, 1)).unwrap().uncached(), Some(reason));
         assert_eq!(cache.mode(), Mode::Uncached(reason));

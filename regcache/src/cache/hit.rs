@@ -1,0 +1,76 @@
+//! The path of a hit: a shortcut, or else the index, and a question to the kernel if need be.
+
+use super::{Shared, Source};
+use crate::key::{Key, Kind};
+use crate::lock::lock;
+use crate::{Error, Guard, Reason, Registrar, Request};
+
+impl<R: Registrar> Shared<R> {
+    #[inline]
+    pub(super) fn get(
+        &self,
+        request: Request,
+        argument: &R::Argument,
+    ) -> Result<Guard<R>, Error<R::Error>> {
+        if let Some(need) = request.key()
+            && self.process.is_current()
+            && let Some(entry) = self.shortcuts.take(&self.without_asking(need))
+        {
+            return Ok(Guard(entry));
+        }
+        self.get_slowly(request, argument)
+    }
+
+    /// Serves a request that no shortcut could serve without asking the kernel.
+    #[inline(never)]
+    fn get_slowly(
+        &self,
+        request: Request,
+        argument: &R::Argument,
+    ) -> Result<Guard<R>, Error<R::Error>> {
+        let Request { address, len, allocation, .. } = request;
+        let Some(need) = request.key() else { return Err(Error::InvalidRange { address, len }) };
+        if !self.process.is_current() {
+            return self.register_uncached(need, Reason::Forked, argument);
+        }
+        let monitor = self.monitor_for(&need);
+        let trusted = self.without_asking(need);
+        // Only a shortcut to a watched registration shows that no owned one is worth searching for.
+        let watched = monitor.is_some()
+            && self.shortcuts.promises(&need)
+            && !self.shortcuts.promises(&trusted);
+        if !watched && let Some(guard) = self.search(&trusted) {
+            return Ok(guard);
+        }
+
+        let cacheable = match (self.source, monitor) {
+            (_, Some(monitor)) => monitor.synchronize(),
+            (Source::None(reason @ Reason::Configured), _) => Err(reason),
+            (Source::None(reason), _) if need.kind == Kind::Plain => Err(reason),
+            _ => Ok(()),
+        };
+        if let Err(reason) = cacheable {
+            let _turn = self.take_turn();
+            return self.register_uncached(need, reason, argument);
+        }
+        if let Some(monitor) = monitor {
+            self.catch_up(monitor.log());
+            if let Some(guard) =
+                self.shortcuts.take(&need).map(Guard).or_else(|| self.search(&need))
+            {
+                return Ok(guard);
+            }
+        }
+        self.miss(need, allocation, argument)
+    }
+
+    /// Narrows `need` to the registrations that can be trusted without asking the kernel.
+    #[inline]
+    fn without_asking(&self, need: Key) -> Key {
+        if self.monitor_for(&need).is_some() { Key { kind: Kind::Owned, ..need } } else { need }
+    }
+
+    pub(super) fn search(&self, need: &Key) -> Option<Guard<R>> {
+        lock(&self.state).index.find(need, &self.shortcuts).map(Guard)
+    }
+}
