@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod perf;
 mod run;
 
 use std::process::ExitCode;
@@ -12,6 +13,8 @@ use clap::Parser;
 enum Command {
     /// Start ranks of a program on this host
     Run(run::Job),
+    /// Measure latency, message rate and bandwidth between two ranks
+    Perf(perf::Perf),
     /// The second process of `tagwire run`
     #[command(hide = true)]
     Supervise(run::Supervise),
@@ -20,6 +23,7 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(job) => job.launch(),
+        Command::Perf(perf) => perf.run(),
         Command::Supervise(supervise) => supervise.run(),
     };
     result.unwrap_or_else(|error| {

@@ -56,7 +56,8 @@ static void *reserve(struct buffer *buffer, size_t len) {
 
 /* What `sender` puts in the eight bytes at `offset` of its buffer in this run. */
 static uint64_t pattern(int sender, size_t offset) {
-    return (((2 * run + (uint64_t)sender) << 32) + offset / 8 + 1) * 0x9e3779b97f4a7c15u + run;
+    uint64_t seed = 2 * run + (uint64_t)sender;
+    return ((seed << 32) + offset / 8 + 1) * 0x9e3779b97f4a7c15u + seed;
 }
 
 static uint8_t *filled(size_t len) {

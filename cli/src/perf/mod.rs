@@ -1,0 +1,75 @@
+//! `tagwire perf`: latency, message rate and bandwidth between two ranks.
+
+mod row;
+mod serve;
+mod survey;
+mod workloads;
+
+use std::io::{self, IsTerminal};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use pml::{Rank, Worker};
+
+use self::row::Row;
+use self::survey::Survey;
+
+const USUAL_ROWS: &str =
+    "lat-8,lat-1K,lat-8K,lat-64K,touch-64K,touch-1M,rate-8,bw-8K,bw-64K,bw-4M,deep-4096";
+
+/// Options of `tagwire perf`.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Perf {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+    /// The workloads: lat, touch, rate or bw with a size in bytes, or deep with a number of
+    /// posted receives
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', default_value = USUAL_ROWS)]
+    rows: Vec<Row>,
+    /// Draw no progress bar on the terminal
+    #[arg(long)]
+    no_progress: bool,
+    /// Take orders from `cargo xtask bench` on this socket
+    #[arg(long, hide = true)]
+    serve: Option<PathBuf>,
+    /// This is one of the two ranks that a lone `tagwire perf` launched
+    #[arg(long, hide = true)]
+    launched: bool,
+}
+
+impl Perf {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let worker = Worker::join()?;
+        let (first, size) = (worker.rank() == Rank(0), worker.size());
+        if size == 1 && !self.launched {
+            worker.close()?;
+            return self.launch();
+        }
+        ensure!(size == 2, "perf measures the link between two ranks, and this job has {size}");
+
+        if let Some(socket) = &self.serve {
+            serve::serve(&worker, socket)?;
+        } else {
+            let survey = Survey::take(&worker, &self.rows, first && !self.no_progress)?;
+            if first {
+                survey.print(self.json).context("cannot print the results")?;
+            }
+        }
+        worker.close()?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// Becomes `tagwire run`, with two ranks of this same command.
+    fn launch(&self) -> Result<ExitCode> {
+        let tagwire = std::env::current_exe().context("cannot find the tagwire program")?;
+        let mut run = Command::new(&tagwire);
+        run.args(["run", "-n", "2"]).arg(&tagwire).args(std::env::args_os().skip(1));
+        if !self.no_progress && !io::stderr().is_terminal() {
+            run.arg("--no-progress");
+        }
+        Err(run.arg("--launched").exec()).context("cannot launch two ranks")
+    }
+}

@@ -1,0 +1,103 @@
+//! Measuring a list of rows, and printing the results.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use pml::{Rank, Tag, Worker};
+use serde::Serialize;
+
+use super::row::{Row, calibrate, median, rounded};
+use super::workloads::Workloads;
+
+const SAMPLE: Duration = Duration::from_millis(5);
+const PER_ROW: Duration = Duration::from_millis(150);
+const LEAST_SAMPLES: usize = 3;
+/// Beyond the tags of the deepest workload.
+const TIME: Tag = Tag(u32::MAX);
+
+#[derive(Serialize)]
+pub(super) struct Survey {
+    rows: Vec<Figures>,
+}
+
+#[derive(Serialize)]
+struct Figures {
+    name: String,
+    unit: &'static str,
+    median: f64,
+    min: f64,
+    max: f64,
+    samples: usize,
+}
+
+impl Survey {
+    /// Measures `rows` with the other rank, which passes the same ones.
+    pub(super) fn take(worker: &Worker, rows: &[Row], show_progress: bool) -> Result<Survey> {
+        let target = show_progress.then(terminal).flatten();
+        let target = target.unwrap_or_else(ProgressDrawTarget::hidden);
+        let bar = ProgressBar::with_draw_target(Some(rows.len() as u64), target);
+        bar.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
+
+        let mut workloads = Workloads::new(worker);
+        let mut survey = Survey { rows: Vec::new() };
+        for &row in rows {
+            bar.set_message(row.to_string());
+            let sample = |iterations| agree(worker, workloads.sample(row, iterations));
+            survey.rows.push(Figures::measure(row, sample)?);
+            bar.inc(1);
+        }
+        bar.finish_and_clear();
+        Ok(survey)
+    }
+
+    pub(super) fn print(&self, json: bool) -> io::Result<()> {
+        let mut out = io::stdout().lock();
+        if json {
+            return writeln!(out, "{}", serde_json::to_string_pretty(self)?);
+        }
+        writeln!(out, "{:<18}{:>9}{:>9}{:>9}", "workload", "median", "min", "max")?;
+        for row in &self.rows {
+            let [median, min, max] = [row.median, row.min, row.max].map(rounded);
+            let name = format!("{}, {}", row.name, row.unit);
+            writeln!(out, "{name:<18}{median:>9}{min:>9}{max:>9}")?;
+        }
+        Ok(())
+    }
+}
+
+impl Figures {
+    fn measure(row: Row, mut sample: impl FnMut(u64) -> Result<Duration>) -> Result<Figures> {
+        let iterations = calibrate(SAMPLE, &mut sample)?;
+        let (mut figures, mut spent) = (Vec::new(), Duration::ZERO);
+        while spent < PER_ROW || figures.len() < LEAST_SAMPLES {
+            let time = sample(iterations)?;
+            figures.push(row.figure(iterations, time));
+            spent += time;
+        }
+        let median = median(&mut figures).expect("there are samples");
+        let (min, max, samples) = (figures[0], figures[figures.len() - 1], figures.len());
+        Ok(Figures { name: row.to_string(), unit: row.kind.unit(), median, min, max, samples })
+    }
+}
+
+/// Gives both ranks rank 0's `time`, so that they decide alike what to run next.
+fn agree(worker: &Worker, time: Duration) -> Result<Duration> {
+    let mut nanos = [time.as_nanos() as u64];
+    match worker.rank() {
+        Rank(0) => worker.send((Rank(1), TIME), &nanos)?,
+        _ => _ = worker.recv((Rank(0), TIME), &mut nanos)?,
+    }
+    Ok(Duration::from_nanos(nanos[0]))
+}
+
+/// The user's terminal, if any. A launcher puts a pipe between it and our standard error.
+fn terminal() -> Option<ProgressDrawTarget> {
+    if io::stderr().is_terminal() {
+        return Some(ProgressDrawTarget::stderr());
+    }
+    let tty = File::options().read(true).write(true).open("/dev/tty").ok()?;
+    Some(ProgressDrawTarget::term(console::Term::read_write_pair(tty.try_clone().ok()?, tty), 20))
+}

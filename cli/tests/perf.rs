@@ -1,0 +1,50 @@
+//! `tagwire perf`, with real ranks. Nothing here depends on how fast they are.
+
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+
+const TAGWIRE: &str = env!("CARGO_BIN_EXE_tagwire");
+
+/// Runs `tagwire perf OPTIONS`, as `ranks` ranks of a job or else alone.
+fn perf(ranks: Option<&str>, options: &[&str]) -> Output {
+    let _watchdog = testkit::watchdog();
+    let mut command = Command::new(TAGWIRE);
+    if let Some(ranks) = ranks {
+        command.args(["run", "-n", ranks, TAGWIRE]);
+    }
+    command.args(["perf", "--no-progress"]).args(options).stdin(Stdio::null()).output().unwrap()
+}
+
+#[test]
+fn started_alone_it_measures_every_kind_of_workload() {
+    let names = ["lat-0", "lat-100001", "touch-65", "rate-3", "bw-100K", "deep-100"];
+    let output = perf(None, &["--json", "--rows", &names.join(",")]);
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    let survey: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let rows = survey["rows"].as_array().unwrap();
+    assert!(rows.iter().map(|row| &row["name"]).eq(&names));
+    for row in rows {
+        let [min, median, max] = ["min", "median", "max"].map(|key| row[key].as_f64().unwrap());
+        assert!(0.0 < min && min <= median && median <= max, "{row}");
+    }
+}
+
+#[test]
+fn under_a_launcher_one_rank_prints_the_table() {
+    let output = perf(Some("2"), &["--rows", "lat-8"]);
+    let table = String::from_utf8_lossy(&output.stdout);
+    let first_words = table.lines().filter_map(|line| line.split(' ').next());
+    assert!(output.status.success() && first_words.eq(["workload", "lat-8,"]), "{output:?}");
+}
+
+#[test]
+fn a_job_of_three_and_an_unknown_workload_are_refused() {
+    for (output, reason) in [
+        (perf(Some("3"), &[]), "this job has 3"),
+        (perf(None, &["--rows", "ping-8"]), "the kinds are lat, touch"),
+    ] {
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && errors.contains(reason), "{output:?}");
+    }
+}
