@@ -1,10 +1,12 @@
 //! Processes that stand for hosts: each in a network namespace of its own, which ends with it.
 
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use rustix::thread::{UnshareFlags, gettid, unshare_unsafe};
+use rustix::thread::{UnshareFlags, gettid, move_into_link_name_space, unshare_unsafe};
 
 use crate::Process;
 
@@ -71,12 +73,24 @@ impl<'a> Host<'a> {
         self.run(&format!(
             "ip addr add {address} dev {name}; ip link set {name} gso_max_segs 1 up"
         ));
+        self.await_link(name);
+        self.me.barrier();
+    }
+
+    /// Waits until the device called `name` has a carrier and usable addresses.
+    pub fn await_link(&self, name: &str) {
         let state = format!("ip -o link show {name}; ip -o addr show {name}");
         let works = |state: String| state.contains("state UP") && !state.contains("tentative");
         while !works(self.run(&state)) {
             sleep(Duration::from_millis(10));
         }
-        self.me.barrier();
+    }
+
+    /// Leaves this host for that of `rank`.
+    pub fn move_to(self, rank: u32) {
+        let host = File::open(format!("/proc/{}/ns/net", self.threads[rank as usize]));
+        move_into_link_name_space(host.expect("a live rank").as_fd(), None)
+            .expect("changing hosts");
     }
 
     /// Drops the incoming UDP datagrams that match an nftables expression.

@@ -5,8 +5,10 @@ use anyhow::{Context, Result};
 use crate::shell;
 
 /// The tests of each package: a test target, and what to select in it.
-const TESTS: &[(&str, &str, &[&str])] =
-    &[("tagwire-usnic-btl", "sockets", &["namespaces::", "traffic::"])];
+const TESTS: &[(&str, &str, &[&str])] = &[
+    ("tagwire-usnic-btl", "sockets", &["namespaces::", "traffic::"]),
+    ("tagwire-pml", "job", &["hosts::"]),
+];
 
 /// Runs its arguments as root in a network of their own, for any user who may make namespaces.
 const ISOLATED: [&str; 3] = ["unshare", "--net", "--map-root-user"];
