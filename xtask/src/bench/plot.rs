@@ -78,7 +78,7 @@ fn panel(
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
     }
     let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.8));
+    legend.position(SeriesLabelPosition::LowerRight).background_style(WHITE.mix(0.8));
     Ok(legend.label_font((FONT, 15)).draw()?)
 }
 

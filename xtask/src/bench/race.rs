@@ -80,6 +80,10 @@ pub(super) fn run(
             let (row, figure) = (lane.row, lane.row.figure(iterations, time));
             outcome.samples.push(Sample { row, contestant, figure, crossings: [before, after] });
             before = after;
+            if time < SAMPLE / 2 {
+                // The calibration was disturbed, or ran in a slower placement.
+                lane.iterations[index] *= 2;
+            }
         }
         lane.rounds += 1;
         lane.spent += began.elapsed();
