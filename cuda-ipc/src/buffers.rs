@@ -7,8 +7,8 @@
 use std::sync::Arc;
 
 use cudarc::driver::{
-    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DriverError, ValidAsZeroBits,
-    result, sys,
+    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, DriverError, PinnedHostSlice,
+    ValidAsZeroBits, result, sys,
 };
 
 /// The driver's unit of sharing. A smaller allocation would expose its neighbours too.
@@ -51,6 +51,11 @@ pub fn writable<T>(buffer: &mut impl DevicePtrMut<T>) -> Result<*mut u8, DriverE
         let (address, _record) = buffer.device_ptr_mut(&stream);
         stream.synchronize().map(|()| address as usize as *mut u8)
     })
+}
+
+/// Waits for the queued copies to and from `buffer`, and returns its address on the host.
+pub fn settled<T: ValidAsZeroBits>(buffer: &PinnedHostSlice<T>) -> Result<*mut u8, DriverError> {
+    keeping_context(|| buffer.as_ptr().map(|address| address.cast_mut().cast()))
 }
 
 /// Most of cudarc's methods leave their own context current.

@@ -114,14 +114,11 @@ impl Prepared {
         if synchronous == 0 && !located.context.is_null() {
             let _current = prepared.enter()?;
             let (on, which) = (1_u32, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
-            // SAFETY: the call reads one integer.
-            let set = unsafe {
+            // SAFETY: the call reads one integer. Not all memory has the attribute, and a program
+            // that has waited for its copies does not need it.
+            let _ = unsafe {
                 driver.cuPointerSetAttribute((&raw const on).cast(), which, address as u64)
             };
-            // Only plain memory is sure to have the attribute.
-            if is_plain {
-                set?;
-            }
         }
         Ok(prepared)
     }

@@ -219,6 +219,24 @@ extern "C" fn cuMemHostUnregister(start: usize) -> u32 {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuMemHostAlloc(address: Out<'_, usize>, len: usize, _flags: u32) -> u32 {
+    call("cuMemHostAlloc", |sim| {
+        let ((context, _), both) = (sim.current()?, libc::PROT_READ | libc::PROT_WRITE);
+        ensure(len > 0, INVALID_VALUE)?;
+        // SAFETY: the address is not fixed.
+        let start = unsafe { map(len, both, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1) };
+        sim.pinned.insert(start, (len, context));
+        answer(address, start)
+    })
+}
+
+/// Leaves the pages mapped.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemFreeHost(start: usize) -> u32 {
+    cuMemHostUnregister(start)
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuMemAddressReserve(
     address: Out<'_, usize>,
     len: usize,

@@ -71,7 +71,6 @@ fn whichever_call_fails_the_buffer_is_staged_and_the_next_uses_ipc() {
         "cuEventCreate",
         "cuEventRecord",
         "cuEventQuery",
-        "cuPointerSetAttribute",
     ];
     processes(2, |me| {
         let (sim, gpu) = (Simulator::load(), gpu(0));
@@ -87,6 +86,8 @@ fn whichever_call_fails_the_buffer_is_staged_and_the_next_uses_ipc() {
             assert_eq!((sim.count("queued"), sim.count("objects")), (0, objects), "{call}");
         }
         sim.fail("cuIpcGetMemHandle", 2, 1);
+        // This one is a courtesy, whose failure stops nothing.
+        sim.fail("cuPointerSetAttribute", 801, u64::MAX);
         let routes = Side::new(me).ship_often(Buffer::new(&gpu, Kind::Plain, 5000), 2);
         assert_eq!(routes, [Route::Staged, Route::Ipc]);
     });

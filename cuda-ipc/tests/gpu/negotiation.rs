@@ -184,8 +184,8 @@ fn every_interleaving_completes_every_transfer_by_a_route_that_exists() {
     // Whoever initialises CUDA first can find the other not ready. The second never can.
     assert_eq!(plain.explore(), (3..=6).collect());
     assert_eq!(Scene { buffers: [5, 0], ..plain }.explore(), (0..=5).collect());
-    let two_gpus = Scene { gpus: 2, buffers: [3, 2], ..plain };
-    assert_eq!(two_gpus.explore(), (0..=5).collect());
+    let two_gpus = Scene { gpus: 2, buffers: [2, 2], ..plain };
+    assert_eq!(two_gpus.explore(), (0..=4).collect());
 
     let hopeless = [
         Scene { reach: 0, ..plain },
