@@ -30,14 +30,14 @@ impl Default for Space {
 }
 
 impl Space {
-    /// The lowest free range, so that addresses come back at once. Small ones share pages.
+    /// The lowest free range, so that addresses come back at once. Small ones start inside a page.
     pub(crate) fn take(&mut self, len: usize) -> Result<usize> {
         const OUT_OF_MEMORY: u32 = 2;
-        let align = if len < GRANULE / 2 { 512 } else { GRANULE };
-        let mut base = self.all.start.next_multiple_of(GRANULE);
+        let (align, skew) = if len < GRANULE / 2 { (page(), 512) } else { (GRANULE, 0) };
+        let mut base = self.all.start.next_multiple_of(GRANULE) + skew;
         for (&start, &taken) in &self.taken {
-            if base.saturating_add(len) > start {
-                base = (start + taken).next_multiple_of(align);
+            if base.saturating_add(len) > start / page() * page() {
+                base = base.max((start + taken).next_multiple_of(align) + skew);
             }
         }
         ensure(base.saturating_add(len) <= self.all.end, OUT_OF_MEMORY)?;

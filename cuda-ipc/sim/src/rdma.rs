@@ -19,11 +19,8 @@ extern "C" fn cuMemGetHandleForAddressRange(
         let ((context, _), ordered) = (sim.current()?, sim.settings.ordered);
         ensure(sim.settings.dma_buf, NOT_SUPPORTED)?;
         ensure(kind == 1 && flags == 0 && (start | len).is_multiple_of(page()), INVALID_VALUE)?;
-        // Small allocations share pages. Take the newest that has not been exported yet.
-        let sharing = sim.blocks.range_mut(start..start + page()).map(|(_, block)| block);
-        let fitting = sharing.filter(|block| block.backing.data_len == len && block.synchronous);
-        let block = fitting.max_by_key(|block| (block.window.is_none(), block.id));
-        let block = block.ok_or(INVALID_VALUE)?;
+        let (_, block) = sim.blocks.range_mut(start..start + page()).next().ok_or(INVALID_VALUE)?;
+        ensure(block.backing.data_len == len && block.synchronous, INVALID_VALUE)?;
         ensure(matches!(block.kind, Kind::Plain), INVALID_VALUE)?;
         ensure(block.context == context, INVALID_CONTEXT)?;
 

@@ -15,8 +15,7 @@ fn a_cards_write_is_flushed_where_the_gpu_does_not_order_it() {
         processes(1, |me| {
             let (sim, gpu, side) = (Simulator::load(), gpu(0), Side::new(me));
             sim.set("ordered", ordered);
-            let [_first, buffer] =
-                [1, 2].map(|seed| Buffer::new(&gpu, Kind::Plain, 8).filled(seed));
+            let buffer = Buffer::new(&gpu, Kind::Plain, 8).filled(2);
             let allocation = side.memory.classify(buffer.address()).unwrap();
             let dma_buf = side.memory.export(&allocation).unwrap().unwrap();
             let (offset, card) = ((allocation.base - dma_buf.base) as u64, File::from(dma_buf.fd));
