@@ -55,7 +55,13 @@ pub fn writable<T>(buffer: &mut impl DevicePtrMut<T>) -> Result<*mut u8, DriverE
 
 /// Waits for the queued copies to and from `buffer`, and returns its address on the host.
 pub fn settled<T: ValidAsZeroBits>(buffer: &PinnedHostSlice<T>) -> Result<*mut u8, DriverError> {
-    keeping_context(|| buffer.as_ptr().map(|address| address.cast_mut().cast()))
+    keeping_context(|| {
+        // While a context has only its default stream, cudarc records nothing against a buffer.
+        if !buffer.context().is_managing_stream_synchronization() {
+            buffer.context().default_stream().synchronize()?;
+        }
+        buffer.as_ptr().map(|address| address.cast_mut().cast())
+    })
 }
 
 /// Most of cudarc's methods leave their own context current.

@@ -153,8 +153,8 @@ impl Unconnected {
     }
 
     /// The transports and devices that were found, and why any is off.
-    pub fn components(&self) -> &[Component] {
-        &self.stack.components
+    pub fn components(&self) -> Vec<Component> {
+        crate::compose::probed(&self.stack.components)
     }
 
     /// Makes the worker, given every rank's address in order. Connections wait for their first use.

@@ -5,6 +5,8 @@ mod buffer;
 mod builder;
 mod card;
 mod compose;
+#[cfg(feature = "cudarc-0_19")]
+pub mod cuda;
 mod debugger;
 mod driver;
 mod engine;

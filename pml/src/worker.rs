@@ -266,7 +266,7 @@ impl<M: Holder> Worker<M> {
 
     /// The transports and devices that were found, and why any is off.
     pub fn components(&self) -> Result<Vec<Component>> {
-        self.try_with(|engine| engine.components().to_vec())
+        self.try_with(|engine| crate::compose::probed(engine.components()))
     }
 
     /// The settings in force.

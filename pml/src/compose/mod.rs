@@ -1,5 +1,7 @@
 //! Puts the stack together. No other module knows a transport by name.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod sm;
 #[cfg(feature = "usnic")]
 mod usnic;
@@ -17,6 +19,9 @@ pub(crate) const FAMILIES: &[&str] = &["sm", "verbs", "usnic"];
 /// The most endpoints of one family that a worker opens.
 pub(crate) const MAX_RAILS: u32 = 16;
 
+/// The name of the component for a whole kind of memory.
+const DEVICE_MEMORY: &str = "device memory";
+
 /// The one transport whose calls are inlined.
 pub(crate) type Inlined = sm_btl::SmBtl;
 
@@ -32,6 +37,14 @@ pub struct Component {
     pub enabled: bool,
     /// Why it is off, or what holds it back. Often empty.
     pub note: String,
+}
+
+/// `components`, with what could not be found out at start-up without loading a driver.
+pub(crate) fn probed(components: &[Component]) -> Vec<Component> {
+    let components = components.iter().cloned();
+    #[cfg(feature = "cuda")]
+    let components = components.map(cuda::probed);
+    components.collect()
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would add a load to every message")]
@@ -86,7 +99,16 @@ impl Stack {
     }
 
     /// Adds the built-in kind of device memory, unless the user has given one.
-    pub(crate) fn open_memory(&mut self, _site: Site<'_>) {}
+    pub(crate) fn open_memory(&mut self, site: Site<'_>) {
+        match site.settings.cuda {
+            _ if self.memory.is_some() => {}
+            false => self.off("cuda", DEVICE_MEMORY, "turned off by TAGWIRE_CUDA"),
+            #[cfg(feature = "cuda")]
+            true => cuda::open(self, site),
+            #[cfg(not(feature = "cuda"))]
+            true => self.off("cuda", DEVICE_MEMORY, "not compiled in"),
+        }
+    }
 
     pub(crate) fn add(&mut self, identity: Identity, transport: Transport) {
         let inspect: &dyn Inspect = transport.get();

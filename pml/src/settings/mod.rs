@@ -112,6 +112,16 @@ settings! {
     usnic_receive_buffer: Size = "4 MiB",
     /// Let the kernel cut and merge batches of UDP datagrams.
     usnic_offload: bool = "on",
+    /// Accept buffers in CUDA device memory. With `off` every address is taken for host memory.
+    cuda: bool = "on",
+    /// Copy straight from the GPU memory of ranks on the same host.
+    cuda_ipc: bool = "on",
+    /// Let network cards read and write GPU memory.
+    cuda_gpudirect: bool = "on",
+    /// The length of each pinned buffer that GPU memory is staged through. `auto` is 512 KiB.
+    cuda_piece: Option<Size> = "auto",
+    /// The most GPU memory of other ranks to keep mapped. With `auto` only 1,024 allocations limit it.
+    cuda_mapped_limit: Option<Size> = "auto",
 }
 
 fn variable(name: &str) -> String {

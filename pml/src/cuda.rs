@@ -1,0 +1,101 @@
+//! Sending and receiving the buffers of [cudarc](https://docs.rs/cudarc/0.19) 0.19.
+//!
+//! `CudaSlice`, `UnifiedSlice`, their views and `PinnedHostSlice` are [`Source`](crate::Source)s
+//! and [`Sink`](crate::Sink)s when they hold [`Pod`]. Starting an operation on one first waits for
+//! its stream, and for the work that cudarc has recorded against it on other streams. Once the
+//! operation has completed, every stream sees the result.
+//!
+//! ```no_run
+//! use pml::{Rank, Tag, Worker};
+//!
+//! let worker = Worker::join()?;
+//! let stream = cudarc::driver::CudaContext::new(0)?.default_stream();
+//! let mut data = pml::cuda::alloc_zeros::<f32>(&stream, 1 << 20)?;
+//! if worker.rank() == Rank(0) {
+//!     stream.memcpy_htod(&vec![1.5; 1 << 20], &mut data)?;
+//!     worker.send((Rank(1), Tag(0)), &data)?;
+//! } else {
+//!     worker.recv((Rank(0), Tag(0)), &mut data)?;
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! If the wait fails, the operation ends in [`Error::Buffer`](crate::Error::Buffer), and the
+//! context's next call returns the driver's error.
+
+use bytemuck::Pod;
+use cuda_ipc::buffers;
+pub use cuda_ipc::buffers::alloc_zeros;
+use cudarc::driver::{
+    CudaContext, CudaSlice, CudaView, CudaViewMut, DeviceSlice, DriverError, PinnedHostSlice,
+    UnifiedSlice, UnifiedView, UnifiedViewMut, ValidAsZeroBits,
+};
+
+use crate::buffer::{Buf, Place, Readable, Stable, Writable};
+
+/// The `len` bytes at the place that `wait` gives.
+fn ready(
+    context: &CudaContext,
+    len: usize,
+    wait: impl FnOnce() -> Result<Place, DriverError>,
+) -> Buf {
+    if len == 0 {
+        return Buf::EMPTY;
+    }
+    let place = wait().unwrap_or_else(|error| {
+        context.record_err::<()>(Err(error));
+        // No memory is there, so the operation is refused.
+        Place::Foreign(std::ptr::null_mut())
+    });
+    Buf { len, place }
+}
+
+// These name cudarc's own types, because anyone may implement its traits, with any address.
+macro_rules! readable {
+    ($($type:ty),+) => {$(
+        // SAFETY: the queued writes have ended, and queueing another takes `&mut`.
+        unsafe impl<T: Pod> Readable for $type {
+            fn readable(&self) -> Buf {
+                let wait = || buffers::readable(self).map(|at| Place::Foreign(at.cast_mut()));
+                ready(DeviceSlice::stream(self).context(), DeviceSlice::num_bytes(self), wait)
+            }
+        }
+    )+};
+}
+
+macro_rules! writable {
+    ($($type:ty),+) => {$(
+        // SAFETY: all queued work has ended, no more can be queued, and any bytes are plain data.
+        unsafe impl<T: Pod> Writable for $type {
+            fn writable(&mut self) -> Buf {
+                let (stream, len) = (DeviceSlice::stream(self).clone(), DeviceSlice::num_bytes(self));
+                ready(stream.context(), len, || buffers::writable(self).map(Place::Foreign))
+            }
+        }
+    )+};
+}
+
+readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
+readable!(UnifiedSlice<T>, UnifiedView<'_, T>, UnifiedViewMut<'_, T>);
+writable!(CudaSlice<T>, CudaViewMut<'_, T>, UnifiedSlice<T>, UnifiedViewMut<'_, T>);
+
+// SAFETY: the queued copies have ended, and queueing one that writes takes `&mut`.
+unsafe impl<T: Pod + ValidAsZeroBits> Readable for PinnedHostSlice<T> {
+    fn readable(&self) -> Buf {
+        ready(self.context(), self.num_bytes(), || buffers::settled(self).map(Place::Host))
+    }
+}
+
+// SAFETY: the queued copies have ended, no more can be queued, and any bytes are plain data.
+unsafe impl<T: Pod + ValidAsZeroBits> Writable for PinnedHostSlice<T> {
+    fn writable(&mut self) -> Buf {
+        self.readable()
+    }
+}
+
+// SAFETY: the data is behind a pointer, and is freed only by dropping the value.
+unsafe impl<T> Stable for CudaSlice<T> {}
+// SAFETY: likewise.
+unsafe impl<T> Stable for UnifiedSlice<T> {}
+// SAFETY: likewise.
+unsafe impl<T> Stable for PinnedHostSlice<T> {}

@@ -1,0 +1,7 @@
+//! Device memory through the whole stack. Tests that call `load_driver` run on the simulator, or
+//! with `TEST_GPU=real` on a real GPU. The others steer the simulator.
+
+mod buffers;
+mod job;
+mod lifetime;
+mod routes;
