@@ -40,7 +40,7 @@ impl Job {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[repr(C, align(128))]
 pub(crate) struct Board {
     /// The position up to which the stream is claimed, with [`HELPING`] or [`RETURNED`].
@@ -53,14 +53,25 @@ pub(crate) struct Board {
     helper_share: [AtomicU64; 2],
     pub(crate) door: Door,
     _line: [u64; 9],
-    jobs: [[AtomicU64; 5]; JOBS],
+    jobs: Jobs,
+}
+
+/// The words of each [`Job`], in a circle.
+#[derive(Debug)]
+#[repr(transparent)]
+struct Jobs([[AtomicU64; 5]; JOBS]);
+
+impl Default for Jobs {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Default::default()))
+    }
 }
 
 impl Board {
     /// Getter: appends the get numbered `count`, once number `count - JOBS` has completed.
     pub(crate) fn post(&self, count: u64, job: Job, stride: u64) {
         let words = [job.start, job.len, job.into, job.exposure, job.offset];
-        for (word, value) in self.jobs[count as usize % JOBS].iter().zip(words) {
+        for (word, value) in self.jobs.0[count as usize % JOBS].iter().zip(words) {
             word.store(value, Relaxed);
         }
         self.stride.store(stride, Relaxed);
@@ -133,7 +144,7 @@ impl Board {
         let count = self.count.load(Acquire);
         let mut reached = false;
         (count.saturating_sub(JOBS as u64)..count).rev().map_while(move |number| {
-            let words = (!reached).then_some(&self.jobs[number as usize % JOBS])?;
+            let words = (!reached).then_some(&self.jobs.0[number as usize % JOBS])?;
             let [start, len, into, exposure, offset] = words.each_ref().map(|w| w.load(Relaxed));
             reached = start <= share.start;
             Some(Job { start, len, into, exposure, offset })
@@ -148,7 +159,7 @@ impl Board {
 }
 
 /// Every write to a process's memory passes this, so that the process can tell when none will come.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[repr(transparent)]
 pub(crate) struct Door(AtomicU64);
 

@@ -163,3 +163,63 @@ fn judge_yama(scope: &str, allowed: bool, privileged: bool) -> Result<()> {
     };
     Err(Error::new(ErrorKind::Unsupported, format!("kernel.yama.ptrace_scope {why}")))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn after_a_short_return_the_rest_follows() {
+        let source = testkit::pattern(1, 10_000);
+        for most in [1, 7, 100, 4096, 9999] {
+            let mut target = vec![0; source.len()];
+            let (to, from) = (target.as_mut_ptr() as u64, source.as_ptr() as u64);
+            let mut batch = Batch::default();
+            for (start, len) in [(0, 100), (100, 1), (101, 5000), (5101, 4899)] {
+                batch.push(to + start, from + start, len);
+            }
+            let mut calls = 0;
+            let outcome = batch.run_with(|local, remote| {
+                calls += 1;
+                // The kernel stops when the one side has run out, here after `most` bytes.
+                let mut left = most;
+                let cut = |range: &iovec| {
+                    let iov_len = range.iov_len.min(left);
+                    left -= iov_len;
+                    iovec { iov_len, ..*range }
+                };
+                let local: Vec<_> = local.iter().map(cut).collect();
+                let (pid, count) = (getpid().as_raw_pid(), local.len() as libc::c_ulong);
+                // SAFETY: all the ranges lie in `target` and `source`.
+                Ok(unsafe {
+                    libc::process_vm_readv(pid, local.as_ptr(), count, remote.as_ptr(), count, 0)
+                } as usize)
+            });
+            assert_eq!((outcome, calls), (Ok(()), source.len().div_ceil(most)));
+            assert_eq!(target, source);
+        }
+    }
+
+    #[test]
+    fn a_pid_that_does_not_hold_the_beacon_is_not_the_peer() {
+        let word = 7_u64;
+        let check = |address, value| {
+            Identification::new(Beacon { address, value }).check(getpid(), &mut Batch::default())
+        };
+        assert_eq!(check(&raw const word as u64, 7), Ok(()));
+        assert_eq!(check(&raw const word as u64, 8), Err(Reason::Gone));
+        assert_eq!(check(0, 7), Err(Reason::Fault));
+    }
+
+    #[test]
+    fn yama_is_blamed_only_when_it_keeps_peers_out() {
+        let passes = |scope| {
+            [(false, false), (true, false), (false, true)]
+                .map(|(allowed, privileged)| judge_yama(scope, allowed, privileged).is_ok())
+        };
+        assert_eq!([passes(""), passes("0")], [[true; 3]; 2]);
+        assert_eq!(passes("1"), [false, true, true]);
+        assert_eq!(passes("2"), [false, false, true]);
+        assert_eq!(passes("3"), [false; 3]);
+    }
+}

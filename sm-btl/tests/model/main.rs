@@ -1,0 +1,60 @@
+//! The real ring and board code under loom, which tries every order that the memory model allows.
+
+// The models leave some of the included code unused, and include it twice on purpose.
+#![allow(dead_code, clippy::duplicate_mod)]
+
+#[path = "."]
+mod faithful {
+    pub(crate) use loom::sync::atomic::Ordering::Release as PUBLISH;
+    pub(crate) use loom::sync::atomic::Ordering::SeqCst as FENCE;
+
+    #[path = "../../src/rma/board.rs"]
+    mod board;
+    pub(crate) mod models;
+    #[path = "../../src/ring.rs"]
+    mod ring;
+    mod segment;
+    mod sync;
+}
+
+/// The same code, with its release stores relaxed and its full fences no longer full.
+#[path = "."]
+mod weakened {
+    pub(crate) use loom::sync::atomic::Ordering::AcqRel as FENCE;
+    pub(crate) use loom::sync::atomic::Ordering::Relaxed as PUBLISH;
+
+    #[path = "../../src/rma/board.rs"]
+    mod board;
+    pub(crate) mod models;
+    #[path = "../../src/ring.rs"]
+    mod ring;
+    mod segment;
+    mod sync;
+}
+
+/// Each model holds for the real code, and fails with the given words once that is weakened.
+macro_rules! check {
+    ($($model:ident: $failure:literal,)+) => {$(
+        mod $model {
+            #[test]
+            fn holds() {
+                loom::model(crate::faithful::models::$model);
+            }
+
+            #[test]
+            #[should_panic(expected = $failure)]
+            fn fails_when_weakened() {
+                loom::model(crate::weakened::models::$model);
+            }
+        }
+    )+};
+}
+
+check! {
+    a_record_is_whole_when_its_header_shows: "Causality violation",
+    room_is_reused_only_after_its_release_and_old_payload_stays_old: "Causality violation",
+    parking_misses_no_record: "the record was missed",
+    a_starved_writer_misses_no_room: "the room was missed",
+    a_get_completes_only_once_every_share_is_written: "Causality violation",
+    nobody_writes_behind_a_shut_door: "Causality violation",
+}

@@ -1,0 +1,130 @@
+//! What must hold in every interleaving.
+
+use std::sync::Arc;
+
+use loom::thread::{spawn, yield_now};
+
+use super::board::{Board, Job};
+use super::ring::{Header, Reader, SLOT, Writer};
+use super::segment::{CAPACITY, Plain, Segment};
+use super::sync::Ordering::{Relaxed, SeqCst};
+use super::sync::fence;
+
+/// Lengths that take one slot and two.
+const SHORT: usize = 8;
+const LONG: usize = 40;
+
+fn ring() -> (Writer, Reader) {
+    let segment = Segment::default();
+    (Writer::new(segment.clone()), Reader::new(segment))
+}
+
+/// Sends a record that holds its own position, and says whether the doorbell must ring.
+fn send(writer: &mut Writer, len: usize) -> bool {
+    while !writer.fits(len) && !writer.reclaim(len) {
+        yield_now();
+    }
+    let (segment, position) = (writer.segment(), writer.position());
+    segment.payload(position).write(position + 1);
+    if len == LONG {
+        // The worst payload there is: the header that is due at its place in the next lap.
+        let inside = position + SLOT as u64;
+        segment.header(inside).store(Header::new(inside + CAPACITY as u64, 0, SHORT).0, Relaxed);
+    }
+    writer.publish(0, len) && writer.must_ring()
+}
+
+fn receive(reader: &mut Reader) {
+    let header = loop {
+        match reader.peek() {
+            Some(header) => break header,
+            None => yield_now(),
+        }
+    };
+    if reader.should_release() {
+        reader.release();
+    }
+    let position = reader.take(header);
+    assert_eq!(reader.segment().payload(position).read(), position + 1);
+}
+
+/// A ring that has room for no more than the slot before its end.
+fn nearly_full() -> (Writer, Reader) {
+    let (mut writer, reader) = ring();
+    [LONG, LONG, LONG, SHORT].into_iter().for_each(|len| _ = send(&mut writer, len));
+    assert!(!writer.reclaim(SHORT));
+    (writer, reader)
+}
+
+pub(crate) fn a_record_is_whole_when_its_header_shows() {
+    let (mut writer, mut reader) = ring();
+    spawn(move || [SHORT, LONG].map(|len| send(&mut writer, len)));
+    (0..2).for_each(|_| receive(&mut reader));
+}
+
+pub(crate) fn room_is_reused_only_after_its_release_and_old_payload_stays_old() {
+    let (mut writer, mut reader) = nearly_full();
+    // The second of these starts the next lap, and ends where a forged header lies.
+    spawn(move || (0..2).for_each(|_| _ = send(&mut writer, SHORT)));
+    (0..6).for_each(|_| receive(&mut reader));
+    assert!(reader.peek().is_none(), "old payload was taken for a record");
+}
+
+pub(crate) fn parking_misses_no_record() {
+    let (mut writer, reader) = ring();
+    reader.unpark(false);
+    let rang = spawn(move || send(&mut writer, SHORT));
+    reader.park(false);
+    fence(SeqCst);
+    let seen = reader.peek().is_some();
+    assert!(rang.join().unwrap() || seen, "the record was missed");
+}
+
+pub(crate) fn a_starved_writer_misses_no_room() {
+    let (mut writer, mut reader) = nearly_full();
+    receive(&mut reader);
+    let found = spawn(move || writer.reclaim_or_wait(SHORT));
+    let woke = reader.release();
+    assert!(found.join().unwrap() || woke, "the room was missed");
+}
+
+pub(crate) fn a_get_completes_only_once_every_share_is_written() {
+    let (board, target) =
+        (Arc::new(Board::default()), Arc::new([(); 3].map(|()| Plain::default())));
+    board.post(0, Job { start: 0, len: 3, into: 0, exposure: 0, offset: 0 }, 1);
+    let (their_board, their_target) = (board.clone(), target.clone());
+    spawn(move || {
+        // The helper writes one share, and hands the next one back.
+        for written in [true, false] {
+            let Some(share) = their_board.offer_help(1) else { return };
+            if written {
+                their_target[share.start as usize].write(1);
+            }
+            their_board.finish_help(written);
+        }
+    });
+    loop {
+        match board.claim(1) {
+            Some(share) => target[share.start as usize].write(1),
+            None => yield_now(),
+        }
+        if board.copied() == 3 {
+            return assert!(target.iter().all(|byte| byte.read() == 1), "a share was lost");
+        }
+    }
+}
+
+pub(crate) fn nobody_writes_behind_a_shut_door() {
+    let (board, target) = (Arc::new(Board::default()), Arc::new(Plain::default()));
+    let (their_board, their_target) = (board.clone(), target.clone());
+    spawn(move || {
+        if their_board.door.enter(1) {
+            their_target.write(1);
+            their_board.door.leave();
+        }
+    });
+    while !board.door.shut() {
+        yield_now();
+    }
+    target.write(2);
+}

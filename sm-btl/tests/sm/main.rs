@@ -1,0 +1,12 @@
+//! The transport between real processes, and between endpoints that one thread steps by hand.
+
+mod conformance;
+mod connecting;
+mod cross_memory;
+mod ending;
+mod namespaces;
+mod node;
+mod rings;
+
+#[global_allocator]
+static ALLOCATOR: testkit::CountingAllocator = testkit::CountingAllocator;

@@ -1,0 +1,154 @@
+//! Records, parking, and what the fast path may not do.
+
+use btl::{Armed, Btl, ErrorKind, Event, Identity, Peer};
+use sm_btl::{Config, SmBtl};
+use testkit::{CountingAllocator, deny_syscalls, pattern, processes, watchdog};
+
+use crate::node::{KIND, Node, config};
+
+/// Sends `len` bytes, and returns the address of the record's header.
+fn send_and_locate(node: &mut Node, peer: u32, len: usize) -> *mut u64 {
+    let mut payload = std::ptr::null_mut();
+    node.btl.send_with(Peer(peer), KIND, len, &mut |room| payload = room.as_mut_ptr()).unwrap();
+    payload.cast::<u64>().wrapping_sub(1)
+}
+
+#[test]
+fn old_payload_that_looks_like_a_header_is_not_delivered() {
+    let _watchdog = watchdog();
+    let (mut hub, mut spoke) = Node::pair();
+    let capacity = config().ring_size as u64;
+    // Records of 1 KiB fill one lap. Each word is the header due at its place in the next lap.
+    for start in (0..capacity).step_by(1024) {
+        let forged = |place: u64| u64::from(!(place + capacity) as u32).to_ne_bytes();
+        let payload: Vec<u8> = (start + 8..start + 1024).step_by(8).flat_map(forged).collect();
+        spoke.send(0, &payload);
+        assert_eq!(hub.receive(1), payload);
+    }
+    for number in 0..capacity / 32 {
+        spoke.send(0, &number.to_ne_bytes());
+        assert_eq!(hub.receive(1), number.to_ne_bytes());
+        assert!(!hub.step(), "a message came that was never sent");
+    }
+}
+
+#[test]
+fn any_mix_of_lengths_and_pauses_survives_many_laps() {
+    let _watchdog = watchdog();
+    let (mut hub, mut spoke) = Node::pair();
+    let (mut rng, longest) = (fastrand::Rng::with_seed(7), spoke.limits(0).max_message);
+    let mut sent = std::collections::VecDeque::new();
+    for seed in 0..20_000 {
+        let most = [24, 100, 3000, longest][rng.usize(..4)];
+        let message = pattern(seed, rng.usize(..=most));
+        let (head, body) = message.split_at(rng.usize(..=message.len().min(40)));
+        let accepted = spoke.btl.send(Peer(0), KIND, head, body).is_ok();
+        assert!(accepted || !sent.is_empty(), "an empty ring refused {} bytes", message.len());
+        sent.extend(accepted.then_some(message));
+        if !accepted {
+            sent.drain(..rng.usize(1..=sent.len())).for_each(|m| assert_eq!(hub.receive(1), m));
+        }
+    }
+    assert!(spoke.counter("ring_full") > 100);
+}
+
+#[test]
+fn a_corrupt_ring_fails_that_peer_only() {
+    let _watchdog = watchdog();
+    let (mut hub, mut good) = Node::pair();
+    // A length beyond the ring is caught at once, and a wrong stamp at the goodbye.
+    for (peer, damage) in [(2, 0xff << 56), (3, 0xff00)] {
+        let mut bad = Node::spoke(peer, &mut hub);
+        bad.send(0, b"sound");
+        // SAFETY: the header is in the ring, which nobody is reading now.
+        unsafe { *send_and_locate(&mut bad, 0, 8) ^= damage };
+        assert!(bad.btl.close().is_ready());
+        assert_eq!(hub.receive(peer), b"sound");
+        let error = hub.end(peer).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Protocol, "{error}");
+        assert!(hub.heard(peer).messages.is_empty());
+    }
+    good.send(0, b"still here");
+    assert_eq!(hub.receive(1), b"still here");
+}
+
+#[test]
+fn idle_rings_leave_the_poll_and_come_back_with_their_next_message() {
+    let _watchdog = watchdog();
+    let mut hub = Node::open(0, &config());
+    // Some of these share a doorbell button.
+    let peers = (1..20).chain([65, 129, 4095]);
+    let mut spokes: Vec<_> = peers.map(|peer| (peer, Node::spoke(peer, &mut hub))).collect();
+    for _ in 0..2 {
+        while hub.counter("hot_rings") > 1 {
+            hub.step();
+        }
+        for (peer, spoke) in &mut spokes {
+            spoke.send(0, b"awake");
+            assert!(hub.step(), "the first poll missed peer {peer}");
+            assert_eq!(hub.receive(*peer), b"awake");
+        }
+    }
+    let total = |name| spokes.iter().map(|(_, spoke)| spoke.counter(name)).sum::<u64>();
+    assert!(total("doorbells") >= 2 * (spokes.len() as u64 - 1));
+    assert_eq!(hub.counter("small_rings"), spokes.len() as u64 - 8);
+}
+
+#[test]
+fn a_steady_message_needs_no_allocation_fence_or_system_call() {
+    let _watchdog = watchdog();
+    let (mut hub, mut spoke) = Node::pair();
+    let (fenced, wakeups) = (spoke.counter("fenced_sends"), spoke.counter("wakeups"));
+    let (checks, start) = (hub.counter("socket_checks"), std::time::Instant::now());
+    let ((), usage) = CountingAllocator::measure(|| {
+        for _ in 0..100_000 {
+            spoke.btl.send(Peer(0), KIND, &[1; 8], &[2; 8]).unwrap();
+            assert!(matches!(hub.btl.poll(), Some(Event::Message { .. })));
+            assert!(hub.btl.poll().is_none());
+        }
+    });
+    assert_eq!(usage.allocations, 0);
+    assert_eq!((spoke.counter("wakeups"), hub.counter("wakeups")), (wakeups, 0));
+    let unavoidable = 100_000 * hub.counter("membarrier_denied");
+    assert_eq!(spoke.counter("fenced_sends") - fenced, unavoidable);
+    // One for each tick of the clock, which is a millisecond at the least.
+    assert!(hub.counter("socket_checks") - checks <= start.elapsed().as_millis() as u64 + 3);
+}
+
+#[test]
+fn senders_start_to_fence_when_membarrier_is_denied_midway() {
+    processes(2, |me| {
+        let mut node = Node::star(me, &config());
+        if me.rank() == 0 {
+            deny_syscalls(&[libc::SYS_membarrier], libc::EPERM);
+            while node.btl.arm() != Armed::Idle {
+                node.step();
+            }
+            assert_eq!(node.counter("membarrier_denied"), 1);
+        }
+        me.barrier();
+        for _ in 0..500 {
+            node.send(1 - me.rank(), b"ping");
+            node.receive(1 - me.rank());
+        }
+        assert!(me.rank() == 0 || node.counter("fenced_sends") == 500);
+    });
+}
+
+#[test]
+fn settings_out_of_range_are_refused() {
+    let changes: [fn(&mut Config); 5] = [
+        |config| config.ring_size = 0,
+        |config| config.ring_size = usize::MAX,
+        |config| config.ptracer = Some(0),
+        |config| config.ptracer = Some(1 << 31),
+        // The kernel would read this one as "everyone".
+        |config| config.ptracer = Some(u32::MAX),
+    ];
+    for change in changes {
+        let mut config = Config::default();
+        change(&mut config);
+        let error = SmBtl::open(Identity { me: Peer(0), peers: 2 }, &config).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Invalid, "{config:?}");
+    }
+}
