@@ -3,6 +3,7 @@
 mod launchers;
 mod memcheck;
 mod net;
+mod sm;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Lane {
@@ -12,6 +13,8 @@ pub(crate) enum Lane {
     Memcheck(memcheck::Options),
     /// Reliable UDP between network namespaces, with loss, partitions and differing MTUs
     Net(net::Options),
+    /// Shared memory between PID, mount and network namespaces, and under valgrind
+    Sm,
 }
 
 impl Lane {
@@ -20,6 +23,7 @@ impl Lane {
             Self::Launchers(options) => options.run(),
             Self::Memcheck(options) => options.run(),
             Self::Net(options) => options.run(),
+            Self::Sm => sm::run(),
         }
     }
 }
