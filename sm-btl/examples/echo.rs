@@ -53,7 +53,7 @@ fn child(endpoint: &mut SmBtl) -> Result<()> {
             _ => sleep(endpoint)?,
         }
     }
-    let mut next = Some(0);
+    let mut next = Some(0_u64);
     while let Some(number) = next {
         endpoint.send(PARENT, Kind(0), &[], &number.to_ne_bytes())?;
         next = receive(endpoint)?;

@@ -9,11 +9,11 @@ use crate::segment::Segment;
 /// all-to-all would otherwise take that size times the square of the ranks.
 const FULL_RINGS: u64 = 8;
 
-/// Pieces of this length keep both cores copying: see the README for the measurements.
-const FRAGMENT: usize = 8 << 10;
+/// Shorter pieces copy more slowly, and longer ones leave the receiver's core idle for longer.
+const FRAGMENT: usize = 16 << 10;
 
-/// Up to here, two pipelined copies beat a handshake and a cross-memory call.
-const EAGER: usize = 32 << 10;
+/// From about here, a get's handshake is small beside its copy.
+const EAGER: usize = 128 << 10;
 
 /// The settings of an [`SmBtl`](crate::SmBtl). Peers need not agree on them.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -55,6 +55,7 @@ impl Config {
 pub(crate) fn limits(capacity: usize) -> Limits {
     let mut limits = Limits::new(ring::longest(capacity));
     limits.fragment = FRAGMENT.min(capacity / 8);
+    // Half a ring leaves at once, even if the receiver is computing.
     limits.eager = EAGER.min(capacity / 2);
     limits
 }

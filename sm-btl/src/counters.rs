@@ -37,6 +37,10 @@ btl::counters! {
         failed_peers: Counter,
         /// Bytes that this side read from peers' memory.
         bytes_read: Counter,
+        /// Bytes of this side's gets that came through peers' rings.
+        bytes_unstaged: Counter,
+        /// Bytes that this side put in its rings, to help with peers' gets.
+        bytes_staged: Counter,
         /// Bytes that this side wrote to peers' memory, to help with their gets.
         bytes_helped: Counter,
         /// Bytes that this side wrote to peers' memory for its own puts.

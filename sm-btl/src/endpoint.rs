@@ -232,7 +232,7 @@ impl Btl for SmBtl {
         };
         let reader = &self.inbox.current.as_ref()?.reader;
         if !reader.is_valid(header) {
-            self.reject_current();
+            self.take_unusual(header);
             return None;
         }
         if reader.should_release() {

@@ -41,8 +41,8 @@ pub(crate) struct Pace {
     /// When the sockets were last looked at; `None` to look at the next chance.
     looked: Option<Duration>,
     swept: Duration,
-    /// The number of messages received by the last round, and the rounds since it changed.
-    receives: u64,
+    /// A count of what had been taken from rings by the last round, and the rounds since it changed.
+    taken: u64,
     quiet_rounds: u32,
     armed: bool,
 }
@@ -97,11 +97,17 @@ impl SmBtl {
         }
     }
 
+    /// Deals with a record that is no message: a piece of a get, or else a sign of corruption.
     #[cold]
-    pub(crate) fn reject_current(&mut self) {
-        if let Some(peer) = self.inbox.current.as_ref().map(|source| source.peer) {
-            self.fail(peer, blame(peer, ErrorKind::Protocol, "its ring is corrupt"));
-        }
+    pub(crate) fn take_unusual(&mut self, header: Header) {
+        let Some(source) = &self.inbox.current else { return };
+        let peer = source.peer;
+        let Some(piece) = header.as_piece().filter(|&piece| source.reader.is_valid(piece)) else {
+            return self.fail(peer, blame(peer, ErrorKind::Protocol, "its ring is corrupt"));
+        };
+        self.unstage(piece);
+        self.release_current();
+        self.pace.credit -= EMPTY_POLL;
     }
 
     /// Does the chores, which traffic must not starve. Notices go before any further message.
@@ -121,8 +127,8 @@ impl SmBtl {
 
     fn do_chores(&mut self) {
         let (now, pace) = (coarse_time(), &mut self.pace);
-        let busy = pace.receives != self.counters.receives;
-        pace.receives = self.counters.receives;
+        let taken = self.counters.receives + self.counters.bytes_unstaged;
+        let busy = std::mem::replace(&mut pace.taken, taken) != taken;
         pace.quiet_rounds = if busy { 0 } else { pace.quiet_rounds + 1 };
         if pace.looked != Some(now) || pace.quiet_rounds == QUIET_ROUNDS {
             (pace.looked, pace.quiet_rounds) = (Some(now), 0);

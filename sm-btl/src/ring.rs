@@ -9,16 +9,20 @@
 
 use super::segment::Segment;
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use super::sync::{AtomicU64, fence, light_fence};
+use super::sync::{AtomicU64, fence, light_fence, prefetch_for_write};
 
 /// Records start at multiples of this, so that two small ones share a line and none straddles two.
 pub(crate) const SLOT: usize = 32;
 pub(crate) const HEADER: usize = 8;
 const LINE: usize = 64;
 
-/// The longest payload: an eighth of the ring, and room for a caller's own header.
+/// How far ahead the writer asks for a line. Stores take effect in order, so without this a run of
+/// small records waits for one line at a time. Much further ahead, it does not help.
+const AHEAD: u64 = 4 * LINE as u64;
+
+/// The longest payload: an eighth of the ring up to 1 MiB, and room for a caller's own header.
 pub(crate) const fn longest(capacity: usize) -> usize {
-    capacity / 8 + LINE - HEADER
+    (if capacity < 8 << 20 { capacity / 8 } else { 1 << 20 }) + LINE - HEADER
 }
 
 /// The bytes that a ring takes, with its spare room.
@@ -36,7 +40,11 @@ fn after(position: u64, len: usize) -> u64 {
     }
 }
 
-/// A record's first word: the length in 24 bits, the kind in 8, and the stamp in 32.
+/// Marks a piece of a get, which is not for the user. It reads as a length that is not valid, so
+/// the fast path needs no test for it.
+const PIECE: u64 = 1 << 63;
+
+/// A record's first word: [`PIECE`], the length in 23 bits, the kind in 8, and the stamp in 32.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Header(pub(crate) u64);
 
@@ -60,6 +68,11 @@ impl Header {
     #[inline]
     pub(crate) fn len(self) -> usize {
         (self.0 >> 40) as usize
+    }
+
+    /// The header without its mark, if it is that of a piece.
+    pub(crate) fn as_piece(self) -> Option<Self> {
+        (self.0 & PIECE != 0).then_some(Self(self.0 & !PIECE))
     }
 }
 
@@ -137,6 +150,13 @@ impl Writer {
         self.fits(len)
     }
 
+    /// How many records of `len` bytes would fit now and leave room for any other.
+    pub(crate) fn room_for(&mut self, len: usize) -> usize {
+        self.reclaim(len);
+        let free = self.limit.saturating_sub(after(self.position, self.longest) + LINE as u64);
+        (free / (HEADER + len).next_multiple_of(LINE) as u64) as usize
+    }
+
     /// As `reclaim`, but if the answer is no, the reader's next `release` asks for a wake-up.
     pub(crate) fn reclaim_or_wait(&mut self, len: usize) -> bool {
         self.segment.control().flow.0.starved.store(1, Relaxed);
@@ -149,6 +169,16 @@ impl Writer {
     /// [`must_ring`](Self::must_ring).
     #[inline]
     pub(crate) fn publish(&mut self, kind: u8, len: usize) -> bool {
+        self.publish_as(Header::new(self.position, kind, len), len)
+    }
+
+    /// As `publish`, for a piece of a get.
+    pub(crate) fn publish_piece(&mut self, len: usize) -> bool {
+        self.publish_as(Header(Header::new(self.position, 0, len).0 | PIECE), len)
+    }
+
+    #[inline]
+    fn publish_as(&mut self, word: Header, len: usize) -> bool {
         let (start, end) = (self.position, after(self.position, len));
         let (header, next) = (self.segment.header(start), self.segment.header(end));
         let bell = &self.segment.control().bell.0;
@@ -158,8 +188,9 @@ impl Writer {
             next.store(0, Relaxed);
         }
         // Pairs with the load in `peek`, and publishes the payload and the cleared word.
-        header.store(Header::new(start, kind, len).0, Release);
+        header.store(word.0, Release);
         self.position = end;
+        prefetch_for_write(self.segment.header(end + AHEAD));
         // Pairs with the heavy fence after `park`: the reader sees the record, or we see the flag.
         light_fence();
         bell.load(Relaxed) != 0

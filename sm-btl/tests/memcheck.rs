@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use btl::{Access, Btl, Event, Identity, Outcome, Peer, Region, Rma, Token};
+use btl::{Access, Btl, Event, Identity, Inspect, Outcome, Peer, Region, Rma, Token};
 use sm_btl::{Config, SmBtl};
 use testkit::{assert_pattern, pattern, watchdog};
 
@@ -30,6 +30,16 @@ fn bytes_written_by_a_helper_or_a_put_are_defined() {
             }
             exposure
         };
+        // With the user not polling, the owner soon writes part of a get by itself.
+        let helped = |owner: &SmBtl| {
+            owner
+                .counters()
+                .iter()
+                .any(|counter| counter.name == "bytes_helped" && counter.value > 0)
+        };
+        while access == Access::Get && !helped(&owner) {
+            owner.poll();
+        }
         while user.completed().map(|done| done.result.unwrap()).is_none() {
             owner.poll();
             user.poll();

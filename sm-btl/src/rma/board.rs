@@ -2,7 +2,8 @@
 //!
 //! The getter's gets, end to end, form one stream of bytes. Either side claims the next share of
 //! the stream and copies it: the getter by reading, and the owner of the data, the helper, by
-//! writing. A share may span several gets, so a run of short ones takes few system calls.
+//! writing it to the getter's memory or by staging it in its ring. A share may span several gets,
+//! so a run of short ones takes few system calls.
 
 use std::ops::Range;
 
@@ -51,8 +52,11 @@ pub(crate) struct Board {
     /// The length of a share.
     stride: AtomicU64,
     helper_share: [AtomicU64; 2],
+    /// Not zero if the getter prefers staged shares, and the end of the last such share.
+    staging: AtomicU64,
+    staged: AtomicU64,
     pub(crate) door: Door,
-    _line: [u64; 9],
+    _line: [u64; 7],
     jobs: Jobs,
 }
 
@@ -80,13 +84,22 @@ impl Board {
         self.end.store(job.start + job.len, Release);
     }
 
+    /// Getter: says which kind of help it would like.
+    pub(crate) fn set_staged(&self, staged: bool) {
+        self.staging.store(staged.into(), Relaxed);
+    }
+
+    pub(crate) fn is_staged(&self) -> bool {
+        self.staging.load(Relaxed) != 0
+    }
+
     /// The share that starts at `cursor`, no longer than `most`.
     fn next_share(&self, cursor: u64, most: u64) -> Option<Range<u64>> {
         let (start, end) = (cursor & POSITION, self.end.load(Acquire).min(POSITION));
         (start < end).then(|| start..end.min(start + self.stride.load(Relaxed).clamp(1, most)))
     }
 
-    /// Getter: takes the next share to read, of at most `most` bytes.
+    /// Getter: takes a share that was handed back, or else the next, of at most `most` bytes.
     pub(crate) fn claim(&self, most: u64) -> Option<Range<u64>> {
         let mut cursor = self.cursor.load(Acquire);
         loop {
@@ -94,7 +107,7 @@ impl Board {
                 let [start, end] = self.helper_share.each_ref().map(|word| word.load(Relaxed));
                 // Pairs with the load in `offer_help`, after which the helper reuses those words.
                 self.cursor.fetch_and(!RETURNED, Release);
-                return Some(start..end.min(start.saturating_add(most)));
+                return Some(start..end);
             }
             let share = self.next_share(cursor, most)?;
             let claimed = cursor & HELPING | share.end;
@@ -105,11 +118,13 @@ impl Board {
         }
     }
 
-    /// Getter, having read all that it claimed: the position before which all has been copied.
-    pub(crate) fn copied(&self) -> u64 {
+    /// Getter, having read all that it claimed and the pieces up to position `unstaged`: the
+    /// position before which all has been copied.
+    pub(crate) fn copied(&self, unstaged: u64) -> u64 {
         // These pair with the helper's stores, each of which follows all its earlier writes.
         let cursor = self.cursor.load(Acquire);
-        if cursor & !POSITION == 0 { cursor } else { self.helper_share[0].load(Acquire) }
+        let copied = if cursor <= POSITION { cursor } else { self.helper_share[0].load(Acquire) };
+        if self.staged.load(Relaxed) > unstaged { copied.min(unstaged) } else { copied }
     }
 
     /// Getter: whether `claim` would find a share.
@@ -149,6 +164,11 @@ impl Board {
             reached = start <= share.start;
             Some(Job { start, len, into, exposure, offset })
         })
+    }
+
+    /// Helper: says that its share, which ends at `end`, is in the ring and not yet in place.
+    pub(crate) fn note_staged(&self, end: u64) {
+        self.staged.store(end, Relaxed);
     }
 
     /// Helper: reports its share as written, or hands it back.

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::ptr;
+use std::time::Instant;
 
 use btl::Token;
 use bytemuck::Zeroable;
@@ -10,6 +12,7 @@ use rustix::process::Pid;
 use super::board::{Board, JOBS, Job};
 use super::exposures::Key;
 use super::remote::{Batch, Direction};
+use super::strategy::{Chooser, Method, Patience, STOPGAP_SHARE};
 use super::{LONGEST_SHARE, Reason, valgrind};
 
 /// Below this, a second system call and its handshake cost more than the second core saves.
@@ -32,6 +35,12 @@ pub(super) struct Gets {
     completed: u64,
     /// The end of the stream.
     end: u64,
+    /// The end of the last piece taken from the ring.
+    unstaged: u64,
+    patience: Patience,
+    chooser: Chooser,
+    /// When a get last completed with a backlog behind it.
+    lap: Option<Instant>,
 }
 
 /// Room to read a share in, kept between calls.
@@ -57,17 +66,57 @@ impl Gets {
         let Some(oldest) = self.queue.front() else { return };
         // Half for each side, and never so much that one waits long for the other at the end.
         let stride = (self.end - oldest.job.start).div_ceil(2).clamp(SHORTEST_SHARE, LONGEST_SHARE);
+        if board.is_staged() != self.is_staged() {
+            board.set_staged(self.is_staged());
+        }
         for get in self.queue.iter().take(JOBS).skip(self.posted) {
             board.post(self.completed + self.posted as u64, get.job, stride);
             self.posted += 1;
         }
     }
 
+    /// Whoever waits for a lone get is about to use the data, so it is best in this core's cache.
+    fn is_staged(&self) -> bool {
+        self.queue.len() == 1 || self.chooser.method() == Method::Staged
+    }
+
+    /// Takes a share to read, unless the helper can be expected to stage it.
+    pub(super) fn claim(&mut self, board: &Board) -> Option<Range<u64>> {
+        if !self.is_staged() {
+            return board.claim(LONGEST_SHARE);
+        }
+        (board.has_work() && self.patience.is_exhausted()).then(|| board.claim(STOPGAP_SHARE))?
+    }
+
+    /// The posted gets that have bytes in `range`.
+    fn within(&self, range: &Range<u64>) -> Range<usize> {
+        let first = self.queue.partition_point(|get| get.job.start + get.job.len <= range.start);
+        let last = self.queue.partition_point(|get| get.job.start < range.end).min(self.posted);
+        first.min(last)..last
+    }
+
+    /// Puts the piece that starts at position `start` of the stream in its place.
+    pub(super) fn unstage(&mut self, start: u64, piece: &[u8]) {
+        let range = start..start.saturating_add(piece.len() as u64);
+        for Get { job, .. } in self.queue.range(self.within(&range)) {
+            let Some((skip, len)) = job.part(&range) else { continue };
+            let bytes = &piece[(job.start + skip - start) as usize..][..len as usize];
+            let target = ptr::with_exposed_provenance_mut::<u8>((job.into + skip) as usize);
+            // SAFETY: this is part of the target of a get that is unfinished.
+            unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        }
+        self.unstaged = range.end;
+        self.patience.renew();
+    }
+
+    /// The position before which all has been copied.
+    pub(super) fn copied(&self, board: &Board) -> u64 {
+        board.copied(self.unstaged)
+    }
+
     /// Reads `share` from process `pid`, and returns how many bytes came.
     pub(super) fn read(&mut self, pid: Pid, share: &Range<u64>, scratch: &mut Scratch) -> u64 {
-        let first = self.queue.partition_point(|get| get.job.start + get.job.len <= share.start);
-        let last = self.queue.partition_point(|get| get.job.start < share.end).min(self.posted);
-        let gets = first.min(last)..last;
+        let gets = self.within(share);
         self.try_read(pid, gets.clone(), share, scratch).unwrap_or_else(|_| {
             // One get's bad key or page must not fail its neighbours.
             let alone = |index| {
@@ -119,6 +168,10 @@ impl Gets {
         let get = self.is_due(copied).then(|| self.queue.pop_front())??;
         self.posted -= 1;
         self.completed += 1;
+        let now = (self.queue.len() > 1).then(Instant::now);
+        if let (Some(then), Some(now)) = (std::mem::replace(&mut self.lap, now), now) {
+            self.chooser.record(get.job.len, now - then);
+        }
         valgrind::mark_defined(get.job.into, get.job.len);
         Some((get.token, get.failure.map_or(Ok(()), Err)))
     }

@@ -3,8 +3,10 @@
 mod board;
 mod exposures;
 mod gets;
+mod help;
 mod remote;
 mod steps;
+mod strategy;
 mod valgrind;
 
 use std::collections::VecDeque;
@@ -22,15 +24,19 @@ use self::exposures::{Exposures, Key};
 use self::gets::{Gets, Scratch};
 pub(crate) use self::remote::Beacon;
 use self::remote::Identification;
+use self::strategy::Patience;
 use crate::config::Config;
 use crate::counters::Counters;
 use crate::endpoint::SmBtl;
 use crate::hello::Hello;
 use crate::link::{Link, Phase};
-use crate::sync;
+use crate::{ring, sync};
 
-/// The most that one system call copies, which bounds a poll to some tens of microseconds.
-const LONGEST_SHARE: u64 = 256 << 10;
+/// The most that one system call copies, which bounds a poll to about 100 microseconds.
+const LONGEST_SHARE: u64 = 1 << 20;
+
+/// A staged piece starts with its position in the stream, padded so that its data starts a line.
+const PIECE_HEAD: usize = 64 - ring::HEADER;
 
 /// A get of this length outlasts a wake-up, so a sleeping helper is worth its system call.
 const WORTH_WAKING: usize = 512 << 10;
@@ -164,7 +170,7 @@ impl Provider {
 pub(crate) struct Transfers {
     /// The peer's number in our PID namespace, as the kernel gave it.
     pid: Option<Pid>,
-    /// Present if we may help with the peer's gets.
+    /// Present if we may help with the peer's gets by writing to its memory.
     identification: Option<Identification>,
     /// Why we cannot access the peer's memory, and why it cannot access ours.
     we_cannot: Option<Reason>,
@@ -173,6 +179,7 @@ pub(crate) struct Transfers {
     puts: VecDeque<Put>,
     /// The regions that the peer may get.
     offered: usize,
+    patience_for_room: Patience,
     /// Whether the peer is in [`Provider::active`].
     listed: bool,
 }
@@ -197,6 +204,7 @@ impl Transfers {
             gets: Gets::default(),
             puts: VecDeque::new(),
             offered: 0,
+            patience_for_room: Patience::default(),
             listed: false,
         }
     }
@@ -213,10 +221,6 @@ impl Transfers {
         if outcome == Err(Reason::Denied) {
             self.we_cannot = outcome.err();
         }
-    }
-
-    fn is_helper(&self) -> bool {
-        self.offered > 0 && self.identification.is_some()
     }
 
     fn is_idle(&self) -> bool {
@@ -257,7 +261,8 @@ impl SmBtl {
 }
 
 // SAFETY: a peer's provider writes only what a sealed key or a posted get names, and only from
-// inside the door. A get completes once the helper has finished its share; a withdrawal, a cut
+// inside the door. A get completes once the helper has finished its share and its staged
+// pieces are in place; a withdrawal, a cut
 // link and `drop` wait until the peer is out of the door or dead. This process reads an exposed
 // region only within `poll`, after checking that it is still exposed.
 unsafe impl Rma for SmBtl {

@@ -2,12 +2,14 @@
 
 use btl::{ErrorKind, Peer};
 
-use super::exposures::{HELP, Key};
+use super::exposures::Key;
+use super::help::can_help;
 use super::remote::Direction;
-use super::{LONGEST_SHARE, Provider, Reason};
+use super::{LONGEST_SHARE, PIECE_HEAD, Provider, Reason};
 use crate::counters::Counters;
 use crate::endpoint::SmBtl;
-use crate::link::{Link, Phase, blame};
+use crate::link::{Link, blame};
+use crate::ring::Header;
 
 /// The peer has written nonsense on our board.
 struct Corrupt;
@@ -16,29 +18,61 @@ impl SmBtl {
     /// Copies one share for the peer whose turn it is.
     pub(crate) fn advance_transfers(&mut self) {
         let Some(peer) = self.rma.active.pop_front() else { return };
-        let Some(link) = self.links.get_mut(peer).filter(|link| link.phase == Phase::Up) else {
+        // Only a link that is up has a writer.
+        let (Some(link), Some(writer)) = (self.links.get_mut(peer), self.writers.get_mut(peer))
+        else {
             return;
         };
-        let outcome = self.rma.step(peer, link, &mut self.counters);
+        let (rma, counters) = (&mut self.rma, &mut self.counters);
+        // Our own transfers come first: the peer can always finish its gets alone.
+        let has_read =
+            if link.transfers.gets.len() > 0 { rma.get(link, counters) } else { Ok(false) };
+        let Ok(has_read) = has_read else {
+            return self.fail(peer, blame(peer, ErrorKind::Protocol, "it corrupted a transfer"));
+        };
+        let mut announce = false;
+        if !link.transfers.puts.is_empty() {
+            rma.put(link, counters);
+        } else if !has_read && can_help(link, writer) {
+            announce = rma.help(peer, link, writer, counters);
+        }
         link.transfers.listed = !link.transfers.is_idle();
         if link.transfers.listed {
-            self.rma.active.push_back(peer);
+            rma.active.push_back(peer);
         }
-        if outcome.is_err() {
-            self.fail(peer, blame(peer, ErrorKind::Protocol, "it corrupted a shared transfer"));
+        if announce {
+            self.announce(peer);
+        }
+    }
+
+    /// Takes the next record of the current ring, which is valid, as a piece of our gets.
+    pub(crate) fn unstage(&mut self, header: Header) {
+        let Some(source) = &mut self.inbox.current else { return };
+        let position = source.reader.take(header);
+        let payload = source.reader.segment().payload(position);
+        // SAFETY: the length is valid, and the writer leaves the bytes alone until their release.
+        let record = unsafe { std::slice::from_raw_parts(payload, header.len()) };
+        if let Some(link) = self.links.get_mut(source.peer)
+            && let Some((head, piece)) = record.split_at_checked(PIECE_HEAD)
+        {
+            link.transfers.gets.unstage(bytemuck::pod_read_unaligned(&head[..8]), piece);
+            self.counters.bytes_unstaged += piece.len() as u64;
         }
     }
 
     /// Whether polling would get anything done. If not, whoever changes that wakes us.
-    pub(crate) fn has_transfer_work(&self) -> bool {
-        let mut links = self.rma.active.iter().filter_map(|&peer| self.links.get(peer));
-        !self.rma.completions.is_empty()
-            || links.any(|link| {
-                let (board, transfers) = (link.ours.board(), &link.transfers);
-                let getting = board.has_work() || transfers.gets.is_due(board.copied());
-                let putting = !transfers.puts.is_empty() && link.theirs.is_some();
-                link.phase == Phase::Up && (getting || putting || can_help(link))
-            })
+    pub(crate) fn has_transfer_work(&mut self) -> bool {
+        let has_work = |&peer: &Peer| {
+            let (Some(link), Some(writer)) = (self.links.get(peer), self.writers.get_mut(peer))
+            else {
+                return false;
+            };
+            let (board, gets) = (link.ours.board(), &link.transfers.gets);
+            let getting = board.has_work() || gets.is_due(gets.copied(board));
+            let putting = !link.transfers.puts.is_empty() && link.theirs.is_some();
+            getting || putting || can_help(link, writer)
+        };
+        !self.rma.completions.is_empty() || self.rma.active.iter().any(has_work)
     }
 
     /// Fails the transfers of a peer that will never write to us again.
@@ -50,36 +84,15 @@ impl SmBtl {
     }
 }
 
-fn can_help(link: &Link) -> bool {
-    let board = link.theirs.as_ref().map(|theirs| theirs.segment.board());
-    link.transfers.is_helper() && board.is_some_and(|b| b.wants_help() && !b.door.is_shut())
-}
-
 impl Provider {
-    /// Our own transfers come first: the peer can always finish its gets alone.
-    fn step(
-        &mut self,
-        peer: Peer,
-        link: &mut Link,
-        counters: &mut Counters,
-    ) -> Result<(), Corrupt> {
-        let has_read = link.transfers.gets.len() > 0 && self.get(link, counters)?;
-        if !link.transfers.puts.is_empty() {
-            self.put(link, counters);
-        } else if !has_read && can_help(link) {
-            self.help(peer, link, counters);
-        }
-        Ok(())
-    }
-
     /// Reads a share if one is left, says so, and completes the gets that are whole.
     fn get(&mut self, link: &mut Link, counters: &mut Counters) -> Result<bool, Corrupt> {
         let (board, transfers) = (link.ours.board(), &mut link.transfers);
-        let share = board.claim(LONGEST_SHARE);
+        let share = transfers.gets.claim(board);
         if let (Some(share), Some(pid)) = (&share, transfers.pid) {
             counters.bytes_read += transfers.gets.read(pid, share, &mut self.scratch);
         }
-        let copied = board.copied();
+        let copied = transfers.gets.copied(board);
         if copied > transfers.gets.posted_end() {
             return Err(Corrupt);
         }
@@ -89,45 +102,6 @@ impl Provider {
         }
         transfers.gets.post(board);
         Ok(share.is_some())
-    }
-
-    /// Writes a share of the peer's gets.
-    fn help(&mut self, peer: Peer, link: &mut Link, counters: &mut Counters) {
-        let (Some(theirs), transfers) = (&link.theirs, &mut link.transfers) else { return };
-        let (Some(pid), Some(identification)) = (transfers.pid, &mut transfers.identification)
-        else {
-            return;
-        };
-        let (board, batch) = (theirs.segment.board(), &mut self.scratch.batch);
-        if identification.check(pid, batch).is_err() {
-            counters.shares_returned += 1;
-            transfers.identification = None;
-            return;
-        }
-        if !board.door.enter(HELP) {
-            return;
-        }
-        if let Some(share) = board.offer_help(LONGEST_SHARE) {
-            batch.clear();
-            let mut bytes = 0;
-            let planned = board.jobs(&share).try_for_each(|job| {
-                let Some((skip, len)) = job.part(&share) else { return Ok(()) };
-                let source = self.exposures.source(peer, job.exposure, job.offset, job.len)?;
-                batch.push(source + skip, job.into.wrapping_add(skip), len);
-                bytes += len;
-                Ok(())
-            });
-            // SAFETY: the sources are exposed, and the peer keeps the targets that it posted
-            // until we have finished with the share or come out of the door.
-            let outcome = planned.and_then(|()| unsafe { batch.run(pid, Direction::Write) });
-            let written = outcome.is_ok() && bytes == share.end - share.start;
-            board.finish_help(written);
-            counters.bytes_helped += if written { bytes } else { 0 };
-            counters.shares_returned += u64::from(!written);
-            transfers.identification.take_if(|_| outcome == Err(Reason::Denied));
-        }
-        board.door.leave();
-        link.nudge(counters);
     }
 
     /// Writes the next share of the oldest put.

@@ -56,5 +56,6 @@ check! {
     parking_misses_no_record: "the record was missed",
     a_starved_writer_misses_no_room: "the room was missed",
     a_get_completes_only_once_every_share_is_written: "Causality violation",
+    a_staged_share_counts_only_once_it_is_taken_from_the_ring: "was counted",
     nobody_writes_behind_a_shut_door: "Causality violation",
 }

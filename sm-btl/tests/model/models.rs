@@ -108,9 +108,25 @@ pub(crate) fn a_get_completes_only_once_every_share_is_written() {
             Some(share) => target[share.start as usize].write(1),
             None => yield_now(),
         }
-        if board.copied() == 3 {
+        if board.copied(0) == 3 {
             return assert!(target.iter().all(|byte| byte.read() == 1), "a share was lost");
         }
+    }
+}
+
+pub(crate) fn a_staged_share_counts_only_once_it_is_taken_from_the_ring() {
+    let board = Arc::new(Board::default());
+    board.post(0, Job { start: 0, len: 2, into: 0, exposure: 0, offset: 0 }, 1);
+    let theirs = board.clone();
+    spawn(move || {
+        while let Some(share) = theirs.offer_help(1) {
+            theirs.note_staged(share.end);
+            theirs.finish_help(true);
+        }
+    });
+    for unstaged in [0, 1] {
+        yield_now();
+        assert!(board.copied(unstaged) <= unstaged, "a share still in the ring was counted");
     }
 }
 

@@ -13,3 +13,5 @@ pub(crate) mod Ordering {
 pub(crate) fn light_fence() {
     fence(Ordering::SeqCst);
 }
+
+pub(crate) fn prefetch_for_write(_: &AtomicU64) {}

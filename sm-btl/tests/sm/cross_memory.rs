@@ -4,28 +4,55 @@ use btl::{Access, Armed, Btl, Outcome, Peer, Rma, Token};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 use testkit::{assert_pattern, deny_syscalls, pattern, processes, watchdog};
 
-use crate::node::{LARGE, Node, config, region};
+use crate::node::{KIND, LARGE, Node, config, region};
 
 fn deny_cross_memory() {
     deny_syscalls(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev], libc::EPERM);
 }
 
+/// Polls until `counter` has moved.
+fn step_until(node: &mut Node, counter: &str) {
+    let before = node.counter(counter);
+    while node.counter(counter) == before {
+        node.step();
+    }
+}
+
 #[test]
-fn the_owner_helps_while_it_polls_and_the_getter_finishes_alone() {
+fn one_get_can_be_staged_written_and_read_in_bounded_steps() {
     let _watchdog = watchdog();
     let (mut data, mut into) = (pattern(1, LARGE + 5), vec![0; LARGE + 5]);
     let (mut owner, mut getter) = Node::pair();
     let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
     getter.get(0, &key, &mut into).unwrap();
     assert_eq!(owner.btl.arm(), Armed::Ready, "there is a share to take");
+    let longest = pattern(2, owner.limits(1).max_message);
     for _ in 0..3 {
-        getter.step();
+        // Each side copies directly once the other has stopped doing its half.
+        step_until(&mut owner, "bytes_helped");
+        owner.btl.send(Peer(1), KIND, &[], &longest).expect("staging leaves room");
+        step_until(&mut getter, "bytes_read");
+        assert_eq!(getter.receive(0), longest);
+    }
+    let (staged, helped) = (owner.counter("bytes_staged"), owner.counter("bytes_helped"));
+    assert!(staged > 0 && staged + helped + getter.counter("bytes_read") < LARGE as u64 / 2);
+    getter.completion().unwrap();
+    assert_eq!(getter.counter("bytes_unstaged"), staged);
+    assert_eq!(getter.counter("bytes_read") + staged + helped, into.len() as u64);
+    assert_pattern(1, &into);
+}
+
+#[test]
+fn a_get_that_is_all_staged_is_not_complete_until_it_is_in_place() {
+    let _watchdog = watchdog();
+    let (mut data, mut into) = (pattern(1, 180_000), vec![0; 180_000]);
+    let (mut owner, mut getter) = Node::pair();
+    let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
+    getter.get(0, &key, &mut into).unwrap();
+    while owner.counter("bytes_staged") < data.len() as u64 {
         owner.step();
     }
-    let helped = owner.counter("bytes_helped");
-    assert!(helped > 0 && helped < LARGE as u64 / 2, "a poll's work is not bounded: {helped}");
     getter.completion().unwrap();
-    assert_eq!(getter.counter("bytes_read") + helped, into.len() as u64);
     assert_pattern(1, &into);
 }
 
@@ -82,7 +109,7 @@ fn hundreds_of_gets_of_any_length_are_shared_and_each_is_whole_on_completion() {
         let total = 2 * lengths.iter().sum::<usize>() as u64;
         let helped = me.all_gather(&node.counter("bytes_helped").to_ne_bytes());
         let helped = u64::from_ne_bytes(helped[peer as usize][..].try_into().unwrap());
-        assert_eq!(node.counter("bytes_read") + helped, total);
+        assert_eq!(node.counter("bytes_read") + node.counter("bytes_unstaged") + helped, total);
     });
 }
 
@@ -126,8 +153,7 @@ fn denied_to_the_getter_midway_data_arrives_by_copy_and_is_not_offered_again() {
         } else {
             let key = node.receive(0);
             node.get(0, &key, &mut data).unwrap();
-            node.step();
-            assert!(node.counter("bytes_read") > 0);
+            step_until(&mut node, "bytes_read");
             deny_cross_memory();
             let declined = node.completion().unwrap_err();
             me.barrier();
@@ -145,13 +171,14 @@ fn denied_to_the_helper_midway_its_share_goes_back_to_the_getter() {
         let (mut owner, mut getter) = Node::pair();
         let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
         getter.get(0, &key, &mut into).unwrap();
-        owner.step();
+        step_until(&mut owner, "bytes_helped");
         deny_syscalls(&[libc::SYS_process_vm_writev], libc::EPERM);
+        step_until(&mut owner, "shares_returned");
+        assert_ne!(owner.btl.arm(), Armed::Ready, "it cannot help until its ring has room");
         while getter.btl.completed().map(|done| done.result.unwrap()).is_none() {
             owner.step();
             getter.step();
         }
-        assert!(owner.counter("bytes_helped") > 0);
         assert_eq!(owner.counter("shares_returned"), 1, "it does not try again");
         assert_pattern(1, &into);
     });
@@ -167,23 +194,24 @@ fn a_withdrawn_key_or_an_unreadable_page_fails_its_own_get_and_no_other() {
         let base = mm::mmap_anonymous(std::ptr::null_mut(), 2 * page, access, MapFlags::PRIVATE);
         let base = base.unwrap().cast::<u8>();
         mm::mprotect(base.add(page).cast(), page, MprotectFlags::empty()).unwrap();
-        btl::Region::host(base, 2 * page)
+        btl::Region::host(base.add(page - 50), 100)
     };
     for owner_polls in [false, true] {
-        let (mut data, mut targets) = (pattern(1, 2 * page), [(); 5].map(|()| vec![0; 2 * page]));
+        let (mut data, mut targets) = (pattern(1, 100), [(); 5].map(|()| vec![0; 100]));
         let (mut owner, mut getter) = Node::pair();
         let (withdrawn, stale) = owner.expose(1, &mut data, Access::Get).unwrap();
         assert!(owner.btl.withdraw(withdrawn, Outcome::Released).is_ready());
         let (_, good) = owner.expose(1, &mut data, Access::Get).unwrap();
         // SAFETY: see above.
         let (_, faulty) = unsafe { owner.btl.expose(Peer(1), holed, Access::Get) }.unwrap();
-        for (key, into) in [&good, &stale, &good, &*faulty, &good].into_iter().zip(&mut targets) {
+        for (key, into) in [&good, &*faulty, &good, &stale, &good].into_iter().zip(&mut targets) {
             getter.get(0, key, into).unwrap();
         }
-        let outcomes = [(); 5].map(|()| {
-            (0..usize::from(owner_polls)).for_each(|_| _ = owner.step());
-            getter.completion().is_ok()
-        });
+        if owner_polls {
+            // It meets the withdrawn key first, and hands the share back untouched.
+            step_until(&mut owner, "shares_returned");
+        }
+        let outcomes = [(); 5].map(|()| getter.completion().is_ok());
         assert_eq!(outcomes, [true, false, true, false, true]);
         targets.iter().step_by(2).for_each(|target| assert_pattern(1, target));
         assert_eq!((getter.counter("declined_key"), getter.counter("declined_fault")), (1, 1));

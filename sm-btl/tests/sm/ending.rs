@@ -91,7 +91,7 @@ fn a_peer_killed_mid_transfer_is_named_and_the_others_carry_on() {
                 node.get(peer, &key, &mut data).unwrap();
             }
             me.barrier();
-            node.step();
+            (0..3).for_each(|_| _ = node.step());
             if me.rank() == 1 {
                 me.die();
             }
