@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod info;
 mod perf;
 mod run;
 
@@ -15,6 +16,8 @@ enum Command {
     Run(run::Job),
     /// Measure latency, message rate and bandwidth between two ranks
     Perf(perf::Perf),
+    /// Show transports, devices and settings, and why anything is off
+    Info(info::Info),
     /// The second process of `tagwire run`
     #[command(hide = true)]
     Supervise(run::Supervise),
@@ -24,6 +27,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(job) => job.launch(),
         Command::Perf(perf) => perf.run(),
+        Command::Info(info) => info.run(),
         Command::Supervise(supervise) => supervise.run(),
     };
     result.unwrap_or_else(|error| {

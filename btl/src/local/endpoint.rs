@@ -29,6 +29,8 @@ crate::counters! {
         busy: Counter,
         /// Gets carried out.
         gets: Counter,
+        /// Bytes that those gets moved.
+        bytes_got: Counter,
         /// Puts carried out.
         puts: Counter,
         /// Exposures and transfers declined.

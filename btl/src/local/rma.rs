@@ -92,6 +92,7 @@ unsafe impl Rma for Local {
         // SAFETY: the caller promises that `into` is valid for writes.
         let copied = unsafe { self.copy(Access::Get, (peer, key, offset), into) };
         self.counters.gets += u64::from(copied.is_some());
+        self.counters.bytes_got += if copied.is_some() { into.len as u64 } else { 0 };
         self.complete(copied, token)
     }
 

@@ -18,6 +18,7 @@ impl Raw {
     ///
     /// From the start of each operation on this value until it completes, the bytes stay
     /// allocated and nothing else writes them; during a receive, nothing else reads them either.
+    /// Receives may overlap each other, which leaves unspecified what the shared bytes hold.
     /// An operation whose request is dropped or forgotten may last until the worker is closed.
     /// Work that a device does on the bytes must have finished before the operation starts.
     #[inline]

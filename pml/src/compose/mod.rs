@@ -22,6 +22,9 @@ pub(crate) const MAX_RAILS: u32 = 16;
 /// The name of the component for a whole kind of memory.
 const DEVICE_MEMORY: &str = "device memory";
 
+/// The most that it opens in all: that many of each family, and of the user's.
+pub(crate) const MAX_TRANSPORTS: usize = (FAMILIES.len() + 1) * MAX_RAILS as usize;
+
 /// The one transport whose calls are inlined.
 pub(crate) type Inlined = sm_btl::SmBtl;
 

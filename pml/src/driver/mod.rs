@@ -6,11 +6,13 @@ mod shared;
 
 use std::os::fd::BorrowedFd;
 
+use arrayvec::ArrayVec;
 pub(crate) use backoff::Backoff;
 pub use exclusive::Exclusive;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub use shared::Shared;
 
+use crate::compose::MAX_TRANSPORTS;
 use crate::engine::{Engine, Ticket};
 use crate::{Deadline, Error, Result, Status};
 
@@ -77,5 +79,6 @@ pub(crate) fn sleep_on<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>, un
     }
     let readable = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
     let timeout = until.left().and_then(|left| Timespec::try_from(left).ok());
-    let _ = poll(&mut descriptors.map(readable).collect::<Vec<_>>(), timeout.as_ref());
+    let mut set: ArrayVec<_, MAX_TRANSPORTS> = descriptors.map(readable).collect();
+    let _ = poll(&mut set, timeout.as_ref());
 }

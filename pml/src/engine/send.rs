@@ -7,6 +7,7 @@ use tracing::{Level, level_enabled};
 
 use super::op::{Stage, Ticket};
 use super::outbox::Out;
+use super::peer::Route;
 use super::wire::{self, Label, cost};
 use super::{Engine, State};
 use crate::buffer::{Buf, Place};
@@ -75,6 +76,12 @@ impl Engine {
         let id = self.state.ops.insert(buf, dest.key, stage)?;
         self.state.enqueue(rank, Out::Send(id));
         self.chores();
+        // A connection that needs nothing from the peer is up at the next poll, and the message
+        // should not have to wait for the caller's next call.
+        let connecting = |engine: &Self| matches!(engine.state.peers[rank].route, Route::Trying(_));
+        if connecting(self) {
+            self.attempt(|engine| (!connecting(engine)).then_some(()));
+        }
         Ok(Ticket::Op(id))
     }
 }

@@ -37,167 +37,191 @@ fn every_length(stack: &Stack, check: impl FnOnce(&pml::Worker)) {
     });
 }
 
-on_every_stack! {
-    fn every_length_arrives_whole(stack) {
-        every_length(&stack, |_| {});
-    }
+on_every_stack!(
+    every_length_arrives_whole,
+    every_length_arrives_in_pieces_after_a_handshake,
+    every_length_arrives_when_the_sender_writes,
+    messages_of_mixed_sizes_never_overtake,
+    a_wildcard_stays_in_its_context,
+    truncation_is_an_error_that_harms_nothing_else,
+    a_million_sends_complete_when_the_last_is_received_first,
+    a_sender_past_its_allowance_offers_instead,
+    ten_thousand_blocking_sends_pass_head_to_head,
+    close_delivers_what_was_sent,
+    a_barrier_holds_every_rank_until_the_last_arrives
+);
 
-    fn every_length_arrives_in_pieces_after_a_handshake(stack) {
-        every_length(&stack.with("rendezvous", "copy").with("eager_limit", "0"), |worker| {
-            assert_eq!(counter(worker, "pml_gets") + counter(worker, "pml_puts"), 0);
-            assert_eq!(counter(worker, "pml_copies") > 0, worker.rank() == Rank(0));
-        });
-    }
+fn every_length_arrives_whole(stack: Stack) {
+    every_length(&stack, |_| {});
+}
 
-    fn every_length_arrives_when_the_sender_writes(stack) {
-        let zero_copy = stack.family != "usnic";
-        every_length(&stack.with("rendezvous", "put"), |worker| {
-            assert_eq!(counter(worker, "pml_gets"), 0);
-            assert_eq!(counter(worker, "pml_puts") > 0, zero_copy && worker.rank() == Rank(0));
-        });
-    }
+fn every_length_arrives_in_pieces_after_a_handshake(stack: Stack) {
+    every_length(&stack.with("rendezvous", "copy").with("eager_limit", "0"), |worker| {
+        assert_eq!(counter(worker, "pml_gets") + counter(worker, "pml_puts"), 0);
+        assert_eq!(counter(worker, "pml_copies") > 0, worker.rank() == Rank(0));
+    });
+}
 
-    fn messages_of_mixed_sizes_never_overtake(stack) {
-        let lens = [8, 300_000, 0, 5_000, 70_000, 1, 20_000];
-        stack.run(3, |worker, _| {
-            let rounds = (0..10).flat_map(|_| lens).enumerate();
-            if worker.rank() != Rank(0) {
-                let send = |(at, len)| worker.isend((Rank(0), Tag(at as u32)), pattern(at as u64, len));
-                return rounds.map(send).collect::<Vec<_>>().into_iter().try_for_each(|it| Ok(it.wait().map(drop)?));
+fn every_length_arrives_when_the_sender_writes(stack: Stack) {
+    let zero_copy = stack.family != "usnic";
+    every_length(&stack.with("rendezvous", "put"), |worker| {
+        assert_eq!(counter(worker, "pml_gets"), 0);
+        assert_eq!(counter(worker, "pml_puts") > 0, zero_copy && worker.rank() == Rank(0));
+    });
+}
+
+fn messages_of_mixed_sizes_never_overtake(stack: Stack) {
+    let lens = [8, 300_000, 0, 5_000, 70_000, 1, 20_000];
+    stack.run(3, |worker, _| {
+        let rounds = (0..10).flat_map(|_| lens).enumerate();
+        if worker.rank() != Rank(0) {
+            let send = |(at, len)| worker.isend((Rank(0), Tag(at as u32)), pattern(at as u64, len));
+            return rounds
+                .map(send)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .try_for_each(|it| Ok(it.wait().map(drop)?));
+        }
+        let mut next = [0; 3];
+        for _ in 0..2 * rounds.count() {
+            let (status, data) = worker.recv_vec((Any, Any))?;
+            let at = &mut next[status.rank.0 as usize];
+            assert_eq!((status.tag, data.len()), (Tag(*at as u32), lens[*at % lens.len()]));
+            assert_pattern(*at as u64, &data);
+            *at += 1;
+        }
+        Ok(())
+    });
+}
+
+fn a_wildcard_stays_in_its_context(stack: Stack) {
+    stack.run(2, |worker, _| {
+        let context = Context::new(Context::MAX).unwrap();
+        worker.send(Dest::new(other(worker), Tag(u32::MAX)).context(context), "apart")?;
+        let plain = worker.irecv((Any, Any), vec![0_u8; 5]);
+        worker.barrier()?;
+        worker.send((other(worker), Tag(3)), "plain")?;
+        assert_eq!(plain.wait()?.1, b"plain");
+        let (status, text) = worker.recv_vec::<u8>(Pattern::new(None, None).context(context))?;
+        assert_eq!(
+            (status.rank, status.tag, &text[..]),
+            (other(worker), Tag(u32::MAX), &b"apart"[..])
+        );
+        Ok(())
+    });
+}
+
+fn truncation_is_an_error_that_harms_nothing_else(stack: Stack) {
+    stack.run(2, |worker, _| {
+        let peer = (other(worker), Tag(0));
+        for (len, capacity) in [(9, 8), (3_000, 0), (40_000, 30_001), (1 << 20, 0), (1 << 20, 300_001)] {
+            if worker.rank() == Rank(0) {
+                worker.send(peer, &pattern(1, len))?;
+                worker.send(peer, "next")?;
+                continue;
             }
-            let mut next = [0; 3];
-            for _ in 0..2 * rounds.count() {
-                let (status, data) = worker.recv_vec((Any, Any))?;
-                let at = &mut next[status.rank.0 as usize];
-                assert_eq!((status.tag, data.len()), (Tag(*at as u32), lens[*at % lens.len()]));
-                assert_pattern(*at as u64, &data);
-                *at += 1;
-            }
-            Ok(())
-        });
-    }
+            let mut buffer = vec![0_u8; len];
+            let error = worker.recv(peer, &mut buffer[..capacity]).unwrap_err();
+            let expected = (len, capacity);
+            assert!(matches!(error, Error::Truncated { status, capacity, .. } if (status.len, capacity) == expected));
+            assert_pattern(1, &buffer[..capacity]);
+            assert!(buffer[capacity..].iter().all(|&byte| byte == 0));
+            assert_eq!(worker.recv_vec::<u8>(peer)?.1, b"next");
+        }
+        Ok(())
+    });
+}
 
-    fn a_wildcard_stays_in_its_context(stack) {
-        stack.run(2, |worker, _| {
-            let context = Context::new(Context::MAX).unwrap();
-            worker.send(Dest::new(other(worker), Tag(u32::MAX)).context(context), "apart")?;
-            let plain = worker.irecv((Any, Any), vec![0_u8; 5]);
+fn a_million_sends_complete_when_the_last_is_received_first(stack: Stack) {
+    let count = stack.scaled(1_000_000) as u32;
+    stack.run(2, |worker, _| {
+        let peer = other(worker);
+        if worker.rank() == Rank(0) {
+            return (0..count).try_for_each(|tag| worker.send((peer, Tag(tag)), &[tag, !tag]));
+        }
+        let mut data = [0_u32; 2];
+        let (last, usage) =
+            CountingAllocator::measure(|| worker.recv((peer, Tag(count - 1)), &mut data));
+        assert_eq!((last?.len, counter(worker, "pml_unexpected")), (8, u64::from(count) - 1));
+        assert!(stack.slow || usage.held / count as isize <= 128, "{usage:?}");
+        for tag in (0..count - 1).rev() {
+            worker.recv((peer, Tag(tag)), &mut data)?;
+            assert_eq!(data, [tag, !tag]);
+        }
+        Ok(())
+    });
+}
+
+fn a_sender_past_its_allowance_offers_instead(stack: Stack) {
+    let count = stack.scaled(32_000) as u32;
+    stack.with("unexpected_limit", "64k").run(2, |worker, _| {
+        let peer = other(worker);
+        if worker.rank() == Rank(0) {
+            let send = |tag| worker.isend((peer, Tag(tag)), pattern(tag.into(), 1000));
+            worker.wait_all(&(0..count).map(send).collect::<Vec<_>>(), Deadline::Never)?;
+            assert!(counter(worker, "pml_allowance_stalls") > u64::from(count) - 64);
             worker.barrier()?;
-            worker.send((other(worker), Tag(3)), "plain")?;
-            assert_eq!(plain.wait()?.1, b"plain");
-            let (status, text) = worker.recv_vec::<u8>(Pattern::new(None, None).context(context))?;
-            assert_eq!((status.rank, status.tag, &text[..]), (other(worker), Tag(u32::MAX), &b"apart"[..]));
-            Ok(())
-        });
-    }
+            // The allowance is back, now that those have been received.
+            let eager = counter(worker, "pml_eager_sends");
+            worker.send((peer, Tag(0)), &pattern(0, 1000))?;
+            assert_eq!(counter(worker, "pml_eager_sends"), eager + 1);
+            return Ok(());
+        }
+        for tag in (0..count).rev() {
+            assert_pattern(tag.into(), &worker.recv_vec((peer, Tag(tag)))?.1);
+        }
+        assert!((60 << 10..=64 << 10).contains(&counter(worker, "pml_most_unexpected_bytes")));
+        worker.barrier()?;
+        worker.recv_vec::<u8>((peer, Tag(0))).map(drop)
+    });
+}
 
-    fn truncation_is_an_error_that_harms_nothing_else(stack) {
-        stack.run(2, |worker, _| {
-            let peer = (other(worker), Tag(0));
-            for (len, capacity) in [(9, 8), (3_000, 0), (40_000, 30_001), (1 << 20, 0), (1 << 20, 300_001)] {
-                if worker.rank() == Rank(0) {
-                    worker.send(peer, &pattern(1, len))?;
-                    worker.send(peer, "next")?;
-                    continue;
+fn ten_thousand_blocking_sends_pass_head_to_head(stack: Stack) {
+    stack.run(2, |worker, _| {
+        let peer = (other(worker), Tag(0));
+        (0..10_000_u64).try_for_each(|value| worker.send(peer, &[value]))?;
+        for value in 0..10_000_u64 {
+            assert_eq!(worker.recv_vec::<u64>(peer)?.1, [value]);
+        }
+        Ok(())
+    });
+}
+
+fn close_delivers_what_was_sent(stack: Stack) {
+    stack.start(2, |worker, _| {
+        let peer = (other(&worker), Tag(0));
+        let lens =
+            (0..stack.scaled(6_400)).map(|at| if at % 500 == 99 { 200_000 } else { at % 100 });
+        if worker.rank() == Rank(0) {
+            lens.for_each(|len| drop(worker.isend(peer, pattern(len as u64, len))));
+            return worker.close();
+        }
+        for len in lens {
+            assert_eq!(worker.recv_vec::<u8>(peer)?.1, pattern(len as u64, len));
+        }
+        assert!(matches!(
+            worker.recv_vec::<u8>(peer),
+            Err(Error::PeerClosed { rank: Rank(0), .. })
+        ));
+        worker.close()
+    });
+}
+
+fn a_barrier_holds_every_rank_until_the_last_arrives(stack: Stack) {
+    stack.run(5, |worker, _| {
+        for late in (0..5).map(Rank) {
+            // The late rank enters only after a synchronous send has reached each other one.
+            if worker.rank() == late {
+                for rank in (0..5).map(Rank).filter(|&rank| rank != late) {
+                    worker.send(Dest::new(rank, Tag(0)).synchronous(), "late")?;
                 }
-                let mut buffer = vec![0_u8; len];
-                let error = worker.recv(peer, &mut buffer[..capacity]).unwrap_err();
-                let expected = (len, capacity);
-                assert!(matches!(error, Error::Truncated { status, capacity, .. } if (status.len, capacity) == expected));
-                assert_pattern(1, &buffer[..capacity]);
-                assert!(buffer[capacity..].iter().all(|&byte| byte == 0));
-                assert_eq!(worker.recv_vec::<u8>(peer)?.1, b"next");
-            }
-            Ok(())
-        });
-    }
-
-    fn a_million_sends_complete_when_the_last_is_received_first(stack) {
-        let count = stack.scaled(1_000_000) as u32;
-        stack.run(2, |worker, _| {
-            let peer = other(worker);
-            if worker.rank() == Rank(0) {
-                return (0..count).try_for_each(|tag| worker.send((peer, Tag(tag)), &[tag, !tag]));
-            }
-            let mut data = [0_u32; 2];
-            let (last, usage) = CountingAllocator::measure(|| worker.recv((peer, Tag(count - 1)), &mut data));
-            assert_eq!((last?.len, counter(worker, "pml_unexpected")), (8, u64::from(count) - 1));
-            assert!(stack.slow || usage.held / count as isize <= 128, "{usage:?}");
-            for tag in (0..count - 1).rev() {
-                worker.recv((peer, Tag(tag)), &mut data)?;
-                assert_eq!(data, [tag, !tag]);
-            }
-            Ok(())
-        });
-    }
-
-    fn a_sender_past_its_allowance_offers_instead(stack) {
-        let count = stack.scaled(32_000) as u32;
-        stack.with("unexpected_limit", "64k").run(2, |worker, _| {
-            let peer = other(worker);
-            if worker.rank() == Rank(0) {
-                let send = |tag| worker.isend((peer, Tag(tag)), pattern(tag.into(), 1000));
-                worker.wait_all(&(0..count).map(send).collect::<Vec<_>>(), Deadline::Never)?;
-                assert!(counter(worker, "pml_allowance_stalls") > u64::from(count) - 64);
                 worker.barrier()?;
-                // The allowance is back, now that those have been received.
-                let eager = counter(worker, "pml_eager_sends");
-                worker.send((peer, Tag(0)), &pattern(0, 1000))?;
-                assert_eq!(counter(worker, "pml_eager_sends"), eager + 1);
-                return Ok(());
+            } else {
+                let word = worker.irecv((late, Tag(0)), vec![0_u8; 4]);
+                worker.barrier()?;
+                assert!(word.outcome().is_some());
             }
-            for tag in (0..count).rev() {
-                assert_pattern(tag.into(), &worker.recv_vec((peer, Tag(tag)))?.1);
-            }
-            assert!((60 << 10..=64 << 10).contains(&counter(worker, "pml_most_unexpected_bytes")));
-            worker.barrier()?;
-            worker.recv_vec::<u8>((peer, Tag(0))).map(drop)
-        });
-    }
-
-    fn ten_thousand_blocking_sends_pass_head_to_head(stack) {
-        stack.run(2, |worker, _| {
-            let peer = (other(worker), Tag(0));
-            (0..10_000_u64).try_for_each(|value| worker.send(peer, &[value]))?;
-            for value in 0..10_000_u64 {
-                assert_eq!(worker.recv_vec::<u64>(peer)?.1, [value]);
-            }
-            Ok(())
-        });
-    }
-
-    fn close_delivers_what_was_sent(stack) {
-        stack.start(2, |worker, _| {
-            let peer = (other(&worker), Tag(0));
-            let lens = (0..stack.scaled(6_400)).map(|at| if at % 500 == 99 { 200_000 } else { at % 100 });
-            if worker.rank() == Rank(0) {
-                lens.for_each(|len| drop(worker.isend(peer, pattern(len as u64, len))));
-                return worker.close();
-            }
-            for len in lens {
-                assert_eq!(worker.recv_vec::<u8>(peer)?.1, pattern(len as u64, len));
-            }
-            assert!(matches!(worker.recv_vec::<u8>(peer), Err(Error::PeerClosed { rank: Rank(0), .. })));
-            worker.close()
-        });
-    }
-
-    fn a_barrier_holds_every_rank_until_the_last_arrives(stack) {
-        stack.run(5, |worker, _| {
-            for late in (0..5).map(Rank) {
-                // The late rank enters only after a synchronous send has reached each other one.
-                if worker.rank() == late {
-                    for rank in (0..5).map(Rank).filter(|&rank| rank != late) {
-                        worker.send(Dest::new(rank, Tag(0)).synchronous(), "late")?;
-                    }
-                    worker.barrier()?;
-                } else {
-                    let word = worker.irecv((late, Tag(0)), vec![0_u8; 4]);
-                    worker.barrier()?;
-                    assert!(word.outcome().is_some());
-                }
-            }
-            Ok(())
-        });
-    }
+        }
+        Ok(())
+    });
 }

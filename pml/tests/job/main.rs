@@ -1,9 +1,17 @@
 //! Whole jobs of real processes, on every transport.
 
+mod convertors;
 mod delivery;
+mod failure;
+mod foreign;
 #[cfg(feature = "usnic")]
 mod hosts;
+mod lifetimes;
+mod operations;
+mod shared_memory;
 mod stack;
+mod threads;
+mod variables;
 
 #[global_allocator]
 static ALLOCATOR: testkit::CountingAllocator = testkit::CountingAllocator;

@@ -3,12 +3,9 @@
 use pml::{Builder, Result, Worker};
 use testkit::{Process, processes};
 
-/// Makes each function a module with one test for each stack, so `::sm` picks a stack by name.
+/// Gives each function a module with one test for each stack, so `::sm` picks a stack by name.
 macro_rules! on_every_stack {
-    ($($(#[$doc:meta])* fn $name:ident($stack:ident) $body:block)+) => {$(
-        $(#[$doc])*
-        fn $name($stack: crate::stack::Stack) $body
-
+    ($($name:ident),+) => {$(
         mod $name {
             use crate::stack::Stack;
 

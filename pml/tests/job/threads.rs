@@ -1,0 +1,189 @@
+//! The shareable handle, futures, foreign event loops and several workers in a process.
+
+use std::thread;
+use std::time::Duration;
+
+use pml::{Any, Deadline, Error, Rank, Tag};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use testkit::{assert_pattern, pattern, processes};
+
+use crate::stack::{Stack, counter, on_every_stack, other};
+
+/// Long enough for a waiting peer to fall asleep. Nothing fails if it does not.
+const NAP: Duration = Duration::from_millis(100);
+
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap()
+}
+
+on_every_stack!(
+    threads_share_a_handle,
+    threads_that_probe_and_receive_get_each_message_once,
+    requests_are_futures_that_any_executor_can_spawn,
+    an_idle_wait_sleeps_instead_of_polling,
+    closing_a_handle_ends_other_threads_waits,
+    a_foreign_event_loop_can_drive_a_worker,
+    a_process_can_hold_several_workers
+);
+
+fn threads_share_a_handle(stack: Stack) {
+    // Without any spinning, every wait goes through the hand-over between sleepers.
+    for spin in ["2ms", "0"] {
+        let rounds = stack.scaled(192) as u64;
+        stack.with("spin", spin).start(2, |worker, _| {
+            let (peer, handle) = (other(&worker), worker.into_handle()?);
+            let converse = |tag: u32| {
+                for round in 0..rounds {
+                    let (len, with) = ([8, 9_000, 150_000][(round % 3) as usize], (peer, Tag(tag)));
+                    let (seed, mut buffer) = (round << 8 | u64::from(tag), vec![0; len]);
+                    handle.send_recv(with, &pattern(seed, len), with, &mut buffer).unwrap();
+                    assert_pattern(seed, &buffer);
+                }
+            };
+            thread::scope(|scope| (0..4).for_each(|tag| _ = scope.spawn(move || converse(tag))));
+            handle.close()
+        });
+    }
+}
+
+fn threads_that_probe_and_receive_get_each_message_once(stack: Stack) {
+    stack.start(2, |worker, _| {
+        if worker.rank() == Rank(0) {
+            (0..300).try_for_each(|len| worker.send((Rank(1), Tag(0)), &pattern(1, len)))?;
+            return worker.close();
+        }
+        let handle = worker.into_handle()?;
+        let take = || {
+            let messages =
+                std::iter::from_fn(|| handle.mprobe((Rank(0), Any), Deadline::Never).ok());
+            messages.map(|it| it.irecv(vec![0_u8; 300]).wait().unwrap().0.len).collect::<Vec<_>>()
+        };
+        let mut lens =
+            thread::scope(|scope| [(); 3].map(|()| scope.spawn(take)).map(|it| it.join().unwrap()))
+                .concat();
+        lens.sort_unstable();
+        assert!(lens.into_iter().eq(0..300));
+        Ok(())
+    });
+}
+
+fn requests_are_futures_that_any_executor_can_spawn(stack: Stack) {
+    stack.start(2, |worker, _| {
+        let (peer, handle, runtime) = (other(&worker), worker.into_handle()?, runtime());
+        let len = |tag: u32| 1_usize << (2 * tag);
+        let receives: Vec<_> = (0..10)
+            .map(|tag| runtime.spawn(handle.irecv((peer, Tag(tag)), vec![0; len(tag)])))
+            .collect();
+        let send =
+            |tag: u32| runtime.spawn(handle.isend((peer, Tag(tag)), pattern(tag.into(), len(tag))));
+        let sends: Vec<_> = (0..10).rev().map(send).collect();
+        runtime.block_on(async {
+            for (tag, receive) in (0..).zip(receives) {
+                assert_pattern(tag, &receive.await.unwrap().unwrap().1);
+            }
+            for send in sends {
+                send.await.unwrap().unwrap();
+            }
+        });
+        handle.close()
+    });
+}
+
+fn an_idle_wait_sleeps_instead_of_polling(stack: Stack) {
+    stack.start(2, |worker, me| {
+        let peer = (other(&worker), Tag(0));
+        worker.barrier()?;
+        if worker.rank() == Rank(0) {
+            for _ in 0..2 {
+                me.barrier();
+                thread::sleep(3 * NAP);
+                worker.send(peer, "wake")?;
+            }
+            return worker.close();
+        }
+        // A wait that kept waking, or never slept, would count thousands of sleeps or none.
+        let slept = |before, after: u64| {
+            assert!((1..500).contains(&(after - before)), "{before} to {after}")
+        };
+        let before = counter(&worker, "pml_sleeps");
+        me.barrier();
+        worker.recv(peer, &mut [0_u8; 4])?;
+        let between = counter(&worker, "pml_sleeps");
+        slept(before, between);
+
+        let (handle, runtime) = (worker.into_handle()?, runtime());
+        me.barrier();
+        assert_eq!(runtime.block_on(handle.irecv(peer, vec![0_u8; 4]))?.1, b"wake");
+        slept(between, counter(&handle, "pml_sleeps"));
+        Ok(())
+    });
+}
+
+fn closing_a_handle_ends_other_threads_waits(stack: Stack) {
+    stack.start(2, |worker, me| {
+        let (peer, handle, runtime) = ((other(&worker), Tag(0)), worker.into_handle()?, runtime());
+        handle.barrier()?;
+        let own = (handle.rank(), Tag(0));
+        let (clone, future) = (handle.clone(), runtime.spawn(handle.irecv(own, vec![0_u8])));
+        let blocked =
+            thread::spawn(move || [clone.recv(own, &mut [0_u8]).map(drop), clone.send(peer, "")]);
+        thread::sleep(NAP);
+        handle.close()?;
+        assert_eq!(blocked.join().unwrap(), [Err(Error::Closed), Err(Error::Closed)]);
+        assert_eq!(runtime.block_on(future).unwrap().unwrap_err().error, Error::Closed);
+        me.barrier();
+        Ok(())
+    });
+}
+
+fn a_foreign_event_loop_can_drive_a_worker(stack: Stack) {
+    stack.run(2, |worker, _| {
+        let peer = (other(worker), Tag(0));
+        if worker.rank() == Rank(0) {
+            thread::sleep(NAP);
+        }
+        let (receive, send) =
+            (worker.irecv(peer, vec![0; 1 << 20]), worker.isend(peer, pattern(1, 1 << 20)));
+        while receive.outcome().is_none() || send.outcome().is_none() {
+            let timeout = match worker.arm() {
+                Deadline::Now => continue,
+                Deadline::At(time) => {
+                    Timespec::try_from(time.saturating_duration_since(std::time::Instant::now()))
+                        .ok()
+                }
+                Deadline::Never => None,
+            };
+            poll(
+                &mut [PollFd::from_borrowed_fd(worker.descriptor()?, PollFlags::IN)],
+                timeout.as_ref(),
+            )
+            .unwrap();
+        }
+        assert_pattern(1, &receive.wait()?.1);
+        Ok(())
+    });
+}
+
+fn a_process_can_hold_several_workers(stack: Stack) {
+    processes(2, |me| {
+        let opened = [0, 1].map(|at| stack.builder().open(Rank(2 * me.rank() + at), 4).unwrap());
+        let [even, odd] = opened.each_ref().map(|it| me.all_gather(it.address()));
+        let addresses: Vec<_> = even.into_iter().zip(odd).flat_map(<[_; 2]>::from).collect();
+        let exchange = |worker: pml::Worker| {
+            let me = worker.rank().0;
+            let sends: Vec<_> = (0..4)
+                .map(|to| worker.isend((Rank(to), Tag(0)), pattern(me.into(), 200_000)))
+                .collect();
+            (0..4).for_each(|from| {
+                assert_pattern(from.into(), &worker.recv_vec((Rank(from), Tag(0))).unwrap().1)
+            });
+            sends.into_iter().for_each(|send| _ = send.wait().unwrap());
+            worker.close().unwrap();
+        };
+        thread::scope(|scope| {
+            for worker in opened.map(|it| it.connect(addresses.clone()).unwrap()) {
+                scope.spawn(move || exchange(worker));
+            }
+        });
+    });
+}

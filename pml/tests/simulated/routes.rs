@@ -1,0 +1,85 @@
+//! Choosing transports, falling back, and striping.
+
+use std::sync::mpsc;
+
+use btl::faulty::Faults;
+use pml::{Error, Rank, Tag, Worker};
+use testkit::{assert_pattern, pattern};
+
+use crate::network::{bare, drive, faulty, job, network, plain, values};
+
+fn transfer(workers: &[Worker], len: usize) -> pml::Result<()> {
+    let receive = workers[1].irecv((Rank(0), Tag(0)), vec![0; len]);
+    let send = workers[0].isend((Rank(1), Tag(0)), pattern(1, len));
+    drive(workers, || send.outcome().is_some() && receive.outcome().is_some());
+    send.wait()?;
+    assert_pattern(1, &receive.wait()?.1);
+    Ok(())
+}
+
+#[test]
+fn an_unreachable_transport_gives_way_to_the_next_or_to_an_error() {
+    for fallback in ["sm", "self"] {
+        let net = network(|_| {});
+        let workers = job(2, |_| {
+            let builder = bare().set("btl", fallback).unwrap();
+            faulty(builder, &net, (0, Faults::default()), |control| control.set_unreachable(true))
+        });
+        match transfer(&workers, 100) {
+            Ok(()) => assert_eq!(fallback, "sm"),
+            Err(Error::Unreachable { rank, attempts, .. }) => {
+                assert_eq!((fallback, rank), ("self", Rank(1)));
+                assert!(attempts.contains("local") && attempts.contains("sm is off"), "{attempts}");
+            }
+            Err(error) => panic!("{error}"),
+        }
+        assert_eq!(values(&workers[0], "pml_unreachable_paths")[0], 1);
+    }
+}
+
+#[test]
+fn a_path_that_only_the_peer_can_open_is_used_both_ways() {
+    let (net, (keep, controls)) = (network(|_| {}), mpsc::channel());
+    let workers = job(2, |_| {
+        let keep = keep.clone();
+        faulty(bare(), &net, (0, Faults::default()), move |control| keep.send(control).unwrap())
+    });
+    controls.recv().unwrap().set_unreachable(true);
+    transfer(&workers, 100_000).unwrap();
+}
+
+#[test]
+fn bulk_data_is_striped_in_proportion_to_speed() {
+    for (rma, counter, rank) in [(true, "local_bytes_got", 1), (false, "local_sends", 0)] {
+        let rails = [30_000, 10_000].map(|speed| {
+            network(|config| (config.limits.speed, config.rma, config.window) = (speed, rma, 1_000))
+        });
+        let workers = job(2, |_| rails.iter().fold(bare(), plain));
+        // The first long message is what brings the second rail up.
+        transfer(&workers, 1 << 20).unwrap();
+        let before = workers[rank].snapshot().unwrap();
+        transfer(&workers, 8 << 20).unwrap();
+        let during = workers[rank].snapshot().unwrap().since(&before);
+        let [_, fast, slow] = during.get(counter).unwrap().values[..] else { panic!("two rails") };
+        assert!((2.8..3.2).contains(&(fast as f64 / slow as f64)), "{fast} and {slow}");
+    }
+}
+
+#[test]
+fn addresses_that_do_not_belong_are_refused() {
+    let open = |rank| bare().open(Rank(rank), 2).unwrap();
+    let (first, second) = (open(0).address().to_vec(), open(1).address().to_vec());
+    for (addresses, complaint) in [
+        (vec![first.clone()], "1 addresses were given for 2 ranks"),
+        (vec![second.clone(), first.clone()], "rank 0: its address is that of rank 1 of 2"),
+        (vec![first.clone(), vec![7; 64]], "rank 1: its address is not from this version"),
+        (vec![first.clone(), second[..9].to_vec()], "rank 1: its address is damaged"),
+    ] {
+        let error = open(0).connect(addresses).unwrap_err().to_string();
+        assert!(error.starts_with(complaint), "{error}");
+    }
+    assert!(matches!(bare().open(Rank(2), 2), Err(Error::InvalidRank { .. })));
+
+    let lost = open(0).connect_with(|_| Err(std::io::Error::other("no entry"))).unwrap();
+    assert!(lost.send((Rank(1), Tag(0)), "").unwrap_err().to_string().contains("no entry"));
+}
