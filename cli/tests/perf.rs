@@ -8,8 +8,11 @@ const TAGWIRE: &str = env!("CARGO_BIN_EXE_tagwire");
 
 /// Runs `tagwire perf OPTIONS`, as `ranks` ranks of a job or else alone.
 fn perf(ranks: Option<&str>, options: &[&str]) -> Output {
+    perf_with(Command::new(TAGWIRE), ranks, options)
+}
+
+fn perf_with(mut command: Command, ranks: Option<&str>, options: &[&str]) -> Output {
     let _watchdog = testkit::watchdog();
-    let mut command = Command::new(TAGWIRE);
     if let Some(ranks) = ranks {
         command.args(["run", "-n", ranks, TAGWIRE]);
     }
@@ -44,6 +47,34 @@ fn a_job_of_three_and_an_unknown_workload_are_refused() {
         (perf(Some("3"), &[]), "this job has 3"),
         (perf(None, &["--rows", "ping-8"]), "the kinds are lat, touch"),
     ] {
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && errors.contains(reason), "{output:?}");
+    }
+}
+
+#[test]
+fn on_gpu_memory_each_figure_is_named_for_the_route_that_it_took() {
+    let driver = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated-cuda");
+    cuda_rig::Simulator::install(&driver);
+    let on_gpu = |(variable, value), rows| {
+        let mut command = Command::new(TAGWIRE);
+        command.env("LD_LIBRARY_PATH", &driver).env(variable, value);
+        perf_with(command, None, &["--json", "--memory", "cuda", "--rows", rows])
+    };
+    for (ipc, rows, routes) in [
+        ("on", "lat-8,bw-5K", &["ipc", "staged", "copy", "ipc", "staged", "copy"][..]),
+        ("off", "lat-8", &["staged", "staged", "copy"]),
+    ] {
+        let output = on_gpu(("TAGWIRE_CUDA_IPC", ipc), rows);
+        assert!(output.status.success(), "{output:?}");
+        let survey: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(survey["gpu"], "Simulated GPU");
+        assert!(survey["rows"].as_array().unwrap().iter().map(|row| &row["route"]).eq(routes));
+    }
+    for (cuda, rows, reason) in
+        [("on", "deep-4", "use lat or bw"), ("off", "lat-8", "TAGWIRE_CUDA")]
+    {
+        let output = on_gpu(("TAGWIRE_CUDA", cuda), rows);
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success() && errors.contains(reason), "{output:?}");
     }

@@ -1,5 +1,6 @@
 //! `tagwire perf`: latency, message rate and bandwidth between two ranks.
 
+mod cuda;
 mod row;
 mod serve;
 mod survey;
@@ -15,6 +16,7 @@ use pml::{Rank, Worker};
 
 use self::row::Row;
 use self::survey::Survey;
+use self::workloads::Workloads;
 
 const USUAL_ROWS: &str =
     "lat-8,lat-1K,lat-8K,lat-64K,touch-64K,touch-1M,rate-8,bw-8K,bw-64K,bw-4M,deep-4096";
@@ -28,7 +30,11 @@ pub(crate) struct Perf {
     /// The workloads: lat, touch, rate or bw with a size in bytes, or deep with a number of
     /// posted receives
     #[arg(long, value_name = "NAMES", value_delimiter = ',', default_value = USUAL_ROWS)]
+    #[arg(default_value_if("memory", "cuda", cuda::USUAL_ROWS))]
     rows: Vec<Row>,
+    /// Where the buffers are
+    #[arg(long, value_enum, default_value = "host", conflicts_with = "serve")]
+    memory: Memory,
     /// Draw no progress bar on the terminal
     #[arg(long)]
     no_progress: bool,
@@ -38,6 +44,14 @@ pub(crate) struct Perf {
     /// This is one of the two ranks that a lone `tagwire perf` launched
     #[arg(long, hide = true)]
     launched: bool,
+}
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+enum Memory {
+    /// On the heap
+    Host,
+    /// On a GPU: lat and bw by the best route, by staging, and as a bare copy within one GPU
+    Cuda,
 }
 
 impl Perf {
@@ -53,7 +67,13 @@ impl Perf {
         if let Some(socket) = &self.serve {
             serve::serve(&worker, socket)?;
         } else {
-            let survey = Survey::take(&worker, &self.rows, first && !self.no_progress)?;
+            let (rows, progress) = (&self.rows, first && !self.no_progress);
+            let survey = match self.memory {
+                Memory::Host => Survey::take(&worker, Workloads::new(&worker), rows, progress)?,
+                Memory::Cuda => {
+                    Survey::take(&worker, cuda::Workloads::new(&worker, rows)?, rows, progress)?
+                }
+            };
             if first {
                 survey.print(self.json).context("cannot print the results")?;
             }

@@ -18,14 +18,43 @@ const LEAST_SAMPLES: usize = 3;
 /// Beyond the tags of the deepest workload.
 const TIME: Tag = Tag(u32::MAX);
 
+/// The workloads on one kind of memory.
+pub(super) trait Sampler {
+    /// The number of ways in which each row is measured.
+    const WAYS: usize = 1;
+
+    /// Runs `iterations` of `row` with the other rank. Only rank 0's time means anything.
+    fn sample_way(&mut self, row: Row, way: usize, iterations: u64) -> Duration;
+
+    /// How the latest sample's data moved, where there are several ways.
+    fn route(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// The name of this rank's GPU, if it uses one.
+    fn gpu(&self) -> Option<String> {
+        None
+    }
+}
+
+impl Sampler for Workloads<'_> {
+    fn sample_way(&mut self, row: Row, _: usize, iterations: u64) -> Duration {
+        self.sample(row, iterations)
+    }
+}
+
 #[derive(Serialize)]
 pub(super) struct Survey {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gpu: Option<String>,
     rows: Vec<Figures>,
 }
 
 #[derive(Serialize)]
 struct Figures {
     name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    route: Option<&'static str>,
     unit: &'static str,
     median: f64,
     min: f64,
@@ -35,18 +64,25 @@ struct Figures {
 
 impl Survey {
     /// Measures `rows` with the other rank, which passes the same ones.
-    pub(super) fn take(worker: &Worker, rows: &[Row], show_progress: bool) -> Result<Survey> {
+    pub(super) fn take<S: Sampler>(
+        worker: &Worker,
+        mut workloads: S,
+        rows: &[Row],
+        show_progress: bool,
+    ) -> Result<Survey> {
         let target = show_progress.then(terminal).flatten();
         let target = target.unwrap_or_else(ProgressDrawTarget::hidden);
         let bar = ProgressBar::with_draw_target(Some(rows.len() as u64), target);
         bar.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
 
-        let mut workloads = Workloads::new(worker);
-        let mut survey = Survey { rows: Vec::new() };
+        let mut survey = Survey { gpu: workloads.gpu(), rows: Vec::new() };
         for &row in rows {
             bar.set_message(row.to_string());
-            let sample = |iterations| agree(worker, workloads.sample(row, iterations));
-            survey.rows.push(Figures::measure(row, sample)?);
+            for way in 0..S::WAYS {
+                let sample = |iterations| agree(worker, workloads.sample_way(row, way, iterations));
+                let figures = Figures::measure(row, sample)?;
+                survey.rows.push(Figures { route: workloads.route(), ..figures });
+            }
             bar.inc(1);
         }
         bar.finish_and_clear();
@@ -58,11 +94,13 @@ impl Survey {
         if json {
             return writeln!(out, "{}", serde_json::to_string_pretty(self)?);
         }
-        writeln!(out, "{:<18}{:>9}{:>9}{:>9}", "workload", "median", "min", "max")?;
+        write!(out, "{:<18}{:>9}{:>9}{:>9}", "workload", "median", "min", "max")?;
+        writeln!(out, "{}", self.gpu.as_ref().map_or(String::new(), |gpu| format!("  on {gpu}")))?;
         for row in &self.rows {
             let [median, min, max] = [row.median, row.min, row.max].map(rounded);
             let name = format!("{}, {}", row.name, row.unit);
-            writeln!(out, "{name:<18}{median:>9}{min:>9}{max:>9}")?;
+            let route = row.route.map_or(String::new(), |route| format!("  {route}"));
+            writeln!(out, "{name:<18}{median:>9}{min:>9}{max:>9}{route}")?;
         }
         Ok(())
     }
@@ -79,7 +117,15 @@ impl Figures {
         }
         let median = median(&mut figures).expect("there are samples");
         let (min, max, samples) = (figures[0], figures[figures.len() - 1], figures.len());
-        Ok(Figures { name: row.to_string(), unit: row.kind.unit(), median, min, max, samples })
+        Ok(Figures {
+            name: row.to_string(),
+            route: None,
+            unit: row.kind.unit(),
+            median,
+            min,
+            max,
+            samples,
+        })
     }
 }
 

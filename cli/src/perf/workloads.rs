@@ -231,13 +231,13 @@ fn pattern(seed: u64, index: usize) -> [u8; 8] {
     word.wrapping_add(seed).to_le_bytes()
 }
 
-fn fill(bytes: &mut [u8], seed: u64) {
+pub(super) fn fill(bytes: &mut [u8], seed: u64) {
     let (words, rest) = bytes.as_chunks_mut();
     words.iter_mut().enumerate().for_each(|(index, word)| *word = pattern(seed, index));
     rest.copy_from_slice(&pattern(seed, words.len())[..rest.len()]);
 }
 
-fn holds(bytes: &[u8], seed: u64) -> bool {
+pub(super) fn holds(bytes: &[u8], seed: u64) -> bool {
     let (words, rest) = bytes.as_chunks();
     words.iter().enumerate().all(|(index, word)| *word == pattern(seed, index))
         && pattern(seed, words.len()).starts_with(rest)
