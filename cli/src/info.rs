@@ -28,7 +28,7 @@ impl Info {
         let opened = builder.open(Rank(0), 2)?;
         let report = Report {
             version: env!("CARGO_PKG_VERSION"),
-            components: opened.components(),
+            components: &opened.components(),
             settings,
         };
 
