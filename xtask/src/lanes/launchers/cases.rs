@@ -6,8 +6,8 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::job::{Finished, Launcher, Launchers, wait_until};
-use super::sandbox::Sandbox;
-use super::slurm::Slurm;
+use super::sandbox::{HEAD, HOSTS, Sandbox};
+use super::slurm;
 
 type Case = fn(&Cluster<'_>, Launcher) -> Result<()>;
 
@@ -19,16 +19,20 @@ macro_rules! case {
 }
 
 pub(super) fn run(launchers: &Launchers<'_>, sandbox: &Sandbox, filter: &str) -> Result<()> {
-    use Launcher::{Hydra, OpenMpi, SlurmPmi2};
+    use Launcher::{Hydra, OpenMpi, SlurmPmi2, Tagwire};
     let cases = [
         case!(four_kibibytes_reach_the_next_rank, Launcher::ALL),
+        case!(an_all_to_all_is_verified, Launcher::ALL),
+        case!(sixty_four_ranks_fit_in_1024_descriptors, [Tagwire]),
+        case!(three_hosts_use_shared_memory_within_and_udp_between, [Hydra]),
         case!(an_abort_ends_the_job, Launcher::ALL),
         case!(a_missing_rank_is_an_error_that_names_the_fence, Launcher::ALL),
         case!(a_dead_manager_is_an_error, [Hydra, OpenMpi]),
         case!(four_tasks_without_a_manager_are_refused, [SlurmPmi2]),
         case!(a_program_run_directly_in_an_allocation_is_alone, [SlurmPmi2]),
     ];
-    let cluster = Cluster { launchers, sandbox, slurm: Slurm::start(sandbox)? };
+    slurm::start(sandbox)?;
+    let cluster = Cluster { launchers, sandbox };
     let (mut passed, mut failed) = (0, 0);
     for (name, case, launchers) in cases {
         for &launcher in launchers {
@@ -57,18 +61,21 @@ pub(super) fn run(launchers: &Launchers<'_>, sandbox: &Sandbox, filter: &str) ->
 struct Cluster<'a> {
     launchers: &'a Launchers<'a>,
     sandbox: &'a Sandbox,
-    slurm: Slurm,
 }
 
 impl Cluster<'_> {
-    fn job(&self, launcher: Launcher, ranks: u32) -> Command {
-        self.launchers.job(launcher, ranks, &self.slurm)
+    /// Runs the all-to-all example under `launch`, and requires that every message was checked.
+    fn all_to_all(&self, launch: &mut Command, ranks: u32) -> Result<Finished> {
+        const LENGTHS: [&str; 3] = ["8", "1000", "100000"];
+        let job = Finished::run(launch.arg(self.launchers.example("alltoall")).args(LENGTHS))?;
+        job.verified(ranks, LENGTHS.len() as u32)?;
+        Ok(job)
     }
 
     /// Runs a shell script as every rank, with the ring example as its `$0`.
     fn around_ring(&self, launcher: Launcher, ranks: u32, script: &str) -> Result<Finished> {
         let ring = self.launchers.example("ring");
-        Finished::run(self.job(launcher, ranks).args(["sh", "-c", script]).arg(ring))
+        Finished::run(self.launchers.job(launcher, ranks).args(["sh", "-c", script]).arg(ring))
     }
 }
 
@@ -84,6 +91,40 @@ fn four_kibibytes_reach_the_next_rank(cluster: &Cluster<'_>, launcher: Launcher)
         job.printed(&format!(
             "rank {rank} of 4 checked rank {next} over {protocol}; launcher {known},"
         ))?;
+    }
+    Ok(())
+}
+
+fn an_all_to_all_is_verified(cluster: &Cluster<'_>, launcher: Launcher) -> Result<()> {
+    cluster.all_to_all(&mut cluster.launchers.job(launcher, 4), 4).map(drop)
+}
+
+fn sixty_four_ranks_fit_in_1024_descriptors(
+    cluster: &Cluster<'_>,
+    launcher: Launcher,
+) -> Result<()> {
+    // The kernel holds descriptors in transit to the same limit, but only without these powers.
+    let mut limited = Command::new("setpriv");
+    limited.args(["--bounding-set=-sys_resource,-sys_admin", "prlimit", "--nofile=1024"]);
+    let job = cluster.launchers.job(launcher, 64);
+    let job = cluster.all_to_all(limited.arg(job.get_program()).args(job.get_args()), 64)?;
+    job.check(job.each_rank("usnic_sends", 64)? == [0; 64], "shared memory alone").map(drop)
+}
+
+fn three_hosts_use_shared_memory_within_and_udp_between(
+    cluster: &Cluster<'_>,
+    launcher: Launcher,
+) -> Result<()> {
+    let mut hydra = cluster.launchers.job(launcher, 9);
+    hydra.args(["-hosts", &HOSTS.join(","), "-ppn", "3", "-localhost", HEAD]);
+    hydra.args(["-launcher", "rsh", "-launcher-exec"]).arg(cluster.sandbox.remote_shell());
+    let job = cluster.all_to_all(&mut hydra, 9)?;
+    for (peers, count, sends) in
+        [("sm_rings_made", 2, "sm_sends"), ("usnic_connections", 6, "usnic_sends")]
+    {
+        job.check(job.each_rank(peers, 9)? == [count; 9], &format!("{peers}={count} everywhere"))?;
+        let used = job.each_rank(sends, 9)?.iter().all(|&sends| sends >= 3 * count);
+        job.check(used, &format!("{sends} to cover every message to those peers"))?;
     }
     Ok(())
 }
@@ -128,7 +169,7 @@ fn a_dead_manager_is_an_error(cluster: &Cluster<'_>, launcher: Launcher) -> Resu
 }
 
 fn four_tasks_without_a_manager_are_refused(cluster: &Cluster<'_>, _: Launcher) -> Result<()> {
-    let mut srun = cluster.slurm.command("srun");
+    let mut srun = Command::new("srun");
     let job =
         Finished::run(srun.args(["--mpi=none", "-n4"]).arg(cluster.launchers.example("ring")))?;
     let refusals = job.output.matches("start it with `srun --mpi=pmix`").count();
@@ -139,7 +180,7 @@ fn a_program_run_directly_in_an_allocation_is_alone(
     cluster: &Cluster<'_>,
     _: Launcher,
 ) -> Result<()> {
-    let mut salloc = cluster.slurm.command("salloc");
+    let mut salloc = Command::new("salloc");
     let job = Finished::run(salloc.arg("-n4").arg(cluster.launchers.example("ring")))?;
     job.exited_with(0)?.printed("started alone").map(drop)
 }

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::slurm::Slurm;
 use crate::peers::Peer;
 
 /// Far longer than anything here takes.
@@ -73,14 +72,14 @@ impl Launchers<'_> {
     }
 
     /// A command that starts `ranks` copies of the program that is added to it.
-    pub(super) fn job(&self, launcher: Launcher, ranks: u32, slurm: &Slurm) -> Command {
+    pub(super) fn job(&self, launcher: Launcher, ranks: u32) -> Command {
         let (mut command, options): (_, &[&str]) = match launcher {
             Launcher::Tagwire => (Command::new(self.built.join("tagwire")), &["run"]),
             Launcher::Hydra => (self.mpich.launcher(), &[]),
             Launcher::HydraPort => (self.mpich.launcher(), &["-pmi-port"]),
             Launcher::OpenMpi => (self.open_mpi.launcher(), &["--oversubscribe"]),
-            Launcher::SlurmPmi2 => (slurm.command("srun"), &["--mpi=pmi2", "--kill-on-bad-exit"]),
-            Launcher::SlurmPmix => (slurm.command("srun"), &["--mpi=pmix", "--kill-on-bad-exit"]),
+            Launcher::SlurmPmi2 => (Command::new("srun"), &["--mpi=pmi2", "--kill-on-bad-exit"]),
+            Launcher::SlurmPmix => (Command::new("srun"), &["--mpi=pmix", "--kill-on-bad-exit"]),
         };
         command.args(options).args(["-n", &ranks.to_string()]);
         command
@@ -93,27 +92,29 @@ pub(super) struct Finished {
     pub(super) status: Option<i32>,
     /// Both streams.
     pub(super) output: String,
+    pub(super) elapsed: Duration,
 }
 
 impl Finished {
+    /// Runs the program and arguments of `command`, and fails if they hang.
     pub(super) fn run(command: &Command) -> Result<Self> {
         // A file, since a daemon may hold a pipe open for ever.
         let log = tempfile::NamedTempFile::new()?;
         let mut timed = Command::new("timeout");
         timed.args(["--signal=KILL", &PATIENCE.as_secs().to_string()]);
         timed.arg(command.get_program()).args(command.get_args());
-        timed.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         timed.stdin(Stdio::null()).stdout(log.as_file().try_clone()?);
         let start = Instant::now();
         let status = timed.stderr(log.as_file().try_clone()?).status()?.code();
+        let elapsed = start.elapsed();
         let output = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
-        ensure!(start.elapsed() < PATIENCE, "{command:?} hung after printing:\n{output}");
-        Ok(Self { status, output })
+        ensure!(elapsed < PATIENCE, "{command:?} hung after printing:\n{output}");
+        Ok(Self { status, output, elapsed })
     }
 
     /// Requires that `holds`, and otherwise shows what was `expected` beside what happened.
     pub(super) fn check(&self, holds: bool, expected: &str) -> Result<&Self> {
-        let Self { status, output } = self;
+        let Self { status, output, .. } = self;
         ensure!(holds, "expected {expected}; the status was {status:?}, the output:\n{output}");
         Ok(self)
     }
@@ -128,6 +129,22 @@ impl Finished {
 
     pub(super) fn printed(&self, text: &str) -> Result<&Self> {
         self.check(self.output.contains(text), &format!("{text:?}"))
+    }
+
+    /// The `name=NUMBER` that each of `ranks` printed.
+    pub(super) fn each_rank(&self, name: &str, ranks: u32) -> Result<Vec<u64>> {
+        let number = |word: &str| word.strip_prefix(name)?.strip_prefix('=')?.parse().ok();
+        let numbers: Vec<_> = self.output.split_whitespace().filter_map(number).collect();
+        self.check(numbers.len() == ranks as usize, &format!("{name} from {ranks} ranks"))?;
+        Ok(numbers)
+    }
+
+    /// Requires an all-to-all in which each of `ranks` checked so many `messages` from each.
+    pub(super) fn verified(&self, ranks: u32, messages: u32) -> Result<()> {
+        self.exited_with(0)?;
+        (0..ranks).try_for_each(|rank| {
+            self.printed(&format!("rank={rank} verified={} ", ranks * messages)).map(drop)
+        })
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod cases;
 mod job;
+mod measure;
 mod sandbox;
 mod slurm;
 
@@ -24,6 +25,10 @@ pub(crate) struct Options {
     #[arg(default_value = "", hide_default_value = true)]
     filter: String,
 
+    /// Instead of testing, measure start-up time and memory beside Open MPI's, so many times over
+    #[arg(long, value_name = "ROUNDS", value_parser = clap::value_parser!(u32).range(1..))]
+    measure: Option<u32>,
+
     /// An installation of Open MPI 5 or MPICH [default: those of `cargo xtask peers`]
     #[arg(long, value_name = "PREFIX")]
     peer: Vec<PathBuf>,
@@ -37,22 +42,30 @@ impl Options {
             found.with_context(|| format!("missing {}; run `cargo xtask peers`", family.name()))
         };
         let (open_mpi, mpich) = (peer(Family::OpenMpi)?, peer(Family::Mpich)?);
-        let launchers = Launchers { built: shell::target_dir().join("debug"), open_mpi, mpich };
+        let (profile, folder) = self.measure.map_or(("dev", "debug"), |_| ("release", "release"));
+        let launchers = Launchers { built: shell::target_dir().join(folder), open_mpi, mpich };
 
         if let Some(sandbox) = Sandbox::current()? {
-            return cases::run(&launchers, &sandbox, &self.filter);
+            return match self.measure {
+                Some(rounds) => measure::run(&launchers, rounds),
+                None => cases::run(&launchers, &sandbox, &self.filter),
+            };
         }
         ensure!(rustix::process::geteuid().is_root(), "this lane needs root, for its namespaces");
-        shell::require(&[
-            ("unshare", "util-linux"),
-            ("ip", "iproute2"),
-            ("slurmctld", "slurmctld"),
-            ("slurmd", "slurmd libpmix-dev"),
-            ("srun", "slurm-client"),
-        ])?;
-        let packages = ["--package=tagwire", "--package=tagwire-pmi"];
-        let programs = ["--bin=tagwire", "--example=ring"];
-        shell::run(shell::cargo().args(["build", "--quiet"]).args(packages).args(programs))?;
+        shell::require(&[("unshare", "util-linux"), ("ip", "iproute2")])?;
+        let mut build = shell::cargo();
+        build.args(["build", "--quiet", "--profile", profile]);
+        build.args(["--package=tagwire", "--package=tagwire-pmi", "--package=tagwire-pml"]);
+        shell::run(build.args(["--bin=tagwire", "--example=ring", "--example=alltoall"]))?;
+        if self.measure.is_some() {
+            measure::build_twin(open_mpi)?;
+        } else {
+            shell::require(&[
+                ("slurmctld", "slurmctld"),
+                ("slurmd", "slurmd libpmix-dev"),
+                ("srun", "slurm-client"),
+            ])?;
+        }
         Sandbox::run_again_inside()
     }
 }

@@ -7,6 +7,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+use super::slurm;
 use crate::shell;
 
 /// Names the scratch folder, and by being set says that we are inside.
@@ -38,7 +39,6 @@ impl Sandbox {
         // The shell stays as process 1, to reap the daemons.
         unshare.args(["sh", "-c", r#""$@"; exit"#, "sh"]);
         unshare.arg(env::current_exe()?).args(env::args_os().skip(1));
-        unshare.env(SCRATCH, scratch.path()).env("TMPDIR", scratch.path());
         // The programs run with default settings, and not as part of a job that started us.
         for (name, _) in env::vars_os() {
             let ours = |prefix: &&str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
@@ -46,6 +46,8 @@ impl Sandbox {
                 unshare.env_remove(name);
             }
         }
+        unshare.env(SCRATCH, scratch.path()).env("TMPDIR", scratch.path());
+        unshare.env("SLURM_CONF", scratch.path().join(slurm::SETTINGS_FILE));
         ensure!(unshare.status().context("cannot start unshare")?.success(), "the lane failed");
         Ok(())
     }
