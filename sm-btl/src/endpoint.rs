@@ -195,11 +195,17 @@ impl Btl for SmBtl {
 
     #[inline(always)]
     fn send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> Result<(), SendError> {
-        self.write(peer, kind, head.len() + body.len(), |message| {
-            let (front, back) = message.split_at_mut(head.len());
-            copy(back, body);
-            copy(front, head);
-        })
+        self.write(
+            peer,
+            kind,
+            head.len() + body.len(),
+            #[inline(always)]
+            |message| {
+                let (front, back) = message.split_at_mut(head.len());
+                copy(back, body);
+                copy(front, head);
+            },
+        )
     }
 
     #[inline]

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use btl::{Armed, ErrorKind, Peer, SendError};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::endpoint::{Notice, SmBtl};
 use crate::link::blame;
@@ -29,7 +28,10 @@ const RETRY: Duration = Duration::from_millis(1);
 
 /// The time as of the kernel's last tick, which takes no system call to read.
 pub(crate) fn coarse_time() -> Duration {
-    let now = clock_gettime(ClockId::MonotonicCoarse);
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // Not through rustix, whose own search for the vDSO crashes under valgrind.
+    // SAFETY: `now` is valid for the write.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &raw mut now) };
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 

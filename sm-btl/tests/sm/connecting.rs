@@ -8,7 +8,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use btl::{Btl, ErrorKind, Peer};
 use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use testkit::{assert_pattern, deny_syscalls, pattern, processes, watchdog};
+use testkit::{CountingAllocator, assert_pattern, deny_syscalls, pattern, processes, watchdog};
 
 use crate::node::{Node, config, limit};
 
@@ -169,4 +169,14 @@ fn a_lack_of_shared_memory_is_an_error_at_set_up() {
         assert_eq!(nodes[0].end(1).unwrap_err().kind(), ErrorKind::Exhausted);
         assert_eq!(nodes[1].end(0).unwrap_err().kind(), ErrorKind::Lost);
     });
+}
+
+#[test]
+fn a_connected_peer_takes_under_a_kibibyte_of_heap() {
+    let _watchdog = watchdog();
+    let mut hub = Node::open(0, &config());
+    let mut spokes: Vec<_> = (1..=32).map(|peer| Node::open(peer, &config())).collect();
+    spokes.iter_mut().for_each(|spoke| spoke.dial(0, hub.btl.address()));
+    let ((), usage) = CountingAllocator::measure(|| (1..=32).for_each(|peer| _ = hub.limits(peer)));
+    assert!(usage.held < 32 << 10, "{usage:?}");
 }
