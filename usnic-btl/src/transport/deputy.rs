@@ -17,6 +17,9 @@ use super::engine::Engine;
 use crate::carrier::Carrier;
 
 const TICK: Duration = Duration::from_millis(1);
+/// Each knock takes the core from the owner for a moment. One that keeps answering is therefore
+/// knocked for less and less often, down to this.
+const LONGEST_TICK: Duration = Duration::from_millis(4);
 
 /// For this many ticks after taking over, an idle deputy only looks in once a tick. Sleeping on
 /// the carrier would have it woken, and take the core, just when its owner comes back to talk.
@@ -110,14 +113,15 @@ impl<C: Carrier> Shared<C> {
     }
 
     fn serve(&self, carrier: BorrowedFd<'_>) {
-        let mut absence = LINGER;
+        let (mut absence, mut tick) = (LINGER, TICK);
         self.sleep(Some(carrier), None);
         loop {
             if !self.knock.swap(true, Relaxed) {
                 absence = 0;
-                if self.sleep(None, Some(TICK)) && self.lock().dismissed {
+                if self.sleep(None, Some(tick)) && self.lock().dismissed {
                     return;
                 }
+                tick = (tick + tick / 8).min(LONGEST_TICK);
                 continue;
             }
             let mut desk = self.lock();
@@ -137,7 +141,7 @@ impl<C: Carrier> Shared<C> {
                 }
             }
 
-            absence = absence.saturating_add(1);
+            (absence, tick) = (absence.saturating_add(1), TICK);
             let deadline = desk.engine.deadline();
             let time = deadline.map(|deadline| deadline.saturating_sub(desk.engine.now()));
             let linger = absence < LINGER && desk.owner == Owner::Awake && !active;

@@ -2,8 +2,9 @@
 
 mod deputy;
 mod engine;
+mod watch;
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::Poll;
 use std::thread::JoinHandle;
@@ -13,7 +14,6 @@ use btl::{
     Armed, Btl, Error, ErrorKind, Event, Identity, Inspect, Kind, Peer, Reading, Result, Secret,
     SendError,
 };
-use rustix::event::epoll;
 
 use crate::carrier::Carrier;
 use crate::proto::{Config, Endpoint, VERSION};
@@ -21,6 +21,7 @@ use crate::reassembly::Message;
 use crate::udp::Udp;
 use deputy::{Owner, Shared};
 use engine::Engine;
+use watch::Watch;
 
 btl::counters! {
     struct Counters {
@@ -39,8 +40,7 @@ pub struct Usnic<C: Carrier = Udp> {
     deputy: Option<JoinHandle<()>>,
     /// The process that the deputy runs in.
     process: u32,
-    /// Watches the carrier and the owner's bell.
-    descriptor: OwnedFd,
+    watch: Watch,
     /// The wire's version, the secret, and the carrier's location.
     address: Vec<u8>,
     /// The last event's message, kept outside the lock.
@@ -61,15 +61,10 @@ impl<C: Carrier> Usnic<C> {
     }
 
     fn start(engine: Engine<C>, address: Vec<u8>) -> io::Result<Self> {
-        let descriptor = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let watch = |fd: BorrowedFd<'_>| {
-            epoll::add(&descriptor, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
-        };
-        watch(engine.carrier.as_fd())?;
         let shared = Arc::new(Shared::new(engine)?);
-        watch(shared.owner_bell.as_fd())?;
+        let watch = Watch::new(shared.owner_bell.as_fd())?;
         let deputy = Some(shared.appoint()?);
-        Ok(Self { shared, deputy, process: process::id(), descriptor, address, lent: None })
+        Ok(Self { shared, deputy, process: process::id(), watch, address, lent: None })
     }
 
     /// Runs one call of the owner's.
@@ -165,6 +160,7 @@ impl<C: Carrier> Btl for Usnic<C> {
         }
         if knocked || !engine.core.has_event() {
             engine.turn();
+            self.watch.count_turn(&engine.carrier);
         } else if engine.core.is_bursting() {
             engine.flush();
         }
@@ -181,7 +177,7 @@ impl<C: Carrier> Btl for Usnic<C> {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.descriptor.as_fd()
+        self.watch.as_fd()
     }
 
     fn arm(&mut self) -> Armed {
@@ -189,6 +185,7 @@ impl<C: Carrier> Btl for Usnic<C> {
         let engine = &mut desk.engine;
         engine.flush();
         let armed = match engine.deadline() {
+            _ if !self.watch.include(&engine.carrier) => Armed::Ready,
             _ if engine.core.has_event() || engine.core.take_progress() => Armed::Ready,
             Some(deadline) if deadline <= engine.now() => Armed::Ready,
             Some(deadline) => Armed::Until(engine.instant(deadline)),

@@ -201,7 +201,9 @@ pub(super) fn receive(
     // SAFETY: `slots` headers have been written, and each points to its own parts and slot.
     let count = unsafe {
         if slots == 1 {
-            (*first).msg_len = check(libc::recvmsg(socket, &raw mut (*first).msg_hdr, 0))? as _;
+            // The C library's wrapper would add the work of a cancellation point to every poll.
+            let len = libc::syscall(libc::SYS_recvmsg, socket, &raw mut (*first).msg_hdr, 0);
+            (*first).msg_len = check(len as isize)? as _;
             1
         } else {
             check(libc::recvmmsg(socket, first, slots as _, 0, ptr::null_mut()) as isize)?
