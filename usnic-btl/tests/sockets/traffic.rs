@@ -40,14 +40,16 @@ fn a_hundred_small_sends_survive_loss_while_their_sender_sleeps() {
 fn a_peer_that_makes_no_call_for_longer_than_the_timeout_is_alive() {
     let _watchdog = watchdog();
     let mut config = Config::default();
-    config.timeout = Duration::from_millis(800);
+    config.timeout = Duration::from_millis(500);
     let open = |me| Usnic::new(carrier(&udp::Config::loopback()), of_two(me), config).unwrap();
     let (mut left, mut right) = (open(0), open(1));
     join(&mut left, &mut right);
-    thread::sleep(2 * config.timeout);
+    // So many heartbeats take longer than the time-out.
+    while counter(&left, "acks_received") + counter(&right, "acks_received") < 40 {
+        thread::sleep(config.timeout / 8);
+    }
     send(&mut left, 1, 1, 8);
     receive(&mut right, 1, 8);
-    assert!(counter(&left, "acks_received") > 0);
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod report;
 mod row;
 mod suites;
 mod table;
+mod udp;
 
 use std::fs;
 use std::path::PathBuf;
@@ -20,7 +21,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::machine::Cores;
 use self::programs::Programs;
-use self::report::{Report, SuiteReport};
+use self::report::{Report, Skipped, SuiteReport};
 use self::suites::{Contestant, SUITES, Suite};
 use crate::peers::Peer;
 use crate::shell;
@@ -70,7 +71,14 @@ impl Bench {
             return shell::run(cargo.args(self.quick.then_some("--quick")));
         }
 
-        let plan = self.plan()?;
+        let (mut plan, mut skipped) = (self.plan()?, Vec::new());
+        plan.retain(|heat| {
+            let Err(error) = race::check_surroundings(heat) else { return true };
+            skipped.push(Skipped { name: heat.suite.name, reason: format!("{error:#}") });
+            false
+        });
+        let reasons = Vec::from_iter(skipped.iter().map(|suite| suite.reason.as_str()));
+        ensure!(!plan.is_empty(), "no suite can run here: {}", reasons.join("; "));
         let out = shell::target_dir().join("bench");
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
         let contestants = plan.iter().flat_map(|heat| heat.contestants.iter().copied());
@@ -79,7 +87,7 @@ impl Bench {
         let cores = Cores::claim()?;
         let per_row =
             self.seconds.unwrap_or(Duration::from_millis(if self.quick { 500 } else { 3000 }));
-        let mut report = Report { machine: machine::describe(cores), suites: Vec::new() };
+        let mut report = Report { machine: machine::describe(cores), suites: Vec::new(), skipped };
         for heat in &plan {
             let outcome = race::run(heat, &programs, cores, per_row, &out)?;
             let suite = SuiteReport::new(heat, outcome);

@@ -17,13 +17,15 @@ const TWO_RANKS: [&str; 4] = ["-n", "2", "--bind-to", "none"];
 pub(super) enum Program {
     /// `tagwire perf`: the workloads on Tagwire's Rust interface.
     Perf,
+    /// The same in a peer's place, to compare Tagwire with itself in other conditions.
+    Baseline,
     /// `workloads.c` on a peer.
     Peer(Family),
 }
 
 impl Program {
     pub(super) fn is_peer(self) -> bool {
-        matches!(self, Program::Peer(_))
+        matches!(self, Program::Peer(_) | Program::Baseline)
     }
 }
 
@@ -42,7 +44,7 @@ impl Programs {
         out: &Path,
     ) -> Result<Programs> {
         let needed: Vec<_> = contestants.map(|contestant| contestant.program).collect();
-        if needed.iter().any(|program| !program.is_peer()) {
+        if needed.iter().any(|program| !matches!(program, Program::Peer(_))) {
             shell::run(shell::cargo().args(["build", "--release", "--package", "tagwire"]))?;
         }
         peers.retain(|peer| needed.contains(&Program::Peer(peer.family)));
@@ -57,17 +59,22 @@ impl Programs {
     }
 
     /// The command that starts two ranks of `program`, but for its last argument: the socket.
-    pub(super) fn command(&self, program: Program) -> Result<Command> {
+    pub(super) fn command(&self, program: Program, rank_wrapper: &[&str]) -> Result<Command> {
         match program {
-            Program::Perf => {
+            Program::Perf | Program::Baseline => {
                 let mut command = Command::new(&self.tagwire);
-                command.arg("run").args(TWO_RANKS).arg(&self.tagwire).args(["perf", "--serve"]);
+                command
+                    .arg("run")
+                    .args(TWO_RANKS)
+                    .args(rank_wrapper)
+                    .arg(&self.tagwire)
+                    .args(["perf", "--serve"]);
                 Ok(command)
             }
             Program::Peer(family) => {
                 let (peer, binary) = self.built_for(family)?;
                 let mut command = peer.launcher();
-                command.args(TWO_RANKS).arg(binary);
+                command.args(TWO_RANKS).args(rank_wrapper).arg(binary);
                 Ok(command)
             }
         }

@@ -102,7 +102,8 @@ fn start(
     outcome: &mut Outcome,
 ) -> Result<Vec<(&'static str, Job)>> {
     let spawn = |contestant: &&Contestant| {
-        let command = surround(programs.command(contestant.program)?, heat.suite, contestant);
+        let command = programs.command(contestant.program, heat.suite.rank_wrapper)?;
+        let command = surround(command, heat.suite, contestant);
         Job::spawn(command, &out.join(format!("{}-{}.log", heat.suite.name, contestant.name)))
     };
     let spawned: Vec<_> = heat.contestants.iter().map(spawn).collect();
@@ -123,6 +124,17 @@ fn start(
     let reasons: Vec<_> = outcome.skipped.iter().map(|skipped| skipped.reason.as_str()).collect();
     ensure!(!jobs.is_empty(), "no contestant can run: {}", reasons.join("; "));
     Ok(jobs)
+}
+
+/// Says why, if this machine cannot give the contestants their surroundings.
+pub(super) fn check_surroundings(heat: &Heat) -> Result<()> {
+    for contestant in heat.contestants.iter().filter(|_| !heat.suite.wrapper.is_empty()) {
+        let output = surround(Command::new("true"), heat.suite, contestant).output();
+        let output = output.with_context(|| format!("cannot start {}", heat.suite.wrapper[0]))?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{}", said.lines().next().unwrap_or("its set-up failed"));
+    }
+    Ok(())
 }
 
 /// Puts `inner` in the suite's wrapper, and gives it the contestant's settings.

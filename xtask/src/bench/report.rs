@@ -18,6 +18,7 @@ pub(super) const LEAST_SAMPLES: usize = 3;
 pub(super) struct Report {
     pub(super) machine: Machine,
     pub(super) suites: Vec<SuiteReport>,
+    pub(super) skipped: Vec<Skipped>,
 }
 
 #[derive(Serialize)]
@@ -40,7 +41,7 @@ pub(super) struct Entrant {
     pub(super) peer: bool,
 }
 
-/// A contestant that could not.
+/// A contestant or a suite that could not.
 #[derive(Serialize)]
 pub(super) struct Skipped {
     pub(super) name: &'static str,

@@ -4,14 +4,17 @@ use anyhow::{Error, Result};
 
 use super::programs::Program;
 use super::row::Row;
+use super::udp;
 use crate::peers::Family;
 
-pub(super) const SUITES: &[Suite] = &[SHARED_MEMORY];
+pub(super) const SUITES: &[Suite] =
+    &[SHARED_MEMORY, udp::LOOPBACK, udp::BATCH_LOSS, udp::DATAGRAM_LOSS, udp::RAILS];
 
 const SHARED_MEMORY: Suite = Suite {
     name: "sm",
     title: "Shared memory",
     wrapper: &[],
+    rank_wrapper: &[],
     contestants: &[
         Contestant { name: "tagwire", program: Program::Perf, env: &[("TAGWIRE_BTL", "sm")] },
         Contestant {
@@ -68,6 +71,8 @@ pub(super) struct Suite {
     pub(super) title: &'static str,
     /// A command that runs its arguments in the suite's surroundings, such as a network namespace.
     pub(super) wrapper: &'static [&'static str],
+    /// The same for each rank on its own.
+    pub(super) rank_wrapper: &'static [&'static str],
     /// The targets apply to the first.
     pub(super) contestants: &'static [Contestant],
     pub(super) targets: &'static [Target],

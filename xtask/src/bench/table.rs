@@ -22,6 +22,8 @@ pub(super) fn render(report: &Report, markdown: bool) -> String {
         }
         paragraphs.push(notes(suite));
     }
+    let skipped = report.skipped.iter();
+    paragraphs.extend(skipped.map(|it| format!("Suite {} was skipped: {}", it.name, it.reason)));
     paragraphs.join("\n\n") + "\n"
 }
 
