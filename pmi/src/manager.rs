@@ -43,7 +43,7 @@ pub(crate) enum Awaited<'a> {
 impl fmt::Display for Awaited<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Greeting => write!(f, "the process manager's greeting"),
+            Self::Greeting => write!(f, "admission to the job"),
             Self::Put { key } => write!(f, "{key:?} to be stored"),
             Self::Fence { size } => write!(f, "all {size} ranks to reach the fence"),
             Self::Get { rank, key } => write!(f, "rank {rank}'s {key:?}"),

@@ -148,7 +148,7 @@ fn a_fence_that_never_opens_times_out_and_says_what_it_waited_for() {
 fn a_dead_manager_is_an_error_that_says_what_was_waited_for() {
     let _watchdog = watchdog();
     let error = greet(4, "cmd=init", Quirk::Dies).0.unwrap_err().to_string();
-    assert!(error.starts_with("lost the process manager while waiting for the"), "{error}");
+    assert!(error.starts_with("lost the process manager while waiting for admission"), "{error}");
     let error = join_quirky("cmd=get ", Quirk::Dies).get(1, "address").unwrap_err().to_string();
     assert!(error.contains("while waiting for rank 1's \"address\""), "{error}");
 }

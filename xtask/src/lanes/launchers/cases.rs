@@ -19,7 +19,7 @@ macro_rules! case {
 }
 
 pub(super) fn run(launchers: &Launchers<'_>, sandbox: &Sandbox, filter: &str) -> Result<()> {
-    use Launcher::{Hydra, OpenMpi, SlurmPmi2, Tagwire};
+    use Launcher::{Hydra, OpenMpi, SlurmPmi2, SlurmPmix, Tagwire};
     let cases = [
         case!(four_kibibytes_reach_the_next_rank, Launcher::ALL),
         case!(an_all_to_all_is_verified, Launcher::ALL),
@@ -28,6 +28,7 @@ pub(super) fn run(launchers: &Launchers<'_>, sandbox: &Sandbox, filter: &str) ->
         case!(an_abort_ends_the_job, Launcher::ALL),
         case!(a_missing_rank_is_an_error_that_names_the_fence, Launcher::ALL),
         case!(a_dead_manager_is_an_error, [Hydra, OpenMpi]),
+        case!(an_unreachable_pmix_server_is_an_error, [OpenMpi, SlurmPmix]),
         case!(four_tasks_without_a_manager_are_refused, [SlurmPmi2]),
         case!(a_program_run_directly_in_an_allocation_is_alone, [SlurmPmi2]),
     ];
@@ -166,6 +167,14 @@ fn a_dead_manager_is_an_error(cluster: &Cluster<'_>, launcher: Launcher) -> Resu
     wait_until(|| said().ends_with('\n'))?;
     let job = Finished { output: said(), ..job };
     job.failed()?.printed("lost the process manager while waiting for").map(drop)
+}
+
+/// Left to itself, libpmix would carry on as a job of one.
+fn an_unreachable_pmix_server_is_an_error(cluster: &Cluster<'_>, launcher: Launcher) -> Result<()> {
+    let script = r#"exec env -i PMIX_NAMESPACE="$PMIX_NAMESPACE" PMIX_RANK="$PMIX_RANK" \
+        TMPDIR="$(mktemp -d)" "$0""#;
+    let job = cluster.around_ring(launcher, 2, script)?;
+    job.failed()?.printed("lost the process manager while waiting for admission").map(drop)
 }
 
 fn four_tasks_without_a_manager_are_refused(cluster: &Cluster<'_>, _: Launcher) -> Result<()> {
