@@ -1,5 +1,7 @@
 //! Test lanes. A lane says what it is missing and fails rather than pass unrun.
 
+mod cuda;
+mod gpu;
 mod launchers;
 mod memcheck;
 mod net;
@@ -7,6 +9,10 @@ mod sm;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Lane {
+    /// Programs that pick their own CUDA version of cudarc, on the simulated driver
+    Cuda,
+    /// The CUDA tests on a real GPU, here or packed for a machine without Rust
+    Gpu(gpu::Options),
     /// Programs under Hydra, Open MPI's launcher and Slurm (needs root)
     Launchers(launchers::Options),
     /// Programs under valgrind, AddressSanitizer, jemalloc and mimalloc
@@ -20,6 +26,8 @@ pub(crate) enum Lane {
 impl Lane {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Cuda => cuda::run(),
+            Self::Gpu(options) => options.run(),
             Self::Launchers(options) => options.run(),
             Self::Memcheck(options) => options.run(),
             Self::Net(options) => options.run(),
