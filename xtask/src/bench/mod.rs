@@ -112,6 +112,8 @@ impl Bench {
         let mut plan = Vec::new();
         for suite in suites {
             let contestants = suite.contestants.iter().filter(|c| selects(&self.only, c.name));
+            let hurried = self.quick && self.only.is_empty();
+            let contestants = contestants.filter(|c| !(hurried && c.name == udp::SLOWEST));
             let (contestants, rows) = (contestants.collect::<Vec<_>>(), suite.select(&self.rows)?);
             if !contestants.is_empty() && !rows.is_empty() {
                 plan.push(Heat { suite, contestants, rows });

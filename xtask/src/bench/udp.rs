@@ -15,6 +15,9 @@ const NETWORK: &[&str] = &[
     "udp.sh",
 ];
 
+/// It takes over a second for each sample of `bw-4M`, so `--quick` runs it only when it is named.
+pub(super) const SLOWEST: &str = "ofi-rxd";
+
 const USNIC: (&str, &str) = ("TAGWIRE_BTL", "usnic");
 const OPEN_MPI: Program = Program::Peer(Family::OpenMpi);
 
@@ -54,7 +57,7 @@ pub(super) const LOOPBACK: Suite = Suite {
             ],
         },
         Contestant {
-            name: "ofi-rxd",
+            name: SLOWEST,
             program: OPEN_MPI,
             env: &[
                 ("OMPI_MCA_pml", "cm"),
