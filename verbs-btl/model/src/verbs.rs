@@ -302,6 +302,8 @@ unsafe extern "C" fn post_send(
                 let ibv_mw_bind_info { mr, addr, length, mw_access_flags: access } = bind.bind_info;
                 let binding =
                     Binding { qp: qp.addr(), region: mr.addr(), range: span(addr, length), access };
+                let known = find(&mut state.memory.windows, bind.mw.addr())?.key;
+                rule((*bind.mw).rkey == known, "a window's struct does not hold its last key")?;
                 Operation::Bind { window: bind.mw.addr(), key: bind.rkey, binding }
             }
             _ => return Err(Fault::Rule("an operation that not every fabric has")),

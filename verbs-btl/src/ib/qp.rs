@@ -192,7 +192,13 @@ impl Qp {
             work.send_flags |= sys::IBV_SEND_SIGNALED;
         }
         // SAFETY: the request is read during the call only, and the caller answers for its memory.
-        done(unsafe { (self.post_send)(self.raw.as_ptr(), &mut work, &mut ptr::null_mut()) })
+        done(unsafe { (self.post_send)(self.raw.as_ptr(), &mut work, &mut ptr::null_mut()) })?;
+        if let Request::Bind { window, .. } = request {
+            // SAFETY: the window is alive and on this thread. Drivers find it by the key in its
+            // struct, which is the user's to update.
+            unsafe { (*window.raw.as_ptr()).rkey = window.key() };
+        }
+        Ok(())
     }
 
     /// Posts up to [`BATCH`](Self::BATCH) receives with one call. After an error, any number of
