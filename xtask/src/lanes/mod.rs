@@ -5,6 +5,7 @@ mod gpu;
 mod launchers;
 mod memcheck;
 mod net;
+mod rdma;
 mod sm;
 
 #[derive(Debug, clap::Subcommand)]
@@ -19,6 +20,8 @@ pub(crate) enum Lane {
     Memcheck(memcheck::Options),
     /// Reliable UDP between network namespaces, with loss, partitions and differing MTUs
     Net(net::Options),
+    /// The RDMA transport on Linux's software devices in an emulator, or on a device of this host
+    Rdma(rdma::Options),
     /// Shared memory between PID, mount and network namespaces, and under valgrind
     Sm,
 }
@@ -31,6 +34,7 @@ impl Lane {
             Self::Launchers(options) => options.run(),
             Self::Memcheck(options) => options.run(),
             Self::Net(options) => options.run(),
+            Self::Rdma(options) => options.run(),
             Self::Sm => sm::run(),
         }
     }
