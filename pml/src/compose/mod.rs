@@ -5,6 +5,8 @@ mod cuda;
 mod sm;
 #[cfg(feature = "usnic")]
 mod usnic;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 use std::sync::Arc;
 
@@ -94,6 +96,8 @@ impl Stack {
                     self.off(family, family, "excluded by TAGWIRE_BTL");
                 }
                 "sm" => sm::open(self, site),
+                #[cfg(feature = "verbs")]
+                "verbs" => verbs::open(self, site),
                 #[cfg(feature = "usnic")]
                 "usnic" => usnic::open(self, site),
                 _ => self.off(family, family, "not compiled in"),
@@ -122,6 +126,13 @@ impl Stack {
     pub(crate) fn on(&mut self, family: &'static str, name: impl ToString, note: impl ToString) {
         let (name, note) = (name.to_string(), note.to_string());
         self.components.push(Component { family, name, enabled: true, note });
+    }
+
+    /// Notes a device that is left out for want of rails.
+    #[cfg(any(feature = "usnic", feature = "verbs"))]
+    fn surplus(&mut self, family: &'static str, device: String) {
+        let why = format!("only {MAX_RAILS} devices are used; choose with TAGWIRE_IF_INCLUDE");
+        self.off(family, device, why);
     }
 
     fn off(&mut self, family: &'static str, name: impl ToString, why: impl ToString) {

@@ -30,8 +30,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
     for (rail, carrier) in (0..).zip(devices.carriers) {
         let device = carrier.device();
         if rail >= MAX_RAILS {
-            let why = format!("only {MAX_RAILS} devices are used; choose with TAGWIRE_IF_INCLUDE");
-            stack.off(FAMILY, device, why);
+            stack.surplus(FAMILY, device);
             continue;
         }
         let identity = site.identity(rail);

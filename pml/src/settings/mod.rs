@@ -4,6 +4,7 @@
 mod value;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use btl::net::Selector;
@@ -112,6 +113,18 @@ settings! {
     usnic_receive_buffer: Size = "4 MiB",
     /// Let the kernel cut and merge batches of UDP datagrams.
     usnic_offload: bool = "on",
+    /// The receive buffers that all peers on one RDMA port share.
+    verbs_receive_memory: Size = "16 MiB",
+    /// The longest RDMA READ or WRITE, if the device allows it. Longer transfers are split.
+    verbs_max_transfer: Size = "1 GiB",
+    /// Give each transfer a remote key of its own, where the device has type-2 memory windows.
+    verbs_windows: bool = "on",
+    /// Keep memory registered for later transfers.
+    verbs_cache: bool = "on",
+    /// How long a host may be silent on an RDMA path before the next path is tried.
+    verbs_connect_timeout: Duration = "20 s",
+    /// The file to load as librdmacm. It is trusted as the program itself is.
+    verbs_library: PathBuf = "librdmacm.so.1",
     /// Accept buffers in CUDA device memory. With `off` every address is taken for host memory.
     cuda: bool = "on",
     /// Copy straight from the GPU memory of ranks on the same host.

@@ -1,5 +1,6 @@
 //! Reading and showing each type of setting.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use btl::net::Selector;
@@ -87,6 +88,20 @@ impl Value for Duration {
 
     fn choices() -> String {
         "a time such as 50us, 2 ms or 30 s".into()
+    }
+}
+
+impl Value for PathBuf {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(text.into())
+    }
+
+    fn show(&self) -> String {
+        self.display().to_string()
+    }
+
+    fn choices() -> String {
+        "a file's name or path".into()
     }
 }
 

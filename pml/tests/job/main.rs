@@ -12,6 +12,8 @@ mod shared_memory;
 mod stack;
 mod threads;
 mod variables;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 #[global_allocator]
 static ALLOCATOR: testkit::CountingAllocator = testkit::CountingAllocator;

@@ -19,6 +19,12 @@ macro_rules! on_every_stack {
             fn usnic() {
                 super::$name(Stack::new("usnic").with("if_include", "127.0.0.1"));
             }
+
+            #[test]
+            #[cfg(feature = "verbs")]
+            fn verbs() {
+                super::$name(crate::verbs::stack());
+            }
         }
     )+};
 }

@@ -38,7 +38,9 @@ fn every_variable_has_one_value_for_each_device_in_a_stable_order(stack: Stack) 
         let during = after.since(&before);
 
         assert_eq!(after.devices, fresh.devices);
-        assert!(after.devices[0] == "pml" && after.devices[1].starts_with(stack.family));
+        let in_use = worker.components()?.into_iter().find(|it| it.enabled).unwrap();
+        assert_eq!(in_use.family, stack.family);
+        assert_eq!(after.devices[..2], ["pml", &in_use.name]);
         assert!(after.get("devices").unwrap().values.iter().copied().eq(0..slots as u64));
         for (variable, first) in after.variables.iter().zip(&fresh.variables) {
             assert_eq!((&variable.name, variable.values.len()), (&first.name, slots));

@@ -7,6 +7,8 @@ use std::{fmt, io, mem};
 
 use rdma_core_sys as sys;
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::cm::Stage;
 use crate::memory::Mapping;
@@ -162,4 +164,12 @@ impl fmt::Debug for Model {
 /// Cargo puts the library beside the test programs.
 fn built() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libverbs_model.so")
+}
+
+/// Holds this process to a memlock limit of `bytes` for good, even if the calling thread is root's.
+pub fn limit_memlock(bytes: u64) {
+    let mut own = capabilities(None).unwrap();
+    own.effective.remove(CapabilitySet::IPC_LOCK);
+    set_capabilities(None, own).unwrap();
+    setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), maximum: Some(bytes) }).unwrap();
 }

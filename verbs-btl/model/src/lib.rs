@@ -8,4 +8,4 @@ mod queues;
 mod state;
 mod verbs;
 
-pub use control::{Model, Settings};
+pub use control::{Model, Settings, limit_memlock};

@@ -4,9 +4,8 @@ use std::ptr;
 
 use btl::{Access, Btl, Identity, Inspect, Peer, Region};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
-use rustix::process::{Resource, Rlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use testkit::{assert_pattern, pattern};
+use verbs_model::limit_memlock;
 
 use crate::rig::*;
 
@@ -44,7 +43,7 @@ fn a_buffer_that_is_mapped_anew_delivers_its_new_bytes() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn the_routable_address_is_used_though_a_link_local_one_is_listed_first() {
+fn in_the_guest_the_routable_address_is_used_though_a_link_local_one_is_listed_first() {
     let rig = rig();
     let name = rig.open(Identity { me: Peer(0), peers: 1 }).device();
     let [_, interface, address] = name.split(',').collect::<Vec<_>>()[..] else { panic!("{name}") };
@@ -60,7 +59,7 @@ fn the_routable_address_is_used_though_a_link_local_one_is_listed_first() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn each_device_gets_an_endpoint_and_unlike_fabrics_do_not_connect() {
+fn in_the_guest_each_device_gets_an_endpoint_and_unlike_fabrics_do_not_connect() {
     let mut rig = rig();
     rig.config.filter.include.clear();
     let identity = |index| Identity { me: Peer(index as u32), peers: 2 };
@@ -80,14 +79,6 @@ fn each_device_gets_an_endpoint_and_unlike_fabrics_do_not_connect() {
         (opened.endpoints.len(), opened.unavailable[0].device.as_deref()),
         (1, Some("rxe0:1"))
     );
-}
-
-fn limit_memlock(bytes: u64) {
-    let mut own = capabilities(None).unwrap();
-    own.effective.remove(CapabilitySet::IPC_LOCK);
-    set_capabilities(None, own).unwrap();
-    setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), maximum: Some(bytes) }).unwrap();
-    assert_eq!(verbs_btl::memlock_limit(), Some(bytes));
 }
 
 #[test]

@@ -1,0 +1,49 @@
+//! InfiniBand, RoCE and iWARP, with one endpoint on each port.
+
+use btl::Inspect;
+use btl::net::Filter;
+use verbs_btl::{Config, memlock_limit};
+
+use super::{MAX_RAILS, Site, Stack, Transport};
+
+const FAMILY: &str = "verbs";
+
+pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
+    let settings = site.settings;
+    let mut config = Config::default();
+    config.filter =
+        Filter { include: settings.if_include.clone(), exclude: settings.if_exclude.clone() };
+    config.receive_memory = settings.verbs_receive_memory.0;
+    config.max_transfer = settings.verbs_max_transfer.0.min(1 << 31) as u32;
+    config.windows = settings.verbs_windows;
+    config.cache = settings.verbs_cache;
+    config.connect_timeout = settings.verbs_connect_timeout;
+    // SAFETY: whoever names the file vouches for it, as with the loader's own search path.
+    unsafe { config.set_library(&settings.verbs_library) };
+
+    // Endpoints beyond the last rail are dropped unused, so their numbers do not matter.
+    let identity = |rail: usize| site.identity((rail as u32).min(MAX_RAILS - 1));
+    let opened = match verbs_btl::open(&config, identity) {
+        Ok(opened) => opened,
+        Err(error) => return stack.off(FAMILY, FAMILY, error),
+    };
+    let in_use = !opened.endpoints.is_empty();
+    for (rail, endpoint) in opened.endpoints.into_iter().enumerate() {
+        if rail < MAX_RAILS as usize {
+            stack.add(identity(rail), Transport::Boxed(Box::new(endpoint)));
+        } else {
+            stack.surplus(FAMILY, endpoint.device());
+        }
+    }
+    for reason in opened.unavailable {
+        stack.off(FAMILY, reason.device.as_deref().unwrap_or(FAMILY), reason.error);
+    }
+    if let Some(limit) = memlock_limit().filter(|_| in_use) {
+        let note = format!(
+            "the memlock limit is {} KiB, so messages that do not fit in half of it are copied; \
+             raise `ulimit -l`",
+            limit >> 10
+        );
+        stack.on(FAMILY, "zero-copy", note);
+    }
+}
