@@ -8,8 +8,7 @@ use btl::{Error, ErrorKind, Limits, Result};
 
 /// Settings of every endpoint that one [`open`](crate::open) makes. Peers' settings may differ.
 ///
-/// Sizes are lowered to what the device allows, and the two amounts of memory to a share of the
-/// [memlock limit](crate::memlock_limit).
+/// Sizes are lowered to what the device allows, and to a share of `pin_limit`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
@@ -31,6 +30,10 @@ pub struct Config {
     pub completion_entries: u32,
     /// The most bytes in one READ or WRITE; longer transfers are split. 1 GiB by default.
     pub max_transfer: u32,
+    /// How many bytes all the endpoints together may pin: by default the
+    /// [memlock limit](crate::memlock_limit). Half goes to zero-copy transfers, and one that does
+    /// not fit is declined.
+    pub pin_limit: Option<usize>,
     /// Whether each exposure gets a key of its own, where the device has type-2 memory windows.
     /// On by default.
     pub windows: bool,
@@ -53,6 +56,7 @@ impl Default for Config {
             send_queue: 128,
             completion_entries: 8192,
             max_transfer: 1 << 30,
+            pin_limit: crate::memlock_limit(),
             windows: true,
             cache: true,
             connect_timeout: Duration::from_secs(20),

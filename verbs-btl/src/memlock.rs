@@ -7,12 +7,10 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 /// How many bytes this process may pin (`ulimit -l`), or `None` if there is no limit for it.
-///
-/// Half of it goes to zero-copy transfers. One that does not fit is declined.
-pub fn memlock_limit() -> Option<u64> {
+pub fn memlock_limit() -> Option<usize> {
     let exempt =
         capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
-    getrlimit(Resource::Memlock).current.filter(|_| !exempt)
+    getrlimit(Resource::Memlock).current.filter(|_| !exempt)?.try_into().ok()
 }
 
 /// Whether `error` is how the kernel says that nothing more can be pinned.

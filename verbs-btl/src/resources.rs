@@ -11,7 +11,7 @@ use crate::buffers::Buffers;
 use crate::completions::Completions;
 use crate::counters::Counters;
 use crate::ib::{CompletionChannel, Device, Domain, Fabric, Mr, Port};
-use crate::memlock::{memlock_limit, pinning_error};
+use crate::memlock::pinning_error;
 use crate::registry::Registry;
 use crate::wire::Remote;
 
@@ -19,7 +19,7 @@ use crate::wire::Remote;
 pub(crate) const MAX_INLINE: usize = 192;
 
 pub(crate) struct Resources {
-    /// The caller's settings, lowered to what the port and the memlock limit allow.
+    /// The caller's settings, lowered to what the port and the pin limit allow.
     pub(crate) config: Config,
     pub(crate) port: Port,
     pub(crate) domain: Arc<Domain>,
@@ -41,20 +41,22 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    /// `sharers` is the number of endpoints that divide the memlock limit.
+    /// `sharers` is the number of endpoints that divide the pin limit.
     pub(crate) fn new(
         device: &Device,
         port: Port,
         config: &Config,
         sharers: usize,
     ) -> Result<Self> {
-        let share = memlock_limit().map_or(usize::MAX, |limit| limit as usize / sharers);
+        let share = config.pin_limit.map_or(usize::MAX, |limit| limit / sharers);
+        // Hardware pins its completion queues, at 64 bytes an entry.
+        let entries = (share / 16 / 64).clamp(64, 1 << 22) as u32;
         let config = Config {
             receive_buffers: config.receive_buffers.min(port.max_queue),
             receive_memory: config.receive_memory.min(share / 4),
             send_memory: config.send_memory.min(share / 8),
             send_queue: config.send_queue.min(port.max_queue),
-            completion_entries: config.completion_entries.min(port.max_completions),
+            completion_entries: config.completion_entries.min(entries).min(port.max_completions),
             max_transfer: config.max_transfer.min(port.max_transfer),
             windows: config.windows && port.windows,
             ..config.clone()

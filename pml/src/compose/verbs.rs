@@ -2,7 +2,7 @@
 
 use btl::Inspect;
 use btl::net::Filter;
-use verbs_btl::{Config, memlock_limit};
+use verbs_btl::Config;
 
 use super::{MAX_RAILS, Site, Stack, Transport};
 
@@ -15,6 +15,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
         Filter { include: settings.if_include.clone(), exclude: settings.if_exclude.clone() };
     config.receive_memory = settings.verbs_receive_memory.0;
     config.max_transfer = settings.verbs_max_transfer.0.min(1 << 31) as u32;
+    config.pin_limit = settings.verbs_pin_limit.map(|size| size.0).or(config.pin_limit);
     config.windows = settings.verbs_windows;
     config.cache = settings.verbs_cache;
     config.connect_timeout = settings.verbs_connect_timeout;
@@ -27,7 +28,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
         Ok(opened) => opened,
         Err(error) => return stack.off(FAMILY, FAMILY, error),
     };
-    let in_use = !opened.endpoints.is_empty();
+    let ports = opened.endpoints.len();
     for (rail, endpoint) in opened.endpoints.into_iter().enumerate() {
         if rail < MAX_RAILS as usize {
             stack.add(identity(rail), Transport::Boxed(Box::new(endpoint)));
@@ -38,11 +39,14 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
     for reason in opened.unavailable {
         stack.off(FAMILY, reason.device.as_deref().unwrap_or(FAMILY), reason.error);
     }
-    if let Some(limit) = memlock_limit().filter(|_| in_use) {
+    if let Some(limit) = config.pin_limit.filter(|_| ports > 0) {
+        let (name, knob) = match settings.verbs_pin_limit {
+            None => ("memlock", "`ulimit -l`"),
+            Some(_) => ("pin", "TAGWIRE_VERBS_PIN_LIMIT"),
+        };
+        let (limit, longest) = (limit >> 10, (limit / ports / 2) >> 10);
         let note = format!(
-            "the memlock limit is {} KiB, so messages that do not fit in half of it are copied; \
-             raise `ulimit -l`",
-            limit >> 10
+            "the {name} limit is {limit} KiB, so messages over {longest} KiB are copied; raise {knob}"
         );
         stack.on(FAMILY, "zero-copy", note);
     }

@@ -115,6 +115,8 @@ settings! {
     usnic_offload: bool = "on",
     /// The receive buffers that all peers on one RDMA port share.
     verbs_receive_memory: Size = "16 MiB",
+    /// The most memory to pin for RDMA. `auto` is the memlock limit (`ulimit -l`).
+    verbs_pin_limit: Option<Size> = "auto",
     /// The longest RDMA READ or WRITE, if the device allows it. Longer transfers are split.
     verbs_max_transfer: Size = "1 GiB",
     /// Give each transfer a remote key of its own, where the device has type-2 memory windows.

@@ -12,13 +12,15 @@ const LEN: usize = 1 << 20;
 
 /// The device that `TEST_RDMA_DEVICE` names, or else the strict model.
 pub(crate) fn stack() -> Stack {
-    let (setting, value) = match env::var("TEST_RDMA_DEVICE") {
-        Ok(device) => ("if_include", device),
-        Err(_) => ("verbs_library", verbs_model::Model::shared().path().display().to_string()),
-    };
     // The low maximum stands in for messages of several gigabytes.
-    let mut stack =
-        Stack::new("verbs").with(setting, value.leak()).with("verbs_max_transfer", "128k");
+    let stack = Stack::new("verbs").with("verbs_max_transfer", "128k");
+    let mut stack = match env::var("TEST_RDMA_DEVICE") {
+        Ok(device) => stack.with("if_include", device.leak()),
+        Err(_) => {
+            let model = verbs_model::Model::shared().path().display().to_string();
+            stack.with("verbs_library", model.leak()).with("verbs_pin_limit", "1 TiB")
+        }
+    };
     stack.slow = true;
     stack
 }
@@ -84,9 +86,9 @@ fn remapping_a_buffer_between_sends_delivers_the_new_bytes() {
 
 #[test]
 fn under_a_low_memlock_limit_a_long_message_is_copied_and_the_limit_is_named() {
-    let stack = stack();
+    let stack = stack().with("verbs_pin_limit", "auto");
     testkit::processes(2, |me| {
-        verbs_model::limit_memlock(512 << 10);
+        verbs_model::limit_memlock(64 << 10);
         let worker = pml::testing::join(stack.builder(), me).unwrap();
         pass(&worker, &mut vec![0; LEN], 1).unwrap();
         if worker.rank() == Rank(0) {
@@ -94,7 +96,7 @@ fn under_a_low_memlock_limit_a_long_message_is_copied_and_the_limit_is_named() {
             assert_eq!(counter(&worker, "pml_copies"), 1);
         }
         let components = worker.components().unwrap();
-        assert!(components.iter().any(|it| it.note.contains("memlock limit is 512 KiB")));
+        assert!(components.iter().any(|it| it.note.contains("memlock limit is 64 KiB")));
         worker.close().unwrap();
     });
 }

@@ -34,14 +34,14 @@ impl Rdma {
         // SAFETY: the caller vouches for the file. The calls take nothing but a place for a count.
         unsafe {
             let calls = sys::Library::load(path)?;
-            // Before Linux 5.12 a write after `fork` moves the parent off its registered pages.
-            // The cure fails only if another user of the library has registered memory already.
-            if calls.ibv_is_fork_initialized.is_none_or(|status| status() == sys::IBV_FORK_DISABLED)
-            {
-                (calls.ibv_fork_init)();
-            }
             let mut count = 0;
             let list = created((calls.rdma_get_devices)(&mut count)).map_err(io::Error::other)?;
+            // Before Linux 5.12 a write after `fork` moves the parent off its registered pages.
+            // The cure fails only if another user of the library has registered memory already.
+            let status = calls.ibv_is_fork_initialized;
+            if count > 0 && status.is_none_or(|status| status() == sys::IBV_FORK_DISABLED) {
+                (calls.ibv_fork_init)();
+            }
             let contexts = NonNull::slice_from_raw_parts(list, count as usize);
             Ok(Arc::new(Self { calls, contexts }))
         }

@@ -9,6 +9,8 @@ mod cq;
 mod device;
 mod qp;
 mod region;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::c_int;
 use std::io;

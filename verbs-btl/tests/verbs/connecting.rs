@@ -36,9 +36,7 @@ fn ranks_on_one_address_each_advertise_the_port_that_they_got() {
     let rig = Rig::new();
     let mut nodes = rig.star(6);
     let port = |node: &Node| {
-        let mut dump = String::new();
-        btl::Inspect::dump(&**node, &mut dump).unwrap();
-        dump.lines().next().unwrap().rsplit(' ').next().unwrap().parse::<u16>().unwrap()
+        node.describe().lines().next().unwrap().rsplit(' ').next().unwrap().parse::<u16>().unwrap()
     };
     assert_eq!(nodes.iter().map(port).filter(|&port| port != 0).collect::<BTreeSet<_>>().len(), 6);
     for to in 2..6 {
@@ -70,10 +68,8 @@ fn a_busy_peer_is_waited_for_once_its_host_has_answered_a_probe() {
     let mut nodes = rig.nodes(2);
     dial(&mut nodes, 0, 1);
     until(&mut nodes[..1], |nodes| {
-        let mut dump = String::new();
-        btl::Inspect::dump(&*nodes[0], &mut dump).unwrap();
         assert!(nodes[0].ends.is_empty(), "{:?}", nodes[0].ends);
-        dump.contains("Requested(Works)")
+        nodes[0].describe().contains("Requested(Works)")
     });
     if let Some(model) = &rig.model {
         model.expire_requests();

@@ -47,6 +47,7 @@ impl Rig {
         let mut config = Config::default();
         // SAFETY: the model keeps librdmacm's contract.
         unsafe { config.set_library(model.path()) };
+        config.pin_limit = None;
         Self { config, model: Some(model), _watchdog: watchdog() }
     }
 
@@ -136,6 +137,12 @@ impl Node {
     #[track_caller]
     pub(crate) fn count(&self, name: &str) -> u64 {
         self.counters().iter().find(|reading| reading.name == name).expect("a counter").value
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        let mut dump = String::new();
+        self.dump(&mut dump).unwrap();
+        dump
     }
 
     /// Whether `message` was accepted.

@@ -1,6 +1,6 @@
 //! Gets and puts of host memory.
 
-use btl::{Access, Btl, Outcome, Peer, Rma};
+use btl::{Access, Btl, Inspect, Outcome, Peer, Rma};
 use testkit::{assert_pattern, pattern};
 
 use crate::rig::*;
@@ -26,10 +26,8 @@ fn long_transfers_are_split_and_repeated_buffers_hit_the_cache() {
         let counts =
             ["get_bytes", "put_bytes", "rdma_pieces", "sends"].map(|name| nodes[1].count(name));
         assert_eq!(counts, [3 * LEN as u64, 3 * LEN as u64, 6 * 17, 0]);
-        let mut dump = String::new();
-        btl::Inspect::dump(&*nodes[0], &mut dump).unwrap();
         // Only the guest is sure to allow userfaultfd.
-        if rig.model.is_none() || dump.contains("watched by the kernel") {
+        if rig.model.is_none() || nodes[0].describe().contains("watched by the kernel") {
             assert_eq!((nodes[0].count("cache_misses"), nodes[0].count("cache_hits")), (2, 4));
             assert_eq!((nodes[1].count("cache_misses"), nodes[1].count("cache_hits")), (1, 5));
         }
@@ -66,8 +64,10 @@ fn a_windows_key_dies_with_its_exposure_and_takes_only_its_user_down() {
     assert_pattern(1, &local);
     release(&mut nodes, exposure);
 
-    let has_windows = std::env::var("TEST_RDMA_DEVICE").is_ok_and(|name| name.starts_with("rxe"))
-        || rig.model.is_some();
+    let has_windows = nodes[0].describe().contains("revoked after each transfer");
+    assert!(
+        has_windows || !["rxe", "model"].iter().any(|name| nodes[0].device().starts_with(name))
+    );
     if has_windows {
         assert_eq!((nodes[0].count("window_binds"), nodes[0].count("window_revocations")), (1, 1));
         start(&mut nodes, &key, host(&mut local), Access::Get).unwrap();

@@ -2,24 +2,35 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use crate::guest::{self, Devices};
 use crate::shell;
 
-/// Seconds for one boot. It only ends a guest that hangs.
+/// Seconds until a guest counts as hung.
 const TIMEOUT: u32 = 1800;
 
-/// Takes the programs, then a word of the names of tests to skip, then the devices.
+/// The programs to run: each one's kind of target, name and folder.
+const PROGRAMS: [(&str, &str, &str); 4] = [
+    ("--test", "verbs", "verbs-btl"),
+    ("--test", "job", "pml"),
+    ("--example", "pull", "verbs-btl"),
+    ("--bin", "tagwire", "cli"),
+];
+
+/// Takes the programs, then the devices. `$SKIP` has further options for the tests.
 const SCRIPT: &str = r#"
-transport=$1 stack=$2 example=$3 tagwire=$4 skip=$5
-shift 5
+transport=$1 stack=$2 example=$3 tagwire=$4
+shift 4
 for device; do
     echo "== $device"
     export TEST_RDMA_DEVICE=$device
     "$example" "$device"
-    "$transport" --include-ignored --skip model --skip device_memory --skip "$skip"
-    "$stack" --include-ignored verbs --skip "$skip"
+    "$transport" --include-ignored --skip model --skip device_memory $SKIP
+    "$stack" --include-ignored verbs $SKIP
+    # This shows that it runs. An emulator's figures mean nothing.
+    TAGWIRE_BTL=verbs TAGWIRE_IF_INCLUDE=$device "$tagwire" perf --no-progress --rows lat-8,lat-64K
 done
 "#;
 
@@ -32,35 +43,33 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn run(self) -> Result<()> {
-        let programs = [
-            build(&["test", "--no-run", "-p", "tagwire-verbs-btl", "--test", "verbs"])?,
-            build(&["test", "--no-run", "-p", "tagwire-pml", "--test", "job"])?,
-            build(&["build", "-p", "tagwire-verbs-btl", "--example", "pull"])?,
-            build(&["build", "-p", "tagwire", "--bin", "tagwire"])?,
-        ];
-        let (mut command, rest) = match &self.device {
-            Some(device) => (Command::new("env"), vec!["in_the_guest", device]),
-            None => {
-                let mut guest = guest::command(Devices::Both, TIMEOUT);
-                if std::env::var_os("TEST_PATIENCE").is_none() {
-                    guest.env("TEST_PATIENCE", "3");
-                }
-                (guest, vec!["no test has this name", "rxe0", "siw0"])
-            }
+        let programs = build()?;
+        let (mut command, skip, devices) = match &self.device {
+            Some(device) => (Command::new("env"), "--skip in_the_guest", vec![device.as_str()]),
+            None => (guest::command(Devices::Both, TIMEOUT), "", vec!["rxe0", "siw0"]),
         };
-        let status = command.args(["sh", "-ec", SCRIPT, "lane"]).args(programs).args(rest).status();
-        anyhow::ensure!(status?.success(), "the RDMA lane failed");
+        if std::env::var_os("TEST_PATIENCE").is_none() {
+            command.env("TEST_PATIENCE", "3");
+        }
+        command.env("SKIP", skip).args(["sh", "-ec", SCRIPT, "lane"]).args(programs).args(devices);
+        ensure!(command.status()?.success(), "the RDMA lane failed");
         Ok(())
     }
 }
 
-/// Runs cargo with `arguments` that select one program, and returns its path.
-fn build(arguments: &[&str]) -> Result<String> {
+/// Builds [`PROGRAMS`], sharing what `cargo test --workspace` builds, and returns their paths.
+fn build() -> Result<Vec<String>> {
     let mut cargo = shell::cargo();
-    let report =
-        shell::read(cargo.args(arguments).arg("--message-format=json-render-diagnostics"))?;
-    let messages = report.lines().filter_map(|line| serde_json::from_str(line).ok());
-    let mut paths =
-        messages.filter_map(|it: serde_json::Value| Some(it["executable"].as_str()?.to_owned()));
-    paths.next_back().context("cargo built no program")
+    cargo.args(["build", "--workspace", "--message-format=json-render-diagnostics"]);
+    let report = shell::read(cargo.args(PROGRAMS.iter().flat_map(|(kind, name, _)| [kind, name])))?;
+    let built: Vec<Value> = report.lines().filter_map(|line| line.parse().ok()).collect();
+    let path = |&(_, name, folder): &(_, &str, &str)| {
+        let manifest = shell::root().join(folder).join("Cargo.toml");
+        let is_it = |it: &&Value| {
+            it["target"]["name"] == name && it["manifest_path"].as_str() == manifest.to_str()
+        };
+        let found = built.iter().filter(is_it).find_map(|it| it["executable"].as_str());
+        found.map(str::to_owned).with_context(|| format!("cargo built no {name} in {folder}"))
+    };
+    PROGRAMS.iter().map(path).collect()
 }
