@@ -372,7 +372,9 @@ extern "C" fn rdma_create_qp(id: Handle, domain: Handle, asked: &ibv_qp_init_att
 #[unsafe(no_mangle)]
 extern "C" fn rdma_destroy_qp(id: Handle) {
     status(|state| {
-        let qp = find(&mut state.ids, id)?.qp.take().unwrap_or_default();
+        let own = find(&mut state.ids, id)?;
+        state.stalls += usize::from(own.stage == Stage::Requested);
+        let qp = own.qp.take().unwrap_or_default();
         let unbound = state.memory.bindings().all(|binding| binding.qp != qp);
         rule(unbound, "a queue pair was destroyed with a window bound through it")?;
         remove(&mut state.qps, qp)?.doorbell.notify_one();

@@ -107,6 +107,11 @@ impl Model {
         self.with(|state| state.memory.open_keys())
     }
 
+    /// How many requests were destroyed before their answer, which on iWARP would have blocked.
+    pub fn stalls(&self) -> usize {
+        self.with(|state| state.stalls)
+    }
+
     /// From now on, notes broken rules instead of aborting. Returns those noted so far.
     pub fn broken_rules(&self) -> Vec<String> {
         self.with(|state| state.broken_rules.replace(Vec::new()).unwrap_or_default())

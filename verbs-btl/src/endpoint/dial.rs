@@ -16,6 +16,9 @@ use crate::wire::{Address, Refusal, Terms};
 /// Marks the label of a probe. The rest of a label is the peer's number.
 const PROBE: u64 = 1 << 32;
 
+/// Marks the label of an orphan. The rest is the label of its requests, which is unique.
+const ORPHAN: u64 = 1 << 63;
+
 /// How long a request goes unanswered before its path is probed.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
 
@@ -145,7 +148,8 @@ impl Endpoint {
         let sent = connection.id().connect(&terms.encode(), terms.reads);
         let probe_after = PROBE_AFTER.min(self.shared.config.connect_timeout);
         let link = self.link(peer);
-        (link.connection, link.timer) = (Some(connection), Some(Instant::now() + probe_after));
+        (link.connection, link.unanswered) = (Some(connection), sent.is_ok());
+        link.timer = Some(Instant::now() + probe_after);
         // A software iWARP driver makes its TCP connection within the call.
         sent.map_err(|error| match error.kind() {
             io::ErrorKind::ConnectionRefused => no_listener(),
@@ -165,7 +169,7 @@ impl Endpoint {
         }
     }
 
-    fn answer(&mut self, mut id: CmId, data: &[u8]) {
+    fn answer(&mut self, id: CmId, data: &[u8]) {
         let is_ours =
             |terms: &Terms| terms.secret == self.own.secret && self.identity.admits(terms.from);
         let Some(theirs) = Terms::decode(data).filter(is_ours) else {
@@ -213,11 +217,20 @@ impl Endpoint {
 
     pub(super) fn handle(&mut self, CmEvent { label, kind, data }: CmEvent) {
         let peer = Peer(label as u32);
+        match kind {
+            CmEventKind::Request(id) => self.answer(id, &data),
+            CmEventKind::DeviceRemoved => self.lose_device("the device was removed"),
+            CmEventKind::Other => {}
+            _ if label == LISTENER => {}
+            _ if label & ORPHAN != 0 => self.destroy_orphans(|own| orphan_label(own) == label),
+            _ if label & PROBE != 0 => self.handle_probe(peer, kind),
+            _ => self.handle_attempt(peer, kind, &data),
+        }
+    }
+
+    fn handle_attempt(&mut self, peer: Peer, kind: CmEventKind, data: &[u8]) {
+        self.link(peer).unanswered = false;
         let setback = match kind {
-            CmEventKind::Request(id) => return self.answer(id, &data),
-            CmEventKind::DeviceRemoved => return self.lose_device("the device was removed"),
-            _ if label == LISTENER => return,
-            kind if label & PROBE != 0 => return self.handle_probe(peer, kind),
             CmEventKind::AddressResolved => {
                 match self.link(peer).resolving.as_ref().map(CmId::resolve_route) {
                     Some(Err(error)) => no_route(error),
@@ -225,10 +238,9 @@ impl Endpoint {
                 }
             }
             CmEventKind::RouteResolved => return self.feed(peer, Input::Resolved),
-            CmEventKind::Established => return self.established(peer, &data),
-            CmEventKind::Other => return,
+            CmEventKind::Established => return self.established(peer, data),
             CmEventKind::Unresolved(error) => no_route(error),
-            CmEventKind::NoListener | CmEventKind::Rejected => match Refusal::decode(&data) {
+            CmEventKind::NoListener | CmEventKind::Rejected => match Refusal::decode(data) {
                 Some(refusal) => refused(refusal),
                 None if matches!(kind, CmEventKind::NoListener) => no_listener(),
                 None => unreachable(End::Lost, "it dropped the request"),
@@ -238,6 +250,7 @@ impl Endpoint {
             CmEventKind::Disconnected => {
                 (End::Lost, Error::new(ErrorKind::Lost, "it died or cut the connection"))
             }
+            _ => return,
         };
         self.break_off(peer, setback);
     }
@@ -260,6 +273,19 @@ impl Endpoint {
             for peer in self.peers() {
                 self.break_off(peer, (End::Hopeless, Error::new(ErrorKind::System, words)));
             }
+            self.destroy_orphans(|_| true);
+        }
+    }
+
+    /// Keeps `connection` until its request has been answered.
+    pub(super) fn adopt_orphan(&mut self, connection: Connection) {
+        connection.id().relabel(orphan_label(&connection));
+        self.orphans.push(connection);
+    }
+
+    fn destroy_orphans(&mut self, chosen: impl Fn(&Connection) -> bool) {
+        for orphan in self.orphans.extract_if(.., |orphan| chosen(orphan)) {
+            orphan.destroy(&mut self.shared);
         }
     }
 
@@ -297,7 +323,6 @@ impl Endpoint {
                     Err(_) => true,
                 }
             }
-            (CmEventKind::Other, probe) => return self.link(peer).probe = probe,
             (kind, _) => matches!(kind, CmEventKind::NoListener | CmEventKind::Rejected),
         };
         self.feed(peer, Input::Probed { answered });
@@ -320,6 +345,10 @@ impl Endpoint {
     pub(super) fn next_timer(&self) -> Option<Instant> {
         self.dialling.iter().filter_map(|&peer| self.links.get(peer)?.timer).min()
     }
+}
+
+fn orphan_label(connection: &Connection) -> u64 {
+    ORPHAN | connection.label().0
 }
 
 fn no_route(error: io::Error) -> Setback {

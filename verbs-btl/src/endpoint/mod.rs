@@ -6,11 +6,11 @@ mod progress;
 mod rma;
 
 use std::collections::VecDeque;
-use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
+use std::{fmt, mem};
 
 use btl::net::{Interface, host_id};
 use btl::{
@@ -34,9 +34,14 @@ use crate::wire::Address;
 /// Its [`Rma`] exposes whole pages, under a key that any connected peer of this endpoint could use
 /// for as long as the registration stays cached. Where the device has type-2 memory windows, host
 /// memory is exposed to the byte instead, to one peer, and until the withdrawal.
+///
+/// On iWARP, dropping it while a peer has yet to answer its request waits for the answer, or for the
+/// driver to give up.
 pub struct Endpoint {
     // Declared first, so that no queue pair outlives the memory that it may write.
     links: PeerMap<Link>,
+    /// Requests that were given up before their answer. On iWARP, destroying one waits for it.
+    orphans: Vec<Connection>,
     shared: Resources,
     identity: Identity,
     name: String,
@@ -67,6 +72,8 @@ struct Link {
     /// Our attempt, until it has a route.
     resolving: Option<CmId>,
     connection: Option<Connection>,
+    /// Whether `connection` has sent a request, and no event has followed.
+    unanswered: bool,
     probe: Option<Probe>,
     timer: Option<Instant>,
 }
@@ -107,6 +114,7 @@ impl Endpoint {
             .map_err(|error| Error::os("creating an epoll set", error))?;
         Ok(Self {
             links: PeerMap::default(),
+            orphans: Vec::new(),
             shared,
             identity,
             name: format!("{},{}", place.name(), place.interface),
@@ -131,6 +139,7 @@ impl Endpoint {
             address: None,
             resolving: None,
             connection: None,
+            unanswered: false,
             probe: None,
             timer: None,
         })
@@ -142,14 +151,18 @@ impl Endpoint {
         self.hang_up(peer);
     }
 
-    /// Destroys whatever attempt or connection there is.
+    /// Gets rid of whatever attempt or connection there is.
     fn hang_up(&mut self, peer: Peer) {
         let link = self.link(peer);
         (link.resolving, link.probe, link.timer) = (None, None, None);
-        if let Some(connection) = link.connection.take() {
-            connection.destroy(&mut self.shared);
-            self.pacer.stir();
-            self.feed_starved();
+        match (link.connection.take(), mem::take(&mut link.unanswered)) {
+            (Some(connection), true) => self.adopt_orphan(connection),
+            (Some(connection), false) => {
+                connection.destroy(&mut self.shared);
+                self.pacer.stir();
+                self.feed_starved();
+            }
+            (None, _) => {}
         }
     }
 
@@ -258,7 +271,7 @@ impl Btl for Endpoint {
     }
 
     fn close(&mut self) -> Poll<()> {
-        if !std::mem::replace(&mut self.closing, true) {
+        if !mem::replace(&mut self.closing, true) {
             self.listener = None;
             for peer in self.peers() {
                 let connection = self.links.get_mut(peer).and_then(|link| link.connection.as_mut());
@@ -267,7 +280,7 @@ impl Btl for Endpoint {
                 }
             }
         }
-        if self.shared.counters.connections == 0 {
+        if self.shared.counters.connections == self.orphans.len() as u64 {
             return Poll::Ready(());
         }
         self.pacer.await_progress();

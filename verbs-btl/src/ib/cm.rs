@@ -162,8 +162,8 @@ impl CmId {
         Ok(id)
     }
 
-    pub(crate) fn relabel(&mut self, label: u64) {
-        // SAFETY: the field is the owner's to use.
+    pub(crate) fn relabel(&self, label: u64) {
+        // SAFETY: the field is the owner's to use, and only this thread has the identifier.
         unsafe { (*self.raw.as_ptr()).context = ptr::without_provenance_mut(label as usize) }
     }
 

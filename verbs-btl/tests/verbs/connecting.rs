@@ -24,10 +24,10 @@ fn crossed_connects_make_one_connection_whoever_is_ahead() {
         await_connection(&mut nodes, 0, 1);
         pass(&mut nodes, 0, 1, b"ping");
         pass(&mut nodes, 1, 0, b"pong");
-        for node in &nodes {
-            assert_eq!((node.count("connections"), node.count("receives")), (1, 1));
-        }
+        until(&mut nodes, |nodes| nodes.iter().all(|node| node.count("connections") == 1));
+        assert!(nodes.iter().all(|node| node.count("receives") == 1));
     }
+    assert_eq!(rig.model.as_ref().map_or(0, verbs_model::Model::stalls), 0);
     rig.assert_nothing_leaked();
 }
 
@@ -97,7 +97,11 @@ fn closing_or_dropping_in_any_state_ends_and_leaks_nothing() {
         if closes {
             until(&mut leaving, |nodes| nodes[0].close().is_ready());
         }
-        drop(leaving);
+        // On iWARP a drop waits for the answer to a request, which only the other node can give.
+        std::thread::scope(|scope| {
+            let dropping = scope.spawn(move || drop(leaving));
+            until(&mut nodes, |_| dropping.is_finished());
+        });
         if leaver == 1 {
             until(&mut nodes, |nodes| !nodes[0].ends.is_empty());
         }
