@@ -22,6 +22,9 @@ pub(crate) type Buffer = Item<(), Mr>;
 /// The receives that every connection has: its least credit, and one for the goodbye.
 pub(crate) const MINIMUM: usize = Credits::FLOOR as usize + 1;
 
+/// The fewest lean buffers in a slab: seven nearly fill two small pages.
+const LEAN_STEP: usize = 7;
+
 /// The first `len` bytes of `buffer`, as a device names them.
 #[inline]
 pub(crate) fn entry(buffer: &Buffer, len: usize) -> sys::ibv_sge {
@@ -53,6 +56,8 @@ impl Buffers {
         let lean = full.min(Header::LEN + Limits::MIN_MESSAGE + Config::HEADROOM);
         // An item's own header takes a cache line, and so may the padding behind it.
         let count = |memory: usize| memory / (full + 128);
+        // A loan may be of either size, and neither pool ever shrinks.
+        let loans = config.receive_memory / 2 / (full + lean + 256);
         let (half, sends) = (count(config.receive_memory / 2), count(config.send_memory).max(2));
         let step = |count: usize, least| (count / 8).clamp(least, 64);
         let receives = freelist::Config::new().step(step(half, MINIMUM));
@@ -61,11 +66,16 @@ impl Buffers {
             send: pool(domain, full, sends, 0)?,
             receive: [
                 pool(domain, full, receives, sys::IBV_ACCESS_LOCAL_WRITE)?,
-                pool(domain, lean, receives, sys::IBV_ACCESS_LOCAL_WRITE)?,
+                pool(
+                    domain,
+                    lean,
+                    receives.step(step(half, LEAN_STEP)),
+                    sys::IBV_ACCESS_LOCAL_WRITE,
+                )?,
             ],
             full_places: half / MINIMUM,
-            loans: half,
-            free_loans: half,
+            loans,
+            free_loans: loans,
         })
     }
 

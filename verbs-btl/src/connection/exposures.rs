@@ -4,7 +4,6 @@
 //! its bind, every message says how many binds went before it, and the key's user waits for that.
 
 use std::collections::{HashMap, VecDeque};
-use std::task::Poll;
 
 use btl::{Access, Declined};
 use rdma_core_sys as sys;
@@ -87,7 +86,7 @@ impl Connection {
     ///
     /// # Safety
     ///
-    /// The memory is the peer's until [`withdraw`](Self::withdraw) is ready or the connection is
+    /// The memory is the peer's until [`withdraw`](Self::withdraw) is called or the connection is
     /// dropped.
     pub(crate) unsafe fn expose(
         &mut self,
@@ -122,23 +121,19 @@ impl Connection {
     }
 
     pub(crate) fn has_exposure(&self, number: u32) -> bool {
-        self.exposures.live.contains_key(&number)
+        self.exposures.live.get(&number).is_some_and(|exposed| !exposed.revoking)
     }
 
-    /// Ends an exposure that the peer has finished with.
-    pub(crate) fn withdraw(&mut self, shared: &mut Resources, number: u32) -> Poll<()> {
+    /// Ends an exposure that the peer has finished with. Its word is enough to hand the memory
+    /// back, so nobody waits for the revocation that follows it.
+    pub(crate) fn withdraw(&mut self, shared: &mut Resources, number: u32) {
         match self.exposures.live.get_mut(&number) {
             Some(Exposed { window: Some(_), revoking, .. }) => {
-                if !std::mem::replace(revoking, true) {
-                    self.exposures.chores.push_back((Chore::Revoke, number));
-                    self.advance(shared);
-                }
-                Poll::Pending
+                *revoking = true;
+                self.exposures.chores.push_back((Chore::Revoke, number));
+                self.advance(shared);
             }
-            _ => {
-                self.end_exposure(shared, number);
-                Poll::Ready(())
-            }
+            _ => self.end_exposure(shared, number),
         }
     }
 

@@ -80,16 +80,15 @@ impl Endpoint {
 
     fn retreat(&mut self, peer: Peer, action: Action, cause: Error) {
         self.hang_up(peer);
-        let explain =
-            |what| Error::new(cause.kind(), format!("{what} {peer} on {}: {cause}", self.name));
+        let explain = |context| Error::new(cause.kind(), format!("{context}: {cause}"));
         match action {
             Action::Pause => self.link(peer).timer = Some(Instant::now() + PAUSE),
             Action::GiveUp => {
-                let error = explain("cannot connect to");
+                let error = explain(format!("no verbs connection to {peer}"));
                 self.events.push_back(Event::Unreachable { peer, error });
             }
             Action::Fail => {
-                let error = explain("lost");
+                let error = explain(self.name.clone());
                 self.shared.counters.failures += 1;
                 self.events.push_back(Event::Failed { peer, error });
             }

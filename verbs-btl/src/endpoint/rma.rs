@@ -97,19 +97,16 @@ unsafe impl Rma for Endpoint {
         let Some(connection) = connection.filter(|own| own.has_exposure(number)) else {
             return Poll::Ready(());
         };
-        if !matches!(outcome, Outcome::Released | Outcome::Refused(_)) {
+        if matches!(outcome, Outcome::Released | Outcome::Refused(_)) {
+            connection.withdraw(&mut self.shared, number);
+        } else {
             // A READ or WRITE may be under way, and only the end of its queue pair stops it.
             let error = Error::new(ErrorKind::Lost, "memory exposed to it was taken back");
             connection.fail(&mut self.shared, error);
             let error = connection.take_fault();
             self.end(peer, (End::Lost, error));
-            return Poll::Ready(());
         }
-        let withdrawn = connection.withdraw(&mut self.shared, number);
-        if withdrawn.is_pending() {
-            self.pacer.await_progress();
-        }
-        withdrawn
+        Poll::Ready(())
     }
 
     unsafe fn get(

@@ -74,7 +74,7 @@ fn receive_memory_stays_within_its_budget_as_peers_grow() {
     let mut nodes = rig.star(25);
     stream(&mut nodes, &Vec::from_iter((1..25).map(|spoke| (spoke, 0))), 40, 1000);
     let (memory, lean) = (nodes[0].count("receive_memory"), nodes[0].count("lean_connections"));
-    // A slab of four lean buffers is rounded up to pages.
+    // Slabs are rounded up to pages.
     let each = 4800_u64.next_multiple_of(rustix::param::page_size() as u64);
     assert!(lean == 21 && memory <= BUDGET + lean * each, "{memory} bytes, {lean} lean");
 }

@@ -81,7 +81,7 @@ fn a_path_that_swallows_requests_is_unreachable() {
     let mut nodes = rig.nodes(2);
     dial(&mut nodes, 0, 1);
     until(&mut nodes, |nodes| !nodes[0].ends.is_empty());
-    let words = "cannot connect to peer 1 on model0:1,lo,127.0.0.1/8: its host does not answer";
+    let words = "no verbs connection to peer 1: its host does not answer";
     assert_eq!(nodes[0].ends[&1], words);
 }
 

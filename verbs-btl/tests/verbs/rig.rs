@@ -232,7 +232,9 @@ pub(crate) fn finish(nodes: &mut [Node]) -> Result<(), Declined> {
 }
 
 pub(crate) fn release(nodes: &mut [Node], exposure: Exposure) {
-    until(nodes, |nodes| nodes[0].withdraw(exposure, Outcome::Released).is_ready());
+    assert!(nodes[0].withdraw(exposure, Outcome::Released).is_ready());
+    let revoked = |node: &Node| node.count("window_revocations") == node.count("window_binds");
+    until(nodes, |nodes| revoked(&nodes[0]) || nodes[0].ends.contains_key(&1));
 }
 
 /// One whole get or put.
