@@ -262,10 +262,6 @@ unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, most: c_int, out: *mut ibv_wc) -> 
         }
         Ok(())
     });
-    if count == 0 {
-        // The card's threads need the core that a poller would spin on.
-        std::thread::yield_now();
-    }
     count as c_int | failed
 }
 
