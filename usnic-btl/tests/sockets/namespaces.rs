@@ -77,6 +77,7 @@ fn messages_cross_a_lossy_link_over_either_version_of_ip() {
             let mut btl = Rank::open_with(me, sockets, Config::default()).star(me);
             assert_eq!(btl.device(), format!("usnic_0,eth4,{address}"));
             host.lose(20);
+            me.barrier();
             exchange(me, &mut btl);
             assert_eq!(counter(&btl, "longest_datagram"), datagram);
             assert!(counter(&btl, "fast_retransmits") > 0);
