@@ -8,6 +8,7 @@ mod support;
 use std::convert::Infallible;
 use std::hint::black_box;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
@@ -59,10 +60,18 @@ fn hit(c: &mut Criterion) {
     let cache = watching(Null);
     let buffer = cache.alloc(REGION, Access::LOCAL_WRITE).unwrap();
     time_hits(c, ("owned", 1), &cache, &[buffer.as_ptr().addr()]);
+}
 
-    // A watched hit makes one `ioctl`. This is about the cheapest there is.
-    let (pipe, _writer) = std::io::pipe().unwrap();
-    c.bench_function("ioctl", |b| b.iter(|| rustix::io::ioctl_fionread(&pipe)));
+/// The system call of a watched hit, with no cache around it.
+fn probe(c: &mut Criterion) {
+    const UFFDIO_WRITEPROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 0x06);
+    // The kernel looks a descriptor up more slowly once there is a second thread.
+    let _monitor = watching(Null);
+    let (uffd, mut empty) = (support::userfaultfd(), [0_u64; 3]);
+    // SAFETY: The argument has the size in the request, and names no memory.
+    let mut probe =
+        || unsafe { libc::ioctl(uffd.as_raw_fd(), UFFDIO_WRITEPROTECT, &raw mut empty) };
+    c.bench_function("probe", |b| b.iter(&mut probe));
 }
 
 /// What a hit saves: pinning and unpinning with io_uring.
@@ -99,6 +108,6 @@ criterion_group! {
         .warm_up_time(Duration::from_millis(200))
         .measurement_time(Duration::from_millis(600))
         .nresamples(5000);
-    targets = hit, uncached, munmap
+    targets = hit, probe, uncached, munmap
 }
 criterion_main!(benches);

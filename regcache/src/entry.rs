@@ -4,7 +4,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::buffer::Allocation;
@@ -56,10 +56,15 @@ impl<R: Registrar> Ledger<R> {
         Ok(Entry { registration: ManuallyDrop::new(registration), details })
     }
 
+    /// How many registrations exist.
+    pub(crate) fn registrations(&self) -> usize {
+        self.registrations.load(Acquire)
+    }
+
     /// `counters`, completed with the figures kept here.
     pub(crate) fn stats(&self, counters: Stats) -> Stats {
         Stats {
-            registrations: self.registrations.load(Relaxed),
+            registrations: self.registrations(),
             bytes: self.bytes.load(Relaxed),
             total_registrations: self.total_registrations.load(Relaxed),
             total_bytes: self.total_bytes.load(Relaxed),
@@ -89,15 +94,22 @@ pub(crate) struct Details<R: Registrar> {
 
 impl<R: Registrar> Drop for Entry<R> {
     fn drop(&mut self) {
-        let Details { span, process, ledger, .. } = &*self.details;
+        let Details { process, ledger, .. } = &*self.details;
         // A child shares the parent's descriptors, and would release the parent's registration.
         if process.is_current() {
             // SAFETY: The field is not used again.
             let registration = unsafe { ManuallyDrop::take(&mut self.registration) };
             ledger.registrar.deregister(registration);
         }
-        ledger.registrations.fetch_sub(1, Relaxed);
-        ledger.bytes.fetch_sub(span.len(), Relaxed);
+    }
+}
+
+/// Apart from the entry's, so that a registrar that panics does not use up the limits.
+impl<R: Registrar> Drop for Details<R> {
+    fn drop(&mut self) {
+        self.ledger.bytes.fetch_sub(self.span.len(), Relaxed);
+        // Pairs with the load in `registrations`: who sees this sees the room that it made.
+        self.ledger.registrations.fetch_sub(1, Release);
     }
 }
 

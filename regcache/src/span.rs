@@ -79,4 +79,10 @@ impl SharedSpan {
         self.start.store(span.start, Relaxed);
         self.end.store(span.end, Relaxed);
     }
+
+    /// Grows to cover `span` too. For one writer at a time.
+    pub(crate) fn include(&self, span: Span) {
+        let old = self.load();
+        self.store(if old.is_empty() { span } else { old.hull(span) });
+    }
 }

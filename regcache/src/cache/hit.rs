@@ -14,7 +14,8 @@ impl<R: Registrar> Shared<R> {
     ) -> Result<Guard<R>, Error<R::Error>> {
         if let Some(need) = request.key()
             && self.process.is_current()
-            && let Some(entry) = self.shortcuts.take(&self.without_asking(need))
+            && let Some(trusted) = self.without_asking(need)
+            && let Some(entry) = self.shortcuts.take(&trusted)
         {
             return Ok(Guard(entry));
         }
@@ -34,13 +35,17 @@ impl<R: Registrar> Shared<R> {
             return self.register_uncached(need, Reason::Forked, argument);
         }
         let monitor = self.monitor_for(&need);
-        let trusted = self.without_asking(need);
-        // Only a shortcut to a watched registration shows that no owned one is worth searching for.
-        let watched = monitor.is_some()
-            && self.shortcuts.promises(&need)
-            && !self.shortcuts.promises(&trusted);
-        if !watched && let Some(guard) = self.search(&trusted) {
-            return Ok(guard);
+        if let Some(trusted) = self.without_asking(need) {
+            // A shortcut to a watched registration shows that no owned one is worth searching for.
+            let watched = monitor.is_some()
+                && self.shortcuts.promises(&need)
+                && !self.shortcuts.promises(&trusted);
+            if !watched && let Some(guard) = self.search(&trusted) {
+                return Ok(guard);
+            }
+        } else {
+            // A system call waits for the loads before it, but not for a prefetch.
+            self.shortcuts.prefetch(&need);
         }
 
         let cacheable = match (self.source, monitor) {
@@ -64,10 +69,14 @@ impl<R: Registrar> Shared<R> {
         self.miss(need, allocation, argument)
     }
 
-    /// Narrows `need` to the registrations that can be trusted without asking the kernel.
+    /// Narrows `need` to the registrations that can be trusted without asking the kernel, unless
+    /// there can be none.
     #[inline]
-    fn without_asking(&self, need: Key) -> Key {
-        if self.monitor_for(&need).is_some() { Key { kind: Kind::Owned, ..need } } else { need }
+    fn without_asking(&self, need: Key) -> Option<Key> {
+        if self.monitor_for(&need).is_none() {
+            return Some(need);
+        }
+        self.owned.load().covers(need.span).then_some(Key { kind: Kind::Owned, ..need })
     }
 
     pub(super) fn search(&self, need: &Key) -> Option<Guard<R>> {

@@ -63,6 +63,7 @@ impl<R: Registrar> Shared<R> {
         self.invalidate(key.span, |_| true);
         let mut entry = self.register(key.span, access, argument)?;
         entry.details.allocation = Some(allocation);
+        self.owned.include(key.span);
         Ok(self.keep(key, entry))
     }
 
@@ -114,13 +115,15 @@ impl<R: Registrar> Shared<R> {
     /// Drops the registrations in `span` that a validated `key` shows to be stale.
     fn remove_other_ids(&self, span: Span, key: &Key) {
         let is_stale = |old: &Key| old.kind == key.kind && old.id != key.id;
-        let stale = lock(&self.state).remove_stale(span, is_stale);
-        drop(stale);
+        self.release(|state| state.remove_stale(span, is_stale));
     }
 
     /// Caches a new registration, unless its memory was invalidated while it was being made.
-    fn keep(&self, key: Key, entry: Entry<R>) -> Guard<R> {
-        let Some(mut state) = self.state() else { return Guard(Ref::unlisted(entry)) };
+    fn keep(&self, key: Key, mut entry: Entry<R>) -> Guard<R> {
+        let Some(mut state) = self.state() else {
+            entry.details.uncached = Some(Reason::Forked);
+            return Guard(Ref::unlisted(entry));
+        };
         let key = Key { span: entry.details.span, ..key };
         if state.meanwhile.iter().flatten().any(|gone| gone.overlaps(key.span)) {
             state.counters.invalidations += 1;
@@ -139,6 +142,7 @@ impl<R: Registrar> Shared<R> {
             self.make_room(len)?;
         }
         loop {
+            let before = self.ledger.registrations();
             let source = match self.ledger.register(span, access, argument) {
                 Ok(entry) => return Ok(entry),
                 Err(error) if self.ledger.registrar.is_exhausted(&error) => error,
@@ -151,7 +155,7 @@ impl<R: Registrar> Shared<R> {
             {
                 freed += evicted;
             }
-            if freed == 0 {
+            if freed == 0 && !self.others_made_room(before) {
                 let in_use = self.ledger.stats(Stats::default()).bytes;
                 return Err(Error::Exhausted { len, in_use, source });
             }
@@ -167,7 +171,7 @@ impl<R: Registrar> Shared<R> {
             if bytes <= room && registrations < max_registrations {
                 return Ok(());
             }
-            if self.evict().is_none() {
+            if self.evict().is_none() && !self.others_made_room(registrations) {
                 let too_many = Error::MaxRegistrations { limit: max_registrations };
                 return Err(if bytes > room { too_long } else { too_many });
             }

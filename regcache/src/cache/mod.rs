@@ -2,12 +2,12 @@
 
 mod hit;
 mod miss;
+mod release;
 mod state;
 
 use std::fmt::{self, Write};
 use std::mem;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use self::state::State;
@@ -17,8 +17,8 @@ use crate::fork::Process;
 use crate::key::{Key, Kind};
 use crate::lock::lock;
 use crate::slot::Shortcuts;
-use crate::span::Span;
-use crate::watch::{Log, Monitor};
+use crate::span::{SharedSpan, Span};
+use crate::watch::Monitor;
 use crate::{
     Access, Buffer, Config, Error, Guard, Mode, Policy, Reason, Registrar, Request, Stats,
 };
@@ -36,6 +36,10 @@ pub(crate) struct Shared<R: Registrar> {
     shortcuts: Shortcuts<R>,
     /// The first record of the monitor's log that has not been applied. Written under `state`.
     cursor: AtomicU64,
+    /// Covers every owned buffer there has been. Grown under `turn`, before the buffer is lent.
+    owned: SharedSpan,
+    /// How many threads are releasing what they took out of `state`. Raised under that lock.
+    releasing: AtomicUsize,
     /// Never held while the registrar runs: what is taken out of it is dropped after unlocking.
     state: Mutex<State<R>>,
     /// Held throughout a miss, and taken before `state`.
@@ -71,6 +75,8 @@ impl<R: Registrar> Cache<R> {
         let shared = Shared {
             shortcuts: Shortcuts::new(),
             cursor: AtomicU64::new(cursor),
+            owned: SharedSpan::default(),
+            releasing: AtomicUsize::new(0),
             state: Mutex::new(State::new()),
             turn: Mutex::new(()),
             process: Process::current(),
@@ -125,7 +131,8 @@ impl<R: Registrar> Cache<R> {
     /// Forgets every registration that overlaps `len` bytes at `address`, except owned buffers.
     ///
     /// Idle ones are released now, the others with their last guard. Under [`Policy::Explicit`],
-    /// call this before the memory is freed.
+    /// call this before the memory is freed. It allocates under a lock, so the global allocator
+    /// must not call it.
     pub fn invalidate(&self, address: usize, len: usize) {
         self.shared.invalidate(Span::saturating(address, len), |key| key.kind != Kind::Owned);
     }
@@ -164,8 +171,9 @@ impl<R: Registrar> Cache<R> {
     ///
     /// A cache inherited through `fork` counts only its registrations.
     pub fn stats(&self) -> Stats {
+        let false_hits = self.shared.shortcuts.false_hits();
         let counters = |mut state: MutexGuard<'_, State<R>>| Stats {
-            hits: state.index.hits(),
+            hits: state.index.hits() - false_hits,
             ..state.counters
         };
         self.shared.ledger.stats(self.shared.state().map(counters).unwrap_or_default())
@@ -208,25 +216,6 @@ impl<R: Registrar> Shared<R> {
     #[inline]
     fn monitor_for(&self, need: &Key) -> Option<&'static Monitor> {
         self.monitor().filter(|_| need.kind == Kind::Plain)
-    }
-
-    pub(crate) fn invalidate(&self, span: Span, chosen: impl Fn(&Key) -> bool) {
-        let stale = self.state().map(|mut state| state.invalidate(span, chosen));
-        drop(stale);
-    }
-
-    fn reclaim(&self) {
-        if let Some(monitor) = self.monitor().filter(|_| self.process.is_current()) {
-            monitor.log().settle();
-            self.catch_up(monitor.log());
-        }
-    }
-
-    fn catch_up(&self, log: &Log) {
-        if self.cursor.load(Acquire) < log.head() {
-            let stale = lock(&self.state).catch_up(log, &self.cursor);
-            drop(stale);
-        }
     }
 }
 

@@ -31,6 +31,8 @@ pub(crate) struct Shortcuts<R: Registrar> {
     tables: [OnceLock<Box<[Bucket<R>]>>; 32],
     order: AtomicU32,
     clock: Clock,
+    /// Hits that a slot counted although it had been recycled, and served nobody.
+    false_hits: AtomicU64,
     pool: Arc<Pool<R>>,
 }
 
@@ -40,6 +42,7 @@ impl<R: Registrar> Shortcuts<R> {
             tables: array::from_fn(|_| OnceLock::new()),
             order: AtomicU32::new(0),
             clock: Clock(AtomicU64::new(0)),
+            false_hits: AtomicU64::new(0),
             pool: Arc::new(Pool::new()),
         }
     }
@@ -61,7 +64,7 @@ impl<R: Registrar> Shortcuts<R> {
         slot.class.store(key.class(), Relaxed);
         slot.id.store(key.id, Relaxed);
         self.stamp(slot);
-        // Pairs with the update in `take`.
+        // Pairs with the update in `claim`.
         slot.state.fetch_or(LISTED, Release);
         listing
     }
@@ -74,7 +77,7 @@ impl<R: Registrar> Shortcuts<R> {
         let mut newer = listing.0.0.as_ptr().map_addr(|address| address | tag);
         for way in bucket {
             let older = way.load(Acquire);
-            // Pairs with the load in `follow`.
+            // Pairs with the load in `candidate`.
             way.store(newer, Release);
             if older.addr() & TAG == tag {
                 break;
@@ -94,30 +97,59 @@ impl<R: Registrar> Shortcuts<R> {
         self.follow(need).is_some_and(|(_, slot)| slot.state.load(Relaxed) & LISTED != 0)
     }
 
+    /// Starts to load the slot that a shortcut for `need` leads to, without waiting for it.
+    #[inline]
+    pub(crate) fn prefetch(&self, need: &Key) {
+        if let Some(slot) = self.candidate(need) {
+            prefetch(slot.as_ptr().cast());
+        }
+    }
+
+    /// How many of the hits that listings have counted so far were none.
+    pub(crate) fn false_hits(&self) -> u64 {
+        // Pairs with the addition in `claim`, so that the listings' counts include these.
+        self.false_hits.load(Acquire)
+    }
+
     /// Takes a reference to a listed entry that serves `need`, if a shortcut leads to one.
     #[inline]
     pub(crate) fn take(&self, need: &Key) -> Option<Ref<R>> {
-        let (pointer, slot) = self.follow(need)?;
+        self.claim(self.follow(need)?, need)
+    }
+
+    /// Takes a reference to what [`follow`](Self::follow) found, if it still serves `need`.
+    #[inline]
+    fn claim(&self, (pointer, slot): (NonNull<Slot<R>>, &Slot<R>), need: &Key) -> Option<Ref<R>> {
         let open = |state| state & (LISTED | HITS_FULL | REFS_FULL) == LISTED;
         let add = |state| open(state).then_some(state + HIT + 1);
         slot.state.fetch_update(Acquire, Relaxed, add).ok()?;
         let taken = Ref(pointer);
-        self.stamp(slot);
         // The slot may have been recycled since `follow` read it. Now it cannot be.
-        slot.serves(need).then_some(taken)
+        if !slot.serves(need) {
+            self.false_hits.fetch_add(1, Release);
+            return None;
+        }
+        self.stamp(slot);
+        Some(taken)
     }
 
     #[inline]
     fn follow(&self, need: &Key) -> Option<(NonNull<Slot<R>>, &Slot<R>)> {
+        let pointer = self.candidate(need)?;
+        // SAFETY: `remember` stores only slots of our pool, which keeps them allocated.
+        let slot = unsafe { pointer.as_ref() };
+        slot.serves(need).then_some((pointer, slot))
+    }
+
+    /// The slot that last served a need with this one's hash.
+    #[inline]
+    fn candidate(&self, need: &Key) -> Option<NonNull<Slot<R>>> {
         let (bucket, tag) = self.bucket(need)?;
         let ways = bucket.iter().rev().map(|way| way.load(Acquire));
         let tagged = ways.fold(ptr::null_mut(), |other, way| {
             select_unpredictable(way.addr() & TAG == tag, way, other)
         });
-        let pointer = NonNull::new(tagged.map_addr(|address| address & !TAG))?;
-        // SAFETY: `remember` stores only slots of our pool, which keeps them allocated.
-        let slot = unsafe { pointer.as_ref() };
-        slot.serves(need).then_some((pointer, slot))
+        NonNull::new(tagged.map_addr(|address| address & !TAG))
     }
 
     /// The bucket and the tag for `need`.
@@ -142,5 +174,65 @@ impl<R: Registrar> Shortcuts<R> {
         let now = self.clock.0.load(Relaxed) + 1;
         self.clock.0.store(now, Relaxed);
         slot.used.store(now, Relaxed);
+    }
+}
+
+/// Hints that the cache line at `address` will be wanted soon, where the processor takes hints.
+#[inline]
+fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: The instruction changes nothing and cannot fault.
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: As above.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly));
+    }
+    let _ = address;
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+
+    use super::*;
+    use crate::entry::Ledger;
+    use crate::{Access, Request};
+
+    struct Null;
+
+    impl Registrar for Null {
+        type Registration = ();
+        type Argument = ();
+        type Error = ();
+
+        fn register(&self, _: Range<usize>, _: Access, _: &()) -> Result<(), ()> {
+            Ok(())
+        }
+
+        fn is_exhausted(&self, _: &()) -> bool {
+            false
+        }
+    }
+
+    #[test]
+    fn a_slot_recycled_in_the_middle_of_a_hit_neither_serves_it_nor_counts_it() {
+        let (shortcuts, ledger) = (Shortcuts::new(), Ledger::new(Null));
+        let [old, new] = [1, 2].map(|at| Request::new(at, 1, Access::empty()).key().unwrap());
+        let list =
+            |key: &Key| shortcuts.list(key, ledger.register(key.span, key.access, &()).unwrap(), 1);
+        let listing = list(&old);
+        shortcuts.remember(&old, &listing);
+        let found = shortcuts.follow(&old).unwrap();
+
+        drop(listing);
+        let listing = list(&new);
+        assert_eq!(listing.0.0, found.0);
+        let used = listing.used();
+        assert!(shortcuts.claim(found, &old).is_none());
+        assert_eq!(listing.collect_hits(), shortcuts.false_hits());
+        assert_eq!((listing.others(), listing.used()), (0, used));
     }
 }

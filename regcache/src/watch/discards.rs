@@ -35,8 +35,7 @@ impl Discards {
             growth => growth.saturating_sub(span.len()),
         };
         if let Some(slot) = self.0.iter().min_by_key(|slot| cost(slot.load())) {
-            let old = slot.load();
-            slot.store(if old.is_empty() { span } else { old.hull(span) });
+            slot.include(span);
         }
     }
 

@@ -1,5 +1,6 @@
 //! Sandboxes, forks and other users of userfaultfd.
 
+use std::os::fd::AsRawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use testkit::deny_syscalls;
 
 use crate::alone;
 use crate::mock::{EXPLICIT, Mock, at, mocked};
-use crate::support::{Area, is_fresh, look_up, pages, ring, succeed, watching};
+use crate::support::{Area, is_fresh, look_up, pages, ring, succeed, userfaultfd, watching};
 
 /// Runs `child` in a forked process and `parent` here, and requires both to return.
 pub(crate) fn in_child(child: impl FnOnce(), parent: impl FnOnce()) {
@@ -68,13 +69,16 @@ fn watching_needs_no_privilege() {
 fn owned_buffers_hit_without_asking_the_kernel_and_watched_memory_does_not() {
     alone(|| {
         let (cache, area) = (watching(Mock::default()), Area::new(pages(1)));
-        let buffer = cache.alloc(100, Access::empty()).unwrap();
+        // The allocator takes these from different mappings.
+        let buffers = [100, 64 << 20, 100].map(|len| cache.alloc(len, Access::empty()).unwrap());
         cache.get(area.request(0, 1)).unwrap();
         deny_syscalls(&[libc::SYS_ioctl], libc::EPERM);
 
-        let owned = Request::slice(&buffer, Access::empty());
-        assert!((0..100_000).all(|_| *cache.get(owned).unwrap() == 1));
-        assert_eq!(cache.stats().hits, 100_000);
+        for buffer in &buffers {
+            let owned = Request::slice(buffer, Access::empty());
+            assert!((0..100_000).all(|_| *cache.get(owned).unwrap() == **buffer.guard()));
+        }
+        assert_eq!(cache.stats().hits, 300_000);
         let reason = Reason::Unavailable { call: "UFFDIO_WRITEPROTECT", errno: libc::EPERM };
         assert_eq!(cache.get(area.request(0, 1)).unwrap().uncached(), Some(reason));
         assert_eq!(cache.mode(), Mode::Uncached(reason));
@@ -90,8 +94,10 @@ fn a_forked_child_gets_its_own_pages_and_leaves_the_parent_alone() {
             let (guard, cache) = inherited.take().unwrap();
             assert_eq!(cache.mode(), Mode::Uncached(Reason::Forked));
             assert!(is_fresh(&cache, area.start, area.len));
+            let buffer = cache.alloc(1, Access::empty()).unwrap();
+            assert_eq!(buffer.guard().uncached(), Some(Reason::Forked));
             cache.clear();
-            drop((guard, cache));
+            drop((buffer, guard, cache));
 
             let own = watching(ring());
             assert!((0..2).all(|_| is_fresh(&own, area.start, area.len)));
@@ -126,18 +132,12 @@ fn a_child_forked_during_a_miss_neither_waits_for_it_nor_releases_anything() {
 
 #[test]
 fn memory_that_another_userfaultfd_watches_is_uncached() {
-    const UFFDIO_API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 0x3f);
     const UFFDIO_REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xaa, 0);
     alone(|| {
-        let area = Area::new(pages(1));
-        let (mut api, mut register) =
-            ([0xaa_u64, 0, 0], [area.start, area.len, 2, 0].map(|n| n as u64));
-        // SAFETY: The arguments have the sizes in the requests, and no page is ever protected.
-        unsafe {
-            let other = libc::syscall(libc::SYS_userfaultfd, 1) as i32;
-            succeed(libc::ioctl(other, UFFDIO_API, &raw mut api));
-            succeed(libc::ioctl(other, UFFDIO_REGISTER, &raw mut register));
-        }
+        let (area, other) = (Area::new(pages(1)), userfaultfd());
+        let mut register = [area.start, area.len, 2, 0].map(|n| n as u64);
+        // SAFETY: The argument has the size in the request, and no page is ever protected.
+        succeed(unsafe { libc::ioctl(other.as_raw_fd(), UFFDIO_REGISTER, &raw mut register) });
         let guard = watching(Mock::default()).get(area.request(0, 1)).unwrap();
         assert_eq!(guard.uncached(), Some(Reason::Unwatchable));
     });

@@ -1,8 +1,14 @@
 //! Running out of room.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
+
 use regcache::{Access, Error};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use testkit::watchdog;
 
 use crate::alone;
 use crate::mock::{EXPLICIT, Refusal, at, mocked};
@@ -46,6 +52,43 @@ fn an_exhausted_registrar_gets_room_and_another_try() {
     assert_eq!(mock.live(), [3, 4, 5]);
     let refusal = cache.get(at(12..15)).unwrap_err();
     assert!(matches!(refusal, Error::Exhausted { in_use, .. } if in_use == pages(2)));
+}
+
+#[test]
+fn a_miss_waits_for_the_room_that_another_thread_is_making() {
+    let _watchdog = watchdog();
+    let limits = [EXPLICIT.max_registrations(1), EXPLICIT.max_bytes(pages(1))];
+    for (config, capacity) in [(limits[0], None), (limits[1], None), (EXPLICIT, Some(pages(1)))] {
+        let (cache, mock) = mocked(config);
+        let cache = Arc::new(cache);
+        mock.books().capacity = capacity;
+        cache.get(at(1..2)).unwrap();
+        let (inner, (entered, has_entered)) = (Arc::clone(&cache), mpsc::channel());
+        mock.books().during_deregister = Some(Box::new(move || {
+            entered.send(()).unwrap();
+            // Until the miss has begun, and has had a chance to give up.
+            while inner.stats().misses < 2 {
+                thread::yield_now();
+            }
+            thread::sleep(Duration::from_millis(20));
+        }));
+        thread::scope(|scope| {
+            scope.spawn(|| cache.clear());
+            has_entered.recv().unwrap();
+            assert_eq!(*cache.get(at(2..3)).unwrap(), 2);
+        });
+    }
+}
+
+#[test]
+fn a_release_that_panics_uses_up_no_limit() {
+    let _watchdog = watchdog();
+    let (cache, mock) = mocked(EXPLICIT.max_registrations(1).max_bytes(pages(1)));
+    cache.get(at(1..2)).unwrap();
+    mock.books().during_deregister = Some(Box::new(|| panic!("in the registrar")));
+    catch_unwind(AssertUnwindSafe(|| cache.clear())).unwrap_err();
+    let _held = cache.get(at(2..3)).unwrap();
+    cache.get(at(3..4)).unwrap_err();
 }
 
 #[test]

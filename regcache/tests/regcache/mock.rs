@@ -29,6 +29,8 @@ pub(crate) struct Books {
     pub(crate) forbidden: Option<usize>,
     /// Runs inside the next call of `register`.
     pub(crate) during_register: Option<Hook>,
+    /// Runs inside the next call of `deregister`.
+    pub(crate) during_deregister: Option<Hook>,
 }
 
 #[derive(Clone, Default)]
@@ -67,6 +69,8 @@ impl Registrar for Mock {
     }
 
     fn deregister(&self, serial: u64) {
+        let hook = self.books().during_deregister.take();
+        hook.into_iter().for_each(|hook| hook());
         self.books().live.remove(&serial).expect("released once");
     }
 

@@ -1,7 +1,7 @@
 //! What watching covers, and what it must leave undisturbed.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
@@ -60,6 +60,29 @@ fn watching_splits_no_mapping() {
         }
         let whole = format!("{:x}-{:x} ", area.start, area.start + area.len);
         assert!(fs::read_to_string("/proc/self/maps").unwrap().contains(&whole));
+    });
+}
+
+#[test]
+fn only_a_mapping_pieced_together_after_watching_cannot_be_grown() {
+    alone(|| {
+        let cache = watching(Mock::default());
+        let grows = |watched: bool, pieced: bool| {
+            let area = Area::new(pages(8));
+            area.unmap(pages(4), pages(4));
+            if watched {
+                assert_eq!(cache.get(area.request(0, 1)).unwrap().uncached(), None);
+            }
+            if pieced {
+                area.replace(pages(2), pages(2));
+            }
+            // SAFETY: It grows into the area's own hole, and the area lends no references.
+            let grown = unsafe { libc::mremap(pointer(area.start), pages(4), area.len, 0) };
+            grown.addr() == area.start
+        };
+        assert!(grows(false, true) && grows(true, false));
+        assert!(!grows(true, true));
+        assert_eq!(io::Error::last_os_error().raw_os_error(), Some(libc::EFAULT));
     });
 }
 

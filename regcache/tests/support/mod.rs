@@ -7,13 +7,14 @@ mod ring;
 
 use std::ffi::{c_int, c_void};
 use std::fs::File;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::LazyLock;
 use std::{io, ptr};
 
 use io_uring::{opcode, types::Fd};
 use regcache::{Access, Cache, Config, Guard, Mode, Policy, Registrar, Request};
 pub(crate) use ring::Ring;
+use rustix::mm::UserfaultfdFlags;
 
 pub(crate) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 pub(crate) const ANONYMOUS: c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -93,6 +94,19 @@ impl Drop for Area {
 
 pub(crate) fn ring() -> Ring {
     Ring::new(256).expect("these tests need io_uring")
+}
+
+/// A userfaultfd beside the monitor's, which reports nothing.
+pub(crate) fn userfaultfd() -> OwnedFd {
+    const USER_MODE_ONLY: UserfaultfdFlags = UserfaultfdFlags::from_bits_retain(1);
+    const UFFDIO_API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 0x3f);
+    let mut api = [0xaa_u64, 0, 0];
+    // SAFETY: The argument has the size in the request, and nothing is registered yet.
+    unsafe {
+        let uffd = rustix::mm::userfaultfd(USER_MODE_ONLY).unwrap();
+        succeed(libc::ioctl(uffd.as_raw_fd(), UFFDIO_API, &raw mut api));
+        uffd
+    }
 }
 
 /// A cache that really watches.
