@@ -6,18 +6,26 @@ use testkit::{Process, assert_pattern};
 
 pub(crate) const MIB: usize = 1 << 20;
 
-/// The transports that need no special device.
-pub(crate) const TRANSPORTS: &[&str] =
-    if cfg!(feature = "usnic") { &["sm", "usnic"] } else { &["sm"] };
+/// Every transport. `verbs` runs on the model of a network card.
+pub(crate) const TRANSPORTS: &[&str] = &[
+    "sm",
+    #[cfg(feature = "usnic")]
+    "usnic",
+    #[cfg(feature = "verbs")]
+    "verbs",
+];
 
 /// Network transports stay on loopback.
-pub(crate) fn builder(settings: &[(&str, &str)]) -> Builder {
-    let set = |builder: Builder, &(name, value)| builder.set(name, value).unwrap();
-    [("if_include", "127.0.0.1")].iter().chain(settings).fold(Builder::default(), set)
-}
-
 pub(crate) fn join(me: &Process, settings: &[(&str, &str)]) -> Worker {
-    pml::testing::join(builder(settings), me).unwrap()
+    let model = verbs_model::Model::shared().path().display().to_string();
+    let usual = [
+        ("btl", "sm"),
+        ("if_include", "127.0.0.1"),
+        ("verbs_library", &model),
+        ("verbs_pin_limit", "1 TiB"),
+    ];
+    let set = |builder: Builder, &(name, value)| builder.set(name, value).unwrap();
+    pml::testing::join(usual.iter().chain(settings).fold(Builder::default(), set), me).unwrap()
 }
 
 pub(crate) fn sends(worker: &Worker) -> bool {

@@ -2,6 +2,8 @@
 //! with `TEST_GPU=real` on a real GPU. The others steer the simulator.
 
 mod buffers;
+#[cfg(feature = "verbs")]
+mod gpudirect;
 mod job;
 mod lifetime;
 mod routes;

@@ -11,7 +11,8 @@ use crate::job::{Counted, First, MIB, TRANSPORTS, join, other, raw, sends, ship}
 fn all_pairings(transport: &str, ipc: bool) {
     processes(2, |me| {
         let (sim, gpu) = (load_driver(), gpu(0));
-        let worker = join(me, &[("btl", transport), ("cuda_ipc", if ipc { "on" } else { "off" })]);
+        let by_ipc = ("cuda_ipc", if ipc { "on" } else { "off" });
+        let worker = join(me, &[("btl", transport), by_ipc, ("cuda_gpudirect", "off")]);
         let mut seeds = 0..;
         for (from, to) in [(false, false), (false, true), (true, false), (true, true)] {
             let on_device = if sends(&worker) { from } else { to };
