@@ -72,7 +72,7 @@ impl<H: Holder, B> Request<H, B> {
     ///
     /// If a convertor calls it on its own worker's request, since no buffer in flight can be
     /// handed back. That fails the convertor's operation.
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self) -> Result<(Status, B), Failed<B>> {
         let outcome = self.ticket.outcome().unwrap_or_else(|id| {
             let outcome = self.holder.block(Deadline::Never, |engine| engine.redeem(id));
@@ -96,6 +96,13 @@ impl<H: Holder, B> Request<H, B> {
     /// What [`wait`](Self::wait) would say, if the operation is over. Makes no progress.
     pub fn outcome(&self) -> Option<Result<Status>> {
         self.ticket.outcome().map_or_else(|id| self.holder.with(|engine| engine.peek(id))?, Some)
+    }
+
+    /// Whether the operation succeeded as it started, as a short send usually does. Unlike
+    /// [`test`](Self::test) this costs one comparison, and if so [`wait`](Self::wait) costs nothing.
+    #[inline]
+    pub fn was_immediate(&self) -> bool {
+        matches!(self.ticket, Ticket::Done(_))
     }
 
     /// Ends a receive with [`Error::Cancelled`] unless a message has matched it, and says whether

@@ -1,7 +1,9 @@
 //! The worker, and the operations that it shares with its handle.
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
+use btl::Memory;
 use bytemuck::Pod;
 
 use crate::buffer::Writable;
@@ -40,14 +42,14 @@ impl Worker {
     }
 
     /// Starts a send that owns its data until [`Request::wait`] gives it back.
-    #[inline]
+    #[inline(always)]
     #[must_use = "dropping the request hides how the send went"]
     pub fn isend<B: Source + Owned>(&self, dest: impl Into<Dest>, data: B) -> Request<&Self, B> {
         Request::send(self, dest.into(), data)
     }
 
     /// Starts a receive that owns its buffer until [`Request::wait`] gives it back.
-    #[inline]
+    #[inline(always)]
     #[must_use = "dropping the request cancels the receive, or discards its message"]
     pub fn irecv<B: Sink + Owned>(&self, from: impl Into<Pattern>, buffer: B) -> Request<&Self, B> {
         Request::receive(self, from.into(), buffer)
@@ -267,6 +269,12 @@ impl<M: Holder> Worker<M> {
     /// The transports and devices that were found, and why any is off.
     pub fn components(&self) -> Result<Vec<Component>> {
         self.try_with(|engine| crate::compose::probed(engine.components()))
+    }
+
+    /// The kind of device memory that [`Raw`](crate::Raw) buffers may be in, if there is one. A
+    /// convertor of your own can use it to tell such an address, and to copy to and from it.
+    pub fn memory(&self) -> Result<Option<Arc<dyn Memory>>> {
+        self.try_with(|engine| engine.memory())
     }
 
     /// The settings in force.

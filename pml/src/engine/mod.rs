@@ -164,6 +164,10 @@ impl Engine {
         &self.settings
     }
 
+    pub(crate) fn memory(&self) -> Option<Arc<dyn Memory>> {
+        self.state.memory.clone()
+    }
+
     pub(crate) fn components(&self) -> &[Component] {
         &self.components
     }
