@@ -1,0 +1,110 @@
+//! The pointers that C passes in.
+//!
+//! These types come only from the arguments of an exported function, and so carry the promise that
+//! the standard demands of its caller: a pointer is null, or valid for as many elements and for as
+//! long as that function's definition says. Their methods catch null and rely on the rest.
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::ptr;
+
+use super::{MPI_ERR_ARG, MPI_ERR_COUNT, c_int};
+use crate::error::{Result, error};
+
+/// A `void *` or a function pointer, which may also be one of the standard's small sentinels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Address(pub(crate) usize);
+
+impl Address {
+    pub(crate) fn of<T>(pointer: *const T) -> Self {
+        Self(pointer.expose_provenance())
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+
+    #[inline]
+    pub(crate) fn offset(self, bytes: isize) -> Self {
+        Self(self.0.wrapping_add_signed(bytes))
+    }
+
+    /// For a parameter that the standard declares as `void *` and defines as a `T *`.
+    pub(crate) fn cast<T>(self) -> Ptr<T> {
+        Ptr(self.as_ptr().cast())
+    }
+}
+
+/// A `T *` or a `T[]`. It lends cells, since arguments may alias.
+#[derive(Debug, Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Ptr<T>(*mut T);
+
+impl<T: Copy> Ptr<T> {
+    #[inline]
+    pub(crate) fn optional<'call>(self) -> Option<&'call Cell<T>> {
+        // SAFETY: the C caller promises that it is null or valid; a `Cell` has the layout of `T`.
+        unsafe { self.0.cast::<Cell<T>>().as_ref() }
+    }
+
+    #[inline]
+    pub(crate) fn cell<'call>(self) -> Result<&'call Cell<T>> {
+        self.optional().ok_or_else(|| error!(MPI_ERR_ARG, "a pointer argument is null"))
+    }
+
+    #[inline]
+    pub(crate) fn get(self) -> Result<T> {
+        self.cell().map(Cell::get)
+    }
+
+    #[inline]
+    pub(crate) fn set(self, value: T) -> Result<()> {
+        self.cell().map(|cell| cell.set(value))
+    }
+
+    /// Stores `value` unless the pointer is null.
+    #[inline]
+    pub(crate) fn offer(self, value: T) {
+        if let Some(cell) = self.optional() {
+            cell.set(value);
+        }
+    }
+
+    /// The array, given the length that the function's definition gives it.
+    #[inline]
+    pub(crate) fn array<'call>(self, len: c_int) -> Result<&'call [Cell<T>]> {
+        match usize::try_from(len) {
+            Err(_) => Err(error!(MPI_ERR_COUNT, "an array cannot have {len} elements")),
+            Ok(0) => Ok(&[]),
+            Ok(len) => {
+                self.cell()?;
+                // SAFETY: it is not null, and the C caller promises that many elements.
+                Ok(unsafe { std::slice::from_raw_parts(self.0.cast(), len) })
+            }
+        }
+    }
+
+    /// An element of an array that may be absent, as with `MPI_STATUSES_IGNORE`.
+    #[inline]
+    pub(crate) fn at(self, index: usize) -> Self {
+        if self.0.is_null() { self } else { Self(self.0.wrapping_add(index)) }
+    }
+}
+
+impl Ptr<u8> {
+    /// Writes what fits of `text`, and a terminator, in `room` bytes. Returns the length written.
+    pub(crate) fn write_text(self, text: &[u8], room: c_int) -> Result<c_int> {
+        let cells = self.array(room.min(text.len() as c_int + 1))?;
+        let Some((terminator, cells)) = cells.split_last() else { return Ok(0) };
+        cells.iter().zip(text).for_each(|(cell, &byte)| cell.set(byte));
+        terminator.set(0);
+        Ok(cells.len() as c_int)
+    }
+
+    pub(crate) fn read_text<'call>(self) -> Result<&'call [u8]> {
+        // SAFETY: it is not null, and the C caller promises a terminated string.
+        self.cell().map(|_| unsafe { CStr::from_ptr(self.0.cast()) }.to_bytes())
+    }
+}

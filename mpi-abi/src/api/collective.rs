@@ -1,0 +1,193 @@
+//! Collectives that only move data.
+
+use crate::abi::*;
+use crate::collective::Team;
+use crate::datatype::{Buffer, Data, Datatype};
+use crate::error::Result;
+
+/// One block for each rank, one after another.
+fn equal(team: &Team, Buffer { address, count, datatype }: Buffer) -> Result<Vec<Data>> {
+    let datatype = Datatype::committed(datatype)?;
+    (0..team.size as i64).map(|rank| datatype.elements(address, rank * count, count)).collect()
+}
+
+/// One block for each rank, each with a length and a place of its own.
+fn unequal(
+    team: &Team,
+    buffer: Address,
+    counts: Ptr<c_int>,
+    places: Ptr<c_int>,
+    datatype: MPI_Datatype,
+) -> Result<Vec<Data>> {
+    let (size, datatype) = (team.size as c_int, Datatype::committed(datatype)?);
+    let blocks = places.array(size)?.iter().zip(counts.array(size)?);
+    blocks
+        .map(|(at, count)| datatype.elements(buffer, at.get().into(), count.get().into()))
+        .collect()
+}
+
+/// The arguments of a gather or scatter.
+struct Rooted {
+    root: usize,
+    own: Option<Data>,
+    blocks: Vec<Data>,
+}
+
+impl Rooted {
+    /// Only the root has `blocks`, and only its `own` may be in place.
+    fn new(
+        team: &Team,
+        root: c_int,
+        own: Buffer,
+        blocks: impl FnOnce() -> Result<Vec<Data>>,
+    ) -> Result<Self> {
+        let root = team.root(root)?;
+        if team.rank == root {
+            Ok(Self { root, own: own.unless_in_place()?, blocks: blocks()? })
+        } else {
+            Ok(Self { root, own: Some(own.data()?), blocks: Vec::new() })
+        }
+    }
+}
+
+pub(crate) fn barrier(comm: MPI_Comm) -> Result<()> {
+    Team::new(comm)?.barrier()
+}
+
+pub(crate) fn bcast(
+    buffer: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    root: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let team = Team::new(comm)?;
+    team.bcast(&Buffer::new(buffer, count, datatype).data()?, team.root(root)?)
+}
+
+pub(crate) fn gather(
+    sendbuf: Address,
+    sendcount: c_int,
+    sendtype: MPI_Datatype,
+    recvbuf: Address,
+    recvcount: c_int,
+    recvtype: MPI_Datatype,
+    root: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let (team, own) = (Team::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let blocks = || equal(&team, Buffer::new(recvbuf, recvcount, recvtype));
+    let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
+    team.gather(own.as_ref(), &blocks, root)
+}
+
+pub(crate) fn gatherv(
+    sendbuf: Address,
+    sendcount: c_int,
+    sendtype: MPI_Datatype,
+    recvbuf: Address,
+    recvcounts: Ptr<c_int>,
+    displs: Ptr<c_int>,
+    recvtype: MPI_Datatype,
+    root: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let (team, own) = (Team::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let blocks = || unequal(&team, recvbuf, recvcounts, displs, recvtype);
+    let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
+    team.gatherv(own.as_ref(), &blocks, root)
+}
+
+pub(crate) fn scatter(
+    sendbuf: Address,
+    sendcount: c_int,
+    sendtype: MPI_Datatype,
+    recvbuf: Address,
+    recvcount: c_int,
+    recvtype: MPI_Datatype,
+    root: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let (team, own) = (Team::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let blocks = || equal(&team, Buffer::new(sendbuf, sendcount, sendtype));
+    let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
+    team.scatter(&blocks, own.as_ref(), root)
+}
+
+pub(crate) fn scatterv(
+    sendbuf: Address,
+    sendcounts: Ptr<c_int>,
+    displs: Ptr<c_int>,
+    sendtype: MPI_Datatype,
+    recvbuf: Address,
+    recvcount: c_int,
+    recvtype: MPI_Datatype,
+    root: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let (team, own) = (Team::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let blocks = || unequal(&team, sendbuf, sendcounts, displs, sendtype);
+    let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
+    team.scatterv(&blocks, own.as_ref(), root)
+}
+
+pub(crate) fn allgather(
+    sendbuf: Address,
+    sendcount: c_int,
+    sendtype: MPI_Datatype,
+    recvbuf: Address,
+    recvcount: c_int,
+    recvtype: MPI_Datatype,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let team = Team::new(comm)?;
+    let own = Buffer::new(sendbuf, sendcount, sendtype).unless_in_place()?;
+    team.allgather(own.as_ref(), &equal(&team, Buffer::new(recvbuf, recvcount, recvtype))?)
+}
+
+pub(crate) fn allgatherv(
+    sendbuf: Address,
+    sendcount: c_int,
+    sendtype: MPI_Datatype,
+    recvbuf: Address,
+    recvcounts: Ptr<c_int>,
+    displs: Ptr<c_int>,
+    recvtype: MPI_Datatype,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let team = Team::new(comm)?;
+    let own = Buffer::new(sendbuf, sendcount, sendtype).unless_in_place()?;
+    team.allgather(own.as_ref(), &unequal(&team, recvbuf, recvcounts, displs, recvtype)?)
+}
+
+pub(crate) fn alltoall(
+    sendbuf: Address,
+    sendcount: c_int,
+    sendtype: MPI_Datatype,
+    recvbuf: Address,
+    recvcount: c_int,
+    recvtype: MPI_Datatype,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let team = Team::new(comm)?;
+    let outgoing = || equal(&team, Buffer::new(sendbuf, sendcount, sendtype));
+    let outgoing = (sendbuf != MPI_IN_PLACE).then(outgoing).transpose()?;
+    team.alltoall(outgoing.as_deref(), &equal(&team, Buffer::new(recvbuf, recvcount, recvtype))?)
+}
+
+pub(crate) fn alltoallv(
+    sendbuf: Address,
+    sendcounts: Ptr<c_int>,
+    sdispls: Ptr<c_int>,
+    sendtype: MPI_Datatype,
+    recvbuf: Address,
+    recvcounts: Ptr<c_int>,
+    rdispls: Ptr<c_int>,
+    recvtype: MPI_Datatype,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let team = Team::new(comm)?;
+    let outgoing = || unequal(&team, sendbuf, sendcounts, sdispls, sendtype);
+    let outgoing = (sendbuf != MPI_IN_PLACE).then(outgoing).transpose()?;
+    team.alltoallv(outgoing.as_deref(), &unequal(&team, recvbuf, recvcounts, rdispls, recvtype)?)
+}

@@ -1,0 +1,139 @@
+//! Communicators and groups.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::abi::*;
+use crate::collective::Team;
+use crate::comm::{Comm, CommRef, Contexts, Lease};
+use crate::datatype::Data;
+use crate::error::{Result, ensure, error};
+use crate::group::Group;
+use crate::link::zeroed;
+use crate::object::Object;
+use crate::runtime;
+
+fn find(comm: MPI_Comm) -> Result<CommRef> {
+    runtime::get()?.comm(comm)
+}
+
+pub(crate) fn comm_rank(comm: MPI_Comm, rank: Ptr<c_int>) -> Result<()> {
+    rank.set(find(comm)?.rank() as c_int)
+}
+
+pub(crate) fn comm_size(comm: MPI_Comm, size: Ptr<c_int>) -> Result<()> {
+    size.set(find(comm)?.size() as c_int)
+}
+
+pub(crate) fn comm_test_inter(comm: MPI_Comm, flag: Ptr<c_int>) -> Result<()> {
+    find(comm).and_then(|_| flag.set(0))
+}
+
+pub(crate) fn comm_set_errhandler(comm: MPI_Comm, handler: MPI_Errhandler) -> Result<()> {
+    let comm = find(comm)?;
+    let known = [MPI_ERRORS_ARE_FATAL, MPI_ERRORS_ABORT, MPI_ERRORS_RETURN].contains(&handler);
+    ensure!(known, MPI_ERR_ERRHANDLER, "{:#x} is not an error handler", handler.0);
+    comm.set_handler(handler);
+    Ok(())
+}
+
+/// What each rank tells the others when a communicator is split.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Bid {
+    color: c_int,
+    key: c_int,
+    contexts: u32,
+}
+
+fn split(team: &Team, color: c_int, key: c_int) -> Result<MPI_Comm> {
+    let lease = Lease::new();
+    let mut bids = zeroed::<Bid>(team.size)?;
+    bids[team.rank] = Bid { color, key, contexts: lease.0.0 };
+    team.allgather(None, &bids.chunks_mut(1).map(Data::of).collect::<Vec<_>>())?;
+    if color == MPI_UNDEFINED {
+        return Ok(MPI_COMM_NULL);
+    }
+    let mut ranks: Vec<_> = (0..team.size).filter(|&rank| bids[rank].color == color).collect();
+    ranks.sort_by_key(|&rank| bids[rank].key);
+    let me = ranks.iter().position(|&rank| rank == team.rank).expect("it has its own colour");
+    let route = |&rank: &usize| (team.comm.group.members()[rank], Contexts(bids[rank].contexts));
+    Comm::new(ranks.iter().map(route).collect(), me, lease, team.comm.handler()).into_handle()
+}
+
+pub(crate) fn comm_split(
+    comm: MPI_Comm,
+    color: c_int,
+    key: c_int,
+    newcomm: Ptr<MPI_Comm>,
+) -> Result<()> {
+    let team = Team::new(comm)?;
+    ensure!(color >= 0 || color == MPI_UNDEFINED, MPI_ERR_ARG, "the colour {color} is negative");
+    newcomm.cell()?.set(split(&team, color, key)?);
+    Ok(())
+}
+
+pub(crate) fn comm_dup(comm: MPI_Comm, newcomm: Ptr<MPI_Comm>) -> Result<()> {
+    let team = Team::new(comm)?;
+    newcomm.set(MPI_COMM_NULL)?;
+    let handle = split(&team, 0, 0)?;
+    let duplicate = find(handle)?;
+    if let Err(error) = team.comm.attributes.copy_to(comm, &duplicate.attributes) {
+        let _ = duplicate.attributes.clear(handle);
+        duplicate.free_handle();
+        return Err(error);
+    }
+    newcomm.set(handle)
+}
+
+pub(crate) fn comm_free(handle: Ptr<MPI_Comm>) -> Result<()> {
+    let comm = find(handle.get()?)?;
+    if [MPI_COMM_WORLD, MPI_COMM_SELF].contains(&handle.get()?) {
+        return Err(error!(MPI_ERR_COMM, "a predefined communicator cannot be freed").on(&comm));
+    }
+    comm.attributes.clear(handle.get()?).map_err(|error| error.on(&comm))?;
+    comm.free_handle();
+    handle.set(MPI_COMM_NULL)
+}
+
+pub(crate) fn comm_compare(first: MPI_Comm, second: MPI_Comm, result: Ptr<c_int>) -> Result<()> {
+    let (one, other) = (find(first)?, find(second)?);
+    result.set(match (&one.group, &other.group) {
+        _ if first == second => MPI_IDENT,
+        (one, other) if one == other => MPI_CONGRUENT,
+        (one, other) if one.has_same_members(other) => MPI_SIMILAR,
+        _ => MPI_UNEQUAL,
+    })
+}
+
+pub(crate) fn comm_group(comm: MPI_Comm, group: Ptr<MPI_Group>) -> Result<()> {
+    let comm = find(comm)?;
+    group.cell()?.set(MPI_Group(Object::new(comm.group.clone())?.handle()));
+    Ok(())
+}
+
+pub(crate) fn group_translate_ranks(
+    from: MPI_Group,
+    count: c_int,
+    ranks: Ptr<c_int>,
+    to: MPI_Group,
+    translated: Ptr<c_int>,
+) -> Result<()> {
+    runtime::get()?;
+    let (from, to) = (Group::find(from)?, Group::find(to)?);
+    ensure!(count >= 0, MPI_ERR_ARG, "there cannot be {count} ranks");
+    for (rank, out) in ranks.array(count)?.iter().map(|it| it.get()).zip(translated.array(count)?) {
+        out.set(match from.members().get(rank as usize) {
+            Some(&process) => to.rank_of(process),
+            None if rank == MPI_PROC_NULL => rank,
+            None => return Err(error!(MPI_ERR_RANK, "there is no rank {rank} in the group")),
+        });
+    }
+    Ok(())
+}
+
+pub(crate) fn group_free(group: Ptr<MPI_Group>) -> Result<()> {
+    runtime::get()?;
+    Group::find(group.get()?)?;
+    Object::<Group>::free(group.get()?.0);
+    group.set(MPI_GROUP_NULL)
+}

@@ -1,0 +1,107 @@
+//! Starting and ending, and what needs no communication.
+
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use rustix::time::{ClockId, clock_getres};
+
+use crate::abi::*;
+use crate::error::{self, Error, Result, ensure};
+use crate::runtime;
+
+/// Keeps allocations from sharing a cache line, or a pair that is fetched together.
+const ALIGNMENT: usize = 128;
+
+type Argv = Ptr<Ptr<Ptr<u8>>>;
+
+pub(crate) fn init(_argc: Ptr<c_int>, _argv: Argv) -> Result<()> {
+    runtime::init(MPI_THREAD_SINGLE)
+}
+
+pub(crate) fn init_thread(
+    _argc: Ptr<c_int>,
+    _argv: Argv,
+    required: c_int,
+    provided: Ptr<c_int>,
+) -> Result<()> {
+    let (level, provided) = (runtime::thread_level(required), provided.cell()?);
+    runtime::init(level).map(|()| provided.set(level))
+}
+
+pub(crate) fn initialized(flag: Ptr<c_int>) -> Result<()> {
+    flag.set(runtime::is_initialized().into())
+}
+
+pub(crate) use runtime::finalize;
+
+pub(crate) fn finalized(flag: Ptr<c_int>) -> Result<()> {
+    flag.set(runtime::is_finalized().into())
+}
+
+pub(crate) fn abort(_comm: MPI_Comm, code: c_int) -> Result<()> {
+    runtime::abort(code, &format!("MPI_Abort was called with {code}"))
+}
+
+pub(crate) fn query_thread(provided: Ptr<c_int>) -> Result<()> {
+    provided.set(runtime::get()?.thread_level)
+}
+
+pub(crate) fn get_version(version: Ptr<c_int>, subversion: Ptr<c_int>) -> Result<()> {
+    version.set(MPI_VERSION).and(subversion.set(MPI_SUBVERSION))
+}
+
+pub(crate) fn abi_get_version(major: Ptr<c_int>, minor: Ptr<c_int>) -> Result<()> {
+    major.set(MPI_ABI_VERSION).and(minor.set(MPI_ABI_SUBVERSION))
+}
+
+pub(crate) fn get_library_version(version: Ptr<u8>, len: Ptr<c_int>) -> Result<()> {
+    let text = concat!("Tagwire ", env!("CARGO_PKG_VERSION"), ", a subset of MPI 5.0");
+    len.set(version.write_text(text.as_bytes(), MPI_MAX_LIBRARY_VERSION_STRING)?)
+}
+
+pub(crate) fn get_processor_name(name: Ptr<u8>, len: Ptr<c_int>) -> Result<()> {
+    len.set(name.write_text(rustix::system::uname().nodename().to_bytes(), MPI_MAX_PROCESSOR_NAME)?)
+}
+
+pub(crate) fn wtime() -> f64 {
+    // Counting from the first call leaves the double's digits for the nanoseconds.
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    EPOCH.elapsed().as_secs_f64()
+}
+
+pub(crate) fn wtick() -> f64 {
+    let tick = clock_getres(ClockId::Monotonic);
+    tick.tv_sec as f64 + tick.tv_nsec as f64 * 1e-9
+}
+
+pub(crate) fn alloc_mem(size: MPI_Aint, info: MPI_Info, base: Address) -> Result<()> {
+    ensure!(size >= 0, MPI_ERR_ARG, "cannot allocate {size} bytes");
+    let known = [MPI_INFO_NULL, MPI_INFO_ENV].contains(&info);
+    ensure!(known, MPI_ERR_INFO, "{:#x} is not an info object", info.0);
+    let (base, mut memory) = (base.cast().cell()?, std::ptr::null_mut());
+    // SAFETY: `memory` is writable, and the alignment is a power of two.
+    if unsafe { libc::posix_memalign(&mut memory, ALIGNMENT, size as usize) } != 0 {
+        return Err(Error::out_of_memory(size as usize));
+    }
+    base.set(Address::of(memory));
+    Ok(())
+}
+
+pub(crate) fn free_mem(base: Address) -> Result<()> {
+    // SAFETY: the C caller promises that it came from `alloc_mem`.
+    unsafe { libc::free(base.as_ptr().cast()) };
+    Ok(())
+}
+
+pub(crate) fn error_class(code: c_int, class: Ptr<c_int>) -> Result<()> {
+    error::class_name(code).and_then(|_| class.set(code))
+}
+
+pub(crate) fn error_string(code: c_int, text: Ptr<u8>, len: Ptr<c_int>) -> Result<()> {
+    len.set(text.write_text(error::describe(code)?.as_bytes(), MPI_MAX_ERROR_STRING)?)
+}
+
+/// The standard gives it a meaning only in a profiling library.
+pub(crate) fn pcontrol(_level: c_int) -> Result<()> {
+    Ok(())
+}

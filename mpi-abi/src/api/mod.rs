@@ -1,0 +1,17 @@
+//! The functions of the standard, under the names that `abi/functions.txt` gives them. Each checks
+//! its arguments and hands on; a count that is `impl Into<i64>` serves the large-count form too.
+
+#![expect(clippy::too_many_arguments, reason = "the standard chose them")]
+
+pub(crate) mod attribute;
+pub(crate) mod collective;
+pub(crate) mod communicator;
+pub(crate) mod completion;
+pub(crate) mod datatype;
+pub(crate) mod environment;
+pub(crate) mod persistent;
+pub(crate) mod receive;
+pub(crate) mod reduction;
+pub(crate) mod send;
+pub(crate) mod sendrecv;
+pub(crate) mod status;

@@ -1,0 +1,85 @@
+//! Persistent requests.
+
+use crate::abi::*;
+use crate::datatype::Buffer;
+use crate::error::{Result, error};
+use crate::mode::Mode;
+use crate::request::{Place, Plan, Request};
+use crate::runtime;
+
+pub(crate) use self::send_init as rsend_init;
+
+pub(crate) fn send_init(
+    buf: Address,
+    count: c_int,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    plan_send(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+}
+
+pub(crate) fn ssend_init(
+    buf: Address,
+    count: c_int,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    plan_send(Mode::Synchronous, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+}
+
+pub(crate) fn bsend_init(
+    buf: Address,
+    count: c_int,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    plan_send(Mode::Buffered, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+}
+
+fn plan_send(
+    mode: Mode,
+    buffer: Buffer,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let (_, comm) = runtime::enter(comm)?;
+    let plan = Plan::Send(mode, comm.dest(dest, tag)?, buffer.data()?);
+    Place::new(request).map(|place| place.put_plan(comm, plan))
+}
+
+pub(crate) fn recv_init(
+    buf: Address,
+    count: c_int,
+    datatype: MPI_Datatype,
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let (_, comm) = runtime::enter(comm)?;
+    let plan = Plan::Receive(comm.pattern(source, tag)?, Buffer::new(buf, count, datatype).data()?);
+    Place::new(request).map(|place| place.put_plan(comm, plan))
+}
+
+pub(crate) fn start(request: Ptr<MPI_Request>) -> Result<()> {
+    startall(1, request)
+}
+
+pub(crate) fn startall(count: c_int, requests: Ptr<MPI_Request>) -> Result<()> {
+    let link = &runtime::get()?.link;
+    requests.array(count)?.iter().try_for_each(|handle| {
+        let request = Request::find(handle.get())?;
+        request.ok_or_else(|| error!(MPI_ERR_REQUEST, "the request is not persistent"))?.start(link)
+    })
+}

@@ -1,0 +1,208 @@
+//! Receiving and probing.
+
+use pml::Deadline;
+
+use crate::abi::*;
+use crate::comm::CommRef;
+use crate::datatype::Buffer;
+use crate::error::{Result, error};
+use crate::link::Claimed;
+use crate::object::{Object, Vacant, pooled};
+use crate::request::Place;
+use crate::runtime;
+use crate::transfer::Transfer;
+
+#[inline(always)]
+pub(crate) fn recv(
+    buf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    let count = count.into();
+    if let Some((worker, comm)) = runtime::direct(comm)
+        && let Some(mut bytes) = Buffer::new(buf, count, datatype).plain()
+        && let Some(from) = comm.member_pattern(source, tag)
+    {
+        return comm.report(worker.recv(from, &mut bytes).map(Some), status);
+    }
+    finish(Buffer::new(buf, count, datatype), source, tag, comm, status)
+}
+
+#[inline(never)]
+fn finish(
+    buffer: Buffer,
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    let (link, comm) = runtime::enter(comm)?;
+    let (from, data) = (comm.pattern(source, tag)?, buffer.data()?);
+    comm.report(from.map(|from| link.recv(from, &data)).transpose(), status)
+}
+
+#[inline(always)]
+pub(crate) fn irecv(
+    buf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let count = count.into();
+    if let Some((worker, comm)) = runtime::direct(comm)
+        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
+        && let Some(from) = comm.member_pattern(source, tag)
+    {
+        let place = Place::new(request)?;
+        let receive = worker.irecv(from, bytes);
+        place.put(CommRef::share(comm), Transfer::Direct(receive));
+        return Ok(());
+    }
+    start(Buffer::new(buf, count, datatype), source, tag, comm, request)
+}
+
+#[inline(never)]
+fn start(
+    buffer: Buffer,
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let (link, comm) = runtime::enter(comm)?;
+    let (from, data, place) = (comm.pattern(source, tag)?, buffer.data()?, Place::new(request)?);
+    place.put(comm, link.irecv(from, &data));
+    Ok(())
+}
+
+pub(crate) fn probe(
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    look(source, tag, comm, Deadline::Never, status).map(drop)
+}
+
+pub(crate) fn iprobe(
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    flag: Ptr<c_int>,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    flag.cell()?.set(look(source, tag, comm, Deadline::Now, status)?.into());
+    Ok(())
+}
+
+fn look(
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    until: Deadline,
+    status: Ptr<MPI_Status>,
+) -> Result<bool> {
+    let (link, comm) = runtime::enter(comm)?;
+    let found = match comm.pattern(source, tag)?.map(|from| link.probe(from, until)).transpose()? {
+        Some(None) => return Ok(false),
+        found => found.flatten(),
+    };
+    comm.report(Ok(found), status).map(|()| true)
+}
+
+/// What an `MPI_Message` stands for.
+struct Message {
+    claimed: Box<dyn Claimed>,
+    comm: CommRef,
+}
+
+pooled!(Message);
+
+pub(crate) fn mprobe(
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    message: Ptr<MPI_Message>,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    claim(source, tag, comm, Deadline::Never, message, status).map(drop)
+}
+
+pub(crate) fn improbe(
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    flag: Ptr<c_int>,
+    message: Ptr<MPI_Message>,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    flag.cell()?.set(claim(source, tag, comm, Deadline::Now, message, status)?.into());
+    Ok(())
+}
+
+fn claim(
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    until: Deadline,
+    message: Ptr<MPI_Message>,
+    status: Ptr<MPI_Status>,
+) -> Result<bool> {
+    let ((link, comm), handle) = (runtime::enter(comm)?, message.cell()?);
+    let Some(from) = comm.pattern(source, tag)? else {
+        handle.set(MPI_MESSAGE_NO_PROC);
+        return comm.report(Ok(None), status).map(|()| true);
+    };
+    let slot = Vacant::new()?;
+    let Some(claimed) = link.claim(from, until)? else { return Ok(false) };
+    comm.report(Ok(Some(claimed.status())), status)?;
+    handle.set(MPI_Message(slot.fill(Message { claimed, comm }).handle()));
+    Ok(true)
+}
+
+pub(crate) fn mrecv(
+    buf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    message: Ptr<MPI_Message>,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    let (comm, transfer) = receive_claimed(Buffer::new(buf, count, datatype), message)?;
+    comm.report(transfer.wait(), status)
+}
+
+pub(crate) fn imrecv(
+    buf: Address,
+    count: c_int,
+    datatype: MPI_Datatype,
+    message: Ptr<MPI_Message>,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let place = Place::new(request)?;
+    let (comm, transfer) = receive_claimed(Buffer::new(buf, count, datatype), message)?;
+    place.put(comm, transfer);
+    Ok(())
+}
+
+/// After a bad argument the message can still be received.
+fn receive_claimed(buffer: Buffer, message: Ptr<MPI_Message>) -> Result<(CommRef, Transfer)> {
+    let (runtime, handle) = (runtime::get()?, message.cell()?);
+    if handle.get() == MPI_MESSAGE_NO_PROC {
+        handle.set(MPI_MESSAGE_NULL);
+        return Ok((runtime.comm(MPI_COMM_SELF)?, Transfer::Null));
+    }
+    let invalid = || error!(MPI_ERR_REQUEST, "{:#x} is not a message", handle.get().0);
+    let message = Object::<Message>::find(handle.get().0).ok_or_else(invalid)?;
+    let data = buffer.data().map_err(|error| error.on(&message.comm))?;
+    handle.set(MPI_MESSAGE_NULL);
+    // SAFETY: the handle is gone.
+    let Message { claimed, comm } = unsafe { message.remove() };
+    Ok((comm, claimed.receive(&runtime.link, &data)))
+}

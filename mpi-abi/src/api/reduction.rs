@@ -1,0 +1,113 @@
+//! Collectives that compute.
+
+use crate::abi::*;
+use crate::collective::Team;
+use crate::error::{Result, ensure};
+use crate::object::Object;
+use crate::op::{Reduction, UserOp};
+use crate::runtime;
+
+/// Checks both buffers of a rank that gets a whole result, and says where its input is.
+fn input(op: &Reduction, sendbuf: Address, recvbuf: Address) -> Result<Address> {
+    let is_empty = op.data(recvbuf)?.len() == 0;
+    let apart = is_empty || sendbuf != recvbuf;
+    ensure!(apart, MPI_ERR_BUFFER, "the buffers are the same; send from MPI_IN_PLACE");
+    if sendbuf == MPI_IN_PLACE { Ok(recvbuf) } else { op.data(sendbuf).map(|_| sendbuf) }
+}
+
+pub(crate) fn reduce(
+    sendbuf: Address,
+    recvbuf: Address,
+    count: c_int,
+    datatype: MPI_Datatype,
+    op: MPI_Op,
+    root: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let (team, op) = (Team::new(comm)?, Reduction::new(op, datatype, count.into())?);
+    let root = team.root(root)?;
+    let input = if team.rank == root { input(&op, sendbuf, recvbuf)? } else { sendbuf };
+    team.reduce(&op, input, recvbuf, root)
+}
+
+pub(crate) fn allreduce(
+    sendbuf: Address,
+    recvbuf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    op: MPI_Op,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let (team, op) = (Team::new(comm)?, Reduction::new(op, datatype, count.into())?);
+    team.allreduce(&op, input(&op, sendbuf, recvbuf)?, recvbuf)
+}
+
+pub(crate) fn reduce_scatter(
+    sendbuf: Address,
+    recvbuf: Address,
+    recvcounts: Ptr<c_int>,
+    datatype: MPI_Datatype,
+    op: MPI_Op,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let team = Team::new(comm)?;
+    let counts: Vec<_> = recvcounts.array(team.size as c_int)?.iter().map(|it| it.get()).collect();
+    reduce_in_parts(&team, sendbuf, recvbuf, &counts, datatype, op)
+}
+
+pub(crate) fn reduce_scatter_block(
+    sendbuf: Address,
+    recvbuf: Address,
+    recvcount: c_int,
+    datatype: MPI_Datatype,
+    op: MPI_Op,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let team = Team::new(comm)?;
+    reduce_in_parts(&team, sendbuf, recvbuf, &vec![recvcount; team.size], datatype, op)
+}
+
+fn reduce_in_parts(
+    team: &Team,
+    sendbuf: Address,
+    recvbuf: Address,
+    counts: &[c_int],
+    datatype: MPI_Datatype,
+    op: MPI_Op,
+) -> Result<()> {
+    ensure!(counts.iter().all(|&count| count >= 0), MPI_ERR_COUNT, "a count is negative");
+    let mut starts = vec![0];
+    counts.iter().for_each(|&count| starts.push(starts[starts.len() - 1] + i64::from(count)));
+    let op = Reduction::new(op, datatype, starts[team.size])?;
+    let own = op.datatype.elements(recvbuf, 0, counts[team.rank].into())?;
+    team.reduce_scatter(&op, if sendbuf == MPI_IN_PLACE { recvbuf } else { sendbuf }, &starts, &own)
+}
+
+pub(crate) fn reduce_local(
+    inbuf: Address,
+    inoutbuf: Address,
+    count: c_int,
+    datatype: MPI_Datatype,
+    op: MPI_Op,
+) -> Result<()> {
+    let (link, op) = (&runtime::get()?.link, Reduction::new(op, datatype, count.into())?);
+    let (left, right) = (op.workspace(link, inbuf)?, op.workspace(link, inoutbuf)?);
+    op.copy(link, inbuf, left.address)?;
+    op.copy(link, inoutbuf, right.address)?;
+    op.apply(&left, &right);
+    op.copy(link, right.address, inoutbuf)
+}
+
+pub(crate) fn op_create(function: Address, commute: c_int, op: Ptr<MPI_Op>) -> Result<()> {
+    runtime::get()?;
+    ensure!(function.0 != 0, MPI_ERR_ARG, "the function is null");
+    op.cell()?.set(MPI_Op(Object::new(UserOp { function, commutes: commute != 0 })?.handle()));
+    Ok(())
+}
+
+pub(crate) fn op_free(op: Ptr<MPI_Op>) -> Result<()> {
+    runtime::get()?;
+    let freed = Object::<UserOp>::free(op.get()?.0);
+    ensure!(freed, MPI_ERR_OP, "that is not an operation that the program has made");
+    op.set(MPI_OP_NULL)
+}

@@ -1,0 +1,146 @@
+//! Sending.
+
+use crate::abi::*;
+use crate::comm::CommRef;
+use crate::datatype::Buffer;
+use crate::error::Result;
+use crate::mode::{Attached, Mode};
+use crate::request::{Place, SENT};
+use crate::runtime;
+use crate::transfer::Transfer;
+
+pub(crate) use self::{isend as irsend, send as rsend};
+
+#[inline(always)]
+pub(crate) fn send(
+    buf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
+    let count = count.into();
+    if let Some((worker, comm)) = runtime::direct(comm)
+        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
+        && let Some(dest) = comm.member_dest(dest, tag)
+    {
+        return Ok(worker.send(dest, &bytes)?);
+    }
+    finish(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm)
+}
+
+#[inline(always)]
+pub(crate) fn isend(
+    buf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let count = count.into();
+    if let Some((worker, comm)) = runtime::direct(comm)
+        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
+        && let Some(dest) = comm.member_dest(dest, tag)
+        && let Some(handle) = request.optional()
+    {
+        let send = worker.isend(dest, bytes);
+        if !send.was_immediate() {
+            return keep(Transfer::Direct(send), CommRef::share(comm), request);
+        }
+        handle.set(SENT);
+        return Ok(send.wait().map(drop).map_err(pml::Error::from)?);
+    }
+    start(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+}
+
+/// Gives a request to a send that has started. Failing that, it sees the send through.
+#[inline(never)]
+fn keep(send: Transfer, comm: CommRef, request: Ptr<MPI_Request>) -> Result<()> {
+    match Place::new(request) {
+        Ok(place) => place.put(comm, send),
+        Err(_) => request.set(send.wait().map(|_| SENT)?)?,
+    }
+    Ok(())
+}
+
+pub(crate) fn ssend(
+    buf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
+    finish(Mode::Synchronous, Buffer::new(buf, count, datatype), dest, tag, comm)
+}
+
+pub(crate) fn issend(
+    buf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    start(Mode::Synchronous, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+}
+
+pub(crate) fn bsend(
+    buf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
+    finish(Mode::Buffered, Buffer::new(buf, count, datatype), dest, tag, comm)
+}
+
+pub(crate) fn ibsend(
+    buf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    start(Mode::Buffered, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+}
+
+#[inline(never)]
+fn finish(mode: Mode, buffer: Buffer, dest: c_int, tag: c_int, comm: MPI_Comm) -> Result<()> {
+    let (link, comm) = runtime::enter(comm)?;
+    mode.send(link, comm.dest(dest, tag)?, &buffer.data()?)
+}
+
+#[inline(never)]
+fn start(
+    mode: Mode,
+    buffer: Buffer,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let (link, comm) = runtime::enter(comm)?;
+    let (dest, data, place) = (comm.dest(dest, tag)?, buffer.data()?, Place::new(request)?);
+    place.put(comm, mode.start(link, dest, &data)?);
+    Ok(())
+}
+
+pub(crate) fn buffer_attach(buffer: Address, size: c_int) -> Result<()> {
+    Attached::attach(&runtime::get()?.link, buffer, size)
+}
+
+pub(crate) fn buffer_detach(buffer: Address, size: Ptr<c_int>) -> Result<()> {
+    let (buffer, size) = (buffer.cast().cell()?, size.cell()?);
+    let (address, len) = Attached::detach(&runtime::get()?.link)?;
+    buffer.set(address);
+    size.set(len);
+    Ok(())
+}

@@ -1,0 +1,130 @@
+//! Sending and receiving in one call.
+
+use pml::{Dest, Pattern};
+
+use crate::abi::*;
+use crate::comm::CommRef;
+use crate::datatype::{Buffer, Data};
+use crate::error::Result;
+use crate::link::Link;
+use crate::mode::Mode;
+use crate::request::Place;
+use crate::runtime;
+use crate::transfer::Transfer;
+
+/// The checked envelopes of both halves.
+struct Exchange {
+    link: &'static Link,
+    comm: CommRef,
+    dest: Option<Dest>,
+    from: Option<Pattern>,
+}
+
+impl Exchange {
+    #[inline]
+    fn new(
+        dest: c_int,
+        sendtag: c_int,
+        source: c_int,
+        recvtag: c_int,
+        comm: MPI_Comm,
+    ) -> Result<Self> {
+        let (link, comm) = runtime::enter(comm)?;
+        Ok(Self {
+            link,
+            dest: comm.dest(dest, sendtag)?,
+            from: comm.pattern(source, recvtag)?,
+            comm,
+        })
+    }
+
+    fn start_replacing(&self, data: &Data) -> Result<Transfer> {
+        let send = self.dest.map(|dest| self.link.isend_copy(dest, data)).transpose()?;
+        Ok(Transfer::pair(send.unwrap_or(Transfer::Null), self.link.irecv(self.from, data)))
+    }
+}
+
+pub(crate) fn sendrecv(
+    sendbuf: Address,
+    sendcount: c_int,
+    sendtype: MPI_Datatype,
+    dest: c_int,
+    sendtag: c_int,
+    recvbuf: Address,
+    recvcount: c_int,
+    recvtype: MPI_Datatype,
+    source: c_int,
+    recvtag: c_int,
+    comm: MPI_Comm,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    let Exchange { link, comm, dest, from } = Exchange::new(dest, sendtag, source, recvtag, comm)?;
+    let outgoing = Buffer::new(sendbuf, sendcount, sendtype);
+    let incoming = Buffer::new(recvbuf, recvcount, recvtype);
+    if let (Some(worker), Some(dest), Some(from)) = (link.exclusive(), dest, from)
+        && let (Some(outgoing), Some(mut incoming)) = (outgoing.plain(), incoming.plain())
+    {
+        return comm
+            .report(worker.send_recv(dest, &outgoing, from, &mut incoming).map(Some), status);
+    }
+    let (outgoing, incoming) = (outgoing.data()?, incoming.data()?);
+    let receive = link.irecv(from, &incoming);
+    comm.report(receive.wait_after(dest.map_or(Ok(()), |dest| link.send(dest, &outgoing))), status)
+}
+
+pub(crate) fn isendrecv(
+    sendbuf: Address,
+    sendcount: c_int,
+    sendtype: MPI_Datatype,
+    dest: c_int,
+    sendtag: c_int,
+    recvbuf: Address,
+    recvcount: c_int,
+    recvtype: MPI_Datatype,
+    source: c_int,
+    recvtag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let Exchange { link, comm, dest, from } = Exchange::new(dest, sendtag, source, recvtag, comm)?;
+    let outgoing = Buffer::new(sendbuf, sendcount, sendtype).data()?;
+    let incoming = Buffer::new(recvbuf, recvcount, recvtype).data()?;
+    let place = Place::new(request)?;
+    let send = Mode::Standard.start(link, dest, &outgoing)?;
+    place.put(comm, Transfer::pair(send, link.irecv(from, &incoming)));
+    Ok(())
+}
+
+pub(crate) fn sendrecv_replace(
+    buf: Address,
+    count: c_int,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    sendtag: c_int,
+    source: c_int,
+    recvtag: c_int,
+    comm: MPI_Comm,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    let exchange = Exchange::new(dest, sendtag, source, recvtag, comm)?;
+    let transfer = exchange.start_replacing(&Buffer::new(buf, count, datatype).data()?)?;
+    exchange.comm.report(transfer.wait(), status)
+}
+
+pub(crate) fn isendrecv_replace(
+    buf: Address,
+    count: c_int,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    sendtag: c_int,
+    source: c_int,
+    recvtag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let (exchange, place) =
+        (Exchange::new(dest, sendtag, source, recvtag, comm)?, Place::new(request)?);
+    let transfer = exchange.start_replacing(&Buffer::new(buf, count, datatype).data()?)?;
+    place.put(exchange.comm, transfer);
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! Values that a program caches on communicators. No lock is held while a callback runs.
+
+use std::collections::BTreeMap;
+use std::mem::transmute;
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::abi::*;
+use crate::error::{Result, class_name, ensure, error};
+use crate::object::lock;
+
+type CopyFn =
+    unsafe extern "C" fn(MPI_Comm, c_int, Address, Address, &mut Address, &mut c_int) -> c_int;
+type DeleteFn = unsafe extern "C" fn(MPI_Comm, c_int, Address, Address) -> c_int;
+
+/// Above every predefined key.
+const FIRST_KEY: c_int = 1024;
+
+pub(crate) struct Key {
+    id: c_int,
+    copy: Address,
+    delete: Address,
+    state: Address,
+}
+
+/// A key lives until it is freed, and then for as long as an attribute has it.
+struct Keys {
+    last: c_int,
+    alive: BTreeMap<c_int, Weak<Key>>,
+    not_freed: BTreeMap<c_int, Arc<Key>>,
+}
+
+static KEYS: Mutex<Keys> =
+    Mutex::new(Keys { last: FIRST_KEY, alive: BTreeMap::new(), not_freed: BTreeMap::new() });
+
+impl Key {
+    pub(crate) fn create(copy: Address, delete: Address, state: Address) -> Result<c_int> {
+        let mut keys = lock(&KEYS);
+        let id = keys.last.checked_add(1).ok_or_else(|| error!(MPI_ERR_OTHER, "no key is left"))?;
+        let key = Arc::new(Self { id, copy, delete, state });
+        keys.last = id;
+        keys.alive.insert(id, Arc::downgrade(&key));
+        keys.not_freed.insert(id, key);
+        Ok(id)
+    }
+
+    pub(crate) fn find(id: c_int) -> Result<Arc<Self>> {
+        let key = lock(&KEYS).alive.get(&id).and_then(Weak::upgrade);
+        key.ok_or_else(|| error!(MPI_ERR_KEYVAL, "{id} is not a key that the program has made"))
+    }
+
+    pub(crate) fn free(id: c_int) -> Result<()> {
+        let key = lock(&KEYS).not_freed.remove(&id);
+        ensure!(key.is_some(), MPI_ERR_KEYVAL, "{id} is not a key that can be freed");
+        Ok(())
+    }
+
+    /// The value for a duplicate of `comm`, if it is to have one.
+    fn copy(&self, comm: MPI_Comm, value: Address) -> Result<Option<Address>> {
+        match self.copy {
+            MPI_COMM_NULL_COPY_FN => Ok(None),
+            MPI_COMM_DUP_FN => Ok(Some(value)),
+            function => {
+                let (mut copy, mut flag) = (Address(0), 0);
+                // SAFETY: the program gave this as an `MPI_Comm_copy_attr_function`.
+                check(unsafe {
+                    let function = transmute::<*mut u8, CopyFn>(function.as_ptr());
+                    function(comm, self.id, self.state, value, &mut copy, &mut flag)
+                })?;
+                Ok((flag != 0).then_some(copy))
+            }
+        }
+    }
+
+    fn delete(&self, comm: MPI_Comm, value: Address) -> Result<()> {
+        if self.delete == MPI_COMM_NULL_DELETE_FN {
+            return Ok(());
+        }
+        // SAFETY: the program gave this as an `MPI_Comm_delete_attr_function`.
+        check(unsafe {
+            transmute::<*mut u8, DeleteFn>(self.delete.as_ptr())(comm, self.id, value, self.state)
+        })
+    }
+}
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        lock(&KEYS).alive.remove(&self.id);
+    }
+}
+
+fn check(code: c_int) -> Result<()> {
+    let class = class_name(code).map_or(MPI_ERR_OTHER, |_| code);
+    ensure!(code == MPI_SUCCESS, class, "an attribute's callback returned {code}");
+    Ok(())
+}
+
+/// One communicator's attributes, oldest first.
+#[derive(Default)]
+pub(crate) struct Attributes(Mutex<Vec<(Arc<Key>, Address)>>);
+
+impl Attributes {
+    pub(crate) fn get(&self, key: &Key) -> Option<Address> {
+        lock(&self.0).iter().find(|(known, _)| known.id == key.id).map(|(_, value)| *value)
+    }
+
+    pub(crate) fn set(&self, comm: MPI_Comm, key: Arc<Key>, value: Address) -> Result<()> {
+        self.delete(comm, &key)?;
+        lock(&self.0).push((key, value));
+        Ok(())
+    }
+
+    /// If the callback fails, the attribute stays.
+    pub(crate) fn delete(&self, comm: MPI_Comm, key: &Key) -> Result<()> {
+        self.get(key).map_or(Ok(()), |value| key.delete(comm, value))?;
+        lock(&self.0).retain(|(known, _)| known.id != key.id);
+        Ok(())
+    }
+
+    /// Deletes them all, newest first.
+    pub(crate) fn clear(&self, comm: MPI_Comm) -> Result<()> {
+        let newest = || lock(&self.0).last().map(|(key, _)| Arc::clone(key));
+        std::iter::from_fn(newest).try_for_each(|key| self.delete(comm, &key))
+    }
+
+    pub(crate) fn copy_to(&self, comm: MPI_Comm, duplicate: &Self) -> Result<()> {
+        let all = lock(&self.0).clone();
+        for (key, value) in all {
+            if let Some(copy) = key.copy(comm, value)? {
+                lock(&duplicate.0).push((key, copy));
+            }
+        }
+        Ok(())
+    }
+}

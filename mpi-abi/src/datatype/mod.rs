@@ -1,0 +1,133 @@
+//! Datatypes, and buffers described by them.
+
+mod convertor;
+mod layout;
+mod predefined;
+mod shape;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+pub(crate) use convertor::Convertor;
+pub(crate) use layout::{Block, Layout};
+use pml::Raw;
+pub(crate) use predefined::Predefined;
+pub(crate) use shape::Shape as Data;
+
+use crate::abi::*;
+use crate::error::{Error, Result, ensure, error};
+use crate::object::{Object, pooled};
+
+/// A datatype that the program has made.
+#[derive(Clone)]
+pub(crate) struct Derived {
+    layout: Arc<Layout>,
+    committed: Arc<AtomicBool>,
+}
+
+pooled!(Derived);
+
+/// What any datatype's handle stands for.
+pub(crate) enum Datatype {
+    Predefined(&'static Predefined),
+    Derived(Derived),
+}
+
+impl Datatype {
+    pub(crate) fn find(handle: MPI_Datatype) -> Result<Self> {
+        let derived = || Object::cloned(handle.0).map(Self::Derived);
+        Predefined::find(handle).map(Self::Predefined).or_else(derived).ok_or_else(|| {
+            error!(MPI_ERR_TYPE, "{:#x} is not a datatype of C or C++, or has been freed", handle.0)
+        })
+    }
+
+    /// A datatype that is fit for communication.
+    pub(crate) fn committed(handle: MPI_Datatype) -> Result<Self> {
+        let datatype = Self::find(handle)?;
+        ensure!(datatype.is_committed(), MPI_ERR_TYPE, "the datatype has not been committed");
+        Ok(datatype)
+    }
+
+    pub(crate) fn create(layout: Layout, committed: bool) -> Result<MPI_Datatype> {
+        let derived = Derived { layout: layout.into(), committed: Arc::new(committed.into()) };
+        Ok(MPI_Datatype(Object::new(derived)?.handle()))
+    }
+
+    pub(crate) fn is_committed(&self) -> bool {
+        !matches!(self, Self::Derived(derived) if !derived.committed.load(Relaxed))
+    }
+
+    pub(crate) fn commit(&self) {
+        if let Self::Derived(derived) = self {
+            derived.committed.store(true, Relaxed);
+        }
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        match self {
+            Self::Predefined(predefined) => &predefined.layout,
+            Self::Derived(derived) => &derived.layout,
+        }
+    }
+
+    /// The `count` elements of a program's `buffer` that start at element number `first`.
+    pub(crate) fn elements(&self, buffer: Address, first: i64, count: i64) -> Result<Data> {
+        let layout = self.layout();
+        let elements = layout.elements(non_negative(count)?)?;
+        // At `MPI_BOTTOM`, the datatype itself must hold addresses.
+        let is_null = buffer == MPI_BOTTOM && layout.start() == 0;
+        let usable = elements.len() == 0 || !(is_null || buffer == MPI_IN_PLACE);
+        ensure!(
+            usable,
+            MPI_ERR_BUFFER,
+            "a buffer is null, or MPI_IN_PLACE where that is not allowed"
+        );
+        let offset = (first as isize).checked_mul(layout.extent()).ok_or_else(too_large)?;
+        Ok(elements.shifted(buffer.offset(offset).0 as isize))
+    }
+}
+
+pub(crate) fn non_negative(count: impl Into<i64>) -> Result<usize> {
+    let count = count.into();
+    usize::try_from(count).map_err(|_| error!(MPI_ERR_COUNT, "a count of {count} is negative"))
+}
+
+pub(crate) fn too_large() -> Error {
+    error!(MPI_ERR_COUNT, "the data would be larger than the address space")
+}
+
+/// A buffer, count and datatype as the program gave them.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Buffer {
+    pub(crate) address: Address,
+    pub(crate) count: i64,
+    pub(crate) datatype: MPI_Datatype,
+}
+
+impl Buffer {
+    #[inline(always)]
+    pub(crate) fn new(address: Address, count: impl Into<i64>, datatype: MPI_Datatype) -> Self {
+        Self { address, count: count.into(), datatype }
+    }
+
+    /// The bytes, if this is the common case: a plain array of a predefined type, in good order.
+    #[inline(always)]
+    pub(crate) fn plain(self) -> Option<Raw> {
+        let size = predefined::dense_size(self.datatype);
+        // The bound keeps the product from overflowing, and turns negative counts away too.
+        if size == 0 || self.count as u64 >= 1 << 56 || self.address.0 <= MPI_IN_PLACE.0 {
+            return None;
+        }
+        // SAFETY: the standard leaves the buffer to the library until its operation is over.
+        Some(unsafe { Raw::new(self.address.as_ptr(), self.count as usize * size) })
+    }
+
+    pub(crate) fn data(self) -> Result<Data> {
+        Datatype::committed(self.datatype)?.elements(self.address, 0, self.count)
+    }
+
+    /// `None` for `MPI_IN_PLACE`, whose count and datatype mean nothing.
+    pub(crate) fn unless_in_place(self) -> Result<Option<Data>> {
+        (self.address != MPI_IN_PLACE).then(|| self.data()).transpose()
+    }
+}

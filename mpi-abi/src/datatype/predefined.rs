@@ -1,0 +1,135 @@
+//! The predefined datatypes of C and C++.
+
+use std::ffi::{c_char, c_long, c_longlong, c_short, c_uint, c_ulong, c_ulonglong, c_ushort};
+use std::sync::LazyLock;
+
+use memoffset::offset_of;
+
+use super::{Block, Layout};
+use crate::abi::*;
+use crate::op::{Kernel, LongDouble, Pair, kernels};
+
+pub(crate) struct Predefined {
+    pub(crate) name: &'static str,
+    pub(crate) layout: Layout,
+    /// The code for each predefined operation that applies.
+    pub(crate) kernel: fn(MPI_Op) -> Option<Kernel>,
+}
+
+/// Predefined handles are a block of this many.
+const HANDLES: usize = 256;
+
+const fn index(handle: MPI_Datatype) -> usize {
+    handle.0.wrapping_sub(MPI_DATATYPE_NULL.0)
+}
+
+macro_rules! predefined {
+    (
+        $($family:ident { $($name:ident: $type:ty,)+ })+;
+        pairs { $($pair:ident: $value:ty,)+ }
+    ) => {
+        /// The size of each type that has no gaps; otherwise zero.
+        static DENSE_SIZES: [u8; HANDLES] = {
+            let mut sizes = [0; HANDLES];
+            $($(sizes[index($name)] = size_of::<$type>() as u8;)+)+
+            $(if size_of::<Pair<$value>>() == size_of::<$value>() + size_of::<c_int>() {
+                sizes[index($pair)] = size_of::<Pair<$value>>() as u8;
+            })+
+            sizes
+        };
+
+        static ALL: LazyLock<[Option<Predefined>; HANDLES]> = LazyLock::new(|| {
+            let mut all = [const { None }; HANDLES];
+            let mut add = |handle, name, layout, kernel: fn(_) -> _| {
+                all[index(handle)] = Some(Predefined { name, layout, kernel });
+            };
+            $($(add($name, stringify!($name), scalar::<$type>(), kernels::$family::<$type>);)+)+
+            $(add($pair, stringify!($pair), pair::<$value>(), kernels::pair::<$value>);)+
+            all
+        });
+    };
+}
+
+predefined! {
+    integer {
+        MPI_SHORT: c_short,
+        MPI_INT: c_int,
+        MPI_LONG: c_long,
+        MPI_LONG_LONG: c_longlong,
+        MPI_UNSIGNED_SHORT: c_ushort,
+        MPI_UNSIGNED: c_uint,
+        MPI_UNSIGNED_LONG: c_ulong,
+        MPI_UNSIGNED_LONG_LONG: c_ulonglong,
+        MPI_SIGNED_CHAR: i8,
+        MPI_UNSIGNED_CHAR: u8,
+        MPI_INT8_T: i8,
+        MPI_INT16_T: i16,
+        MPI_INT32_T: i32,
+        MPI_INT64_T: i64,
+        MPI_UINT8_T: u8,
+        MPI_UINT16_T: u16,
+        MPI_UINT32_T: u32,
+        MPI_UINT64_T: u64,
+        // The standard gives characters no arithmetic, but other libraries do, and programs use it.
+        MPI_CHAR: c_char,
+    }
+    address {
+        MPI_AINT: i64,
+        MPI_COUNT: MPI_Count,
+        MPI_OFFSET: MPI_Offset,
+    }
+    real {
+        MPI_FLOAT: f32,
+        MPI_DOUBLE: f64,
+        MPI_LONG_DOUBLE: LongDouble,
+    }
+    complex {
+        MPI_C_FLOAT_COMPLEX: [f32; 2],
+        MPI_C_DOUBLE_COMPLEX: [f64; 2],
+        MPI_C_LONG_DOUBLE_COMPLEX: [LongDouble; 2],
+        MPI_CXX_FLOAT_COMPLEX: [f32; 2],
+        MPI_CXX_DOUBLE_COMPLEX: [f64; 2],
+        MPI_CXX_LONG_DOUBLE_COMPLEX: [LongDouble; 2],
+    }
+    logical {
+        MPI_C_BOOL: u8,
+        MPI_CXX_BOOL: u8,
+    }
+    bitwise {
+        MPI_BYTE: u8,
+    }
+    none {
+        MPI_WCHAR: libc::wchar_t,
+        MPI_PACKED: u8,
+    };
+    pairs {
+        MPI_FLOAT_INT: f32,
+        MPI_DOUBLE_INT: f64,
+        MPI_LONG_INT: c_long,
+        MPI_2INT: c_int,
+        MPI_SHORT_INT: c_short,
+        MPI_LONG_DOUBLE_INT: LongDouble,
+    }
+}
+
+fn scalar<T>() -> Layout {
+    Layout::scalar(size_of::<T>(), align_of::<T>())
+}
+
+fn pair<T>() -> Layout {
+    let value = Block { at: 0, count: 1, of: &scalar::<T>() };
+    let index = Block { at: offset_of!(Pair<T>, index) as i128, count: 1, of: &scalar::<c_int>() };
+    Layout::of_blocks([value, index]).expect("a pair is small")
+}
+
+impl Predefined {
+    pub(super) fn find(handle: MPI_Datatype) -> Option<&'static Self> {
+        ALL.get(index(handle))?.as_ref()
+    }
+}
+
+/// The size of a predefined type that has no gaps. For any other handle it is zero.
+#[inline(always)]
+pub(super) fn dense_size(handle: MPI_Datatype) -> usize {
+    DENSE_SIZES.get(index(handle)).map_or(0, |&size| size.into())
+}

@@ -1,0 +1,136 @@
+//! Errors, and the handlers that they are raised on.
+
+use std::cell::RefCell;
+use std::fmt;
+
+use crate::abi::*;
+use crate::comm::Comm;
+use crate::runtime;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// One pointer wide, so that a `Result<()>` is a register.
+#[derive(Debug)]
+pub(crate) struct Error(Box<Details>);
+
+#[derive(Debug)]
+struct Details {
+    class: c_int,
+    message: String,
+    /// That of the communicator at fault, if it is not among the function's arguments.
+    handler: Option<MPI_Errhandler>,
+}
+
+/// `error!(CLASS, "format", ..)`. All of its work is out of line.
+macro_rules! error {
+    ($class:expr, $($message:tt)+) => {
+        $crate::error::Error::new($class, move || format!($($message)+))
+    };
+}
+
+/// `ensure!(condition, CLASS, "format", ..)`.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        if !$condition {
+            return Err($crate::error::error!($($error)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};
+
+thread_local! {
+    /// The last error returned to this thread. A code is just its class, so the details are here.
+    static LATEST: RefCell<(c_int, String)> = const { RefCell::new((-1, String::new())) };
+}
+
+impl Error {
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn new(class: c_int, message: impl FnOnce() -> String) -> Self {
+        Self(Box::new(Details { class, message: message(), handler: None }))
+    }
+
+    pub(crate) fn out_of_memory(len: usize) -> Self {
+        error!(MPI_ERR_NO_MEM, "cannot allocate {len} bytes")
+    }
+
+    pub(crate) fn class(&self) -> c_int {
+        self.0.class
+    }
+
+    /// Has the handler of `comm` deal with it.
+    #[cold]
+    pub(crate) fn on(mut self, comm: &Comm) -> Self {
+        self.0.handler = Some(comm.handler());
+        self
+    }
+
+    /// The error of a call that completes several requests, of which this one's came first.
+    pub(crate) fn in_status(mut self) -> Self {
+        (self.0.message, self.0.class) = (self.to_string(), MPI_ERR_IN_STATUS);
+        self
+    }
+
+    /// Whether it is known to end the job.
+    pub(crate) fn is_fatal(&self) -> bool {
+        self.0.handler.is_some_and(|handler| handler != MPI_ERRORS_RETURN)
+    }
+
+    /// Ends the job, or returns the code for `function` to return. An error with no valid
+    /// communicator belongs to `MPI_COMM_SELF`.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn raise(self, function: &str, comm: MPI_Comm) -> c_int {
+        let handler = self.0.handler.or_else(|| {
+            let runtime = runtime::get().ok()?;
+            Some(runtime.comm(comm).or_else(|_| runtime.comm(MPI_COMM_SELF)).ok()?.handler())
+        });
+        if handler != Some(MPI_ERRORS_RETURN) {
+            self.abort(function);
+        }
+        let latest = (self.0.class, format!("{function}: {}", self.0.message));
+        let _ = LATEST.try_with(|cell| cell.replace(latest));
+        self.0.class
+    }
+
+    pub(crate) fn abort(self, function: &str) -> ! {
+        runtime::abort(self.0.class.clamp(1, 125), &format!("{function}: {self}"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.0.message, class_name(self.0.class).unwrap_or("no class"))
+    }
+}
+
+impl From<pml::Error> for Error {
+    #[cold]
+    fn from(error: pml::Error) -> Self {
+        use pml::Error::*;
+        let class = match error {
+            Truncated { .. } => MPI_ERR_TRUNCATE,
+            PeerFailed { .. } | Unreachable { .. } | NoPeers => MPI_ERR_PROC_ABORTED,
+            Buffer(_) | Convertor(_) | NoBufferSpace { .. } => MPI_ERR_BUFFER,
+            OutOfMemory => MPI_ERR_NO_MEM,
+            _ => MPI_ERR_OTHER,
+        };
+        error!(class, "{error}")
+    }
+}
+
+pub(crate) fn class_name(code: c_int) -> Result<&'static str> {
+    let found = ERROR_CLASSES.iter().find(|(class, _)| *class == code);
+    found.map(|(_, name)| *name).ok_or_else(|| error!(MPI_ERR_ARG, "{code} is not an error code"))
+}
+
+/// The name of a class, and the details if this thread's last error was of that class.
+pub(crate) fn describe(code: c_int) -> Result<String> {
+    let name = class_name(code)?;
+    let detailed = LATEST.try_with(|latest| {
+        let (class, details) = &*latest.borrow();
+        (*class == code).then(|| format!("{name}, most recently from {details}"))
+    });
+    Ok(detailed.ok().flatten().unwrap_or_else(|| name.into()))
+}

@@ -1,0 +1,199 @@
+//! The `pml` worker, with or without its lock, taking typed data.
+
+use std::sync::{Arc, Mutex};
+
+use pml::btl::Memory;
+use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Pending, Status, Worker};
+
+use crate::abi::Address;
+use crate::datatype::{Convertor, Data};
+use crate::error::{Error, Result};
+use crate::mode::Attached;
+use crate::transfer::Transfer;
+
+pub(crate) struct Link {
+    driver: Driver,
+    memory: Option<Arc<dyn Memory>>,
+    pub(crate) attached: Mutex<Option<Attached>>,
+}
+
+#[repr(u8)]
+enum Driver {
+    Exclusive(Worker<Exclusive>),
+    Shared(Handle),
+}
+
+/// Evaluates `$body` with `$worker` as whichever kind this is.
+macro_rules! with_worker {
+    ($driver:expr, $worker:ident => $body:expr) => {
+        match $driver {
+            Driver::Exclusive($worker) => $body,
+            Driver::Shared($worker) => $body,
+        }
+    };
+}
+
+/// Evaluates `$body` with `$buffer` as what `pml` takes for `$data`: its bytes, or a convertor.
+macro_rules! with_buffer {
+    ($link:expr, $data:expr, $buffer:pat => $body:expr) => {
+        match $data.as_raw() {
+            Some(raw) => {
+                let $buffer = raw;
+                $body
+            }
+            None => {
+                let $buffer = Box::new(Convert($link.convertor($data)));
+                $body
+            }
+        }
+    };
+}
+
+/// A message that a matched probe has set aside.
+pub(crate) trait Claimed {
+    fn status(&self) -> Status;
+    fn receive(self: Box<Self>, link: &Link, data: &Data) -> Transfer;
+}
+
+impl<H: Holder + 'static> Claimed for pml::Message<H> {
+    fn status(&self) -> Status {
+        self.status()
+    }
+
+    fn receive(self: Box<Self>, link: &Link, data: &Data) -> Transfer {
+        with_buffer!(link, data, buffer => Transfer::boxed(self.irecv(buffer)))
+    }
+}
+
+impl Link {
+    pub(crate) fn new(worker: Worker, threaded: bool) -> Result<Self> {
+        let memory = worker.memory()?;
+        let driver = if threaded {
+            Driver::Shared(worker.into_handle()?)
+        } else {
+            Driver::Exclusive(worker)
+        };
+        Ok(Self { driver, memory, attached: Mutex::new(None) })
+    }
+
+    /// The worker without a lock, for the fast paths.
+    #[inline(always)]
+    pub(crate) fn exclusive(&self) -> Option<&Worker> {
+        if let Driver::Exclusive(worker) = &self.driver { Some(worker) } else { None }
+    }
+
+    pub(crate) fn send(&self, dest: Dest, data: &Data) -> pml::Result<()> {
+        with_buffer!(self, data, buffer => with_worker!(&self.driver, it => it.send(dest, &buffer)))
+    }
+
+    pub(crate) fn recv(&self, from: Pattern, data: &Data) -> pml::Result<Status> {
+        with_buffer!(self, data, mut buffer => {
+            with_worker!(&self.driver, it => it.recv(from, &mut buffer))
+        })
+    }
+
+    pub(crate) fn isend(&'static self, dest: Dest, data: &Data) -> Transfer {
+        match (self.exclusive(), data.as_raw()) {
+            (Some(worker), Some(raw)) => Transfer::Direct(worker.isend(dest, raw)),
+            _ => with_buffer!(self, data, buffer => {
+                with_worker!(&self.driver, it => Transfer::boxed(it.isend(dest, buffer)))
+            }),
+        }
+    }
+
+    /// Starts sending a copy of `data`, which is free again at once.
+    pub(crate) fn isend_copy(&'static self, dest: Dest, data: &Data) -> Result<Transfer> {
+        let mut bytes = zeroed(data.len())?;
+        self.convertor(data).read(0, &mut bytes)?;
+        Ok(with_worker!(&self.driver, it => Transfer::boxed(it.isend(dest, bytes))))
+    }
+
+    /// A `from` of `None` is `MPI_PROC_NULL`.
+    pub(crate) fn irecv(&'static self, from: Option<Pattern>, data: &Data) -> Transfer {
+        let Some(from) = from else { return Transfer::Null };
+        match (self.exclusive(), data.as_raw()) {
+            (Some(worker), Some(raw)) => Transfer::Direct(worker.irecv(from, raw)),
+            _ => with_buffer!(self, data, buffer => {
+                with_worker!(&self.driver, it => Transfer::boxed(it.irecv(from, buffer)))
+            }),
+        }
+    }
+
+    pub(crate) fn probe(&self, from: Pattern, until: Deadline) -> Result<Option<Status>> {
+        in_time(with_worker!(&self.driver, it => it.probe(from, until)))
+    }
+
+    pub(crate) fn claim(
+        &'static self,
+        from: Pattern,
+        until: Deadline,
+    ) -> Result<Option<Box<dyn Claimed>>> {
+        in_time(
+            with_worker!(&self.driver, it => it.mprobe(from, until).map(|it| Box::new(it) as _)),
+        )
+    }
+
+    /// Makes progress until one of `pending` is over or the deadline passes.
+    pub(crate) fn wait_any(&self, pending: &[&dyn Pending], until: Deadline) -> Result<()> {
+        in_time(with_worker!(&self.driver, it => it.wait_any(pending, until))).map(drop)
+    }
+
+    pub(crate) fn barrier(&self) -> Result<()> {
+        Ok(with_worker!(&self.driver, it => it.barrier())?)
+    }
+
+    /// Says whether `pml` took the buffer for buffered sends.
+    pub(crate) fn attach_buffer(&self, buffer: Vec<u8>) -> bool {
+        with_worker!(&self.driver, it => it.attach_buffer(buffer)).is_ok()
+    }
+
+    pub(crate) fn detach_buffer(&self) -> Result<()> {
+        Ok(with_worker!(&self.driver, it => it.detach_buffer()).map(drop)?)
+    }
+
+    pub(crate) fn snapshot(&self) -> Result<pml::Snapshot> {
+        Ok(with_worker!(&self.driver, it => it.snapshot())?)
+    }
+
+    pub(crate) fn settings(&self) -> Result<Vec<pml::Setting>> {
+        Ok(with_worker!(&self.driver, it => it.settings())?)
+    }
+
+    pub(crate) fn abort(&self, status: i32) -> ! {
+        with_worker!(&self.driver, it => it.abort(status, ""))
+    }
+
+    pub(crate) fn close(self) -> Result<()> {
+        Ok(with_worker!(self.driver, it => it.close())?)
+    }
+
+    /// The device memory that `data` is in, going by its first byte.
+    pub(crate) fn device_of(&self, data: &Data) -> Option<&Arc<dyn Memory>> {
+        let on_device = |memory: &dyn Memory, at: Address| memory.classify(at.as_ptr()).is_some();
+        self.memory
+            .as_ref()
+            .filter(|memory| data.first().is_some_and(|at| on_device(&***memory, at)))
+    }
+
+    fn convertor(&self, data: &Data) -> Convertor {
+        Convertor::new(data.clone(), self.device_of(data).cloned())
+    }
+
+    /// Copies within this process, as a message to itself would.
+    pub(crate) fn copy(&self, from: &Data, to: &Data) -> Result<()> {
+        self.convertor(from).copy_to(&self.convertor(to))
+    }
+}
+
+fn in_time<T>(outcome: pml::Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(pml::Error::TimedOut) => Ok(None),
+        outcome => Ok(Some(outcome?)),
+    }
+}
+
+/// A vector whose length the program chose.
+pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    let too_much = |()| Error::out_of_memory(len.saturating_mul(size_of::<T>()));
+    bytemuck::try_zeroed_vec(len).map_err(too_much)
+}

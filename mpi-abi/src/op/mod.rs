@@ -1,0 +1,125 @@
+//! Reduction operations.
+
+pub(crate) mod kernels;
+mod number;
+
+use std::mem::transmute;
+
+pub(crate) use kernels::{Kernel, Pair};
+pub(crate) use number::LongDouble;
+
+use crate::abi::*;
+use crate::datatype::{Data, Datatype, non_negative, too_large};
+use crate::error::{Result, error};
+use crate::link::{Link, zeroed};
+use crate::object::{Object, pooled};
+
+type UserFn = unsafe extern "C" fn(Address, Address, &mut c_int, &mut MPI_Datatype);
+
+/// An operation that the program has made.
+#[derive(Clone, Copy)]
+pub(crate) struct UserOp {
+    pub(crate) function: Address,
+    pub(crate) commutes: bool,
+}
+
+pooled!(UserOp);
+
+enum Code {
+    Predefined(Kernel),
+    User(UserOp),
+}
+
+/// An operation on vectors of some length and datatype.
+pub(crate) struct Reduction {
+    code: Code,
+    handle: MPI_Datatype,
+    pub(crate) datatype: Datatype,
+    count: usize,
+}
+
+/// A vector in host memory, laid out as its datatype says: the program's, or one of our own.
+pub(crate) struct Vector {
+    pub(crate) address: Address,
+    pub(crate) data: Data,
+    _storage: Vec<u128>,
+}
+
+impl Reduction {
+    pub(crate) fn new(op: MPI_Op, handle: MPI_Datatype, count: i64) -> Result<Self> {
+        let (count, datatype) = (non_negative(count)?, Datatype::committed(handle)?);
+        let code = match (Object::cloned(op.0), &datatype) {
+            (Some(user), _) => Some(Code::User(user)),
+            (None, Datatype::Predefined(predefined)) => {
+                (predefined.kernel)(op).map(Code::Predefined)
+            }
+            (None, Datatype::Derived(_)) => None,
+        };
+        let misfit = || error!(MPI_ERR_OP, "{:#x} is not an operation on this datatype", op.0);
+        Ok(Self { code: code.ok_or_else(misfit)?, handle, datatype, count })
+    }
+
+    pub(crate) fn commutes(&self) -> bool {
+        !matches!(self.code, Code::User(UserOp { commutes: false, .. }))
+    }
+
+    /// The vector in one of the program's buffers.
+    pub(crate) fn data(&self, buffer: Address) -> Result<Data> {
+        self.datatype.elements(buffer, 0, self.count as i64)
+    }
+
+    pub(crate) fn scratch(&self) -> Result<Vector> {
+        let layout = self.datatype.layout();
+        let (low, len) = layout.room_for(self.count)?;
+        // Displacement zero gets the alignment that `malloc` would give it.
+        let word = size_of::<u128>();
+        let slack = low.rem_euclid(word as isize);
+        let len = len.checked_add(slack as usize).ok_or_else(too_large)?;
+        let mut storage = zeroed::<u128>(len.div_ceil(word))?;
+        let address = Address::of(storage.as_mut_ptr()).offset(slack - low);
+        let data = layout.elements(self.count)?.shifted(address.0 as isize);
+        Ok(Vector { address, data, _storage: storage })
+    }
+
+    /// Somewhere to work on the vector at `buffer`: there, unless that is on a device.
+    pub(crate) fn workspace(&self, link: &Link, buffer: Address) -> Result<Vector> {
+        let data = self.data(buffer)?;
+        match link.device_of(&data) {
+            Some(_) => self.scratch(),
+            None => Ok(Vector { address: buffer, data, _storage: Vec::new() }),
+        }
+    }
+
+    /// Copies one vector to another, unless they are the same.
+    pub(crate) fn copy(&self, link: &Link, from: Address, to: Address) -> Result<()> {
+        if from == to { Ok(()) } else { link.copy(&self.data(from)?, &self.data(to)?) }
+    }
+
+    /// `right = left op right`, element by element.
+    pub(crate) fn apply(&self, left: &Vector, right: &Vector) {
+        match self.code {
+            // SAFETY: both hold `count` elements of the type that the kernel is for.
+            Code::Predefined(kernel) => unsafe {
+                kernel(left.address.as_ptr(), right.address.as_ptr(), self.count);
+            },
+            Code::User(UserOp { function, .. }) => {
+                let most = c_int::MAX as usize;
+                for first in (0..self.count).step_by(most) {
+                    let offset = self.datatype.layout().extent().wrapping_mul(first as isize);
+                    let (left, right) = (left.address.offset(offset), right.address.offset(offset));
+                    let (mut len, mut handle) =
+                        (most.min(self.count - first) as c_int, self.handle);
+                    // SAFETY: the program gave this as an `MPI_User_function`.
+                    unsafe {
+                        transmute::<*mut u8, UserFn>(function.as_ptr())(
+                            left,
+                            right,
+                            &mut len,
+                            &mut handle,
+                        );
+                    }
+                }
+            }
+        }
+    }
+}

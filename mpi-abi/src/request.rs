@@ -1,0 +1,211 @@
+//! What an `MPI_Request` stands for.
+
+use std::cell::{Cell, UnsafeCell};
+use std::sync::Mutex;
+use std::{mem, ptr};
+
+use pml::{Deadline, Dest, Pattern};
+
+use crate::abi::*;
+use crate::comm::CommRef;
+use crate::datatype::Data;
+use crate::error::{Error, Result, ensure, error};
+use crate::link::Link;
+use crate::mode::Mode;
+use crate::object::{FIRST_OBJECT, Object, Vacant, lock, pooled};
+use crate::transfer::Transfer;
+
+/// The handle of every send that was over as soon as it started, which needs no object.
+pub(crate) const SENT: MPI_Request = MPI_Request(FIRST_OBJECT / 2);
+
+pub(crate) struct Request {
+    /// `None` while a persistent request is inactive.
+    transfer: UnsafeCell<Option<Transfer>>,
+    comm: CommRef,
+    plan: Option<Box<Plan>>,
+}
+
+pooled!(Request);
+
+/// What a persistent request starts. A peer of `None` is `MPI_PROC_NULL`.
+pub(crate) enum Plan {
+    Send(Mode, Option<Dest>, Data),
+    Receive(Option<Pattern>, Data),
+}
+
+/// Where a new request will go: all that can fail is settled before its transfer starts.
+pub(crate) struct Place<'call>(Vacant<Request>, &'call Cell<MPI_Request>);
+
+impl Place<'_> {
+    #[inline(always)]
+    pub(crate) fn new(handle: Ptr<MPI_Request>) -> Result<Self> {
+        let handle = handle.cell()?;
+        Ok(Self(Vacant::new()?, handle))
+    }
+
+    #[inline(always)]
+    pub(crate) fn put(self, comm: CommRef, transfer: Transfer) {
+        self.fill(Request { transfer: Some(transfer).into(), comm, plan: None });
+    }
+
+    pub(crate) fn put_plan(self, comm: CommRef, plan: Plan) {
+        self.fill(Request { transfer: None.into(), comm, plan: Some(Box::new(plan)) });
+    }
+
+    #[inline(always)]
+    fn fill(self, request: Request) {
+        self.1.set(MPI_Request(self.0.fill(request).handle()));
+    }
+}
+
+impl Request {
+    /// `None` for the handles that have no object.
+    #[inline(always)]
+    pub(crate) fn find(handle: MPI_Request) -> Result<Option<Object<Self>>> {
+        match Object::find(handle.0) {
+            None if handle != SENT && handle != MPI_REQUEST_NULL => Err(invalid(handle)),
+            found => Ok(found),
+        }
+    }
+
+    pub(crate) fn transfer(&self) -> Option<&Transfer> {
+        // SAFETY: it changes only when the request is started, completed or freed, which the
+        // standard forbids during any other use.
+        unsafe { &*self.transfer.get() }.as_ref()
+    }
+
+    fn replace_transfer(&self, transfer: Option<Transfer>) -> Option<Transfer> {
+        // SAFETY: as in `transfer`, whose callers here have finished with the reference.
+        unsafe { self.transfer.get().replace(transfer) }
+    }
+
+    /// Starts a persistent request.
+    pub(crate) fn start(&self, link: &'static Link) -> Result<()> {
+        let transfer = match (self.plan.as_deref(), self.transfer()) {
+            (Some(Plan::Send(mode, dest, data)), None) => mode.start(link, *dest, data),
+            (Some(Plan::Receive(from, data)), None) => Ok(link.irecv(*from, data)),
+            _ => Err(error!(MPI_ERR_REQUEST, "the request is active, or not persistent")),
+        };
+        self.replace_transfer(Some(transfer.map_err(|error| error.on(&self.comm))?));
+        Ok(())
+    }
+
+    /// Fills in `status` if the request is over, without ending it, and says whether it is.
+    pub(crate) fn peek(&self, status: Ptr<MPI_Status>) -> Result<bool> {
+        let Some(transfer) = self.transfer() else {
+            status.offer(MPI_Status::EMPTY);
+            return Ok(true);
+        };
+        transfer.wait_until(Deadline::Now);
+        transfer.outcome().map_or(Ok(false), |it| self.comm.report(it, status).map(|()| true))
+    }
+}
+
+fn invalid(handle: MPI_Request) -> Error {
+    error!(MPI_ERR_REQUEST, "{:#x} is not a request, or has been freed", handle.0)
+}
+
+/// Waits for a request, fills in `status`, and frees the request unless it is persistent.
+#[inline(always)]
+pub(crate) fn complete(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
+    let Some(request) = Request::find(handle.get())? else {
+        match handle.replace(MPI_REQUEST_NULL) {
+            SENT => status.fill(|| MPI_Status::EMPTY),
+            _ => status.offer(MPI_Status::EMPTY),
+        }
+        return Ok(());
+    };
+    if let (Some(Transfer::Direct(direct)), None) = (request.transfer(), &request.plan) {
+        handle.set(MPI_REQUEST_NULL);
+        // SAFETY: these are all that the request owns, and are not dropped with it. Its handle is
+        // gone. Taking them one by one keeps the rest of it from being copied.
+        let (direct, comm) = unsafe {
+            let parts = (ptr::read(direct), ptr::read(&request.comm));
+            request.forget();
+            parts
+        };
+        return match direct.wait() {
+            Ok((done, _)) => comm.report(Ok(Some(done)), status),
+            Err(failed) => comm.report(Err(failed.error), status),
+        };
+    }
+    complete_any_kind(handle, request, status)
+}
+
+#[inline(never)]
+fn complete_any_kind(
+    handle: &Cell<MPI_Request>,
+    request: Object<Request>,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    // It stays in place while it waits, where another thread may cancel it.
+    request.transfer().map(|transfer| transfer.wait_until(Deadline::Never));
+    let Some(transfer) = request.replace_transfer(None) else {
+        status.offer(MPI_Status::EMPTY);
+        return Ok(());
+    };
+    let reported = request.comm.report(transfer.wait(), status);
+    if request.plan.is_none() {
+        handle.set(MPI_REQUEST_NULL);
+        // SAFETY: the handle is gone.
+        drop(unsafe { request.remove() });
+    }
+    reported
+}
+
+/// Transfers that nobody will wait for. Dropping a receive would cancel it, so they are kept.
+#[derive(Default)]
+pub(crate) struct Orphans {
+    transfers: Vec<Transfer>,
+    /// How many the last sweep left. The next comes at twice that, so each costs a constant.
+    survivors: usize,
+    first_error: Option<pml::Error>,
+}
+
+// SAFETY: threads share the library only when every transfer is on a `pml::Handle`.
+unsafe impl Send for Orphans {}
+
+static ORPHANS: Mutex<Option<Orphans>> = Mutex::new(None);
+
+impl Orphans {
+    pub(crate) fn adopt(&mut self, transfer: Transfer) {
+        self.transfers.push(transfer);
+        if self.transfers.len() > 2 * self.survivors {
+            let over: Vec<_> = self.transfers.extract_if(.., |it| it.outcome().is_some()).collect();
+            over.into_iter().for_each(|transfer| self.bury(transfer));
+            self.survivors = self.transfers.len();
+        }
+    }
+
+    fn bury(&mut self, transfer: Transfer) {
+        let error = transfer.wait().err().filter(|error| *error != pml::Error::Cancelled);
+        self.first_error = self.first_error.take().or(error);
+    }
+
+    /// Waits for them all, and gives the first error that any has had.
+    pub(crate) fn finish(mut self) -> Result<()> {
+        mem::take(&mut self.transfers).into_iter().for_each(|transfer| self.bury(transfer));
+        self.first_error.map_or(Ok(()), |error| Err(error.into()))
+    }
+}
+
+/// Frees a request. Its transfer goes on.
+pub(crate) fn free(handle: &Cell<MPI_Request>) -> Result<()> {
+    ensure!(handle.get() != MPI_REQUEST_NULL, MPI_ERR_REQUEST, "the request is null");
+    let request = Request::find(handle.get())?;
+    handle.set(MPI_REQUEST_NULL);
+    // SAFETY: the handle is gone.
+    if let Some(transfer) = request.and_then(|it| unsafe { it.remove() }.transfer.into_inner()) {
+        lock(&ORPHANS).get_or_insert_default().adopt(transfer);
+    }
+    Ok(())
+}
+
+/// Ends what the program left running, before the worker closes. Receives that have matched get
+/// their data, and sends are left to the worker, which gives up on those that nothing receives.
+pub(crate) fn finish_orphans(link: &Link) -> Result<()> {
+    drop(lock(&link.attached).take());
+    let Some(mut orphans) = lock(&ORPHANS).take() else { return Ok(()) };
+    orphans.transfers.retain(|transfer| transfer.wait_until(Deadline::Now));
+    orphans.finish()
+}

@@ -1,0 +1,136 @@
+//! The state between `MPI_Init` and `MPI_Finalize`.
+
+use std::io::Write;
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+
+use pml::Worker;
+
+use crate::abi::*;
+use crate::comm::{Comm, CommRef};
+use crate::error::{Result, ensure, error};
+use crate::link::Link;
+use crate::object::Object;
+use crate::{request, tool};
+
+pub(crate) struct Runtime {
+    pub(crate) link: Link,
+    pub(crate) thread_level: c_int,
+    world: CommRef,
+    myself: CommRef,
+}
+
+/// Null outside `MPI_Init` and `MPI_Finalize`.
+static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
+static INITIALIZED: AtomicBool = AtomicBool::new(false);
+static FINALIZED: AtomicBool = AtomicBool::new(false);
+static THREADED: AtomicBool = AtomicBool::new(false);
+
+/// Whether several threads may be in the library at once. It is set before any can be.
+#[inline(always)]
+pub(crate) fn is_threaded() -> bool {
+    THREADED.load(Relaxed)
+}
+
+pub(crate) fn is_initialized() -> bool {
+    INITIALIZED.load(Acquire)
+}
+
+pub(crate) fn is_finalized() -> bool {
+    FINALIZED.load(Acquire)
+}
+
+#[inline(always)]
+fn running() -> Option<&'static Runtime> {
+    // SAFETY: the runtime lasts until `finalize`, which the standard forbids during other calls,
+    // and after which nothing that refers to it can be reached without passing here. Threads use
+    // it together only if it was made for that.
+    unsafe { RUNTIME.load(Acquire).as_ref() }
+}
+
+#[inline(always)]
+pub(crate) fn get() -> Result<&'static Runtime> {
+    running().ok_or_else(|| {
+        let when = || if is_finalized() { "after MPI_Finalize" } else { "before MPI_Init" };
+        error!(MPI_ERR_OTHER, "called {}", when())
+    })
+}
+
+/// The lowest level of thread support that is at least `required`, or else the highest.
+pub(crate) fn thread_level(required: c_int) -> c_int {
+    let levels = [MPI_THREAD_SINGLE, MPI_THREAD_FUNNELED, MPI_THREAD_SERIALIZED];
+    levels.into_iter().find(|&level| level >= required).unwrap_or(MPI_THREAD_MULTIPLE)
+}
+
+pub(crate) fn init(thread_level: c_int) -> Result<()> {
+    ensure!(!is_initialized(), MPI_ERR_OTHER, "MPI can be initialized only once");
+    let threaded = thread_level == MPI_THREAD_MULTIPLE || tool::has_threads();
+    THREADED.store(threaded, Relaxed);
+    let worker = Worker::join()?;
+    let (world, myself) = Comm::predefined(worker.rank(), worker.size())?;
+    let runtime = Runtime { link: Link::new(worker, threaded)?, thread_level, world, myself };
+    RUNTIME.store(Box::into_raw(Box::new(runtime)), Release);
+    INITIALIZED.store(true, Release);
+    Ok(())
+}
+
+pub(crate) fn finalize() -> Result<()> {
+    let runtime = get()?;
+    let handler = runtime.myself.clone();
+    // Their callbacks may still communicate.
+    runtime.myself.attributes.clear(MPI_COMM_SELF)?;
+    runtime.world.attributes.clear(MPI_COMM_WORLD)?;
+    // A rank that left early would fail the probes and freed receives of those still at work.
+    let met = runtime.link.barrier();
+    let drained = request::finish_orphans(&runtime.link);
+    // SAFETY: it came from a box, and the swap puts it out of reach.
+    let take = || unsafe { Box::from_raw(RUNTIME.swap(ptr::null_mut(), AcqRel)) };
+    let closed = tool::outlive(&runtime.link, take).link.close();
+    FINALIZED.store(true, Release);
+    met.and(drained).and(closed).map_err(|error| error.on(&handler))
+}
+
+/// Ends the whole job.
+pub(crate) fn abort(status: c_int, message: &str) -> ! {
+    // The launcher may kill this process before `exit` gets to its buffered output.
+    // SAFETY: null stands for every stream.
+    unsafe { libc::fflush(ptr::null_mut()) };
+    let runtime = get().ok();
+    let rank = runtime.map_or(String::new(), |runtime| format!("rank {}: ", runtime.world.rank()));
+    let _ = std::io::stderr().write_all(format!("tagwire: {rank}{message}\n").as_bytes());
+    match runtime {
+        Some(runtime) => runtime.link.abort(status),
+        None => std::process::exit(status),
+    }
+}
+
+impl Runtime {
+    #[inline(always)]
+    pub(crate) fn comm(&self, handle: MPI_Comm) -> Result<CommRef> {
+        match handle {
+            MPI_COMM_WORLD => Ok(self.world.clone()),
+            MPI_COMM_SELF => Ok(self.myself.clone()),
+            _ => CommRef::find(handle),
+        }
+    }
+}
+
+/// Where the fast paths start: the worker without a lock, and a valid communicator. With no other
+/// thread and no callback to free it, that needs no counting while the call lasts.
+#[inline(always)]
+pub(crate) fn direct(handle: MPI_Comm) -> Option<(&'static Worker, Object<Comm>)> {
+    let runtime = running()?;
+    let comm = match handle {
+        MPI_COMM_WORLD => runtime.world.object(),
+        _ => Object::find(handle.0)?,
+    };
+    Some((runtime.link.exclusive()?, comm))
+}
+
+/// The link and a communicator, which is where most functions start.
+#[inline(always)]
+pub(crate) fn enter(handle: MPI_Comm) -> Result<(&'static Link, CommRef)> {
+    let runtime = get()?;
+    Ok((&runtime.link, runtime.comm(handle)?))
+}

@@ -1,0 +1,72 @@
+/* Buffers in CUDA device memory, with whichever libcuda the loader finds. */
+#include "check.h"
+#include <dlfcn.h>
+
+int rank, size, next, prev;
+static void *cuda;
+
+#define CU(name, types, ...) EQ(((int(*) types)dlsym(cuda, #name))(__VA_ARGS__), 0)
+
+/* A pattern on the device. */
+static int *upload(int who, int count) {
+    int *host = pattern(who, count), *device;
+    CU(cuMemAlloc_v2, (int **, size_t), &device, count * sizeof *host);
+    CU(cuMemcpy, (void *, void *, size_t), device, host, count * sizeof *host);
+    CU(cuCtxSynchronize, (void), );
+    free(host);
+    return device;
+}
+
+/* Good until the next call. */
+static int *download(int *device, int count) {
+    static int *host;
+    host = realloc(host, count * sizeof *host);
+    CU(cuMemcpy, (void *, void *, size_t), host, device, count * sizeof *host);
+    return host;
+}
+
+static void messages(int n) {
+    int *out = upload(rank, n), *in = upload(-1, n);
+    MPI_Sendrecv(out, n, MPI_INT, next, 0, in, n, MPI_INT, prev, 0, WORLD, IGNORE);
+    CHECK(is_pattern(download(in, n), prev, n));
+    MPI_Sendrecv_replace(in, n, MPI_INT, prev, 0, next, 0, WORLD, IGNORE);
+    CHECK(is_pattern(download(in, n), rank, n));
+}
+
+static void derived_datatype(void) {
+    int *out = upload(rank, 100), *in = upload(-1, 100);
+    MPI_Datatype evens;
+    MPI_Type_vector(50, 1, 2, MPI_INT, &evens);
+    MPI_Type_commit(&evens);
+    MPI_Sendrecv(out, 1, evens, next, 0, in, 1, evens, prev, 0, WORLD, IGNORE);
+    int *got = download(in, 100);
+    FOR(i, 100) EQ(got[i], (i % 2 ? -1 : prev) * 1000003 + i);
+}
+
+static void collectives(int n) {
+    int *own = upload(rank, n), *all = upload(-1, n * size), *swapped = upload(-1, n * size), *got;
+    MPI_Allgather(own, n, MPI_INT, all, n, MPI_INT, WORLD);
+    MPI_Alltoall(all, n, MPI_INT, swapped, n, MPI_INT, WORLD);
+    got = download(swapped, n * size);
+    FOR(r, size) CHECK(is_pattern(got + n * r, rank, n));
+    MPI_Gather(own, n, MPI_INT, swapped, n, MPI_INT, 0, WORLD);
+    MPI_Bcast(swapped, n * size, MPI_INT, 0, WORLD);
+    got = download(swapped, n * size);
+    FOR(r, size) CHECK(is_pattern(got + n * r, r, n));
+    MPI_Reduce(own, all, n, MPI_INT, MPI_MAX, 0, WORLD);
+    CHECK(rank || is_pattern(download(all, n), size - 1, n));
+    MPI_Allreduce(MPI_IN_PLACE, own, n, MPI_INT, MPI_MAX, WORLD);
+    CHECK(is_pattern(download(own, n), size - 1, n));
+}
+
+int main(void) {
+    void *context;
+    start(MPI_THREAD_SINGLE);
+    CHECK(cuda = dlopen("libcuda.so.1", RTLD_NOW));
+    CU(cuInit, (unsigned), 0);
+    CU(cuDevicePrimaryCtxRetain, (void **, int), &context, 0);
+    CU(cuCtxSetCurrent, (void *), context);
+    FOR(is_long, 2) messages(is_long ? 500000 : 2), collectives(is_long ? 100000 : 2);
+    derived_datatype();
+    return MPI_Finalize();
+}

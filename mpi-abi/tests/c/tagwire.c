@@ -1,0 +1,187 @@
+/* What Tagwire promises beyond the standard, on two ranks. Usage: tagwire CASE */
+#include "check.h"
+
+int rank, size, next, prev;
+
+static void unsupported(void) {
+    char text[MPI_MAX_ERROR_STRING];
+    int len;
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    EQ(MPI_Scan(&rank, &len, 1, MPI_INT, MPI_SUM, WORLD), MPI_ERR_UNSUPPORTED_OPERATION);
+    MPI_Error_string(MPI_ERR_UNSUPPORTED_OPERATION, text, &len);
+    CHECK(strstr(text, "MPI_Scan"));
+    handle_errors(MPI_ERRORS_RETURN);
+    EQ(PMPI_Info_create(&(MPI_Info){0}), MPI_ERR_UNSUPPORTED_OPERATION);
+    MPI_Error_string(MPI_ERR_UNSUPPORTED_OPERATION, text, &len);
+    CHECK(strstr(text, "MPI_Info_create"));
+    EQ(MPI_T_event_get_index("any", &len), MPI_T_ERR_NOT_SUPPORTED);
+}
+
+static void bad_handles(void) {
+    MPI_Comm comm, stale;
+    MPI_Datatype type, huge;
+    MPI_Request request, done;
+    handle_errors(MPI_ERRORS_RETURN);
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Type_contiguous(1 << 30, MPI_DOUBLE, &type);
+    EQ(MPI_Barrier((MPI_Comm)type), MPI_ERR_COMM);
+    EQ(MPI_Barrier(NULL), MPI_ERR_COMM);
+    EQ(MPI_Send(&rank, 1, (MPI_Datatype)comm, 0, 0, WORLD), MPI_ERR_TYPE);
+    EQ(MPI_Send(&rank, 1, MPI_INTEGER, 0, 0, WORLD), MPI_ERR_TYPE);
+    EQ(MPI_Send(MPI_IN_PLACE, 1, MPI_INT, 0, 0, WORLD), MPI_ERR_BUFFER);
+    EQ(MPI_Send_c(&rank, INT64_MAX, MPI_INT, 0, 0, WORLD), MPI_ERR_COUNT);
+    EQ(MPI_Type_contiguous(INT32_MAX, type, &huge), MPI_ERR_COUNT);
+    EQ(MPI_Alloc_mem(INT64_MAX, MPI_INFO_NULL, &huge), MPI_ERR_NO_MEM);
+    EQ(MPI_Comm_set_errhandler(WORLD, MPI_ERRHANDLER_NULL), MPI_ERR_ERRHANDLER);
+    EQ(MPI_Init(NULL, NULL), MPI_ERR_OTHER);
+    MPI_Irecv(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, comm, &request);
+    EQ(MPI_Start(&request), MPI_ERR_REQUEST);
+    stale = comm, done = request;
+    MPI_Comm_free(&comm);
+    EQ(MPI_Barrier(stale), MPI_ERR_COMM);
+    EQ(MPI_Wait(&request, IGNORE), MPI_SUCCESS);
+    EQ(MPI_Wait(&done, IGNORE), MPI_ERR_REQUEST);
+}
+
+static void control_variables(void) {
+    char text[64];
+    int index, count, len = 5;
+    MPI_T_cvar_handle handle;
+    MPI_Datatype type;
+    EQ(MPI_T_cvar_get_index("nothing", &index), MPI_T_ERR_INVALID_NAME);
+    EQ(MPI_T_cvar_get_index("TAGWIRE_BTL", &index), MPI_SUCCESS);
+    MPI_T_cvar_get_info(index, text, &len, NULL, &type, NULL, NULL, NULL, NULL, NULL);
+    CHECK(!strcmp(text, "TAGW") && len == sizeof "TAGWIRE_BTL" && type == MPI_CHAR);
+    MPI_T_cvar_handle_alloc(index, NULL, &handle, &count);
+    MPI_T_cvar_read(handle, text);
+    CHECK(!strcmp(text, "sm") && count == 3);
+    EQ(MPI_T_cvar_write(handle, "usnic"), MPI_T_ERR_CVAR_SET_NEVER);
+    MPI_T_cvar_handle_free(&handle);
+    EQ(MPI_T_cvar_read(handle, text), MPI_T_ERR_INVALID_HANDLE);
+    MPI_T_cvar_get_num(&count);
+    EQ(MPI_T_cvar_handle_alloc(count, NULL, &handle, &count), MPI_T_ERR_INVALID_INDEX);
+}
+
+static void performance_variables(void) {
+    MPI_T_pvar_session session;
+    MPI_T_pvar_handle slots, sends;
+    MPI_T_enum devices;
+    char name[64];
+    int index, count, items, item, len = sizeof name, slot_items[16];
+    unsigned long long values[16];
+    MPI_T_pvar_session_create(&session);
+    EQ(MPI_T_pvar_get_index("devices", MPI_T_PVAR_CLASS_STATE, &index), MPI_SUCCESS);
+    MPI_T_pvar_get_info(index, NULL, NULL, NULL, NULL, NULL, &devices, NULL, NULL, NULL, NULL, NULL, NULL);
+    MPI_T_enum_get_info(devices, &items, NULL, NULL);
+    MPI_T_pvar_handle_alloc(session, index, NULL, &slots, &count);
+    CHECK(count == items && count >= 2 && count <= LEN(values));
+    MPI_T_pvar_read(session, slots, slot_items);
+    MPI_T_enum_get_item(devices, 0, &item, name, &len);
+    CHECK(!strcmp(name, "pml") && slot_items[0] == item && slot_items[1] != item);
+    EQ(MPI_T_pvar_reset(session, slots), MPI_T_ERR_PVAR_NO_WRITE);
+
+    MPI_Barrier(WORLD);
+    EQ(MPI_T_pvar_get_index("pml_eager_sends", MPI_T_PVAR_CLASS_TIMER, &index), MPI_T_ERR_INVALID_NAME);
+    EQ(MPI_T_pvar_get_index("pml_eager_sends", MPI_T_PVAR_CLASS_COUNTER, &index), MPI_SUCCESS);
+    MPI_T_pvar_handle_alloc(session, index, NULL, &sends, &count);
+    EQ(MPI_T_pvar_start(session, sends), MPI_T_ERR_PVAR_NO_STARTSTOP);
+    EQ(MPI_T_pvar_start(session, MPI_T_PVAR_ALL_HANDLES), MPI_SUCCESS);
+    FOR(round, 3) {
+        FOR(i, 5) MPI_Sendrecv_replace(&len, 1, MPI_INT, next, 0, prev, 0, WORLD, IGNORE);
+        (round ? MPI_T_pvar_read : MPI_T_pvar_readreset)(session, sends, values);
+        CHECK(values[0] == (round == 2 ? 105 : 5) && values[1] == 0);
+        values[0] = 100;
+        if (round) MPI_T_pvar_write(session, sends, values);
+    }
+    EQ(MPI_T_pvar_reset(session, MPI_T_PVAR_ALL_HANDLES), MPI_SUCCESS);
+    MPI_T_pvar_read(session, sends, values);
+    EQ(values[0], 0);
+    MPI_T_pvar_handle_free(session, &sends);
+    MPI_T_pvar_session_free(&session);
+    EQ(MPI_T_pvar_read(session, slots, values), MPI_T_ERR_INVALID_SESSION);
+}
+
+/* The tool interface works before MPI_Init and after MPI_Finalize too. */
+static void tools(void) {
+    int before, during, after;
+    EQ(MPI_T_pvar_get_num(&before), MPI_T_ERR_NOT_INITIALIZED);
+    MPI_T_init_thread(MPI_THREAD_SINGLE, &before);
+    MPI_T_pvar_get_num(&before);
+    control_variables();
+    start(MPI_THREAD_SINGLE);
+    control_variables();
+    performance_variables();
+    MPI_T_pvar_get_num(&during);
+    MPI_Finalize();
+    MPI_T_pvar_get_num(&after);
+    CHECK(before == 0 && during > 20 && after == during);
+    EQ(MPI_T_finalize(), MPI_SUCCESS);
+    EQ(MPI_T_finalize(), MPI_T_ERR_NOT_INITIALIZED);
+}
+
+static int barriers;
+
+int MPI_Barrier(MPI_Comm comm) {
+    barriers++;
+    return PMPI_Barrier(comm);
+}
+
+static void profiling(void) {
+    MPI_Barrier(WORLD);
+    PMPI_Barrier(WORLD);
+    EQ(barriers, 1);
+}
+
+static void automatic_buffer(void) {
+    int n = 500000, *data = pattern(rank, n);
+    void *buffer;
+    MPI_Buffer_attach(MPI_BUFFER_AUTOMATIC, 0);
+    FOR(i, 3) MPI_Bsend(data, n, MPI_INT, next, 0, WORLD);
+    FOR(i, 3) {
+        MPI_Recv(data, n, MPI_INT, prev, 0, WORLD, IGNORE);
+        CHECK(is_pattern(data, prev, n));
+    }
+    MPI_Buffer_detach(&buffer, &n);
+    CHECK(buffer == MPI_BUFFER_AUTOMATIC);
+    free(data);
+}
+
+static void dead_peer(void) {
+    handle_errors(MPI_ERRORS_RETURN);
+    MPI_Barrier(WORLD);
+    if (rank == 1) _exit(9);
+    EQ(MPI_Recv(NULL, 0, MPI_INT, 1, 0, WORLD, IGNORE), MPI_ERR_PROC_ABORTED);
+    EQ(MPI_Barrier(WORLD), MPI_ERR_PROC_ABORTED);
+    EQ(MPI_Finalize(), MPI_ERR_PROC_ABORTED);
+    fputs("the survivor got MPI_ERR_PROC_ABORTED\n", stderr);
+    exit(0);
+}
+
+/* The second receive will never be matched. */
+static void fatal_waitall(void) {
+    MPI_Request requests[2];
+    int data[3] = {0};
+    FOR(i, 2) MPI_Irecv(data + 2, 1 - i, MPI_INT, rank, i, WORLD, requests + i);
+    MPI_Send(data, 2, MPI_INT, rank, 0, WORLD);
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+}
+
+int main(int argc, char **argv) {
+#define CASE(name) if (argc == 2 && !strcmp(argv[1], name) && (known = 1))
+    int known = 0;
+    CASE("tools") return tools(), 0;
+    CASE("before-init") MPI_Barrier(WORLD);
+    start(MPI_THREAD_SINGLE);
+    CASE("unsupported") unsupported();
+    CASE("bad-handles") bad_handles();
+    CASE("profiling") profiling();
+    CASE("automatic") automatic_buffer();
+    CASE("dead-peer") dead_peer();
+    CASE("abort") if (rank == 1) MPI_Abort(WORLD, 42);
+    CASE("fatal") MPI_Send(NULL, 0, MPI_INT, rank ? 7 : MPI_PROC_NULL, 0, WORLD);
+    CASE("fatal-waitall") if (rank == 1) fatal_waitall();
+    CASE("fatal-unsupported") if (rank == 1) MPI_Win_fence(0, MPI_WIN_NULL);
+    MPI_Finalize();
+    CASE("after-finalize") MPI_Barrier(WORLD);
+    return !known;
+}
