@@ -2,6 +2,7 @@
 
 mod bench;
 mod bindings;
+mod dist;
 mod guest;
 mod lanes;
 mod peers;
@@ -17,6 +18,8 @@ enum Task {
     Bench(bench::Bench),
     /// Regenerate the bindings to rdma-core from its headers
     Bindings,
+    /// Build target/dist: the MPI library, its header, mpicc and the tagwire command
+    Dist,
     /// Run a command in an emulated machine that has software RDMA devices
     Guest(guest::Guest),
     /// Install Open MPI and MPICH from conda-forge, for `bench` to compare with
@@ -30,6 +33,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Bench(bench) => bench.run(),
         Task::Bindings => bindings::run(),
+        Task::Dist => dist::run(),
         Task::Guest(guest) => guest.run(),
         Task::Peers(install) => install.run(),
         Task::Test(lane) => lane.run(),

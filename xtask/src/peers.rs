@@ -118,14 +118,17 @@ impl Peer {
         Some(Peer { family, prefix: prefix.into() })
     }
 
+    pub(crate) fn has_standard_abi(&self) -> bool {
+        self.prefix.join("bin/mpicc_abi").exists()
+    }
+
     /// The C compiler, set to use the standard ABI where this peer has it.
     ///
     /// A program finds the peer's library unaided, but `LD_LIBRARY_PATH` comes first, so the same
     /// binary also runs on any other `libmpi_abi.so.1`.
     pub(crate) fn compiler(&self) -> Command {
-        let abi = self.prefix.join("bin/mpicc_abi");
-        let mut command =
-            Command::new(if abi.exists() { abi } else { self.prefix.join("bin/mpicc") });
+        let wrapper = if self.has_standard_abi() { "bin/mpicc_abi" } else { "bin/mpicc" };
+        let mut command = Command::new(self.prefix.join(wrapper));
         // A packaged wrapper names the compiler that built the package, which may not be here.
         let cc = var_os("CC").unwrap_or_else(|| "cc".into());
         command.env("OMPI_CC", &cc).env("MPICH_CC", &cc);

@@ -17,6 +17,7 @@ const SHARED_MEMORY: Suite = Suite {
     rank_wrapper: &[],
     contestants: &[
         Contestant { name: "tagwire", program: Program::Perf, env: &[("TAGWIRE_BTL", "sm")] },
+        Contestant { name: "tagwire-mpi", program: Program::Mpi, env: &[("TAGWIRE_BTL", "sm")] },
         Contestant {
             name: "ob1",
             program: Program::Peer(Family::OpenMpi),

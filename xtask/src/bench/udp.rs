@@ -28,6 +28,7 @@ pub(super) const LOOPBACK: Suite = Suite {
     rank_wrapper: &[],
     contestants: &[
         Contestant { name: "tagwire", program: Program::Perf, env: &[USNIC] },
+        Contestant { name: "tagwire-mpi", program: Program::Mpi, env: &[USNIC] },
         Contestant {
             name: "ob1-tcp",
             program: OPEN_MPI,

@@ -4,6 +4,7 @@ mod cuda;
 mod gpu;
 mod launchers;
 mod memcheck;
+mod mpi;
 mod net;
 mod rdma;
 mod sm;
@@ -18,6 +19,8 @@ pub(crate) enum Lane {
     Launchers(launchers::Options),
     /// Programs under valgrind, AddressSanitizer, jemalloc and mimalloc
     Memcheck(memcheck::Options),
+    /// C programs on MPICH and on the MPI library, and the folder that `dist` makes
+    Mpi(mpi::Options),
     /// Reliable UDP between network namespaces, with loss, partitions and differing MTUs
     Net(net::Options),
     /// The RDMA transport on Linux's software devices in an emulator, or on a device of this host
@@ -33,6 +36,7 @@ impl Lane {
             Self::Gpu(options) => options.run(),
             Self::Launchers(options) => options.run(),
             Self::Memcheck(options) => options.run(),
+            Self::Mpi(options) => options.run(),
             Self::Net(options) => options.run(),
             Self::Rdma(options) => options.run(),
             Self::Sm => sm::run(),

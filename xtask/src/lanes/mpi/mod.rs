@@ -1,0 +1,193 @@
+//! The C programs in `mpi-abi/tests/c`, compiled once against MPICH's standard-ABI header, and the
+//! folder that `cargo xtask dist` makes.
+
+mod header;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::dist::Dist;
+use crate::peers::Peer;
+use crate::shell;
+
+const STRICT: [&str; 5] = ["-std=c11", "-O1", "-Wall", "-Wextra", "-Werror"];
+
+/// Where the portable suite runs on Tagwire: ranks, transport, and whether with threads. Every
+/// tree and ring has its odd cases somewhere up to nine ranks.
+const RUNS: &[(u32, &str, &str)] = &[
+    (1, "sm", "single"),
+    (2, "sm", "single"),
+    (2, "sm", "multiple"),
+    (3, "sm", "single"),
+    (4, "sm", "single"),
+    (5, "sm", "multiple"),
+    (6, "sm", "single"),
+    (7, "sm", "single"),
+    (9, "sm", "single"),
+    (3, "usnic", "single"),
+    (2, "usnic", "multiple"),
+];
+
+/// The cases of `tagwire.c` that end the job: the exit status, and what standard error must say.
+const ENDINGS: &[(&str, i32, &str)] = &[
+    ("abort", 42, "rank 1: MPI_Abort was called with 42"),
+    ("fatal", 6, "MPI_Send: there is no rank 7 in a communicator of 2 (MPI_ERR_RANK)"),
+    ("fatal-waitall", 15, "MPI_Waitall: a message of 8 bytes"),
+    ("fatal-unsupported", 55, "MPI_Win_fence: Tagwire does not implement this function"),
+    ("dead-peer", 9, "the survivor got MPI_ERR_PROC_ABORTED"),
+    ("before-init", 16, "MPI_Barrier: called before MPI_Init"),
+    ("after-finalize", 16, "MPI_Barrier: called after MPI_Finalize"),
+];
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Options {
+    /// An installation of MPICH 5 [default: the one from `cargo xtask peers`]
+    #[arg(long, value_name = "PREFIX")]
+    peer: Option<PathBuf>,
+}
+
+impl Options {
+    pub(crate) fn run(self) -> Result<()> {
+        shell::require(&[("cc", "gcc"), ("pkg-config", "pkgconf"), ("shellcheck", "shellcheck")])?;
+        let mpich = Peer::find(self.peer.as_slice())?.into_iter().find(Peer::has_standard_abi);
+        let mpich = mpich.context("no MPICH with the standard ABI; run `cargo xtask peers`")?;
+        let scratch = tempfile::tempdir()?;
+        let dist = Dist(scratch.path().join("dist"));
+        dist.build()?;
+        let lane = Lane { mpich, dist, scratch: scratch.path() };
+
+        header::check(&lane)?;
+        lane.same_results()?;
+        lane.own_behaviour()?;
+        lane.device_memory()?;
+        lane.moved()
+    }
+}
+
+struct Lane<'a> {
+    mpich: Peer,
+    dist: Dist,
+    scratch: &'a Path,
+}
+
+impl Lane<'_> {
+    /// Compiles a C file, or all those in a folder.
+    fn compile(&self, mut compiler: Command, name: &str) -> Result<PathBuf> {
+        let source = shell::root().join("mpi-abi/tests/c").join(name);
+        let sources = match fs::read_dir(&source) {
+            Ok(files) => files.map(|file| Ok(file?.path())).collect::<Result<_>>()?,
+            Err(_) => vec![source.with_extension("c")],
+        };
+        let binary = self.scratch.join(name);
+        compiler.args(STRICT).args(sources).arg("-o").arg(&binary);
+        shell::run(compiler.args(["-pthread", "-lm", "-ldl"]))?;
+        Ok(binary)
+    }
+
+    fn on_tagwire(&self, ranks: u32, transport: &str, program: &Path) -> Command {
+        let mut command = self.dist.launcher();
+        command.args(["--bind-to", "none", "-n", &ranks.to_string()]).arg(program);
+        command.env("TAGWIRE_BTL", transport).env("TAGWIRE_IF_INCLUDE", "lo");
+        command
+    }
+
+    /// The suite's first line names the library. The rest depends on nothing but the standard.
+    fn same_results(&self) -> Result<()> {
+        let suite = self.compile(self.mpich.compiler(), "portable")?;
+        let transcript = |command: &mut Command, library: &str| {
+            let text = shell::read(command)?;
+            let (first, rest) = text.split_once('\n').unwrap_or_default();
+            ensure!(first.starts_with(library), "{command:?} ran on {first:?}, not {library}");
+            Ok(rest.to_owned())
+        };
+        let on_mpich = |ranks, threads| {
+            let mut command = self.mpich.launcher();
+            command.env("UCX_TLS", "sm,self").args(["-n", ranks]).arg(&suite).arg(threads);
+            command
+        };
+        // With two ranks, MPICH 5.0.2 fails the suite's non-commutative MPI_Reduce_scatter_block.
+        let expected = transcript(&mut on_mpich("3", "single"), "MPICH")?;
+        let agrees = |command: &mut Command, library| {
+            let got = transcript(command, library)?;
+            let difference = got.lines().zip(expected.lines()).find(|(got, wanted)| got != wanted);
+            ensure!(got == expected, "{command:?} differs from MPICH: {difference:#?}");
+            Ok(())
+        };
+        agrees(&mut on_mpich("3", "multiple"), "MPICH")?;
+        for &(ranks, transport, threads) in RUNS {
+            agrees(self.on_tagwire(ranks, transport, &suite).arg(threads), "Tagwire")?;
+            let lines = expected.lines().count();
+            println!("ok: {lines} lines as on MPICH, with {ranks} over {transport}, {threads}");
+        }
+        let mut hydra = on_mpich("2", "single");
+        hydra.env("LD_LIBRARY_PATH", self.dist.library_path()).env("TAGWIRE_BTL", "sm");
+        agrees(&mut hydra, "Tagwire")?;
+        println!("ok: MPICH's own command line, with only LD_LIBRARY_PATH changed");
+        Ok(())
+    }
+
+    fn own_behaviour(&self) -> Result<()> {
+        let program = self.compile(self.mpich.compiler(), "tagwire")?;
+        for case in ["unsupported", "bad-handles", "tools", "profiling", "automatic"] {
+            shell::run(self.on_tagwire(2, "sm", &program).arg(case))?;
+            println!("ok: {case}");
+        }
+        for &(case, code, text) in ENDINGS {
+            let mut command = self.dist.launcher();
+            command.env("TAGWIRE_BTL", "sm").args(["-n", "2"]);
+            command.args((case == "dead-peer").then_some("--keep-going"));
+            let Output { status, stderr, .. } = command.arg(&program).arg(case).output()?;
+            let stderr = String::from_utf8_lossy(&stderr);
+            let as_wanted = status.code() == Some(code) && stderr.contains(text);
+            ensure!(
+                as_wanted,
+                "{case} should end with {code} and {text:?}, not {status}:\n{stderr}"
+            );
+            println!("ok: {case}");
+        }
+        Ok(())
+    }
+
+    /// On the simulated driver, whose device addresses fault if the host touches them.
+    fn device_memory(&self) -> Result<()> {
+        shell::run(shell::cargo().args(["build", "--release", "--package", "tagwire-cuda-sim"]))?;
+        let (driver, library) =
+            (shell::target_dir().join("release/libcuda_sim.so"), self.dist.0.join("lib"));
+        fs::copy(driver, library.join("libcuda.so.1"))?;
+        std::os::unix::fs::symlink("libcuda.so.1", library.join("libcuda.so"))?;
+        let program = self.compile(self.mpich.compiler(), "device")?;
+        for (ranks, transport) in [(4, "sm"), (2, "usnic")] {
+            shell::run(&mut self.on_tagwire(ranks, transport, &program))?;
+            println!("ok: device memory over {transport}");
+        }
+        Ok(())
+    }
+
+    /// Both ways of building find the folder where it now is, and so do their programs.
+    fn moved(&self) -> Result<()> {
+        let runs = |dist: &Dist, compiler| {
+            let mut run = dist.launcher();
+            run.env_remove("LD_LIBRARY_PATH").env("TAGWIRE_BTL", "sm");
+            let text = shell::read(run.args(["-n", "3"]).arg(self.compile(compiler, "ring")?))?;
+            ensure!(text.starts_with("Tagwire") && text.ends_with(": 3 hops\n"), "got {text:?}");
+            Ok(())
+        };
+        let (first, second) = (Dist(self.scratch.join("a, b")), Dist(self.scratch.join("moved")));
+        fs::rename(&self.dist.0, &first.0)?;
+        shell::run(Command::new("shellcheck").arg(first.compiler().get_program()))?;
+        runs(&first, first.compiler())?;
+
+        fs::rename(&first.0, &second.0)?;
+        let mut ask = Command::new("pkg-config");
+        ask.env("PKG_CONFIG_PATH", second.0.join("lib/pkgconfig"));
+        let flags = shell::read(ask.args(["--cflags", "--libs", "tagwire"]))?;
+        let mut compiler = Command::new("cc");
+        compiler.arg("-Wl,--no-as-needed").args(flags.split_whitespace());
+        runs(&second, compiler)?;
+        println!("ok: mpicc and pkg-config in a folder that has been moved");
+        Ok(())
+    }
+}
