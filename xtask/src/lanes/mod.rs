@@ -1,5 +1,6 @@
 //! Test lanes. A lane says what it is missing and fails rather than pass unrun.
 
+mod counts;
 mod cuda;
 mod gpu;
 mod launchers;
@@ -15,6 +16,8 @@ pub(crate) enum Lane {
     Cuda,
     /// The CUDA tests on a real GPU, here or packed for a machine without Rust
     Gpu(gpu::Options),
+    /// Instructions and system calls for each message, against their budgets
+    Counts,
     /// Programs under Hydra, Open MPI's launcher and Slurm (needs root)
     Launchers(launchers::Options),
     /// Programs under valgrind, AddressSanitizer, jemalloc and mimalloc
@@ -34,6 +37,7 @@ impl Lane {
         match self {
             Self::Cuda => cuda::run(),
             Self::Gpu(options) => options.run(),
+            Self::Counts => counts::run(),
             Self::Launchers(options) => options.run(),
             Self::Memcheck(options) => options.run(),
             Self::Mpi(options) => options.run(),
