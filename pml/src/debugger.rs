@@ -22,7 +22,7 @@ pub(crate) fn unregister(engine: &Engine) {
 }
 
 /// Prints every worker's [dump](crate::Worker::dump) to standard error. It is meant for a debugger
-/// attached to a rank that seems stuck: `gdb -p PID -batch -ex 'call tagwire_dump()'`.
+/// attached to a rank that seems stuck: `call (void) tagwire_dump()`.
 ///
 /// # Safety
 ///

@@ -70,26 +70,28 @@ impl<B> Future for Request<Handle, B> {
 
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
         assert!(self.has_buffer(), "a request was polled after it had completed");
-        let id = match self.ticket.outcome() {
-            Ok(outcome) => return Poll::Ready(self.hand_back(outcome)),
-            Err(id) => id,
-        };
+        let ticket = self.ticket;
+        let Some(id) = ticket.id() else { return Poll::Ready(self.hand_back(ticket.outcome())) };
         // Cloned and, if unused, dropped out here: a waker is someone else's code.
         let mut waker = Some(task.waker().clone());
-        let outcome = self.holder.with(|engine| {
+        let step = self.holder.with(|engine| {
             let outcome = engine.attempt(|engine| engine.redeem(id));
             if let Some(waker) = waker.take_if(|_| outcome.is_none()) {
                 engine.wake_on(id, waker);
             }
-            outcome
+            // An operation that is over can still owe its peer a reply.
+            (outcome, engine.has_errands())
         });
+        let (outcome, errands) = step.unwrap_or((None, false));
+        let served = errands && self.holder.driver.serve_futures();
+        if errands && !served {
+            self.holder.with(|engine| engine.count_thread_failure());
+        }
         match outcome {
-            Some(Some(outcome)) => return Poll::Ready(self.hand_back(outcome)),
-            Some(None) if self.holder.driver.serve_futures() => return Poll::Pending,
-            Some(None) => _ = self.holder.with(|engine| engine.count_thread_failure()),
+            Some(outcome) => return Poll::Ready(self.hand_back(outcome)),
+            None if !served => task.waker().wake_by_ref(),
             None => {}
         }
-        task.waker().wake_by_ref();
         Poll::Pending
     }
 }

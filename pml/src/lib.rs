@@ -15,6 +15,8 @@ mod error;
 mod handle;
 mod matching;
 mod message;
+#[cfg(doctest)]
+mod misuse;
 mod request;
 mod scope;
 mod settings;

@@ -1,9 +1,10 @@
 //! Operations in flight that hold their buffers.
 
-use std::{fmt, mem};
+use std::fmt;
+use std::mem::{self, ManuallyDrop};
 
 use crate::buffer::{Buf, Loan};
-use crate::engine::{Engine, Ticket};
+use crate::engine::{Engine, Id, Ticket};
 use crate::{Deadline, Dest, Error, Holder, Owned, Pattern, Result, Sink, Source, Status};
 
 /// A send or receive in flight, with its buffer `B`. `H` is the `&Worker` or
@@ -33,7 +34,10 @@ impl<H: Holder, B: Owned> Request<H, B> {
     ) -> Self {
         let mut loan = Loan::new(buffer);
         let buf = describe(loan.get_mut());
-        let ticket = holder.start(|engine| start(engine, buf));
+        let ticket = holder.start(
+            #[inline(always)]
+            |engine| start(engine, buf),
+        );
         Self { holder, ticket, loan: Some(loan), park: Some(|loan| Box::new(loan)) }
     }
 
@@ -44,8 +48,13 @@ impl<H: Holder, B: Owned> Request<H, B> {
     {
         // SAFETY: the data does not move with `B`, which is handed back, dropped or leaked only as
         // `wait` and `drop` below allow.
-        let start = |engine: &mut Engine, buf| unsafe { engine.send(dest, buf) };
-        Self::owning(holder, data, |data| (*data).readable(), start)
+        Self::owning(
+            holder,
+            data,
+            |data| (*data).readable(),
+            #[inline(always)]
+            |engine, buf| unsafe { engine.send(dest, buf) },
+        )
     }
 
     #[inline(always)]
@@ -54,8 +63,13 @@ impl<H: Holder, B: Owned> Request<H, B> {
         B: Sink,
     {
         // SAFETY: as in `send`.
-        let start = |engine: &mut Engine, buf| unsafe { engine.receive(from, buf) };
-        Self::owning(holder, buffer, B::writable, start)
+        Self::owning(
+            holder,
+            buffer,
+            B::writable,
+            #[inline(always)]
+            |engine, buf| unsafe { engine.receive(from, buf) },
+        )
     }
 }
 
@@ -73,12 +87,17 @@ impl<H: Holder, B> Request<H, B> {
     /// If a convertor calls it on its own worker's request, since no buffer in flight can be
     /// handed back. That fails the convertor's operation.
     #[inline(always)]
-    pub fn wait(mut self) -> Result<(Status, B), Failed<B>> {
-        let outcome = self.ticket.outcome().unwrap_or_else(|id| {
-            let outcome = self.holder.block(Deadline::Never, |engine| engine.redeem(id));
-            outcome.unwrap_or_else(|error| panic!("{error}"))
-        });
-        self.hand_back(outcome)
+    pub fn wait(self) -> Result<(Status, B), Failed<B>> {
+        // Taken apart first, so that it need not be kept in memory for a destructor's sake.
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: the holder is read once, and the original is never dropped.
+        let (holder, ticket) = (unsafe { std::ptr::read(&this.holder) }, this.ticket);
+        let loan = ManuallyDrop::new(this.loan.take());
+        let Some(id) = ticket.id() else { return hand_back(loan, ticket.outcome()) };
+        match holder.wait_plain(id) {
+            Some(status) => hand_back(loan, Ok(status)),
+            None => hand_back(loan, holder.redeem(id).expect("a convertor waited for a request")),
+        }
     }
 
     /// Makes progress until the operation is over or the deadline passes, and says which. Either
@@ -95,14 +114,17 @@ impl<H: Holder, B> Request<H, B> {
 
     /// What [`wait`](Self::wait) would say, if the operation is over. Makes no progress.
     pub fn outcome(&self) -> Option<Result<Status>> {
-        self.ticket.outcome().map_or_else(|id| self.holder.with(|engine| engine.peek(id))?, Some)
+        match self.ticket.id() {
+            Some(id) => self.holder.with(|engine| engine.peek(id))?,
+            None => self.has_buffer().then(|| self.ticket.outcome()),
+        }
     }
 
     /// Whether the operation succeeded as it started, as a short send usually does. Unlike
     /// [`test`](Self::test) this costs one comparison, and if so [`wait`](Self::wait) costs nothing.
     #[inline]
     pub fn was_immediate(&self) -> bool {
-        matches!(self.ticket, Ticket::Done(_))
+        self.ticket.is_sent()
     }
 
     /// Ends a receive with [`Error::Cancelled`] unless a message has matched it, and says whether
@@ -116,31 +138,43 @@ impl<H: Holder, B> Request<H, B> {
     }
 
     /// Ends the request, whose ticket has been redeemed for `outcome`.
-    #[inline]
     pub(crate) fn hand_back(&mut self, outcome: Result<Status>) -> Result<(Status, B), Failed<B>> {
-        let buffer = self.loan.take().expect("handed back only once").into_inner();
-        match outcome {
-            Ok(status) => Ok((status, buffer)),
-            Err(error) => Err(Failed { error, buffer }),
-        }
+        // The operation's slot may be someone else's by the time this request is used again.
+        self.ticket = Ticket::REENTERED;
+        hand_back(ManuallyDrop::new(self.loan.take()), outcome)
     }
+}
 
-    #[cold]
-    fn abandon(&mut self) {
-        let (Ticket::Op(id), Some(park)) = (self.ticket, self.park) else { return };
-        let mut parked = || park(self.loan.take().expect("abandoned only once"));
-        // Inside a convertor the engine cannot be told, so the operation keeps its buffer for ever.
-        if self.holder.with(|engine| engine.abandon(id, &mut parked)).is_none() {
-            mem::forget(self.loan.take());
-        }
+/// Ends a loan whose operation is over. Until then, even a panic must not drop it.
+#[inline(always)]
+fn hand_back<B>(
+    loan: ManuallyDrop<Option<Loan<B>>>,
+    outcome: Result<Status>,
+) -> Result<(Status, B), Failed<B>> {
+    let buffer =
+        ManuallyDrop::into_inner(loan).expect("the request has been awaited already").into_inner();
+    match outcome {
+        Ok(status) => Ok((status, buffer)),
+        Err(error) => Err(Failed { error, buffer }),
+    }
+}
+
+#[cold]
+fn abandon<B>(holder: &impl Holder, id: Id, loan: Loan<B>, park: Park<B>) {
+    let mut loan = Some(loan);
+    let parked = || park(loan.take().expect("parked only once"));
+    // Inside a convertor the engine cannot be told, so the operation keeps its buffer for ever.
+    if holder.with(|engine| engine.abandon(id, parked)).is_none() {
+        mem::forget(loan);
     }
 }
 
 impl<H: Holder, B> Drop for Request<H, B> {
     #[inline]
     fn drop(&mut self) {
-        if self.has_buffer() {
-            self.abandon();
+        if let (Some(id), Some(park), Some(loan)) = (self.ticket.id(), self.park, self.loan.take())
+        {
+            abandon(&self.holder, id, loan, park);
         }
     }
 }

@@ -123,7 +123,7 @@ impl<'scope, M: Holder> Scope<'scope, '_, M> {
     #[inline(always)]
     fn track(&self, start: impl FnOnce(&mut Engine) -> Ticket) -> Ticket {
         let ticket = self.worker.start(start);
-        if !matches!(ticket, Ticket::Done(_)) {
+        if !ticket.is_sent() {
             let mut tickets = self.tickets.borrow_mut();
             if tickets.len() == tickets.capacity() {
                 // A long-lived scope must not grow with every operation that it has ever seen.

@@ -93,15 +93,19 @@ impl<M: Holder> Worker<M> {
     }
 
     /// Sends `data`, and returns when it may be changed again; see [`Dest`] for the modes.
-    #[inline]
+    #[inline(always)]
     pub fn send<S: Source + ?Sized>(&self, dest: impl Into<Dest>, data: &S) -> Result<()> {
         let (dest, buf) = (dest.into(), data.readable());
         // SAFETY: `data` is borrowed until the send has finished.
-        self.finish(self.start(|engine| unsafe { engine.send(dest, buf) })).map(drop)
+        self.finish(self.start(
+            #[inline(always)]
+            |engine| unsafe { engine.send(dest, buf) },
+        ))
+        .map(drop)
     }
 
     /// Receives the oldest message that `from` accepts into the start of `buffer`.
-    #[inline]
+    #[inline(always)]
     pub fn recv<S: Sink + ?Sized>(
         &self,
         from: impl Into<Pattern>,
@@ -109,7 +113,10 @@ impl<M: Holder> Worker<M> {
     ) -> Result<Status> {
         let (from, buf) = (from.into(), buffer.writable());
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        self.finish(self.start(|engine| unsafe { engine.receive(from, buf) }))
+        self.finish(self.start(
+            #[inline(always)]
+            |engine| unsafe { engine.receive(from, buf) },
+        ))
     }
 
     /// Like [`recv`](Self::recv), but gives up with [`Error::TimedOut`] if nothing has matched by
@@ -159,7 +166,7 @@ impl<M: Holder> Worker<M> {
         // SAFETY: both are borrowed until both operations have finished.
         let start =
             |engine: &mut Engine| unsafe { (engine.receive(from, into), engine.send(dest, out)) };
-        let (receive, send) = self.with(start).unwrap_or((Ticket::Reentered, Ticket::Reentered));
+        let (receive, send) = self.with(start).unwrap_or((Ticket::REENTERED, Ticket::REENTERED));
         let sent = self.finish(send);
         if sent.is_err() {
             self.with(|engine| engine.cancel(receive));

@@ -31,6 +31,11 @@ pub trait Unpack: Send {
     /// Takes the message's bytes from `offset` on. Pieces come once each, in order, and may be
     /// cut anywhere.
     fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError>;
+
+    /// Whether pieces may come out of order after all, which lets a long message use every rail.
+    fn takes_any_order(&self) -> bool {
+        false
+    }
 }
 
 /// Makes a [`Pack`] a [`Source`](crate::Source), and an [`Unpack`] a [`Sink`](crate::Sink).
@@ -60,9 +65,9 @@ impl Buf {
     }
 
     pub(super) fn unpacking(convertor: &mut dyn Unpack) -> Self {
-        let len = convertor.capacity();
+        let (len, in_order) = (convertor.capacity(), !convertor.takes_any_order());
         // SAFETY: only the lifetime changes, on a raw pointer.
         let erased = unsafe { transmute::<*mut (dyn Unpack + '_), *mut dyn Unpack>(convertor) };
-        Self { len, place: Place::Unpack(erased) }
+        Self { len, place: Place::Unpack { convertor: erased, in_order } }
     }
 }

@@ -65,7 +65,10 @@ pub(crate) enum Place {
     /// One of the two above; the engine finds out which when the operation starts.
     Unknown(*mut u8),
     Pack(*const dyn Pack),
-    Unpack(*mut dyn Unpack),
+    Unpack {
+        convertor: *mut dyn Unpack,
+        in_order: bool,
+    },
 }
 
 // SAFETY: `Readable` and `Writable` promise that a `Buf` may be used from any thread.

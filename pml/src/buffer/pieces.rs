@@ -77,6 +77,10 @@ impl<T: Pod, B: DerefMut<Target = [T]> + Send> Unpack for Pieces<B> {
         self.bounds[self.slices.len()]
     }
 
+    fn takes_any_order(&self) -> bool {
+        true
+    }
+
     fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {
         for (index, to, from) in runs(&self.bounds, offset, data.len()) {
             copy(&mut cast_slice_mut(&mut self.slices[index])[to], &data[from]);

@@ -5,9 +5,15 @@ use super::{Buf, Place, Readable, Stable, Writable};
 /// A buffer given by its address, for foreign interfaces and device memory. It works wherever a
 /// slice or a `Vec` does, but nothing checks that it outlives its operation.
 #[derive(Debug, Clone, Copy)]
-pub struct Raw(Buf);
+pub struct Raw {
+    address: *mut u8,
+    len: usize,
+    on_host: bool,
+}
 
-// SAFETY: a shared `Raw` only gives out copies of the address.
+// SAFETY: it is only an address, and its maker answers for the bytes on every thread.
+unsafe impl Send for Raw {}
+// SAFETY: as above.
 unsafe impl Sync for Raw {}
 
 impl Raw {
@@ -23,7 +29,7 @@ impl Raw {
     /// Work that a device does on the bytes must have finished before the operation starts.
     #[inline]
     pub unsafe fn new(address: *mut u8, len: usize) -> Self {
-        Self(if len == 0 { Buf::EMPTY } else { Buf { len, place: Place::Unknown(address) } })
+        Self { address, len, on_host: false }
     }
 
     /// The `len` bytes at `address`, known to be in host memory.
@@ -33,7 +39,7 @@ impl Raw {
     /// As for [`Raw::new`].
     #[inline]
     pub unsafe fn host(address: *mut u8, len: usize) -> Self {
-        Self(if len == 0 { Buf::EMPTY } else { Buf::host(address, len) })
+        Self { address, len, on_host: true }
     }
 }
 
@@ -41,7 +47,12 @@ impl Raw {
 unsafe impl Readable for Raw {
     #[inline]
     fn readable(&self) -> Buf {
-        self.0
+        match *self {
+            // The address may be null.
+            Self { len: 0, .. } => Buf::EMPTY,
+            Self { address, len, on_host: true } => Buf::host(address, len),
+            Self { address, len, on_host: false } => Buf { len, place: Place::Unknown(address) },
+        }
     }
 }
 
@@ -49,7 +60,7 @@ unsafe impl Readable for Raw {
 unsafe impl Writable for Raw {
     #[inline]
     fn writable(&mut self) -> Buf {
-        self.0
+        self.readable()
     }
 }
 

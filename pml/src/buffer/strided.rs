@@ -102,6 +102,10 @@ impl<T: Pod, B: DerefMut<Target = [T]> + Send> Unpack for Strided<B> {
         self.stride.block * self.stride.count
     }
 
+    fn takes_any_order(&self) -> bool {
+        true
+    }
+
     fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {
         let bytes: &mut [u8] = cast_slice_mut(&mut self.slice);
         self.stride.runs(offset, data.len(), |to, from| copy(&mut bytes[to], &data[from]));

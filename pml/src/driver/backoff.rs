@@ -7,8 +7,10 @@ use std::cell::Cell;
 use std::thread;
 use std::time::{Duration, Instant};
 
-/// Polls between readings of the clock. Most short messages arrive before the first.
-const POLLS: u32 = 64;
+/// Polls before the first thought of yielding.
+const FIRST_POLLS: u32 = 16;
+/// Polls between readings of the clock, which would delay a message that arrived meanwhile.
+const POLLS: u32 = 256;
 /// How long to spin before trying a yield: several round trips on any fast link.
 const SPIN: Duration = Duration::from_micros(20);
 /// A yield that takes longer than this has run another thread.
@@ -35,13 +37,14 @@ thread_local!(static CORE: Cell<Core> = const { Cell::new(Core::Free) });
 #[derive(Debug)]
 pub(crate) struct Backoff {
     polls_left: u32,
+    has_spun: bool,
     since: Option<Instant>,
 }
 
 impl Default for Backoff {
     #[inline]
     fn default() -> Self {
-        Self { polls_left: POLLS / 4, since: None }
+        Self { polls_left: FIRST_POLLS, has_spun: false, since: None }
     }
 }
 
@@ -55,6 +58,11 @@ impl Backoff {
 
     #[inline(never)]
     fn reconsider(&mut self, patience: Duration) -> bool {
+        let first_time = !std::mem::replace(&mut self.has_spun, true);
+        if first_time && matches!(CORE.get(), Core::Free) && !patience.is_zero() {
+            self.polls_left = POLLS;
+            return false;
+        }
         let now = Instant::now();
         let idle = now - *self.since.get_or_insert(now);
         self.polls_left = 1;

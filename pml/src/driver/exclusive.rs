@@ -46,7 +46,10 @@ impl Driver for Exclusive {
 
     #[inline(always)]
     fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
-        match self.with(|engine| engine.block(until, check)) {
+        match self.with(
+            #[inline(always)]
+            |engine| engine.block(until, check),
+        ) {
             Some(Some(answer)) => Ok(answer),
             Some(None) => Err(Error::TimedOut),
             None => Err(Error::Reentered),

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub use shared::Shared;
 
 use crate::compose::MAX_TRANSPORTS;
-use crate::engine::{Engine, Ticket};
+use crate::engine::{Engine, Id, Ticket};
 use crate::{Deadline, Error, Result, Status};
 
 /// What a [`Request`](crate::Request) or [`Message`](crate::Message) keeps of its worker: a
@@ -37,18 +37,40 @@ pub(crate) trait Driver {
     /// The same for all holders of one worker, and for no other.
     fn identity(&self) -> *const ();
 
-    /// Waits for an operation and redeems its ticket. [`Error::Reentered`] can leave it in flight,
-    /// but not if it was started in the same frame, for then it would not have started.
-    #[inline]
-    fn finish(&self, ticket: Ticket) -> Result<Status> {
-        ticket
-            .outcome()
-            .unwrap_or_else(|id| self.block(Deadline::Never, |engine| engine.redeem(id))?)
+    /// Waits for an operation, and redeems it if it was a plain success. If not, go on with
+    /// [`redeem`](Self::redeem); keeping errors out of here keeps the status in registers.
+    #[inline(always)]
+    fn wait_plain(&self, id: Id) -> Option<Status> {
+        let over = move |engine: &mut Engine| engine.is_over(id).then_some(());
+        self.block(Deadline::Never, over).ok()?;
+        self.with(
+            #[inline(always)]
+            |engine| engine.redeem_plain(id),
+        )?
     }
 
-    #[inline]
+    /// The outcome of an operation that is over, unless this thread is inside the engine.
+    #[inline(never)]
+    fn redeem(&self, id: Id) -> Option<Result<Status>> {
+        self.with(|engine| engine.redeem(id))?
+    }
+
+    /// The outcome of an operation that the caller started, which is then over. A caller inside
+    /// the engine has started none.
+    #[inline(always)]
+    fn finish(&self, ticket: Ticket) -> Result<Status> {
+        match ticket.id() {
+            Some(id) => match self.wait_plain(id) {
+                Some(status) => Ok(status),
+                None => self.redeem(id).unwrap_or(Err(Error::Reentered)),
+            },
+            None => ticket.outcome(),
+        }
+    }
+
+    #[inline(always)]
     fn start(&self, start: impl FnOnce(&mut Engine) -> Ticket) -> Ticket {
-        self.with(start).unwrap_or(Ticket::Reentered)
+        self.with(start).unwrap_or(Ticket::REENTERED)
     }
 
     fn try_with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {

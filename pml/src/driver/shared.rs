@@ -120,7 +120,7 @@ impl Common {
         patience: Option<Duration>,
         mut check: impl FnMut(&mut Engine) -> Option<R>,
     ) -> Result<R> {
-        let (mut backoff, mut spent) = (Backoff::default(), false);
+        let (mut backoff, mut spent, mut first) = (Backoff::default(), false, true);
         loop {
             let mut visit = self.visit().ok_or(Error::Reentered)?;
             if let Some(answer) = visit.engine(&mut check) {
@@ -131,6 +131,8 @@ impl Common {
             }
             let sleeper = visit.room().sleeper;
             match sleeper {
+                // The first check may have started a connection, which the sleeper must see through.
+                _ if std::mem::take(&mut first) => drop(visit),
                 Sleeper::Asleep => self.wait_for_sleeper(visit, until),
                 Sleeper::Roused if spent => self.wait_for_sleeper(visit, until),
                 Sleeper::Nobody if spent => {
@@ -173,12 +175,16 @@ impl Common {
         self.sleeper_woke.notify_all();
     }
 
-    /// The background thread: makes progress while a future waits, and is parked otherwise.
+    /// The background thread: makes progress while futures need it, and is parked otherwise.
     fn serve_futures(&self) {
-        while !self.unused.load(Ordering::Acquire) {
-            let idle = |engine: &mut Engine| (!engine.is_awaited()).then_some(());
+        let unused = || self.unused.load(Ordering::Acquire);
+        while !unused() {
+            let idle = |engine: &mut Engine| (unused() || !engine.has_errands()).then_some(());
             let _ = self.block(Deadline::Never, Some(BACKGROUND_PATIENCE), idle);
-            thread::park();
+            // A waker that parks may have used up the token meant for this.
+            if !unused() {
+                thread::park();
+            }
         }
     }
 }
@@ -215,6 +221,8 @@ impl Drop for Users {
         let background = self.background.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         let Some(background) = background else { return };
         background.thread().unpark();
+        // It may be asleep on the transports instead.
+        drop(self.common.visit());
         // Waking a task can drop it, and with it the last handle, on that very thread.
         if background.thread().id() != thread::current().id() {
             let _ = background.join();

@@ -5,11 +5,12 @@ use std::ops::Range;
 use std::slice;
 
 use super::Engine;
-use super::op::{Id, Ticket};
+use super::op::Id;
+use super::ticket::Ticket;
 use crate::buffer::Buf;
 use crate::envelope::Mode;
 use crate::matching::Key;
-use crate::{Dest, Error, Result, Status};
+use crate::{Dest, Error, Result};
 
 /// The attached buffer, used as a circular queue of whole messages, as in MPI's model of it.
 pub(super) struct Attached {
@@ -70,10 +71,10 @@ impl Engine {
     /// `buf` is readable during this call, and has been located and checked.
     pub(super) unsafe fn send_buffered(&mut self, key: Key, buf: Buf) -> Result<Ticket> {
         let (dest, len) = (Dest { key, mode: Mode::Standard }, buf.len);
-        let done = Ticket::Done(Status::new(key, len));
+        let done = Ticket::sent(key, len);
         if len == 0 {
             // SAFETY: there are no bytes to keep valid.
-            if let Ticket::Op(id) = unsafe { self.queue_send(dest, Buf::EMPTY) }? {
+            if let Some(id) = unsafe { self.queue_send(dest, Buf::EMPTY) }?.id() {
                 self.abandon(id, || Box::new(()));
             }
             return Ok(done);
@@ -89,12 +90,9 @@ impl Engine {
         unsafe { self.state.copy_out(buf, slice::from_raw_parts_mut(address, len)) }?;
         // SAFETY: the buffer is not detached, nor the range reused, until the send is over.
         let ticket = unsafe { self.queue_send(dest, Buf::host(address, len)) }?;
-        if let (Ticket::Op(id), Some(attached)) = (ticket, &mut self.attached) {
+        if let (Some(id), Some(attached)) = (ticket.id(), &mut self.attached) {
             attached.sends.push_back((start..start + len, id));
-            // Nobody waits for it, so its failure is for `close` to report.
-            let op = &mut self.state.ops[id];
-            op.extra().unwatched = true;
-            self.state.undelivered = self.state.undelivered.take().or(op.error().cloned());
+            self.state.stop_watching(id);
         }
         Ok(done)
     }

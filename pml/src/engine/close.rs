@@ -6,9 +6,9 @@ use super::outbox::Out;
 use super::peer::Route;
 use super::route::Directory;
 use super::transports::Transports;
-use super::wire::Fin;
+use super::wire::{FIN, Fin};
 use crate::matching::Posted;
-use crate::{Error, Result};
+use crate::{Error, Rank, Result};
 
 #[derive(Debug)]
 pub(super) enum Phase {
@@ -50,6 +50,13 @@ impl Engine {
         for entry in state.unexpected.entries().collect::<Vec<_>>() {
             state.unexpected.unlink(entry);
             state.discard(entry, Fin::CLOSING);
+        }
+        // These entries are their messages' to free, but no longer stand for anything.
+        for entry in std::mem::take(&mut state.claimed) {
+            let rank = Rank(state.unexpected.get(entry).0.rank);
+            if let Some(send) = std::mem::take(state.unexpected.payload_mut(entry)).offered_send() {
+                state.reply(rank, FIN, Fin { send, verdict: Fin::CLOSING });
+            }
         }
         state.phase = Phase::Finishing(state.ops.select(|op| op.stage != Stage::Done));
         self.chores();

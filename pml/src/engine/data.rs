@@ -213,7 +213,9 @@ impl State {
                 Ok(())
             }
             // SAFETY: the convertor is valid, and ours alone, while the receive lasts.
-            Place::Unpack(convertor) => convert(|| unsafe { &mut *convertor }.unpack(offset, data)),
+            Place::Unpack { convertor, .. } => {
+                convert(|| unsafe { &mut *convertor }.unpack(offset, data))
+            }
             Place::Foreign(base) => self.write_foreign(id, base.wrapping_add(offset), data),
             _ => unreachable!("the buffer was checked when the receive started"),
         };

@@ -7,9 +7,6 @@ use super::transports::LinkId;
 use super::{Engine, State};
 use crate::{Error, Rank, Result};
 
-/// The most events taken from a transport in search of an ended peer's last messages.
-const DRAIN: usize = 1 << 16;
-
 impl State {
     /// Has `rank` declared gone, once what it sent on other links has been taken in.
     pub(super) fn end_soon(&mut self, rank: Rank, error: Error) {
@@ -31,7 +28,7 @@ impl State {
         }
     }
 
-    fn is_alone(&self) -> bool {
+    pub(super) fn is_alone(&self) -> bool {
         self.peers.size > 1 && self.peers.gone >= self.peers.size - 1
     }
 }
@@ -79,9 +76,8 @@ impl Engine {
         }
         let endings = std::mem::take(&mut self.state.endings);
         self.state.stirred = true;
-        for slot in 0..self.transports.slots.len() {
-            (0..DRAIN).all(|_| self.poll(slot));
-        }
+        self.drain_transports();
+        self.drain_own_messages();
         for rank in endings {
             let peer = &mut self.state.peers[rank];
             let Some(error) = peer.ending.take() else { continue };

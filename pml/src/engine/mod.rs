@@ -23,26 +23,28 @@ mod receive;
 mod rendezvous;
 mod route;
 mod send;
+mod ticket;
 mod transfer;
 mod transports;
 pub(crate) mod wire;
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use btl::{Memory, Staged};
-pub(crate) use op::{Owner, Ticket};
+pub(crate) use op::{Id, Owner};
 pub(crate) use route::Directory;
+pub(crate) use ticket::Ticket;
 
 use self::buffered::Attached;
 use self::close::Phase;
 use self::counters::Counters;
 use self::kept::{Kept, Stash};
-use self::op::{Id, Ops};
+use self::op::Ops;
 use self::peer::Peers;
 use self::transports::Transports;
 use crate::compose::{Component, Stack};
-use crate::matching::{Posted, Unexpected};
+use crate::matching::{Entry, Posted, Unexpected};
 use crate::settings::Settings;
 use crate::{Deadline, Error, Rank, Result, debugger};
 
@@ -73,6 +75,8 @@ struct State {
     ops: Ops,
     posted: Posted,
     unexpected: Unexpected<Kept>,
+    /// Offers that a matched probe has taken out of that queue.
+    claimed: HashSet<Entry>,
     peers: Peers,
     counters: Counters,
     phase: Phase,
@@ -89,6 +93,8 @@ struct State {
     backlog: Vec<Rank>,
     /// Peers that a transport has given up on.
     endings: Vec<Rank>,
+    /// Offers that their senders want back.
+    retractions: HashSet<(Rank, Id)>,
     /// Finished operations whose buffers are not yet free.
     settling: Vec<Id>,
     /// Copies into foreign memory, oldest first.
@@ -121,6 +127,7 @@ impl Engine {
             ops: Ops::default(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
+            claimed: HashSet::new(),
             peers: Peers::new(rank, size, allowance(&settings, size)),
             counters: Counters::default(),
             phase: Phase::Open,
@@ -131,6 +138,7 @@ impl Engine {
             polling: false,
             backlog: Vec::new(),
             endings: Vec::new(),
+            retractions: HashSet::new(),
             settling: Vec::new(),
             writes: VecDeque::new(),
             transfers: 0,
@@ -174,7 +182,7 @@ impl Engine {
 
     /// Runs `work`. If that panics, which only a plugged-in transport or a bug can cause, the
     /// engine lets go of every buffer before the frames that own them unwind.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
         struct Unwinding<'a>(&'a mut Engine);
         impl Drop for Unwinding<'_> {
@@ -193,6 +201,13 @@ impl Engine {
     pub(crate) fn take_released(&mut self) -> Option<Vec<Owner>> {
         (!self.state.released.is_empty()).then(|| std::mem::take(&mut self.state.released))
     }
+}
+
+/// A copy of `value` to pass from the fast path to a slow one. A large argument goes by address,
+/// and passing the original would keep it in memory on the fast path too.
+#[inline(always)]
+fn aside<T: Copy>(value: T) -> T {
+    std::hint::black_box(value)
 }
 
 /// How much payload each other rank may have waiting here.

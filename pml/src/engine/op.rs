@@ -9,6 +9,7 @@ use std::task::Waker;
 use btl::{Declined, Staged};
 use bytemuck::{Pod, Zeroable};
 
+use super::ticket::Ticket;
 use super::transfer::Exposed;
 use super::{Engine, State};
 use crate::buffer::Buf;
@@ -17,20 +18,11 @@ use crate::matching::Key;
 use crate::{Error, Result, Status};
 
 /// Names an operation, also on the wire. The generation tells it from later users of its slot.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Id {
     pub(super) index: u32,
     generation: u32,
-}
-
-/// What starting an operation gives. One for an `Op` must be redeemed or abandoned exactly once.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Ticket {
-    Done(Status),
-    Op(Id),
-    Reentered,
-    OutOfMemory,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -86,6 +78,8 @@ pub(super) struct Extra {
     pub(super) owner: Option<Owner>,
     /// Whether nobody will look at the outcome.
     pub(super) unwatched: bool,
+    /// Whether it is a send that has failed.
+    pub(super) undelivered: bool,
     /// The operation at the other end.
     pub(super) remote: Id,
     /// How much the receiver asked for, and whether it wants that in order.
@@ -145,7 +139,6 @@ impl Op {
         !matches!(self.stage, Stage::Free | Stage::Settling | Stage::Done)
     }
 
-    #[inline]
     fn outcome(&self) -> Result<Status> {
         let status = Status::new(self.key, self.len);
         match self.error() {
@@ -168,7 +161,7 @@ pub(super) struct Ops {
 }
 
 impl Ops {
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, buf: Buf, key: Key, stage: Stage) -> Result<Id, OutOfMemory> {
         let index = self.free;
         if index >= self.slots.len() {
@@ -189,10 +182,11 @@ impl Ops {
         Ok(())
     }
 
-    #[inline]
+    /// Frees the slot of an operation that has no `extra` any more.
+    #[inline(always)]
     fn remove(&mut self, id: Id) {
         let op = &mut self.slots[id.index as usize];
-        (op.stage, op.extra) = (Stage::Free, None);
+        op.stage = Stage::Free;
         op.generation = op.generation.wrapping_add(1);
         op.moved = mem::replace(&mut self.free, id.index as usize);
     }
@@ -236,7 +230,7 @@ impl IndexMut<Id> for Ops {
 
 impl State {
     /// Ends an operation whose buffer nothing else can be using.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, id: Id) {
         self.counters.completions += 1;
         let op = &mut self.ops[id];
@@ -252,7 +246,10 @@ impl State {
         let Some(owner) = op.extra().owner.take() else { return };
         match owner {
             Owner::Task(_) => self.ops.awaited -= 1,
-            Owner::Parked(_) => self.ops.remove(id),
+            Owner::Parked(_) => {
+                op.extra = None;
+                self.ops.remove(id);
+            }
         }
         self.released.push(owner);
     }
@@ -277,25 +274,35 @@ impl State {
     #[cold]
     pub(super) fn fail(&mut self, id: Id, error: Error) {
         let op = &mut self.ops[id];
-        let unwatched = op.extra().unwatched;
         match op.stage {
             Stage::Posted | Stage::PostedAny => self.posted.remove(id.index),
             Stage::Filling | Stage::Getting | Stage::Pulling => {}
-            _ if unwatched => _ = self.undelivered.get_or_insert_with(|| error.clone()),
-            _ => {}
+            _ => op.extra().undelivered = true,
         }
         op.set_error(error);
+        if op.extra().unwatched {
+            self.stop_watching(id);
+        }
         self.conclude(id);
+    }
+
+    /// Leaves it to `close` to report the failure of a send, now or later.
+    pub(super) fn stop_watching(&mut self, id: Id) {
+        let extra = self.ops[id].extra();
+        extra.unwatched = true;
+        if extra.undelivered && self.undelivered.is_none() {
+            self.undelivered = extra.error.clone();
+        }
     }
 
     /// A ticket for an operation that could not start.
     #[cold]
     pub(super) fn refuse(&mut self, error: Error) -> Ticket {
         let Ok(id) = self.ops.insert(Buf::EMPTY, Key::default(), Stage::Done) else {
-            return Ticket::OutOfMemory;
+            return Ticket::OUT_OF_MEMORY;
         };
         self.ops[id].set_error(error);
-        Ticket::Op(id)
+        Ticket::in_flight(id)
     }
 
     fn set_owner(&mut self, id: Id, owner: Owner) {
@@ -308,31 +315,18 @@ impl State {
     }
 }
 
-impl Ticket {
-    /// The outcome, or else the operation that will have it.
-    #[inline]
-    pub(crate) fn outcome(self) -> Result<Result<Status>, Id> {
-        match self {
-            Self::Done(status) => Ok(Ok(status)),
-            Self::Op(id) => Err(id),
-            Self::Reentered => Ok(Err(Error::Reentered)),
-            Self::OutOfMemory => Ok(Err(Error::OutOfMemory)),
-        }
-    }
-}
-
 impl Engine {
     /// Whether the operation is over. One that has been redeemed is.
     #[inline]
     pub(crate) fn is_done(&self, ticket: Ticket) -> bool {
-        let Ticket::Op(id) = ticket else { return true };
+        let Some(id) = ticket.id() else { return true };
         let op = &self.state.ops[id];
         op.stage == Stage::Done || op.generation != id.generation
     }
 
     /// False only for an operation that has been redeemed.
     pub(crate) fn is_outstanding(&self, ticket: Ticket) -> bool {
-        !matches!(ticket, Ticket::Op(id) if self.state.ops[id].generation != id.generation)
+        ticket.id().is_none_or(|id| self.state.ops[id].generation == id.generation)
     }
 
     /// The outcome, if there is one yet. The ticket stays good.
@@ -341,24 +335,37 @@ impl Engine {
         (op.stage == Stage::Done).then(|| op.outcome())
     }
 
-    /// The outcome, if there is one yet, in exchange for the ticket.
     #[inline]
+    pub(crate) fn is_over(&self, id: Id) -> bool {
+        self.state.ops[id].stage == Stage::Done
+    }
+
+    /// The outcome, if there is one yet, in exchange for the ticket.
     pub(crate) fn redeem(&mut self, id: Id) -> Option<Result<Status>> {
-        let op = &self.state.ops[id];
-        if op.stage != Stage::Done {
-            return None;
-        }
-        let outcome = op.outcome();
+        let outcome = self.peek(id)?;
+        self.state.ops[id].extra = None;
         self.state.ops.remove(id);
         Some(outcome)
+    }
+
+    /// The same for an operation that is over, if it was a plain success.
+    #[inline(always)]
+    pub(crate) fn redeem_plain(&mut self, id: Id) -> Option<Status> {
+        let op = &self.state.ops[id];
+        if op.extra.is_some() || op.len > op.buf.len {
+            return None;
+        }
+        let status = Status::new(op.key, op.len);
+        self.state.ops.remove(id);
+        Some(status)
     }
 
     /// Gives up a ticket. An unmatched receive is cancelled; anything else that is not over takes
     /// `buffer` along and goes on.
     pub(crate) fn abandon(&mut self, id: Id, buffer: impl FnOnce() -> Box<dyn Send>) {
-        self.cancel(Ticket::Op(id));
+        self.cancel(Ticket::in_flight(id));
+        self.state.stop_watching(id);
         if self.redeem(id).is_none() {
-            self.state.ops[id].extra().unwatched = true;
             self.state.set_owner(id, Owner::Parked(buffer()));
         }
     }
@@ -368,8 +375,9 @@ impl Engine {
         self.state.set_owner(id, Owner::Task(waker));
     }
 
-    pub(crate) fn is_awaited(&self) -> bool {
-        self.state.ops.awaited > 0
+    /// Whether a task waits for an operation, or a peer for something that has not left.
+    pub(crate) fn has_errands(&self) -> bool {
+        self.state.ops.awaited > 0 || !self.state.backlog.is_empty()
     }
 
     /// Changes whenever an operation ends.

@@ -59,7 +59,7 @@ impl Engine {
     }
 
     /// Sends what fits, and says whether the peer can leave the backlog.
-    fn pump(&mut self, rank: Rank) -> bool {
+    pub(super) fn pump(&mut self, rank: Rank) -> bool {
         self.contact(rank);
         // A route that comes up later puts the peer back.
         if !matches!(self.state.peers[rank].route, Route::Up) {

@@ -3,14 +3,14 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::thread;
 
-use btl::{Armed, Btl, Event, Kind};
+use btl::{Armed, Btl, Event, Kind, Limits, Peer};
 use rustix::event::epoll;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::transports::LinkId;
 use super::wire::{self, Control, Label, split, violation};
 use super::{Engine, State};
-use crate::compose::Transport;
+use crate::compose::{Inlined, Transport};
 use crate::driver::{Backoff, sleep_on};
 use crate::{Deadline, Error, Rank, Result};
 
@@ -21,19 +21,30 @@ const GLANCE: u32 = 1024;
 /// The most rounds in a call that does not wait.
 const BATCH: u32 = 64;
 
-/// What is left to do about a packet once the transport has it back.
-type Remainder = btl::Result<Option<Box<Control>>>;
+/// The most messages taken in one round.
+const RUN: u32 = 16;
+/// The most events taken from a transport in one go.
+const DRAIN: usize = 1 << 16;
+
+/// What is left to do about an event once the transport can be called again.
+enum Sequel {
+    /// A step of a handshake, or why the packet was unacceptable.
+    Packet(Peer, btl::Result<Control>),
+    Connected(Peer, Limits),
+    Unreachable(Peer, btl::Error),
+    Ended(Peer, Option<btl::Error>),
+}
 
 impl Engine {
     /// Handles an event or so, and says whether anything happened.
     ///
     /// Taking one message at a time leaves the others in the transport until they are asked for,
     /// where they cost no copy and hold their sender back.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn progress(&mut self) -> bool {
         self.rounds = self.rounds.wrapping_add(1);
         let links = self.transports.slots.get(self.recent).map_or(0, |slot| slot.links);
-        let mut worked = links > 0 && self.poll(self.recent);
+        let mut worked = links > 0 && self.poll_inline(self.recent);
         let others = self.transports.links > links || !self.transports.loopback.is_empty();
         if self.rounds.is_multiple_of(FAIR) || (others && !worked) {
             worked |= self.poll_others();
@@ -54,13 +65,34 @@ impl Engine {
                 (worked, self.recent) = (true, slot);
             }
         }
-        if let Some((kind, packet)) = self.transports.loopback.poll() {
-            let me = self.state.peers.me;
-            let remainder = self.state.packet(me, kind, packet);
-            self.follow_up(me, LinkId::LOOPBACK, remainder);
-            worked = true;
-        }
+        worked |= self.poll_loopback();
         worked | ((all || self.rounds.is_multiple_of(GLANCE)) && self.glance())
+    }
+
+    fn poll_loopback(&mut self) -> bool {
+        let Some((kind, data)) = self.transports.loopback.poll() else { return false };
+        let peer = Peer(self.state.peers.me.0);
+        if let Some(sequel) = self.state.arrive(Event::Message { peer, kind, data }) {
+            self.follow_up(LinkId::LOOPBACK.slot, sequel);
+        }
+        true
+    }
+
+    /// Takes in what has reached the transports.
+    pub(super) fn drain_transports(&mut self) {
+        for slot in 0..self.transports.slots.len() {
+            (0..DRAIN).all(|_| self.poll(slot));
+        }
+    }
+
+    /// Takes in what this worker has sent to itself.
+    pub(super) fn drain_own_messages(&mut self) {
+        let me = self.state.peers.me;
+        while self.poll_loopback()
+            || self.state.peers.get(me).is_some_and(|own| !own.queue.is_empty())
+        {
+            self.pump(me);
+        }
     }
 
     /// Once in a tick of the coarse clock, looks after what is rarely urgent: transports that
@@ -80,38 +112,39 @@ impl Engine {
 
     /// Handles one event of a transport, if it has any.
     #[inline(never)]
-    pub(super) fn poll(&mut self, slot: usize) -> bool {
-        let event = match &mut self.transports.slots[slot].transport {
-            Transport::Inlined(transport) => transport.poll(),
-            Transport::Boxed(transport) => transport.poll(),
+    fn poll(&mut self, slot: usize) -> bool {
+        self.poll_inline(slot)
+    }
+
+    #[inline(always)]
+    fn poll_inline(&mut self, slot: usize) -> bool {
+        // Each arm takes its own event apart, so that the inlined one's never goes through memory.
+        let arrival = match &mut self.transports.slots[slot].transport {
+            Transport::Inlined(transport) => self.state.poll_inlined(transport),
+            Transport::Boxed(transport) => self.state.poll_boxed(&mut **transport),
         };
-        let link = |peer| LinkId { slot: slot as u32, peer };
-        match event {
+        match arrival {
             None => return false,
-            Some(Event::Message { peer, kind, data }) => {
-                let rank = self.state.peers.rank_of(peer);
-                let remainder = self.state.packet(rank, kind, data);
-                if !matches!(remainder, Ok(None)) {
-                    self.follow_up(rank, link(peer), remainder);
-                }
-            }
-            Some(Event::Connected { peer, limits }) => self.link_up(link(peer), limits),
-            Some(Event::Unreachable { peer, error }) => self.link_unreachable(link(peer), &error),
-            Some(Event::Closed { peer }) => self.link_ended(link(peer), None),
-            Some(Event::Failed { peer, error }) => self.link_ended(link(peer), Some(error)),
-            Some(_) => {}
+            Some(None) => {}
+            Some(Some(sequel)) => self.follow_up(slot as u32, sequel),
         }
         true
     }
 
     #[inline(never)]
-    fn follow_up(&mut self, rank: Rank, link: LinkId, remainder: Remainder) {
-        let outcome = remainder.and_then(|control| match control {
-            Some(control) => self.control(rank, *control),
-            None => Ok(()),
-        });
-        if let Err(cause) = outcome {
-            self.cut_off(rank, link, cause);
+    #[expect(clippy::boxed_local, reason = "the fast path passes one word")]
+    fn follow_up(&mut self, slot: u32, sequel: Box<Sequel>) {
+        let link = |peer| LinkId { slot, peer };
+        match *sequel {
+            Sequel::Packet(peer, control) => {
+                let rank = self.state.peers.rank_of(peer);
+                if let Err(cause) = control.and_then(|control| self.control(rank, control)) {
+                    self.cut_off(rank, link(peer), cause);
+                }
+            }
+            Sequel::Connected(peer, limits) => self.link_up(link(peer), limits),
+            Sequel::Unreachable(peer, error) => self.link_unreachable(link(peer), &error),
+            Sequel::Ended(peer, cause) => self.link_ended(link(peer), cause),
         }
     }
 
@@ -122,7 +155,6 @@ impl Engine {
             Control::Pull { head, note, grants } => self.on_pull(rank, head, note, &grants),
             Control::Fin(fin) => self.on_fin(rank, fin),
             Control::Put(receive) => self.state.on_put(rank, receive),
-            Control::Retract(retract) => self.state.on_retract(rank, retract),
         }
     }
 
@@ -131,6 +163,7 @@ impl Engine {
     pub(super) fn chores(&mut self) -> bool {
         (self.state.stirred, self.state.polling) = (false, false);
         self.judge_endings();
+        self.grant_retractions();
         self.collect_transfers();
         self.state.collect_writes();
         self.settle();
@@ -177,17 +210,23 @@ impl Engine {
     }
 
     /// Makes progress until `check` has an answer or the deadline passes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn block<R>(
+        &mut self,
+        deadline: Deadline,
+        mut check: impl FnMut(&mut Self) -> Option<R>,
+    ) -> Option<R> {
+        check(self).or_else(|| self.keep_checking(deadline, check))
+    }
+
+    #[inline(never)]
+    fn keep_checking<R>(
         &mut self,
         deadline: Deadline,
         mut check: impl FnMut(&mut Self) -> Option<R>,
     ) -> Option<R> {
         let mut backoff = Backoff::default();
         loop {
-            if let Some(answer) = check(self) {
-                return Some(answer);
-            }
             if deadline.has_passed() {
                 return self.attempt(check);
             }
@@ -195,6 +234,9 @@ impl Engine {
                 backoff = Backoff::default();
             } else if backoff.is_spent(&self.settings.spin) {
                 self.sleep(deadline);
+            }
+            if let Some(answer) = check(self) {
+                return Some(answer);
             }
         }
     }
@@ -247,29 +289,67 @@ impl Engine {
 }
 
 impl State {
+    /// Goes on for a few more messages while receives are waiting for them.
     #[inline(always)]
-    fn packet(&mut self, rank: Rank, kind: Kind, packet: &[u8]) -> Remainder {
-        if kind == wire::EAGER
-            && let Some((label, data)) = split::<Label>(packet)
-        {
-            return self.on_eager(label.from(rank), data).map(|()| None);
+    fn poll_inlined(&mut self, transport: &mut Inlined) -> Option<Option<Box<Sequel>>> {
+        let mut taken = 0;
+        while let Some(event) = transport.poll() {
+            let sequel = self.arrive(event);
+            taken += 1;
+            if sequel.is_some() || self.posted.len() == 0 || self.chores || taken == RUN {
+                return Some(sequel);
+            }
         }
-        self.other_packet(rank, kind, packet)
+        (taken > 0).then_some(None)
     }
 
     #[inline(never)]
-    fn other_packet(&mut self, rank: Rank, kind: Kind, packet: &[u8]) -> Remainder {
+    fn poll_boxed(&mut self, transport: &mut dyn Btl) -> Option<Option<Box<Sequel>>> {
+        transport.poll().map(|event| self.arrive(event))
+    }
+
+    /// Does all that needs an event's bytes.
+    #[inline(always)]
+    fn arrive(&mut self, event: Event<'_>) -> Option<Box<Sequel>> {
+        let Event::Message { peer, kind, data } = event else { return Sequel::of(event) };
+        match split::<Label>(data) {
+            Some((label, data)) if kind == wire::EAGER => {
+                let error = self.on_eager(label.from(self.peers.rank_of(peer)), data).err()?;
+                Some(Box::new(Sequel::Packet(peer, Err(error))))
+            }
+            _ => self.other_packet(peer, kind, data),
+        }
+    }
+
+    #[inline(never)]
+    fn other_packet(&mut self, peer: Peer, kind: Kind, packet: &[u8]) -> Option<Box<Sequel>> {
+        let rank = self.peers.rank_of(peer);
         self.peers.meet(rank);
         let handled = match kind {
             wire::FIRST => split(packet).map(|(head, data)| self.on_first(rank, head, data)),
             wire::MORE => split(packet).map(|(offset, data)| self.on_more(rank, offset, data)),
             wire::DATA => split(packet).map(|(head, data)| self.on_data(rank, head, data)),
+            wire::RETRACT => split(packet).map(|(send, _)| self.on_retract(rank, send)).map(Ok),
             wire::CREDIT => split(packet).map(|(bytes, _)| self.on_credit(rank, bytes)),
-            _ => match Control::parse(kind, packet) {
-                Some(control) => return Ok(Some(Box::new(control))),
-                None => None,
-            },
+            _ => None,
         };
-        handled.unwrap_or_else(|| Err(violation("a malformed packet"))).map(|()| None)
+        let control = match handled {
+            Some(outcome) => Err(outcome.err()?),
+            None => Control::parse(kind, packet).ok_or_else(|| violation("a malformed packet")),
+        };
+        Some(Box::new(Sequel::Packet(peer, control)))
+    }
+}
+
+impl Sequel {
+    #[cold]
+    fn of(event: Event<'_>) -> Option<Box<Self>> {
+        Some(Box::new(match event {
+            Event::Connected { peer, limits } => Self::Connected(peer, limits),
+            Event::Unreachable { peer, error } => Self::Unreachable(peer, error),
+            Event::Closed { peer } => Self::Ended(peer, None),
+            Event::Failed { peer, error } => Self::Ended(peer, Some(error)),
+            _ => return None,
+        }))
     }
 }

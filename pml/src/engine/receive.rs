@@ -5,10 +5,11 @@ use std::slice;
 use tracing::{Level, level_enabled};
 
 use super::kept::{Kept, Loss, Offered};
-use super::op::{Id, Stage, Ticket};
+use super::op::{Id, Stage};
 use super::outbox::Out;
+use super::ticket::Ticket;
 use super::wire::{self, BROKEN, First, INLINE, cost, violation};
-use super::{Engine, State};
+use super::{Engine, State, aside};
 use crate::buffer::{Buf, Place, copy};
 use crate::matching::{Entry, Key};
 use crate::{Error, Pattern, Rank, Result, Status};
@@ -37,7 +38,7 @@ impl Engine {
     #[inline(always)]
     pub(crate) unsafe fn receive(&mut self, pattern: Pattern, buf: Buf) -> Ticket {
         if level_enabled!(Level::DEBUG) {
-            trace_receive(pattern, buf.len);
+            trace_receive(aside(pattern), buf.len);
         }
         let buf = self.state.locate(buf);
         let watched = |rank| self.state.peers.get(rank).is_some_and(|peer| peer.watched);
@@ -48,7 +49,7 @@ impl Engine {
             return self.state.post(pattern, buf, Stage::Posted);
         }
         // SAFETY: as the caller promises.
-        unsafe { self.match_or_post(pattern, buf) }
+        unsafe { self.match_or_post(aside(pattern), aside(buf)) }
     }
 
     /// # Safety
@@ -61,9 +62,9 @@ impl Engine {
                 Ok(id) => {
                     self.state.unexpected.unlink(entry);
                     self.adopt(id, entry);
-                    Ticket::Op(id)
+                    Ticket::in_flight(id)
                 }
-                Err(_) => Ticket::OutOfMemory,
+                Err(_) => Ticket::OUT_OF_MEMORY,
             },
             Ok(None) if pattern.source().is_some() => self.state.post(pattern, buf, Stage::Posted),
             Ok(None) => self.state.post(pattern, buf, Stage::PostedAny),
@@ -78,6 +79,9 @@ impl Engine {
     pub(crate) fn find(&mut self, pattern: Pattern) -> Result<Option<Entry>> {
         if !self.state.phase.is_open() {
             return Err(Error::Closed);
+        }
+        if self.state.is_alone() {
+            self.drain_own_messages();
         }
         if let Some(entry) = self.state.unexpected.find(pattern)? {
             return Ok(Some(entry));
@@ -97,6 +101,9 @@ impl Engine {
     /// Keeps a waiting message from every receive but [`receive_claimed`](Self::receive_claimed).
     pub(crate) fn claim(&mut self, entry: Entry) {
         self.state.unexpected.unlink(entry);
+        if self.state.unexpected.get(entry).1.offered_send().is_some() {
+            self.state.claimed.insert(entry);
+        }
     }
 
     /// Starts receiving a claimed message. If the receive cannot start, the message is dropped.
@@ -115,7 +122,7 @@ impl Engine {
             match usable.and_then(|()| Ok(self.state.ops.insert(buf, key, Stage::Filling)?)) {
                 Ok(id) => {
                     self.adopt(id, entry);
-                    Ticket::Op(id)
+                    Ticket::in_flight(id)
                 }
                 Err(error) => {
                     self.discard(entry);
@@ -163,7 +170,7 @@ impl Engine {
 
     /// Cancels a receive that nothing has matched, and says whether it was one.
     pub(crate) fn cancel(&mut self, ticket: Ticket) -> bool {
-        let Ticket::Op(id) = ticket else { return false };
+        let Some(id) = ticket.id() else { return false };
         let posted = |op: &mut super::op::Op| matches!(op.stage, Stage::Posted | Stage::PostedAny);
         let posted = self.state.ops.live(id).is_some_and(posted);
         if posted {
@@ -176,21 +183,21 @@ impl Engine {
 impl State {
     #[inline(always)]
     fn post(&mut self, pattern: Pattern, buf: Buf, stage: Stage) -> Ticket {
-        let Ok(id) = self.ops.insert(buf, pattern.key, stage) else { return Ticket::OutOfMemory };
+        let Ok(id) = self.ops.insert(buf, pattern.key, stage) else { return Ticket::OUT_OF_MEMORY };
         if self.posted.push(pattern, id.index).is_err() {
             self.ops[id].set_error(Error::OutOfMemory);
             self.conclude(id);
         }
-        Ticket::Op(id)
+        Ticket::in_flight(id)
     }
 
     #[inline(always)]
     pub(super) fn on_eager(&mut self, key: Key, data: &[u8]) -> btl::Result<()> {
         if level_enabled!(Level::DEBUG) {
-            trace_arrival(key, data.len());
+            trace_arrival(aside(key), data.len());
         }
         let Some(index) = self.posted.take(key)? else {
-            return self.keep_payload(key, data.len(), data).map(drop);
+            return self.keep_payload(aside(key), data.len(), data).map(drop);
         };
         let id = self.ops.id(index);
         let op = &mut self.ops[id];
@@ -323,6 +330,9 @@ impl State {
         let (key, kept) = self.unexpected.free(entry);
         let (peer, cost) = (&mut self.peers[Rank(key.rank)], kept.cost());
         let mut filled = kept.len();
+        if !self.claimed.is_empty() {
+            self.claimed.remove(&entry);
+        }
         if let Some(inflow) = &mut peer.inflow
             && inflow.target == Target::Kept(entry)
         {

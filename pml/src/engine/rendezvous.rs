@@ -15,16 +15,16 @@ use btl::{Access, Declined, Note, SendError};
 use bytemuck::bytes_of;
 
 use super::kept::{Kept, Offered};
-use super::op::{Id, Op, Ops, Stage, Ticket};
+use super::op::{Id, Op, Ops, Stage};
 use super::outbox::Out;
 use super::receive::trace_arrival;
+use super::ticket::Ticket;
 use super::transfer::Ending;
-use super::wire::{self, BROKEN, Data, Fin, Label, Offer, Pull, Retract, cost, violation};
+use super::wire::{self, BROKEN, Data, Fin, Label, Offer, Pull, cost, violation};
 use super::{Engine, State};
 use crate::buffer::Place;
-use crate::matching::Shape;
 use crate::settings::Rendezvous;
-use crate::{Error, Pattern, Rank};
+use crate::{Error, Rank};
 
 impl Ops {
     /// The operation that `rank` names in a packet, if it is with `rank` and at `stage`.
@@ -113,17 +113,14 @@ impl Engine {
     /// Takes back a send that nothing has matched. The receiver must agree to that once the offer
     /// has left, and a message that has started to leave unasked goes on.
     pub(crate) fn retract(&mut self, ticket: Ticket) {
-        let Ticket::Op(id) = ticket else { return };
+        let Some(id) = ticket.id() else { return };
         let Some(&mut Op { stage, key, .. }) = self.state.ops.live(id) else { return };
         match stage {
             Stage::Queued | Stage::Offering => {
                 self.withdraw(id, Ending::Released);
                 self.state.fail(id, Error::Cancelled);
             }
-            Stage::Offered => {
-                let retract = Retract { label: Label::of(key), send: id };
-                self.state.reply(Rank(key.rank), wire::RETRACT, retract);
-            }
+            Stage::Offered => self.state.reply(Rank(key.rank), wire::RETRACT, id),
             _ => {}
         }
         self.tidy();
@@ -180,6 +177,26 @@ impl Engine {
         Ok(())
     }
 
+    /// Gives back the offers that their senders want back and that nothing has matched. Retractions
+    /// come in bunches, so one pass over the queue serves all that have arrived.
+    pub(super) fn grant_retractions(&mut self) {
+        if self.state.retractions.is_empty() {
+            return;
+        }
+        self.drain_transports();
+        let state = &mut self.state;
+        let wanted = std::mem::take(&mut state.retractions);
+        let retracted = |&entry: &_| {
+            let (key, kept) = state.unexpected.get(entry);
+            kept.offered_send().is_some_and(|send| wanted.contains(&(Rank(key.rank), send)))
+        };
+        for entry in state.unexpected.entries().filter(retracted).collect::<Vec<_>>() {
+            state.unexpected.unlink(entry);
+            state.discard(entry, Fin::RETRACTED);
+        }
+        state.stirred = true;
+    }
+
     /// Starts on an offer that the receive `id` has matched.
     pub(super) fn accept(&mut self, id: Id, offer: Offered) {
         let op = &mut self.state.ops[id];
@@ -192,10 +209,11 @@ impl Engine {
             return self.state.conclude(id);
         }
         op.stage = Stage::Getting;
-        let contiguous = !matches!(op.buf.place, Place::Unpack(_));
+        let contiguous = !matches!(op.buf.place, Place::Unpack { .. });
+        let in_order = matches!(op.buf.place, Place::Unpack { in_order: true, .. });
         let extra = op.extra();
         (extra.remote, extra.wanted, extra.can_put) = (offer.send, len, offer.can_put);
-        extra.in_order = !contiguous;
+        extra.in_order = in_order;
         if contiguous && !offer.grants.is_empty() && self.may(Access::Get) {
             self.start_transfers(id, &offer.grants, len, Access::Get);
         } else {
@@ -267,19 +285,8 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn on_retract(&mut self, rank: Rank, retract: Retract) -> btl::Result<()> {
-        let pattern = Pattern { key: retract.label.from(rank), shape: Shape::new(false, false) };
-        // Offers are retracted oldest first, so this is almost always the first one looked at.
-        let first = self.unexpected.find(pattern)?;
-        let retracted = |&entry: &_| {
-            let (key, kept) = self.unexpected.get(entry);
-            key == pattern.key && kept.offered_send() == Some(retract.send)
-        };
-        let entry = first.and_then(|first| self.unexpected.entries_from(first).find(retracted));
-        if let Some(entry) = entry {
-            self.unexpected.unlink(entry);
-            self.discard(entry, Fin::RETRACTED);
-        }
-        Ok(())
+    pub(super) fn on_retract(&mut self, rank: Rank, send: Id) {
+        self.retractions.insert((rank, send));
+        self.chores = true;
     }
 }

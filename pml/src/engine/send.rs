@@ -5,14 +5,15 @@ use std::slice;
 use bytemuck::bytes_of;
 use tracing::{Level, level_enabled};
 
-use super::op::{Stage, Ticket};
+use super::op::Stage;
 use super::outbox::Out;
 use super::peer::Route;
+use super::ticket::Ticket;
 use super::wire::{self, Label, cost};
-use super::{Engine, State};
+use super::{Engine, State, aside};
 use crate::buffer::{Buf, Place};
 use crate::envelope::Mode;
-use crate::{Dest, Error, Rank, Result, Status};
+use crate::{Dest, Error, Rank, Result};
 
 impl Engine {
     /// Starts a send. A short message to a peer with nothing queued leaves here, with no request.
@@ -23,7 +24,7 @@ impl Engine {
     #[inline(always)]
     pub(crate) unsafe fn send(&mut self, dest: Dest, buf: Buf) -> Ticket {
         if level_enabled!(Level::DEBUG) {
-            trace_send(dest, buf.len);
+            trace_send(aside(dest), buf.len);
         }
         let buf = self.state.locate(buf);
         if let Place::Host(address) = buf.place
@@ -38,17 +39,31 @@ impl Engine {
             if self.transports.send(peer.primary, wire::EAGER, bytes_of(&label), data).is_ok() {
                 peer.credit = credit;
                 self.state.counters.eager_sends += 1;
-                return Ticket::Done(Status::new(dest.key, buf.len));
+                return Ticket::sent(dest.key, buf.len);
             }
         }
         // SAFETY: as the caller promises.
-        unsafe { self.queue_send(dest, buf) }.unwrap_or_else(|error| self.state.refuse(error))
+        unsafe { self.send_slowly(aside(dest), aside(buf)) }
     }
 
     /// # Safety
     ///
     /// As for [`send`](Self::send).
     #[inline(never)]
+    unsafe fn send_slowly(&mut self, dest: Dest, buf: Buf) -> Ticket {
+        // SAFETY: as the caller promises.
+        unsafe { self.queue_send(dest, buf) }.unwrap_or_else(|error| {
+            let ticket = self.state.refuse(error);
+            if let Some(id) = ticket.id() {
+                self.state.ops[id].extra().undelivered = true;
+            }
+            ticket
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send).
     pub(super) unsafe fn queue_send(&mut self, dest: Dest, buf: Buf) -> Result<Ticket> {
         let rank = Rank(dest.key.rank);
         self.state.peers.check(rank)?;
@@ -82,7 +97,7 @@ impl Engine {
         if connecting(self) {
             self.attempt(|engine| (!connecting(engine)).then_some(()));
         }
-        Ok(Ticket::Op(id))
+        Ok(Ticket::in_flight(id))
     }
 }
 

@@ -25,7 +25,7 @@ pub(super) const FIN: Kind = Kind(6);
 pub(super) const PUT: Kind = Kind(7);
 /// A number of bytes of allowance that the sender has back.
 pub(super) const CREDIT: Kind = Kind(8);
-/// [`Retract`].
+/// The send's [`Id`]: the sender wants its offer back, unless it has been matched.
 pub(super) const RETRACT: Kind = Kind(9);
 
 /// The head of every piece ends in a length or an offset. This value there says that the sender
@@ -90,11 +90,6 @@ heads! {
     Fin(16) {
         send: Id,
         verdict: u64,
-    }
-    /// The sender wants an offer back, unless it has been matched.
-    Retract(16) {
-        label: Label,
-        send: Id,
     }
     /// Stands before a provider's key, and names the connection on which the key works.
     Grant(16) {
@@ -168,7 +163,6 @@ pub(super) enum Control {
     Pull { head: Pull, note: Vec<u8>, grants: Vec<u8> },
     Fin(Fin),
     Put(Id),
-    Retract(Retract),
 }
 
 impl Control {
@@ -185,7 +179,6 @@ impl Control {
             }
             FIN => whole(bytes).map(Self::Fin),
             PUT => whole(bytes).map(Self::Put),
-            RETRACT => whole(bytes).map(Self::Retract),
             _ => None,
         }
     }

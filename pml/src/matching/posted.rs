@@ -42,11 +42,12 @@ impl Nodes for Vec<Node> {
 }
 
 impl Posted {
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.fresh.len() + self.indexed
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, pattern: Pattern, receive: u32) -> Result<(), OutOfMemory> {
         if self.fresh.len() == self.fresh.capacity() {
             self.fresh.try_reserve(1)?;
@@ -56,7 +57,7 @@ impl Posted {
     }
 
     /// Removes the oldest receive that accepts `key`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, key: Key) -> Result<Option<u32>, OutOfMemory> {
         if self.indexed == 0 {
             match self.fresh.front() {
@@ -68,11 +69,13 @@ impl Posted {
                 Some(_) => {}
             }
         }
-        self.search(key)
+        self.search(key.context, key.rank, key.tag)
     }
 
+    /// Takes the key in pieces, which go in registers.
     #[inline(never)]
-    fn search(&mut self, key: Key) -> Result<Option<u32>, OutOfMemory> {
+    fn search(&mut self, context: u32, rank: u32, tag: u32) -> Result<Option<u32>, OutOfMemory> {
+        let key = Key { context, rank, tag };
         let candidates = Shape::ALL.into_iter().filter_map(|shape| {
             let index = &self.indexes[shape.index()];
             if index.is_empty() { None } else { index.oldest(&self.nodes, key.masked(shape)) }

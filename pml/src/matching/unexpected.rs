@@ -13,7 +13,7 @@ const NONE: u32 = u32::MAX;
 const CHUNK: usize = 64;
 
 /// Names a message from [`Unexpected::push`] until [`Unexpected::free`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Entry(u32);
 
 /// Messages in order of arrival, each with a payload `T`.
@@ -195,12 +195,9 @@ impl<T: Default> Unexpected<T> {
 
     /// The queued messages, oldest first.
     pub(crate) fn entries(&self) -> impl Iterator<Item = Entry> {
-        self.entries_from(Entry(self.oldest))
-    }
-
-    /// The queued messages from `first` on.
-    pub(crate) fn entries_from(&self, first: Entry) -> impl Iterator<Item = Entry> {
         let valid = |node| (node != NONE).then_some(Entry(node));
-        std::iter::successors(valid(first.0), move |at| valid(self.arena.get(at.0).arrival.newer))
+        std::iter::successors(valid(self.oldest), move |at| {
+            valid(self.arena.get(at.0).arrival.newer)
+        })
     }
 }

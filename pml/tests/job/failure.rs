@@ -166,3 +166,20 @@ fn a_rank_that_panics_looks_failed_and_one_that_returns_looks_closed(stack: Stac
         Ok(())
     });
 }
+
+#[test]
+fn after_the_last_peer_has_closed_own_messages_still_match_and_lost_sends_still_count() {
+    Stack::new("sm").start(2, |worker, _| {
+        worker.barrier()?;
+        if worker.rank() == Rank(1) {
+            return worker.close();
+        }
+        assert_eq!(worker.probe((Any, Any), Deadline::Never), Err(Error::NoPeers));
+        worker.send((Rank(0), Tag(0)), "mine")?;
+        assert_eq!(worker.recv_vec::<u8>((Any, Any))?.1, b"mine");
+
+        drop(worker.isend((Rank(1), Tag(0)), "too late"));
+        assert!(matches!(worker.close(), Err(Error::PeerClosed { rank: Rank(1), .. })));
+        Ok(())
+    });
+}

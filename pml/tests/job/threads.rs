@@ -187,3 +187,52 @@ fn a_process_can_hold_several_workers(stack: Stack) {
         });
     });
 }
+
+#[test]
+fn a_request_that_has_been_awaited_cannot_touch_the_next_one() {
+    Stack::new("sm").start(1, |worker, _| {
+        let (handle, me) = (worker.into_handle()?, (Rank(0), Tag(0)));
+        let mut first = handle.irecv(me, vec![0_u8; 5]);
+        handle.send(me, "first")?;
+        runtime().block_on(&mut first)?;
+
+        let second = handle.irecv(me, vec![0_u8; 6]);
+        handle.send(me, "second")?;
+        assert!(second.wait_until(Deadline::Never) && first.outcome().is_none());
+        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| first.wait())).is_err());
+        assert_eq!(second.wait()?.1, b"second");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_probe_learns_of_a_dead_stranger_while_another_thread_sleeps() {
+    Stack::new("sm").start(2, |worker, me| {
+        if worker.rank() == Rank(1) {
+            me.die();
+        }
+        me.barrier();
+        let (handle, own) = (worker.into_handle()?, (Rank(0), Tag(0)));
+        thread::scope(|scope| {
+            scope.spawn(|| handle.recv(own, &mut [0_u8; 0]).unwrap());
+            thread::sleep(NAP);
+            let error = handle.probe((Rank(1), Any), Deadline::Never).unwrap_err();
+            assert_eq!(error.rank(), Some(Rank(1)));
+            handle.send(own, "")
+        })
+    });
+}
+
+#[test]
+fn handles_that_close_while_holding_each_others_offers_do_not_wait_for_ever() {
+    Stack::new("sm").start(2, |worker, _| {
+        let (peer, handle) = ((other(&worker), Tag(0)), worker.into_handle()?);
+        let send = handle.isend(peer, vec![0_u8; 1 << 20]);
+        let message = handle.mprobe(peer, Deadline::Never)?;
+        handle.barrier()?;
+        handle.close()?;
+        assert!(matches!(send.wait().unwrap_err().error, Error::PeerClosed { .. }));
+        assert_eq!(message.recv(&mut [0_u8]), Err(Error::Closed));
+        Ok(())
+    });
+}

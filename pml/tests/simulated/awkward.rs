@@ -105,3 +105,23 @@ fn a_worker_refuses_to_wait_for_another_workers_request() {
         Err(pml::Error::ForeignRequest)
     );
 }
+
+#[test]
+fn a_reply_that_a_finished_future_owes_leaves_with_no_further_call() {
+    let _watchdog = testkit::watchdog();
+    let (net, (keep, controls)) = (network(|_| {}), mpsc::channel());
+    let mut workers = job(2, |_| {
+        let keep = keep.clone();
+        faulty(bare(), &net, (0, Faults::default()), move |it| keep.send(it).unwrap())
+    });
+    let (receiver, control) =
+        (workers.remove(1).into_handle().unwrap(), controls.iter().nth(1).unwrap());
+
+    control.hold();
+    let send = workers[0].isend((Rank(1), Tag(0)), pattern(1, 100_000));
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    runtime.block_on(receiver.irecv((Rank(0), Tag(0)), vec![0_u8; 100_000])).unwrap();
+    assert!(!send.test());
+    control.release();
+    send.wait().unwrap();
+}
