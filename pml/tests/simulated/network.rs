@@ -6,9 +6,9 @@ use btl::faulty::{Control, Faults, Faulty};
 use btl::local::{Config, Network};
 use pml::{Builder, Rank, Unconnected, Worker};
 
-/// A builder with no built-in transport.
+/// A builder with no built-in transport or memory.
 pub(crate) fn bare() -> Builder {
-    Builder::default().set("btl", "self").unwrap()
+    Builder::default().set("btl", "self").unwrap().set("cuda", "off").unwrap()
 }
 
 pub(crate) fn network(adjust: impl FnOnce(&mut Config)) -> Network {
