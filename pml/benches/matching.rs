@@ -1,7 +1,5 @@
 //! Matching, through a worker that sends to itself: the time for one message at each queue depth.
 
-#![expect(missing_docs, reason = "criterion's macros make public items")]
-
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use pml::{Any, Pattern, Rank, Tag, Worker};
 

@@ -212,8 +212,8 @@ impl State {
                 unsafe { ptr::copy_nonoverlapping(data.as_ptr(), address.add(offset), data.len()) };
                 Ok(())
             }
-            // SAFETY: the convertor is valid, and ours alone, while the receive lasts.
             Place::Unpack { convertor, .. } => {
+                // SAFETY: the convertor is valid, and ours alone, while the receive lasts.
                 convert(|| unsafe { &mut *convertor }.unpack(offset, data))
             }
             Place::Foreign(base) => self.write_foreign(id, base.wrapping_add(offset), data),

@@ -229,7 +229,7 @@ fn steady_eager_traffic_allocates_nothing(stack: Stack) {
                     let receive = worker.irecv(peer, std::mem::take(buffer));
                     worker.send(late, data).and(worker.send(peer, data))?;
                     *buffer = receive.wait()?.1;
-                    worker.scope(|scope| Ok(drop(scope.irecv(late, buffer))))?;
+                    worker.scope(|scope| Ok(scope.irecv(late, buffer).wait()?.0))?;
                 }
             }
             Ok(())
