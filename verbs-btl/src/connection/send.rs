@@ -106,7 +106,7 @@ impl Connection {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
-        if !self.is_open() {
+        if !matches!(self.phase, Phase::Hello | Phase::Open) {
             return Err(SendError::NotConnected);
         }
         if len > self.max_message {
@@ -116,7 +116,9 @@ impl Connection {
             shared.counters.busy_credits += 1;
             return Err(SendError::Busy);
         }
-        let Some(inline) = self.transmit(shared, Purpose::Data, kind, len, fill) else {
+        // An acceptor is connected as soon as it has heard, while its answer may wait for a buffer.
+        let sent = self.is_open().then(|| self.transmit(shared, Purpose::Data, kind, len, fill));
+        let Some(inline) = sent.flatten() else {
             shared.counters.busy_queues += 1;
             return Err(SendError::Busy);
         };

@@ -48,6 +48,24 @@ fn a_key_that_overtakes_its_bind_is_not_used_until_the_bind_is_done() {
 }
 
 #[test]
+fn a_send_is_busy_while_the_acceptors_greeting_waits_for_a_buffer() {
+    let mut rig = Rig::model(|device| (device.max_inline, device.hold_binds) = (0, true));
+    rig.config.send_memory = 0;
+    let (mut nodes, mut exposed) = (rig.nodes(3), [0; 8]);
+    join(&mut nodes, 1, 0);
+    // Behind the bind, node 0's two send buffers do not come back.
+    expose(&mut nodes, host(&mut exposed), Access::Get).unwrap();
+    linger(&mut nodes);
+    until(&mut nodes, |nodes| nodes[0].offer(1, b"stuck"));
+    dial(&mut nodes, 2, 0);
+    until(&mut nodes, |nodes| nodes[0].limits.contains_key(&2));
+    assert!(!nodes[0].offer(2, b"early"));
+
+    rig.device().set(|device| device.hold_binds = false);
+    pass(&mut nodes, 0, 2, b"late");
+}
+
+#[test]
 fn a_put_is_not_finished_until_its_bytes_are_in_place() {
     let rig = Rig::model(|device| device.hold_writes = true);
     let (mut nodes, mut exposed, mut local) = (rig.star(2), vec![0; 100], pattern(1, 100));
