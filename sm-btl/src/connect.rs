@@ -21,7 +21,9 @@ use crate::rma::Transfers;
 use crate::segment::Segment;
 use crate::switchboard::{self, Line};
 
-/// The most callers that may be silent at once. One more pushes out the oldest.
+/// The most callers that may be silent at once, besides one for each peer. One more pushes out the
+/// oldest. Peers must not do that to each other while the kernel holds their hellos back: one that
+/// sends just as it is pushed out counts itself as connected, and then fails.
 const SILENT_CALLERS: usize = 64;
 
 /// The most callers taken in one go: the kernel's default limit on a backlog.
@@ -76,7 +78,8 @@ impl SmBtl {
     }
 
     fn prepare(&mut self, peer: Peer, route: Route) -> Result<Attempt> {
-        let (segment, memory) = Segment::create(self.config.capacity(self.counters.rings_made))?;
+        let made = self.counters.rings_made + self.attempts.len() as u64;
+        let (segment, memory) = Segment::create(self.config.capacity(made))?;
         Ok(Attempt { peer, writer: Writer::new(segment), memory, route })
     }
 
@@ -240,6 +243,14 @@ impl SmBtl {
         }
     }
 
+    /// Stops listening. Each caller either has its hello judged or fails to send it.
+    pub(crate) fn admit_last_callers(&mut self) {
+        self.switchboard.stop_listening();
+        self.admit_callers();
+        self.callers.iter().for_each(switchboard::stop_receiving);
+        self.admit_callers();
+    }
+
     fn screen(&mut self, socket: OwnedFd) {
         let heard = Hello::receive(socket.as_fd());
         if !matches!(heard, Heard::Nothing) {
@@ -249,7 +260,7 @@ impl SmBtl {
             return self.counters.strangers += 1;
         }
         self.callers.push_back(socket);
-        if self.callers.len() > SILENT_CALLERS
+        if self.callers.len().saturating_sub(SILENT_CALLERS) > self.identity.peers as usize
             && let Some(oldest) = self.callers.pop_front()
         {
             self.switchboard.unwatch(&oldest);

@@ -172,7 +172,6 @@ impl SmBtl {
     fn cut_all(&mut self) {
         self.closed = true;
         self.attempts.clear();
-        self.callers.drain(..).for_each(|socket| self.switchboard.hang_up(&socket));
         let peers: Vec<Peer> = self.links.iter().map(|(peer, _)| peer).collect();
         peers.into_iter().for_each(|peer| self.cut(peer));
         self.notices.clear();
@@ -270,9 +269,8 @@ impl Btl for SmBtl {
 
     fn close(&mut self) -> Poll<()> {
         if !self.closed {
-            self.switchboard.stop_listening();
             // Those who have dialled count themselves as connected, and are owed a goodbye.
-            self.admit_callers();
+            self.admit_last_callers();
             for (peer, _) in self.links.iter() {
                 self.writers.remove(peer).into_iter().for_each(|writer| writer.finish());
             }
@@ -331,8 +329,9 @@ impl Drop for SmBtl {
     fn drop(&mut self) {
         // A forked child shares the sockets and the rings, which are still its parent's.
         if getpid() == self.owner {
-            self.switchboard.stop_listening();
             self.cut_all();
+            // Closing the listener would not turn these away while a forked child holds a copy.
+            self.admit_last_callers();
             self.outwait_writers();
         }
     }

@@ -16,7 +16,7 @@ use crate::switchboard::{self, Line};
 #[derive(Debug)]
 pub(crate) struct Link {
     pub(crate) phase: Phase,
-    /// Carries our hello and our knocks. The peer holds it for as long as it uses our memory.
+    /// Carries our hello and our knocks. The peer keeps it open while it may write to us.
     pub(crate) socket: OwnedFd,
     /// Carries the peer's, if both sides dialled at once.
     pub(crate) crossed: Option<OwnedFd>,
@@ -25,7 +25,7 @@ pub(crate) struct Link {
     pub(crate) ours: Segment,
     /// What came with the peer's hello. We can send before that arrives.
     pub(crate) theirs: Option<Theirs>,
-    /// The peer has died or let go of our memory.
+    /// The peer has died, or will not write to our memory again.
     pub(crate) gone: bool,
     /// The length of the last message that found the ring full.
     pub(crate) refused: Option<usize>,
@@ -125,6 +125,8 @@ impl SmBtl {
             self.ending.push(peer);
         }
         link.phase = Phase::Cut;
+        // The peer must hear of this even if the link outlives our last poll.
+        switchboard::stop_sending(&link.socket);
         self.try_to_free(peer);
     }
 

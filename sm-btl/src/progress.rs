@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use btl::{Armed, ErrorKind, Peer, SendError};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::endpoint::{Notice, SmBtl};
 use crate::link::blame;
@@ -28,10 +29,7 @@ const RETRY: Duration = Duration::from_millis(1);
 
 /// The time as of the kernel's last tick, which takes no system call to read.
 pub(crate) fn coarse_time() -> Duration {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // Not through rustix, whose own search for the vDSO crashes under valgrind.
-    // SAFETY: `now` is valid for the write.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &raw mut now) };
+    let now = clock_gettime(ClockId::MonotonicCoarse);
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
@@ -104,10 +102,10 @@ impl SmBtl {
     pub(crate) fn take_unusual(&mut self, header: Header) {
         let Some(source) = &self.inbox.current else { return };
         let peer = source.peer;
-        let Some(piece) = header.as_piece().filter(|&piece| source.reader.is_valid(piece)) else {
+        let piece = header.as_piece().filter(|&piece| source.reader.is_valid(piece));
+        if !piece.is_some_and(|piece| self.unstage(piece)) {
             return self.fail(peer, blame(peer, ErrorKind::Protocol, "its ring is corrupt"));
-        };
-        self.unstage(piece);
+        }
         self.release_current();
         self.pace.credit -= EMPTY_POLL;
     }

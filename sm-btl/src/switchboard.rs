@@ -147,6 +147,16 @@ pub(crate) fn knock(socket: &OwnedFd) {
     let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
 }
 
+/// Shows the other end a hang-up, and leaves this end able to see one.
+pub(crate) fn stop_sending(socket: &OwnedFd) {
+    let _ = net::shutdown(socket, Shutdown::Write);
+}
+
+/// Fails the other end's further sends. What it has sent can still be read.
+pub(crate) fn stop_receiving(socket: &OwnedFd) {
+    let _ = net::shutdown(socket, Shutdown::Read);
+}
+
 /// Discards knocks, and says whether the other end is still there.
 pub(crate) fn drain(socket: &OwnedFd) -> bool {
     matches!(net::recv(socket, &mut [0; 256], RecvFlags::empty()), Ok((1.., _)) | Err(Errno::AGAIN))

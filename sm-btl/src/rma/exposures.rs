@@ -104,7 +104,10 @@ impl Exposures {
         access: Access,
     ) -> Key {
         let index = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(Slot { key: Key::zeroed(), state: State::Free, seal: Box::default() });
+            // A helper knows a source by its `exposure` alone. Generations start at random, so that
+            // another owner's key does not name one of our regions.
+            let key = Key { exposure: owner, ..Key::zeroed() };
+            self.slots.push(Slot { key, state: State::Free, seal: Box::default() });
             self.slots.len() as u32 - 1
         });
         let slot = &mut self.slots[index as usize];

@@ -95,9 +95,13 @@ impl Gets {
         first.min(last)..last
     }
 
-    /// Puts the piece that starts at position `start` of the stream in its place.
-    pub(super) fn unstage(&mut self, start: u64, piece: &[u8]) {
+    /// Puts the piece that starts at position `start` of the stream in its place, and says whether
+    /// it could be one: pieces come in order, and only for gets that have been posted.
+    pub(super) fn unstage(&mut self, start: u64, piece: &[u8]) -> bool {
         let range = start..start.saturating_add(piece.len() as u64);
+        if range.is_empty() || range.start < self.unstaged || range.end > self.posted_end() {
+            return false;
+        }
         for Get { job, .. } in self.queue.range(self.within(&range)) {
             let Some((skip, len)) = job.part(&range) else { continue };
             let bytes = &piece[(job.start + skip - start) as usize..][..len as usize];
@@ -107,6 +111,7 @@ impl Gets {
         }
         self.unstaged = range.end;
         self.patience.renew();
+        true
     }
 
     /// The position before which all has been copied.

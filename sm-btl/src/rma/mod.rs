@@ -261,10 +261,9 @@ impl SmBtl {
 }
 
 // SAFETY: a peer's provider writes only what a sealed key or a posted get names, and only from
-// inside the door. A get completes once the helper has finished its share and its staged
-// pieces are in place; a withdrawal, a cut
-// link and `drop` wait until the peer is out of the door or dead. This process reads an exposed
-// region only within `poll`, after checking that it is still exposed.
+// inside the door. A get completes once the helper has finished its share and its staged pieces are
+// in place; a withdrawal, a cut link and `drop` wait until the peer is out of the door or dead.
+// This process reads an exposed region only within `poll`, after checking that it is still exposed.
 unsafe impl Rma for SmBtl {
     unsafe fn expose(
         &mut self,

@@ -45,19 +45,22 @@ impl SmBtl {
         }
     }
 
-    /// Takes the next record of the current ring, which is valid, as a piece of our gets.
-    pub(crate) fn unstage(&mut self, header: Header) {
-        let Some(source) = &mut self.inbox.current else { return };
+    /// Takes the next record of the current ring, which is valid, as a piece of our gets, and says
+    /// whether it was one.
+    pub(crate) fn unstage(&mut self, header: Header) -> bool {
+        let Some(source) = &mut self.inbox.current else { return false };
         let position = source.reader.take(header);
         let payload = source.reader.segment().payload(position);
         // SAFETY: the length is valid, and the writer leaves the bytes alone until their release.
         let record = unsafe { std::slice::from_raw_parts(payload, header.len()) };
         if let Some(link) = self.links.get_mut(source.peer)
             && let Some((head, piece)) = record.split_at_checked(PIECE_HEAD)
+            && link.transfers.gets.unstage(bytemuck::pod_read_unaligned(&head[..8]), piece)
         {
-            link.transfers.gets.unstage(bytemuck::pod_read_unaligned(&head[..8]), piece);
             self.counters.bytes_unstaged += piece.len() as u64;
+            return true;
         }
+        false
     }
 
     /// Whether polling would get anything done. If not, whoever changes that wakes us.

@@ -5,9 +5,10 @@ use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 
-use btl::{Btl, ErrorKind, Peer};
+use btl::{Btl, ErrorKind, Identity, Peer};
 use rustix::process::Resource;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use sm_btl::SmBtl;
 use testkit::{CountingAllocator, assert_pattern, deny_syscalls, pattern, processes, watchdog};
 
 use crate::node::{Node, config, limit};
@@ -75,11 +76,13 @@ fn a_wrong_secret_gets_no_message_in_and_no_memory_out() {
 fn silent_and_babbling_callers_hold_up_nobody_and_few_descriptors() {
     let _watchdog = watchdog();
     let mut hub = Node::open(0, &config());
+    hub.btl = SmBtl::open(Identity { me: Peer(0), peers: 10 }, &config()).unwrap();
     let mut silent: Vec<_> = (0..100).map(|_| call(&hub)).collect();
     let mut babblers = [1, 56, 4000].map(|len| (call(&hub), len));
     babblers.iter_mut().for_each(|(socket, len)| socket.write_all(&vec![b'x'; *len]).unwrap());
     Node::spoke(1, &mut hub);
-    assert_eq!(hub.counter("strangers"), 100 - 64 + 3);
+    // There is room for 64, and for each peer to be slow with its hello.
+    assert_eq!(hub.counter("strangers"), 100 - (64 + 10) + 3);
     assert_eq!(silent[0].read(&mut [0]).unwrap(), 0, "the oldest was dropped");
 }
 
@@ -123,6 +126,7 @@ fn sixty_four_ranks_all_dial_at_once_within_1024_descriptors() {
         let seed = |from: u32, to: u32| u64::from(from << 8 | to);
         others().for_each(|peer| node.send(peer, &pattern(seed(me.rank(), peer), 1000)));
         others().for_each(|peer| assert_pattern(seed(peer, me.rank()), &node.receive(peer)));
+        assert!(node.counter("rings_made") - node.counter("small_rings") <= 8);
         assert!(node.btl.close().is_ready());
     });
 }

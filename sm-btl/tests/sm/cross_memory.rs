@@ -227,3 +227,18 @@ fn a_key_is_good_for_one_peer_only() {
     let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
     assert!(other.get(0, &key, &mut into).is_err());
 }
+
+#[test]
+fn another_owners_key_gets_no_help() {
+    let _watchdog = watchdog();
+    let (mut meant, mut other, mut into) = (pattern(1, 100), pattern(2, 100), vec![0; 100]);
+    let (mut getter, mut owner) = Node::pair();
+    let mut bystander = Node::spoke(2, &mut getter);
+    let (_, key) = owner.expose(0, &mut meant, Access::Get).unwrap();
+    bystander.expose(0, &mut other, Access::Get).unwrap();
+    getter.get(2, &key, &mut into).unwrap();
+    while bystander.counter("bytes_staged") + bystander.counter("shares_returned") == 0 {
+        bystander.step();
+    }
+    assert_eq!(bystander.counter("bytes_staged"), 0, "it sent a region that was not asked for");
+}

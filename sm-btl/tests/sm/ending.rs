@@ -3,8 +3,8 @@
 use std::fs;
 use std::io::Read;
 
-use btl::{Access, Btl, ErrorKind, Peer};
-use testkit::{assert_pattern, pattern, processes};
+use btl::{Access, Btl, ErrorKind, Peer, Rma};
+use testkit::{assert_pattern, pattern, processes, watchdog};
 
 use crate::node::{LARGE, Node, config, fork, join};
 
@@ -136,6 +136,49 @@ fn nothing_writes_a_target_after_a_cut_or_a_drop() {
             me.barrier();
             assert!(data[LARGE / 8..].iter().all(|&byte| byte == 0xee), "a late write");
         }
+    });
+}
+
+#[test]
+fn a_cut_in_the_middle_of_a_peers_write_waits_for_it_but_is_told_at_once() {
+    /// The bytes from a segment's door to its first record.
+    const DOOR: usize = 2944 - 320;
+    let _watchdog = watchdog();
+    for closes in [false, true] {
+        let (mut data, mut into) = (pattern(1, 100), vec![0; 100]);
+        let (mut owner, mut getter) = Node::pair();
+        let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
+        getter.get(0, &key, &mut into).unwrap();
+        // SAFETY: the door is in the same mapping, and this is how a helper leaves it on entering.
+        unsafe { getter.send_and_locate(0, 0).byte_sub(DOOR).write(1) };
+        if closes {
+            assert!(getter.btl.close().is_ready());
+        } else {
+            getter.btl.disconnect(Peer(0));
+        }
+        (0..100).for_each(|_| _ = getter.step());
+        assert_eq!(getter.btl.completed(), None, "the target may still be written");
+        assert_eq!(owner.end(1).is_ok(), closes);
+        assert!(getter.completion().is_err());
+    }
+}
+
+#[test]
+fn a_drop_shows_to_a_waiting_caller_although_a_forked_child_holds_the_listener() {
+    processes(1, |_| {
+        let hub = Node::open(0, &config());
+        let (mut leash, holder) = std::io::pipe().unwrap();
+        let mut holder = Some(holder);
+        let child = fork(|| {
+            holder = None;
+            let _ = leash.read(&mut [0]);
+        });
+        let mut spoke = Node::open(1, &config());
+        spoke.dial(0, hub.btl.address());
+        drop(hub);
+        assert_eq!(spoke.end(0).unwrap_err().kind(), ErrorKind::Lost);
+        drop(holder);
+        join(child);
     });
 }
 

@@ -133,6 +133,13 @@ impl Node {
         self.wait(|node| attempt(node).filter(|sent| *sent != Err(SendError::Busy))).unwrap();
     }
 
+    /// Sends `len` bytes, and returns the address of the record's header.
+    pub(crate) fn send_and_locate(&mut self, peer: u32, len: usize) -> *mut u64 {
+        let mut payload = std::ptr::null_mut();
+        self.btl.send_with(Peer(peer), KIND, len, &mut |room| payload = room.as_mut_ptr()).unwrap();
+        payload.cast::<u64>().wrapping_sub(1)
+    }
+
     pub(crate) fn receive(&mut self, peer: u32) -> Vec<u8> {
         self.wait(|node| {
             let Heard { messages, end, .. } = node.heard(peer);

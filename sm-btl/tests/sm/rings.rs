@@ -6,13 +6,6 @@ use testkit::{CountingAllocator, deny_syscalls, pattern, processes, watchdog};
 
 use crate::node::{KIND, Node, config};
 
-/// Sends `len` bytes, and returns the address of the record's header.
-fn send_and_locate(node: &mut Node, peer: u32, len: usize) -> *mut u64 {
-    let mut payload = std::ptr::null_mut();
-    node.btl.send_with(Peer(peer), KIND, len, &mut |room| payload = room.as_mut_ptr()).unwrap();
-    payload.cast::<u64>().wrapping_sub(1)
-}
-
 #[test]
 fn old_payload_that_looks_like_a_header_is_not_delivered() {
     let _watchdog = watchdog();
@@ -56,12 +49,15 @@ fn any_mix_of_lengths_and_pauses_survives_many_laps() {
 fn a_corrupt_ring_fails_that_peer_only() {
     let _watchdog = watchdog();
     let (mut hub, mut good) = Node::pair();
-    // A length beyond the ring is caught at once, and a wrong stamp at the goodbye.
-    for (peer, damage) in [(2, 0xff << 56), (3, 0xff00)] {
+    // A length beyond the ring is caught at once, and a wrong stamp at the goodbye. The top bit
+    // makes a message look like a piece of a get: one too short, or one that nobody asked for.
+    for (peer, len, damage) in
+        [(2, 8, 0xff << 56), (3, 8, 0xff00), (4, 8, 1 << 63), (5, 100, 1 << 63)]
+    {
         let mut bad = Node::spoke(peer, &mut hub);
         bad.send(0, b"sound");
         // SAFETY: the header is in the ring, which nobody is reading now.
-        unsafe { *send_and_locate(&mut bad, 0, 8) ^= damage };
+        unsafe { *bad.send_and_locate(0, len) ^= damage };
         assert!(bad.btl.close().is_ready());
         assert_eq!(hub.receive(peer), b"sound");
         let error = hub.end(peer).unwrap_err();
