@@ -1,7 +1,7 @@
 //! What the driver knows about an address.
 
 use std::ffi::c_void;
-use std::ptr;
+use std::{io, ptr};
 
 use btl::Allocation;
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
@@ -33,13 +33,34 @@ impl Kind {
             Ok(()) if managed != 0 => Self::Managed,
             Ok(()) if place == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 => Self::Device,
             Ok(()) if place == CUmemorytype::CU_MEMORYTYPE_HOST as u32 => Self::Pinned,
-            _ => Self::Pageable,
+            Ok(()) => Self::Pageable,
+            Err(failure) => match failure.code {
+                code::NOT_INITIALIZED
+                | code::INVALID_VALUE
+                | code::STUB_LIBRARY
+                | code::NO_SYMBOL => Self::Pageable,
+                // A driver that has failed, as after a kernel's fault, says nothing of the address.
+                // Host messages must still get through, and device ones must not crash.
+                _ if faults_on_the_host(address) => Self::Device,
+                _ => Self::Pageable,
+            },
         }
     }
 
     pub(crate) fn is_host(self) -> bool {
         matches!(self, Self::Pageable | Self::Pinned)
     }
+}
+
+/// Has the kernel read at `address`, by a call that sandboxes allow.
+#[cold]
+fn faults_on_the_host(address: usize) -> bool {
+    const MASK: usize = size_of::<u64>();
+    let (no_operation, mask, no_old_mask) = (-1_isize, address / MASK * MASK, 0_usize);
+    // SAFETY: the kernel reads the mask, then finds no such operation, and so changes nothing.
+    let result =
+        unsafe { libc::syscall(libc::SYS_rt_sigprocmask, no_operation, mask, no_old_mask, MASK) };
+    result == -1 && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
 }
 
 /// An allocation that the driver knows.

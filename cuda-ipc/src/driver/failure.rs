@@ -10,7 +10,9 @@ pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 pub(crate) mod code {
     use cudarc::driver::sys::CUresult::*;
 
+    pub(crate) const INVALID_VALUE: u32 = CUDA_ERROR_INVALID_VALUE as u32;
     pub(crate) const OUT_OF_MEMORY: u32 = CUDA_ERROR_OUT_OF_MEMORY as u32;
+    pub(crate) const NOT_INITIALIZED: u32 = CUDA_ERROR_NOT_INITIALIZED as u32;
     pub(crate) const STUB_LIBRARY: u32 = CUDA_ERROR_STUB_LIBRARY as u32;
     pub(crate) const INVALID_DEVICE: u32 = CUDA_ERROR_INVALID_DEVICE as u32;
     pub(crate) const ALREADY_MAPPED: u32 = CUDA_ERROR_ALREADY_MAPPED as u32;

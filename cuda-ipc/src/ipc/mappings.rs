@@ -67,16 +67,19 @@ impl Registrar for Opener {
 /// Why a handle is not mapped.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Unmapped {
-    /// Mappings in use take all the room, or the allocation alone is over the limit.
+    /// Mappings in use take all the room that the settings allow.
     NoRoom,
-    /// The key names addresses that no GPU has.
-    Nonsense,
+    /// The driver has no room, although every idle mapping has been closed.
+    Exhausted(Failure),
+    /// The allocation alone is over the limit, or lies at addresses that no GPU has.
+    Unfit,
     Driver(Failure),
 }
 
 #[derive(Debug)]
 pub(super) struct Mappings {
     cache: Cache<Opener>,
+    max_bytes: usize,
     /// Where each space starts, by the exporting process and our context's ordinal and id.
     spaces: BTreeMap<(u64, usize, Option<u64>), u64>,
     /// Each peer's process, and how many of its frees we have acted on.
@@ -89,7 +92,12 @@ impl Mappings {
             .max_registrations(config.max_mappings)
             .max_bytes(config.max_mapped_bytes)
             .max_widening(0);
-        Self { cache: Cache::new(Opener, limits), spaces: BTreeMap::new(), peers: BTreeMap::new() }
+        Self {
+            cache: Cache::new(Opener, limits),
+            max_bytes: config.max_mapped_bytes,
+            spaces: BTreeMap::new(),
+            peers: BTreeMap::new(),
+        }
     }
 
     /// Maps the allocation of `key` in `context`, unless it is mapped under the same buffer id.
@@ -101,13 +109,16 @@ impl Mappings {
     ) -> Result<Guard<Opener>, Unmapped> {
         let next = (self.spaces.len() as u64).checked_mul(SPACE).ok_or(Unmapped::NoRoom)?;
         let space = *self.spaces.entry((key.process, ordinal, context.id)).or_insert(next);
-        let (address, len) = place(space, key.allocation).ok_or(Unmapped::Nonsense)?;
+        let (address, len) = place(space, key.allocation)
+            .filter(|&(_, len)| len <= self.max_bytes)
+            .ok_or(Unmapped::Unfit)?;
         let request = Request::new(address, len, Access::empty()).id(key.buffer_id);
         let argument = (Arc::clone(context), key.handle);
         let get = || {
             self.cache.get_with(request, &argument).map_err(|error| match error {
                 regcache::Error::Registrar(failure) => Unmapped::Driver(failure),
-                regcache::Error::InvalidRange { .. } => Unmapped::Nonsense,
+                regcache::Error::Exhausted { source, .. } => Unmapped::Exhausted(source),
+                regcache::Error::InvalidRange { .. } => Unmapped::Unfit,
                 _ => Unmapped::NoRoom,
             })
         };

@@ -127,13 +127,12 @@ impl Ipc {
             return same.map(|ours| Some((ours.base + offset, None))).ok_or(Refusal::ThisBuffer);
         }
         let mapped = self.mappings.map(key, get.ordinal, &device.context);
+        let is_copying = self.running.iter().any(|lane| !lane.is_empty());
         let outcome = match mapped {
             Ok(_) => Opened::Mapped,
-            Err(Unmapped::NoRoom) if self.running.iter().any(|lane| !lane.is_empty()) => {
-                return Ok(None);
-            }
-            Err(Unmapped::NoRoom | Unmapped::Nonsense) => return Err(Refusal::ThisBuffer),
-            Err(Unmapped::Driver(failure)) => {
+            Err(Unmapped::NoRoom | Unmapped::Exhausted(_)) if is_copying => return Ok(None),
+            Err(Unmapped::NoRoom | Unmapped::Unfit) => return Err(Refusal::ThisBuffer),
+            Err(Unmapped::Driver(failure) | Unmapped::Exhausted(failure)) => {
                 self.trouble = Some(failure.into());
                 match failure.code {
                     code::PEER_ACCESS_UNSUPPORTED | code::INVALID_DEVICE => Opened::Unreachable,

@@ -98,9 +98,47 @@ fn handles_that_never_open_are_given_up_on() {
     processes(2, |me| {
         let sim = Simulator::load();
         sim.show_only(&[0]);
-        sim.fail("cuIpcOpenMemHandle_v2", 201, u64::MAX);
-        let routes = Side::new(me).ship_often(Buffer::new(&gpu(0), Kind::Plain, 64), 4);
-        assert_eq!(routes, [FAILED, FAILED, Route::Refused(Refusal::EveryDevice), Route::Staged]);
+        // An invalid context, no memory, and too many peers.
+        for code in [201, 2, 711] {
+            sim.fail("cuIpcOpenMemHandle_v2", code, u64::MAX);
+            let mut side = Side::new(me);
+            let routes = side.ship_often(Buffer::new(&gpu(0), Kind::Plain, 64), 4);
+            let given_up = Route::Refused(Refusal::EveryDevice);
+            assert_eq!(routes, [FAILED, FAILED, given_up, Route::Staged], "error {code}");
+            let mut dump = String::new();
+            side.ipc.dump(&mut dump).unwrap();
+            assert_eq!(dump.contains(&format!("CUDA error {code})")), !side.sends(), "{dump}");
+        }
+    });
+}
+
+#[test]
+fn a_failed_driver_never_passes_device_memory_off_as_host_memory() {
+    processes(1, |me| {
+        let (sim, side) = (Simulator::load(), Side::new(me));
+        let (device, host) = (Buffer::new(&gpu(0), Kind::Plain, 8), Buffer::host(8));
+        sim.fail("cuPointerGetAttributes", 700, u64::MAX);
+        assert_eq!(side.memory.classify(host.address()), None);
+        assert!(side.memory.classify(device.address().wrapping_add(3)).is_some());
+        let error = side.read(&device).unwrap_err().to_string();
+        assert!(error.contains("CUDA error 700"), "{error}");
+    });
+}
+
+#[test]
+fn an_allocation_that_can_never_be_mapped_does_not_wait_for_room() {
+    processes(2, |me| {
+        let (_, gpu) = (Simulator::load(), gpu(0));
+        let mut side = Side::with(me, config(|config| config.max_mapped_bytes = 2 * MIB));
+        let [small, large] = [MIB, 4 * MIB].map(|len| Buffer::new(&gpu, Kind::Plain, len));
+        let keys = [side.share(&small), side.share(&large)];
+        if !side.sends() {
+            side.start(&keys[0], 0, &small, 0).unwrap();
+            let declined = side.start(&keys[1], 0, &large, 1).unwrap_err();
+            assert_eq!(Refusal::parse(declined.note()), Refusal::ThisBuffer);
+            assert_eq!(side.completion().result, Ok(()));
+        }
+        me.barrier();
     });
 }
 
