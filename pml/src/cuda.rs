@@ -3,7 +3,8 @@
 //! `CudaSlice`, `UnifiedSlice`, their views and `PinnedHostSlice` are [`Source`](crate::Source)s
 //! and [`Sink`](crate::Sink)s when they hold [`Pod`]. Starting an operation on one first waits for
 //! its stream, and for the work that cudarc has recorded against it on other streams. Once the
-//! operation has completed, every stream sees the result.
+//! operation has completed, every stream sees the result. cudarc ignores its records once the last
+//! created stream is gone, so synchronise a stream before you drop it.
 //!
 //! ```no_run
 //! use pml::{Rank, Tag, Worker};
