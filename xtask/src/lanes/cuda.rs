@@ -5,7 +5,6 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::gpu;
 use crate::shell;
 
 /// The consumer's features: each picks a CUDA version and a way to reach the driver.
@@ -15,7 +14,8 @@ pub(crate) fn run() -> Result<()> {
     let (consumer, out) =
         (shell::root().join("cuda-ipc/consumer"), shell::target_dir().join("consumer"));
     let toolkit = out.join("toolkit");
-    let (libraries, simulator) = (toolkit.join("lib"), gpu::build_simulator("dev")?);
+    // The consumer's build makes the simulator before it links or runs anything.
+    let (libraries, simulator) = (toolkit.join("lib"), out.join("debug/deps/libcuda_sim.so"));
     fs::create_dir_all(&libraries)?;
     for name in ["libcuda.so", "libcuda.so.1"] {
         let _ = fs::remove_file(libraries.join(name));

@@ -42,7 +42,7 @@ fn pack(folder: &Path, profile: &str) -> Result<()> {
         ("cuda-ipc-tests", build(profile, "tagwire-cuda-ipc", "--test", "gpu")?),
         ("pml-tests", build(profile, "tagwire-pml", "--test", "cuda")?),
         ("tagwire", build(profile, "tagwire", "--bin", "tagwire")?),
-        ("libcuda_sim.so", build_simulator(profile)?),
+        ("libcuda_sim.so", build(profile, "tagwire-cuda-sim", "--lib", "cuda_sim")?),
         ("libverbs_model.so", build(profile, "tagwire-verbs-model", "--lib", "verbs_model")?),
     ];
     fs::create_dir_all(folder)?;
@@ -54,10 +54,6 @@ fn pack(folder: &Path, profile: &str) -> Result<()> {
     }
     fs::write(folder.join("run"), include_str!("gpu.sh"))?;
     Ok(fs::set_permissions(folder.join("run"), fs::Permissions::from_mode(0o755))?)
-}
-
-pub(super) fn build_simulator(profile: &str) -> Result<PathBuf> {
-    build(profile, "tagwire-cuda-sim", "--lib", "cuda_sim")
 }
 
 /// Builds the target `name`, and returns its program or shared library.
