@@ -315,6 +315,11 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         mem::take(&mut self.schedule.stirred)
     }
 
+    /// What [`take_progress`](Self::take_progress) would answer.
+    pub(crate) fn has_progress(&self) -> bool {
+        self.schedule.stirred
+    }
+
     /// Cuts `peer` off for good. No more events name it.
     pub fn disconnect(&mut self, peer: Peer) {
         if !self.local.identity.admits(peer) {

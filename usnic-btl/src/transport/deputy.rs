@@ -134,8 +134,9 @@ impl<C: Carrier> Shared<C> {
             desk.turns += 1;
             let active = desk.engine.core.datagrams() != before;
             if desk.owner == Owner::Armed {
-                let core = &mut desk.engine.core;
-                if core.has_event() || core.take_progress() {
+                // The news stays for `arm` to take: a poll in between silences the bell.
+                let core = &desk.engine.core;
+                if core.has_event() || core.has_progress() {
                     desk.owner = Owner::Called;
                     self.owner_bell.ring();
                 }

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use btl::{Btl, Event, Peer};
+use btl::{Armed, Btl, Event, Kind, Peer, SendError};
 use testkit::{processes, watchdog};
 use usnic_btl::{Config, Usnic, udp};
 
@@ -50,6 +50,34 @@ fn a_peer_that_makes_no_call_for_longer_than_the_timeout_is_alive() {
     }
     send(&mut left, 1, 1, 8);
     receive(&mut right, 1, 8);
+}
+
+#[test]
+fn room_that_the_background_thread_finds_is_still_news_after_a_poll() {
+    let _watchdog = watchdog();
+    let mut config = Config::default();
+    config.window = Config::MIN_WINDOW;
+    let open = |me| Usnic::new(carrier(&udp::Config::loopback()), of_two(me), config).unwrap();
+    let (mut left, mut right) = (open(0), open(1));
+    let wait = |done: &dyn Fn() -> bool| {
+        while !done() {
+            thread::sleep(Duration::from_millis(1));
+        }
+    };
+    join(&mut left, &mut right);
+    (0..2).for_each(|seed| send(&mut left, 1, seed, 100_000));
+    wait(&|| counter(&left, "send_buffers") == 0);
+    assert_eq!(left.send(Peer(1), Kind(0), &[], &[0; 100_000]), Err(SendError::Busy));
+    while left.arm() == Armed::Ready {
+        assert!(left.poll().is_none());
+    }
+
+    (0..2).for_each(|seed| receive(&mut right, seed, 100_000));
+    right.flush();
+    let acks = counter(&right, "acks_sent");
+    wait(&|| counter(&left, "acks_received") >= acks);
+    assert!(left.poll().is_none());
+    assert_eq!(left.arm(), Armed::Ready);
 }
 
 #[test]
