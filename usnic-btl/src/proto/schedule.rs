@@ -118,8 +118,10 @@ impl Schedule {
     }
 
     pub(super) fn plan_visit<A>(&mut self, connection: &mut Connection<A>, now: Nanos, gap: Nanos) {
-        // Rounding lets one wake-up serve many connections.
-        connection.next_visit = (now + gap).next_multiple_of(gap / 8);
+        // Rounding lets one wake-up serve many connections. It goes down because every wake-up is
+        // a little late, and a time-out is a number of visits.
+        let step = gap / 8;
+        connection.next_visit = (now + gap) / step * step;
         self.visits.push_back((connection.next_visit, connection.peer));
     }
 

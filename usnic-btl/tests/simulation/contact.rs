@@ -1,9 +1,9 @@
 //! Making contact, and losing it.
 
-use btl::{ErrorKind, Kind, Peer};
+use btl::{ErrorKind, Event, Kind, Peer};
 use usnic_btl::proto::{Bounce, Config, Endpoint};
 
-use crate::world::{Condition, MILLISECOND, SECOND, World, ethernet};
+use crate::world::{Condition, MICROSECOND, MILLISECOND, SECOND, World, ethernet};
 
 fn datagram_length(ends: [usize; 2], path: Option<usize>) -> (u64, u64) {
     let mut world = World::with(0, &ends.map(ethernet), Config::default());
@@ -108,6 +108,18 @@ fn a_partitioned_peer_fails_after_the_timeout_and_no_other() {
     world.send(0, 2, [100_000]);
     world.until(|world| world.link(2, 0).received.len() == 1);
     assert!(world.link(0, 2).error.is_none());
+}
+
+#[test]
+fn late_wake_ups_do_not_stretch_the_timeout() {
+    let mut world = World::star(2);
+    let endpoint = &mut world.nodes[0].endpoint;
+    let mut now = world.now;
+    while !matches!(endpoint.poll(), Some(Event::Failed { .. })) {
+        now = endpoint.deadline().unwrap() + 60 * MICROSECOND;
+        endpoint.expire(now);
+    }
+    assert_eq!(now.as_secs(), Config::default().timeout.as_secs());
 }
 
 #[test]
