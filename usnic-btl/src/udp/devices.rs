@@ -3,7 +3,7 @@
 use btl::Result;
 use btl::net::{self, Filter, Interface};
 
-use super::Udp;
+use super::{Udp, location};
 
 /// Which devices to use, and how to set their sockets up.
 #[derive(Debug, Clone)]
@@ -104,5 +104,6 @@ pub fn open(config: &Config) -> Result<Devices> {
             None => devices.skipped.extend(skipped.map(|(_, skipped)| skipped)),
         }
     }
+    location::introduce(devices.carriers.iter_mut().map(|carrier| &mut carrier.location).collect());
     Ok(devices)
 }

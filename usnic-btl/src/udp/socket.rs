@@ -1,16 +1,18 @@
 //! One socket, and what to do when the kernel says no.
 
+use std::collections::VecDeque;
 use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::{array, io, mem, slice};
 
-use btl::net::{Interface, Site};
+use btl::net::Interface;
 use btl::{Error, ErrorKind, HostId, Inspect, Reading, Result};
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
+use super::Config;
+use super::location::Location;
 use super::sys::{self, RECEIVE_SLOTS, SEND_SLOTS, SLOT};
-use super::{Config, location};
 use crate::carrier::{Arrival, Batch, Carrier};
 use crate::proto::{Bounce, Medium};
 
@@ -65,7 +67,7 @@ btl::counters! {
 pub struct Udp {
     socket: Socket,
     device: String,
-    site: Site,
+    pub(super) location: Location,
     local: SocketAddr,
     /// The interface's number, which link-local addresses need.
     scope: u32,
@@ -78,10 +80,19 @@ pub struct Udp {
     slots: usize,
     /// A call has failed, so the error queue may hold reports.
     suspect: bool,
-    /// Reports that wait for the datagrams ahead of them, of which there are at most `ahead` bytes.
-    bounces: Vec<(Vec<u8>, Bounce)>,
-    ahead: usize,
+    bounces: VecDeque<Report>,
+    /// At least this many bytes have been taken out of the socket's buffer.
+    drained: u64,
     counters: Counters,
+}
+
+/// A bounce that waits for the datagrams ahead of it.
+#[derive(Debug)]
+struct Report {
+    quoted: Vec<u8>,
+    bounce: Bounce,
+    /// None is left once the socket has been empty, or so many bytes have been drained.
+    due: u64,
 }
 
 impl Udp {
@@ -119,7 +130,7 @@ impl Udp {
         Ok(Self {
             socket,
             device,
-            site: interface.site(host),
+            location: Location::new(interface.site(host), local.port()),
             local,
             scope: interface.index,
             medium,
@@ -128,8 +139,8 @@ impl Udp {
             inbox: Vec::new(),
             slots: 1,
             suspect: false,
-            bounces: Vec::new(),
-            ahead: 0,
+            bounces: VecDeque::new(),
+            drained: 0,
             counters,
         })
     }
@@ -224,11 +235,10 @@ impl Udp {
             _ => Bounce::NoRoute,
         };
         self.counters.bounces += 1;
-        if self.bounces.is_empty() {
-            self.ahead = 2 * self.medium.receive_buffer + SLOT;
-        }
         if self.bounces.len() < MOST_BOUNCES {
-            self.bounces.push((datagram[..datagram.len().min(QUOTE)].to_vec(), bounce));
+            let quoted = datagram[..datagram.len().min(QUOTE)].to_vec();
+            let due = self.drained + (2 * self.medium.receive_buffer + SLOT) as u64;
+            self.bounces.push_back(Report { quoted, bounce, due });
         }
     }
 
@@ -280,17 +290,18 @@ impl Carrier for Udp {
     }
 
     fn location(&self) -> Vec<u8> {
-        location::encode(self.site, self.local.port())
+        self.location.encode()
     }
 
     fn locate(&self, location: &[u8]) -> Result<(SocketAddr, u8)> {
-        let (site, port) = location::decode(location)
+        let remote = Location::decode(location)
             .ok_or_else(|| Error::new(ErrorKind::Invalid, "the address names no UDP socket"))?;
-        let affinity = self.site.affinity(&site).ok_or_else(|| {
-            let message = format!("there is no path from {} to {}", self.device, site.address);
+        let to = remote.socket_addr();
+        let affinity = self.location.affinity(&remote).ok_or_else(|| {
+            let message = format!("there is no path from {} to {}", self.device, to.ip());
             Error::new(ErrorKind::Unreachable, message)
         })?;
-        Ok((scoped(SocketAddr::new(site.address, port), self.scope), affinity))
+        Ok((scoped(to, self.scope), affinity))
     }
 
     #[inline]
@@ -325,19 +336,20 @@ impl Carrier for Udp {
             Ok(count) => {
                 self.counters.receive_calls += 1;
                 // No datagram takes less of the socket's buffer than this.
-                self.ahead = self.ahead.saturating_sub(bytes.max(count * 256));
+                self.drained += bytes.max(count * 256) as u64;
                 // Waiting is quickest with one slot, and long batches stay in cache with one.
                 if self.batched_calls && count == slots && bytes < count * SLOT / 4 {
                     self.slots = RECEIVE_SLOTS;
                 }
             }
-            Err(Errno::AGAIN) => self.ahead = 0,
+            Err(Errno::AGAIN) => {}
             Err(errno) => self.suspect |= !self.check_batching(errno),
         }
-        if self.ahead == 0 && !self.bounces.is_empty() {
-            for (quoted, bounce) in self.bounces.drain(..) {
-                sink(Arrival::Bounced(&quoted, bounce));
-            }
+        while let Some(report) = self.bounces.front()
+            && (outcome == Err(Errno::AGAIN) || report.due <= self.drained)
+        {
+            sink(Arrival::Bounced(&report.quoted, report.bounce));
+            self.bounces.pop_front();
         }
     }
 
@@ -366,5 +378,39 @@ impl Inspect for Udp {
         let (segmentation_offload, batched_calls) =
             (self.segmentation.into(), self.batched_calls.into());
         Counters { segmentation_offload, batched_calls, ..self.counters.clone() }.readings()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use rustix::event::{PollFd, PollFlags};
+
+    use super::*;
+
+    #[test]
+    fn each_bounce_waits_for_the_datagrams_ahead_of_it_at_a_socket_that_is_never_empty() {
+        let _watchdog = testkit::watchdog();
+        let config = Config { receive_buffer: 64 << 10, ..Config::loopback() };
+        let mut udp = crate::udp::open(&config).unwrap().carriers.remove(0);
+        let sender = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let (mut received, mut bounces) = (0, 0);
+        for sent in 1..=100_u8 {
+            sender.send_to(&[0; SLOT / 4], udp.local_addr()).unwrap();
+            udp.note_bounce(&[sent], Errno::CONNREFUSED);
+            // Two datagrams stay behind.
+            if sent > 2 {
+                rustix::event::poll(&mut [PollFd::new(&udp, PollFlags::IN)], None).unwrap();
+                udp.receive(|arrival| match arrival {
+                    Arrival::Datagram(..) => received += 1,
+                    Arrival::Bounced(quoted, _) => {
+                        assert!(received >= quoted[0], "{quoted:?} after {received} datagrams");
+                        bounces += 1;
+                    }
+                });
+            }
+        }
+        assert!(bounces > 0);
     }
 }
