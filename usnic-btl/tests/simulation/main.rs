@@ -4,6 +4,7 @@
 
 mod contact;
 mod flow;
+mod memory;
 mod random;
 mod reassembly;
 mod world;
