@@ -22,10 +22,14 @@ pub(super) fn run(job: &Job) -> Result<ExitCode> {
 
     let (lifeline, mut relay) = io::pipe().context("cannot make a pipe")?;
     fcntl_setfd(&lifeline, FdFlags::empty())?;
-    let mut supervisor = Command::new(std::env::current_exe().context("cannot find tagwire")?)
+    let mut supervisor = Command::new(std::env::current_exe().context("cannot find tagwire")?);
+    // Ranks can come back to our group only if they can name it.
+    if super::ranks::process_group(None).is_some() {
+        supervisor.process_group(0);
+    }
+    let mut supervisor = supervisor
         .args(["supervise", "--lifeline", &lifeline.as_raw_fd().to_string()])
         .args(job.to_arguments())
-        .process_group(0)
         .spawn()
         .context("cannot start the job's supervisor")?;
     drop(lifeline);

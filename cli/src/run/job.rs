@@ -37,7 +37,6 @@ pub(crate) struct Job {
 
 impl Job {
     /// `ranks` copies of `command`, a program and its arguments, with the default options.
-    #[allow(dead_code, reason = "for subcommands that launch their own ranks")]
     pub(crate) fn new(ranks: u32, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
         let command = command.into_iter().map(Into::into).collect();
         Self { ranks, bind_to: BindTo::default(), keep_going: false, grace: DEFAULT_GRACE, command }

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{
-    Pid, Resource, Rlimit, Signal, getpgid, getpid, getppid, getrlimit,
+    Pid, Resource, Rlimit, Signal, getpid, getppid, getrlimit,
     set_parent_process_death_signal, setpgid, setrlimit,
 };
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -20,10 +20,16 @@ use super::{Job, binding, signals};
 pub(super) struct Spawner<'a> {
     job: &'a Job,
     cpus: Vec<CpuSet>,
-    /// The front's process group.
-    group: Pid,
+    /// The front's process group. If it has no number here, this process has stayed in it.
+    group: Option<Pid>,
     /// The user's limit on open files, which the ranks get back.
     open_files: Rlimit,
+}
+
+/// The group of `process`, or else of this one, unless it lies outside our PID namespace.
+pub(super) fn process_group(process: Option<Pid>) -> Option<Pid> {
+    // SAFETY: it takes and returns plain numbers. rustix's own wrapper cannot return "none".
+    Pid::from_raw(unsafe { libc::getpgid(Pid::as_raw(process)) }.max(0))
 }
 
 impl<'a> Spawner<'a> {
@@ -33,7 +39,7 @@ impl<'a> Spawner<'a> {
         // If that is refused, the job may still fit; if it does not, `spawn` says so.
         let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
         let cpus = binding::plan(job.bind_to, job.ranks);
-        Ok(Self { job, cpus, group: getpgid(getppid())?, open_files })
+        Ok(Self { job, cpus, group: process_group(getppid()), open_files })
     }
 
     /// Starts `rank`, and returns its process and our end of its PMI connection.
@@ -69,7 +75,9 @@ impl<'a> Spawner<'a> {
             if getppid() != Some(supervisor) {
                 return Err(Errno::SRCH.into());
             }
-            setpgid(None, Some(group))?;
+            if group.is_some() {
+                setpgid(None, group)?;
+            }
             setrlimit(Resource::Nofile, open_files)?;
             if let Some(cpus) = &cpus {
                 sched_setaffinity(None, cpus)?;

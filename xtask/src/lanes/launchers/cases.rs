@@ -24,6 +24,7 @@ pub(super) fn run(launchers: &Launchers<'_>, sandbox: &Sandbox, filter: &str) ->
         case!(four_kibibytes_reach_the_next_rank, Launcher::ALL),
         case!(an_all_to_all_is_verified, Launcher::ALL),
         case!(sixty_four_ranks_fit_in_1024_descriptors, [Tagwire]),
+        case!(a_job_runs_where_its_process_group_has_no_number, [Tagwire]),
         case!(three_hosts_use_shared_memory_within_and_udp_between, [Hydra]),
         case!(an_abort_ends_the_job, Launcher::ALL),
         case!(a_missing_rank_is_an_error_that_names_the_fence, Launcher::ALL),
@@ -78,6 +79,13 @@ impl Cluster<'_> {
         let ring = self.launchers.example("ring");
         Finished::run(self.launchers.job(launcher, ranks).args(["sh", "-c", script]).arg(ring))
     }
+}
+
+fn a_job_runs_where_its_process_group_has_no_number(cluster: &Cluster<'_>, launcher: Launcher) -> Result<()> {
+    let job = cluster.launchers.job(launcher, 2);
+    let mut unshare = Command::new("unshare");
+    unshare.args(["--pid", "--fork", "--mount-proc"]).arg(job.get_program()).args(job.get_args());
+    cluster.all_to_all(&mut unshare, 2).map(drop)
 }
 
 fn four_kibibytes_reach_the_next_rank(cluster: &Cluster<'_>, launcher: Launcher) -> Result<()> {
