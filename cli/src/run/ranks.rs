@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{
-    Pid, Resource, Rlimit, Signal, getpid, getppid, getrlimit,
-    set_parent_process_death_signal, setpgid, setrlimit,
+    Pid, Resource, Rlimit, Signal, getpid, getppid, getrlimit, set_parent_process_death_signal,
+    setpgid, setrlimit,
 };
 use rustix::thread::{CpuSet, sched_setaffinity};
 

@@ -81,7 +81,10 @@ impl Cluster<'_> {
     }
 }
 
-fn a_job_runs_where_its_process_group_has_no_number(cluster: &Cluster<'_>, launcher: Launcher) -> Result<()> {
+fn a_job_runs_where_its_process_group_has_no_number(
+    cluster: &Cluster<'_>,
+    launcher: Launcher,
+) -> Result<()> {
     let job = cluster.launchers.job(launcher, 2);
     let mut unshare = Command::new("unshare");
     unshare.args(["--pid", "--fork", "--mount-proc"]).arg(job.get_program()).args(job.get_args());
