@@ -36,12 +36,6 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    /// `ranks` copies of `command`, a program and its arguments, with the default options.
-    pub(crate) fn new(ranks: u32, command: impl IntoIterator<Item: Into<OsString>>) -> Self {
-        let command = command.into_iter().map(Into::into).collect();
-        Self { ranks, bind_to: BindTo::default(), keep_going: false, grace: DEFAULT_GRACE, command }
-    }
-
     /// Runs the job to its end and returns its status.
     ///
     /// Call it before starting any thread, or that thread would take the signals meant for the job.
