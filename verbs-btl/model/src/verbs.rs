@@ -296,6 +296,7 @@ unsafe extern "C" fn post_send(
             (IBV_WR_BIND_MW, false) => {
                 let bind = work.__bindgen_anon_2.bind_mw;
                 let ibv_mw_bind_info { mr, addr, length, mw_access_flags: access } = bind.bind_info;
+                rule(length <= 1 << 31, "a window is longer than 2 GiB")?;
                 let binding =
                     Binding { qp: qp.addr(), region: mr.addr(), range: span(addr, length), access };
                 let known = find(&mut state.memory.windows, bind.mw.addr())?.key;

@@ -33,7 +33,8 @@ use crate::wire::Address;
 ///
 /// Its [`Rma`] exposes whole pages, under a key that any connected peer of this endpoint could use
 /// for as long as the registration stays cached. Where the device has type-2 memory windows, host
-/// memory is exposed to the byte instead, to one peer, under a key that the withdrawal revokes.
+/// memory of up to 2 GiB is exposed to the byte instead, to one peer, under a key that the
+/// withdrawal revokes.
 ///
 /// On iWARP, dropping it while a peer has yet to answer its request waits for the answer, or for the
 /// driver to give up.

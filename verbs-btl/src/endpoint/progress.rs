@@ -27,14 +27,15 @@ pub(super) struct Pacer {
     armed: bool,
     /// The caller was told to try again later.
     awaited: bool,
-    /// Since then, something has happened that may help it.
+    /// Since then, something has happened that may help it. A later refusal does not undo this, as
+    /// it may concern another peer.
     stirred: bool,
 }
 
 impl Pacer {
     #[inline]
     pub(super) fn await_progress(&mut self) {
-        (self.awaited, self.stirred) = (true, false);
+        self.awaited = true;
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use regcache::Access as Rights;
 use super::{Endpoint, Link};
 use crate::connection::{Connection, Transfer};
 use crate::handshake::End;
-use crate::ib::Fabric;
+use crate::ib::{Fabric, Window};
 use crate::registry::{BINDABLE, decline};
 use crate::resources::Resources;
 use crate::wire::{Grant, Key};
@@ -73,7 +73,8 @@ unsafe impl Rma for Endpoint {
         let grant = Grant { owner: self.identity.me, user: peer, access };
         let (connection, shared) = self.open_connection(peer)?;
         // No window can be bound to a dma-buf.
-        let windowed = shared.config.windows && region.memory.is_none();
+        let windowed =
+            shared.config.windows && region.memory.is_none() && region.len <= Window::MAX_LEN;
         let rights = match (access, windowed) {
             (Access::Get, true) => BINDABLE,
             (Access::Get, false) => Rights::REMOTE_READ,

@@ -82,6 +82,9 @@ pub(crate) struct Window {
 unsafe impl Send for Window {}
 
 impl Window {
+    /// The most bytes to bind. No call tells the limit: mlx5 refuses to post a longer bind.
+    pub(crate) const MAX_LEN: usize = 1 << 31;
+
     pub(crate) fn new(domain: &Arc<Domain>) -> io::Result<Self> {
         let allocate = provided(domain.device.operations().alloc_mw)?;
         provided(domain.device.operations().dealloc_mw)?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use btl::{Access, Btl, Identity, Inspect, Peer};
+use btl::{Access, Armed, Btl, Identity, Inspect, Peer};
 use testkit::{assert_pattern, pattern};
 
 use crate::rig::*;
@@ -90,6 +90,36 @@ fn with_windows_no_key_outlives_a_transfer() {
         transfer(&mut nodes, host(&mut exposed), host(&mut local), access).unwrap();
         assert_eq!(rig.device().open_keys(), fences);
     }
+}
+
+#[test]
+fn a_region_too_long_for_a_window_is_exposed_without_one() {
+    let mut rig = Rig::model(|device| device.iwarp = false);
+    rig.config.cache = false;
+    // Only its first page is ever touched.
+    let (mut nodes, mut exposed) = (rig.star(2), vec![0; (1 << 31) + 1]);
+    let mut local = pattern(1, 100);
+    transfer(&mut nodes, host(&mut exposed), host(&mut local), Access::Put).unwrap();
+    local.fill(0);
+    transfer(&mut nodes, host(&mut exposed), host(&mut local), Access::Get).unwrap();
+    assert_pattern(1, &local);
+    assert_eq!((nodes[0].count("exposures"), nodes[0].count("window_binds")), (2, 0));
+}
+
+#[test]
+fn room_for_one_peer_prevents_sleep_though_another_is_still_busy() {
+    let mut rig = Rig::model(|_| ());
+    rig.config.receive_buffers = 4;
+    let mut nodes = rig.star(3);
+    let without_credit = |node: &Node| node.describe().matches("held: 1,").count();
+    while nodes[0].offer(1, b"x") {}
+    while nodes[0].offer(2, b"x") {}
+    assert_eq!(without_credit(&nodes[0]), 2);
+
+    until(&mut nodes[..2], |nodes| without_credit(&nodes[0]) < 2);
+    assert!(!nodes[0].offer(2, b"x"));
+    assert_eq!(nodes[0].arm(), Armed::Ready);
+    assert!(nodes[0].offer(1, b"x"));
 }
 
 #[test]
