@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use pml::btl::Memory;
 use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Pending, Status, Worker};
 
-use crate::abi::Address;
+use crate::abi::{Address, MPI_ERR_PROC_ABORTED};
 use crate::datatype::{Convertor, Data};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::mode::Attached;
 use crate::transfer::Transfer;
 
@@ -133,13 +133,22 @@ impl Link {
         )
     }
 
+    /// Moves messages along without waiting.
+    pub(crate) fn progress(&self) {
+        with_worker!(&self.driver, it => it.progress());
+    }
+
     /// Makes progress until one of `pending` is over or the deadline passes.
     pub(crate) fn wait_any(&self, pending: &[&dyn Pending], until: Deadline) -> Result<()> {
         in_time(with_worker!(&self.driver, it => it.wait_any(pending, until))).map(drop)
     }
 
     pub(crate) fn barrier(&self) -> Result<()> {
-        Ok(with_worker!(&self.driver, it => it.barrier())?)
+        with_worker!(&self.driver, it => it.barrier()).map_err(|error| match error {
+            // Here this is news of a death, passed on by a rank that saw it.
+            pml::Error::Aborted { .. } => error!(MPI_ERR_PROC_ABORTED, "{error}"),
+            _ => error.into(),
+        })
     }
 
     /// Says whether `pml` took the buffer for buffered sends.

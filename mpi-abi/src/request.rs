@@ -1,7 +1,7 @@
 //! What an `MPI_Request` stands for.
 
 use std::cell::{Cell, UnsafeCell};
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 use std::{mem, ptr};
 
 use pml::{Deadline, Dest, Pattern};
@@ -13,6 +13,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::link::Link;
 use crate::mode::Mode;
 use crate::object::{FIRST_OBJECT, Object, Vacant, lock, pooled};
+use crate::runtime::is_threaded;
 use crate::transfer::Transfer;
 
 /// The handle of every send that was over as soon as it started, which needs no object.
@@ -70,13 +71,22 @@ impl Request {
 
     pub(crate) fn transfer(&self) -> Option<&Transfer> {
         // SAFETY: it changes only when the request is started, completed or freed, which the
-        // standard forbids during any other use.
+        // standard forbids during any other use but cancelling, and `steady` keeps that apart.
         unsafe { &*self.transfer.get() }.as_ref()
     }
 
     fn replace_transfer(&self, transfer: Option<Transfer>) -> Option<Transfer> {
+        let _steady = steady();
         // SAFETY: as in `transfer`, whose callers here have finished with the reference.
         unsafe { self.transfer.get().replace(transfer) }
+    }
+
+    /// Cancels its transfer, which another thread may be waiting for and about to end.
+    pub(crate) fn cancel(&self) {
+        let _steady = steady();
+        if let Some(transfer) = self.transfer() {
+            transfer.cancel();
+        }
     }
 
     /// Starts a persistent request.
@@ -99,6 +109,12 @@ impl Request {
         transfer.wait_until(Deadline::Now);
         transfer.outcome().map_or(Ok(false), |it| self.comm.report(it, status).map(|()| true))
     }
+}
+
+/// While this is held, no other thread starts or completes a request's transfer.
+fn steady() -> Option<MutexGuard<'static, ()>> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    is_threaded().then(|| lock(&LOCK))
 }
 
 fn invalid(handle: MPI_Request) -> Error {

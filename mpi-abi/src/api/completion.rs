@@ -120,6 +120,11 @@ fn finished(handles: Handles<'_>, most: usize, until: Deadline) -> Result<Option
             _ => {}
         }
     }
+    // A wait makes no progress once anything is over, so a caller that always brings a short send
+    // along would never see its receives finish.
+    if active.len() > 1 {
+        link.progress();
+    }
     let transfers =
         || active.iter().map(|(at, it)| (*at, it.as_ref().and_then(|it| it.transfer())));
     while !active.is_empty() {
@@ -229,8 +234,8 @@ pub(crate) fn cancel(request: Ptr<MPI_Request>) -> Result<()> {
     runtime::get()?;
     let handle = request.get()?;
     ensure!(handle != MPI_REQUEST_NULL, MPI_ERR_REQUEST, "the request is null");
-    if let Some(transfer) = Request::find(handle)?.as_deref().and_then(Request::transfer) {
-        transfer.cancel();
+    if let Some(request) = Request::find(handle)? {
+        request.cancel();
     }
     Ok(())
 }

@@ -149,4 +149,9 @@ impl Unpack for Convertor {
     fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {
         self.write(offset, data).map_err(|error| error.to_string().into())
     }
+
+    /// Each piece finds its place from its offset alone, and a receive's runs may not overlap.
+    fn takes_any_order(&self) -> bool {
+        true
+    }
 }

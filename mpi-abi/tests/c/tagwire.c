@@ -1,5 +1,7 @@
 /* What Tagwire promises beyond the standard, on two ranks. Usage: tagwire CASE */
 #include "check.h"
+#include <pthread.h>
+#include <stdatomic.h>
 
 int rank, size, next, prev;
 
@@ -146,12 +148,61 @@ static void automatic_buffer(void) {
     free(data);
 }
 
+/* A request that is always over does not starve a receive. MPICH 5.0.2 never finishes this. */
+static void fairness(void) {
+    FOR(is_test, 2) {
+        MPI_Request requests[2], send;
+        MPI_Status statuses[2];
+        int got = -1, count, indices[2];
+        MPI_Irecv(&got, 1, MPI_INT, prev, 0, WORLD, requests);
+        MPI_Barrier(WORLD);
+        MPI_Isend(&rank, 1, MPI_INT, next, 0, WORLD, &send);
+        while (requests[0] != MPI_REQUEST_NULL) {
+            MPI_Isend(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, WORLD, requests + 1);
+            (is_test ? MPI_Testsome : MPI_Waitsome)(2, requests, &count, indices, statuses);
+            MPI_Wait(requests + 1, IGNORE);
+        }
+        MPI_Wait(&send, IGNORE);
+        EQ(got, prev);
+    }
+}
+
+static atomic_int enough;
+
+static void *keep_cancelling(void *request) {
+    while (!enough) MPI_Cancel(request);
+    return NULL;
+}
+
+/* Each message is received once, however cancelling falls between starting and completing. */
+static void cancel_race(void) {
+    MPI_Request request;
+    MPI_Status status;
+    pthread_t thread;
+    int got, cancelled;
+    MPI_Recv_init(&got, 1, MPI_INT, 0, 0, MPI_COMM_SELF, &request);
+    MPI_Request copy = request;
+    EQ(pthread_create(&thread, NULL, keep_cancelling, &copy), 0);
+    FOR(i, 100000) {
+        MPI_Start(&request);
+        MPI_Send(&i, 1, MPI_INT, 0, 0, MPI_COMM_SELF);
+        MPI_Wait(&request, &status);
+        MPI_Test_cancelled(&status, &cancelled);
+        if (cancelled) MPI_Recv(&got, 1, MPI_INT, 0, 0, MPI_COMM_SELF, IGNORE);
+        EQ(got, i);
+    }
+    enough = 1;
+    pthread_join(thread, NULL);
+    MPI_Request_free(&request);
+}
+
+/* With four ranks, one of them hears of the death in MPI_Finalize only from another. */
 static void dead_peer(void) {
     handle_errors(MPI_ERRORS_RETURN);
     MPI_Barrier(WORLD);
     if (rank == 1) _exit(9);
     EQ(MPI_Recv(NULL, 0, MPI_INT, 1, 0, WORLD, IGNORE), MPI_ERR_PROC_ABORTED);
-    EQ(MPI_Barrier(WORLD), MPI_ERR_PROC_ABORTED);
+    if (size == 2) EQ(MPI_Barrier(WORLD), MPI_ERR_PROC_ABORTED);
     EQ(MPI_Finalize(), MPI_ERR_PROC_ABORTED);
     fputs("the survivor got MPI_ERR_PROC_ABORTED\n", stderr);
     exit(0);
@@ -171,11 +222,13 @@ int main(int argc, char **argv) {
     int known = 0;
     CASE("tools") return tools(), 0;
     CASE("before-init") MPI_Barrier(WORLD);
+    CASE("cancel-race") return start(MPI_THREAD_MULTIPLE), cancel_race(), MPI_Finalize();
     start(MPI_THREAD_SINGLE);
     CASE("unsupported") unsupported();
     CASE("bad-handles") bad_handles();
     CASE("profiling") profiling();
     CASE("automatic") automatic_buffer();
+    CASE("fairness") fairness();
     CASE("dead-peer") dead_peer();
     CASE("abort") if (rank == 1) MPI_Abort(WORLD, 42);
     CASE("fatal") MPI_Send(NULL, 0, MPI_INT, rank ? 7 : MPI_PROC_NULL, 0, WORLD);
