@@ -40,6 +40,7 @@ impl<H: Holder, B> Operation for pml::Request<H, B> {
 
     fn cancel(&self) {
         self.cancel();
+        self.retract();
     }
 
     fn wait(self: Box<Self>) -> pml::Result<Status> {
@@ -93,7 +94,7 @@ impl Transfer {
         Some(sent.and(last))
     }
 
-    /// Cancels a receive that nothing has matched. Sends go on.
+    /// Cancels an operation that nothing has matched; of a pair, the receive.
     pub(crate) fn cancel(&self) {
         match self {
             Self::Pair(pair) => pair.1.cancel(),

@@ -128,9 +128,15 @@ impl<H: Holder, B> Request<H, B> {
     }
 
     /// Ends a receive with [`Error::Cancelled`] unless a message has matched it, and says whether
-    /// it did. A send cannot be cancelled.
+    /// it did. For a send, see [`retract`](Self::retract).
     pub fn cancel(&self) -> bool {
         self.holder.with(|engine| engine.cancel(self.ticket)) == Some(true)
+    }
+
+    /// Asks for a send back. It ends with [`Error::Cancelled`] unless a receive has matched it or
+    /// it has left without a handshake. Finding that out needs the receiver to make a call.
+    pub fn retract(&self) {
+        self.holder.with(|engine| engine.retract(self.ticket));
     }
 
     pub(crate) fn has_buffer(&self) -> bool {

@@ -196,6 +196,20 @@ static void cancel_race(void) {
     MPI_Request_free(&request);
 }
 
+static void cancel_send(void) {
+    MPI_Request request;
+    MPI_Status status;
+    int cancelled, found;
+    MPI_Issend(&rank, 1, MPI_INT, next, 0, WORLD, &request);
+    MPI_Barrier(WORLD);
+    MPI_Cancel(&request);
+    MPI_Wait(&request, &status);
+    MPI_Test_cancelled(&status, &cancelled);
+    MPI_Barrier(WORLD);
+    MPI_Iprobe(prev, 0, WORLD, &found, IGNORE);
+    CHECK(cancelled && !found);
+}
+
 /* With four ranks, one of them hears of the death in MPI_Finalize only from another. */
 static void dead_peer(void) {
     handle_errors(MPI_ERRORS_RETURN);
@@ -229,6 +243,7 @@ int main(int argc, char **argv) {
     CASE("profiling") profiling();
     CASE("automatic") automatic_buffer();
     CASE("fairness") fairness();
+    CASE("cancel-send") cancel_send();
     CASE("dead-peer") dead_peer();
     CASE("abort") if (rank == 1) MPI_Abort(WORLD, 42);
     CASE("fatal") MPI_Send(NULL, 0, MPI_INT, rank ? 7 : MPI_PROC_NULL, 0, WORLD);

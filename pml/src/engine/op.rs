@@ -277,7 +277,7 @@ impl State {
         match op.stage {
             Stage::Posted | Stage::PostedAny => self.posted.remove(id.index),
             Stage::Filling | Stage::Getting | Stage::Pulling => {}
-            _ => op.extra().undelivered = true,
+            _ => op.extra().undelivered = error != Error::Cancelled,
         }
         op.set_error(error);
         if op.extra().unwatched {

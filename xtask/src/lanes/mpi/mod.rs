@@ -131,14 +131,23 @@ impl Lane<'_> {
 
     fn own_behaviour(&self) -> Result<()> {
         let program = self.compile(self.mpich.compiler(), "tagwire")?;
-        for case in ["unsupported", "bad-handles", "tools", "profiling", "automatic"] {
+        for case in [
+            "unsupported",
+            "bad-handles",
+            "tools",
+            "profiling",
+            "automatic",
+            "fairness",
+            "cancel-race",
+            "cancel-send",
+        ] {
             shell::run(self.on_tagwire(2, "sm", &program).arg(case))?;
             println!("ok: {case}");
         }
         for &(case, code, text) in ENDINGS {
             let mut command = self.dist.launcher();
-            command.env("TAGWIRE_BTL", "sm").args(["-n", "2"]);
-            command.args((case == "dead-peer").then_some("--keep-going"));
+            command.env("TAGWIRE_BTL", "sm");
+            command.args(if case == "dead-peer" { ["-n4", "--keep-going"] } else { ["-n", "2"] });
             let Output { status, stderr, .. } = command.arg(&program).arg(case).output()?;
             let stderr = String::from_utf8_lossy(&stderr);
             let as_wanted = status.code() == Some(code) && stderr.contains(text);
