@@ -211,13 +211,14 @@ fn a_barrier_holds_every_rank_until_the_last_arrives(stack: Stack) {
     stack.run(5, |worker, _| {
         for late in (0..5).map(Rank) {
             // The late rank enters only after a synchronous send has reached each other one.
+            // It is empty, so that matching it is all there is to receiving it.
             if worker.rank() == late {
                 for rank in (0..5).map(Rank).filter(|&rank| rank != late) {
-                    worker.send(Dest::new(rank, Tag(0)).synchronous(), "late")?;
+                    worker.send(Dest::new(rank, Tag(0)).synchronous(), "")?;
                 }
                 worker.barrier()?;
             } else {
-                let word = worker.irecv((late, Tag(0)), vec![0_u8; 4]);
+                let word = worker.irecv((late, Tag(0)), Vec::<u8>::new());
                 worker.barrier()?;
                 assert!(word.outcome().is_some());
             }
