@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use pml::{Any, Deadline, Error, Rank, Tag};
+use pml::{Any, Deadline, Error, Holder, Rank, Tag, Worker};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use testkit::{assert_pattern, pattern, processes};
 
@@ -89,32 +89,29 @@ fn requests_are_futures_that_any_executor_can_spawn(stack: Stack) {
     });
 }
 
+/// Repeats `wait` until the worker has slept. One that kept waking would count thousands of sleeps.
+fn assert_sleeps<M: Holder>(worker: &Worker<M>, wait: impl Fn()) {
+    let before = counter(worker, "pml_sleeps");
+    let mut counts = std::iter::repeat_with(wait).map(|()| counter(worker, "pml_sleeps") - before);
+    let sleeps = counts.find(|&sleeps| sleeps > 0);
+    assert!(sleeps < Some(500), "{sleeps:?}");
+}
+
 fn an_idle_wait_sleeps_instead_of_polling(stack: Stack) {
     stack.start(2, |worker, me| {
         let peer = (other(&worker), Tag(0));
         worker.barrier()?;
         if worker.rank() == Rank(0) {
-            for _ in 0..2 {
-                me.barrier();
-                thread::sleep(3 * NAP);
-                worker.send(peer, "wake")?;
-            }
-            return worker.close();
+            me.barrier();
+            return worker.send(peer, "wake").and(worker.close());
         }
-        // A wait that kept waking, or never slept, would count thousands of sleeps or none.
-        let slept = |before, after: u64| {
-            assert!((1..500).contains(&(after - before)), "{before} to {after}")
-        };
-        let before = counter(&worker, "pml_sleeps");
-        me.barrier();
-        worker.recv(peer, &mut [0_u8; 4])?;
-        let between = counter(&worker, "pml_sleeps");
-        slept(before, between);
+        assert_sleeps(&worker, || assert_eq!(worker.probe(peer, NAP), Err(Error::TimedOut)));
 
         let (handle, runtime) = (worker.into_handle()?, runtime());
+        let future = runtime.spawn(handle.irecv(peer, vec![0_u8; 4]));
+        assert_sleeps(&handle, || thread::sleep(NAP));
         me.barrier();
-        assert_eq!(runtime.block_on(handle.irecv(peer, vec![0_u8; 4]))?.1, b"wake");
-        slept(between, counter(&handle, "pml_sleeps"));
+        assert_eq!(runtime.block_on(future).unwrap()?.1, b"wake");
         Ok(())
     });
 }
@@ -169,7 +166,7 @@ fn a_process_can_hold_several_workers(stack: Stack) {
         let opened = [0, 1].map(|at| stack.builder().open(Rank(2 * me.rank() + at), 4).unwrap());
         let [even, odd] = opened.each_ref().map(|it| me.all_gather(it.address()));
         let addresses: Vec<_> = even.into_iter().zip(odd).flat_map(<[_; 2]>::from).collect();
-        let exchange = |worker: pml::Worker| {
+        let exchange = |worker: Worker| {
             let me = worker.rank().0;
             let sends: Vec<_> = (0..4)
                 .map(|to| worker.isend((Rank(to), Tag(0)), pattern(me.into(), 200_000)))
