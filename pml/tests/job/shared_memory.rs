@@ -29,17 +29,24 @@ fn an_8_mib_receive_completes_while_its_sender_sleeps() {
 
 #[test]
 fn with_cross_memory_calls_denied_8_mib_arrives_by_copy() {
-    Stack::new("sm").run(2, |worker, _| {
+    Stack::new("sm").run(2, |worker, me| {
         let peer = (other(worker), Tag(0));
-        let mut buffer = vec![0; 8 << 20];
-        for (seed, copies) in [(1, 0), (2, 1), (3, 2)] {
-            worker.send_recv(peer, &pattern(seed, 8 << 20), peer, &mut buffer)?;
-            assert_pattern(seed, &buffer);
-            assert_eq!(counter(worker, "pml_copies"), copies);
-            worker.barrier()?;
-            deny_syscalls(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev], libc::EPERM);
-            worker.barrier()?;
+        worker.barrier()?;
+        deny_syscalls(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev], libc::EPERM);
+        // A sender that polls could pass the data through the ring before the denial shows.
+        if worker.rank() == Rank(0) {
+            let send = worker.isend(peer, pattern(1, 8 << 20));
+            me.barrier();
+            send.wait()?;
+            assert_eq!(counter(worker, "pml_copies"), 1);
+            return Ok(());
         }
+        let receive = worker.irecv(peer, vec![0; 8 << 20]);
+        while counter(worker, "pml_declined_transfers") == 0 {
+            worker.progress();
+        }
+        me.barrier();
+        assert_pattern(1, &receive.wait()?.1);
         Ok(())
     });
 }

@@ -7,6 +7,7 @@ use std::{fmt, io};
 
 use rdma_core_sys as sys;
 
+use super::ballast::Ballast;
 use super::{created, done};
 
 /// The loaded library, and its devices held open.
@@ -130,7 +131,7 @@ impl Device {
         })
     }
 
-    fn attributes(&self) -> io::Result<sys::ibv_device_attr> {
+    pub(super) fn attributes(&self) -> io::Result<sys::ibv_device_attr> {
         let mut device = sys::ibv_device_attr::default();
         // SAFETY: the context is open.
         done(unsafe { (self.rdma.calls.ibv_query_device)(self.context.as_ptr(), &mut device) })?;
@@ -183,6 +184,7 @@ pub(crate) struct Port {
 pub(crate) struct Domain {
     pub(super) raw: NonNull<sys::ibv_pd>,
     pub(super) device: Device,
+    _ballast: Option<Ballast>,
 }
 
 // SAFETY: rdma-core's objects may be used from any thread.
@@ -192,9 +194,10 @@ unsafe impl Sync for Domain {}
 
 impl Domain {
     pub(crate) fn new(device: &Device) -> io::Result<Arc<Self>> {
+        let _ballast = Ballast::of(device)?;
         // SAFETY: the context is open.
         let raw = created(unsafe { (device.rdma.calls.ibv_alloc_pd)(device.context.as_ptr()) })?;
-        Ok(Arc::new(Self { raw, device: device.clone() }))
+        Ok(Arc::new(Self { raw, device: device.clone(), _ballast }))
     }
 
     pub(crate) fn device(&self) -> &Device {

@@ -4,6 +4,7 @@
 //! destroyed in the one that verbs demands. Events are acknowledged as they are read, so no
 //! destructor ever waits for one.
 
+mod ballast;
 mod cm;
 mod cq;
 mod device;

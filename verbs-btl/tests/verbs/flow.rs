@@ -66,6 +66,18 @@ fn eight_peers_on_completion_queues_of_sixteen_entries_are_held_back() {
     until(&mut nodes, |nodes| nodes[0].ends.len() == 8);
 }
 
+/// On Soft-iWARP these take nine pages each, so the 17th would land on the offset that it refuses.
+#[test]
+fn no_queue_is_refused_for_where_it_lands() {
+    testkit::processes(1, |_| {
+        let mut rig = Rig::new();
+        (rig.config.receive_memory, rig.config.completion_entries) = (256 << 10, 1024);
+        let mut nodes = rig.nodes(20);
+        join(&mut nodes, 16, 19);
+        stream(&mut nodes, &[(16, 19)], 5, 1000);
+    });
+}
+
 #[test]
 fn receive_memory_stays_within_its_budget_as_peers_grow() {
     const BUDGET: u64 = 256 << 10;
