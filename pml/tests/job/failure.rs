@@ -43,6 +43,8 @@ fn a_peer_killed_mid_transfer_fails_its_operations_and_no_others(stack: Stack) {
             let send = worker.isend((victim, tag), pattern(1, LONG));
             let unmatched = worker.irecv((victim, Tag(9)), vec![3_u8]);
             let bystander = worker.irecv((other(&worker), tag), vec![0; LONG]);
+            // What a killed process has sent may be lost, so it lives until this has arrived.
+            worker.probe((victim, tag), Deadline::Never)?;
             // Whether the victim's part in it got out before it died does not matter.
             let _ = worker.barrier();
             me.barrier();
