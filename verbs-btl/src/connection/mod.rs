@@ -211,6 +211,10 @@ impl Connection {
         }
     }
 
+    pub(crate) fn is_broken(&self) -> bool {
+        self.phase == Phase::Broken
+    }
+
     pub(crate) fn take_fault(&mut self) -> Error {
         self.fault.take().unwrap_or_else(|| Error::new(ErrorKind::Lost, "the connection ended"))
     }

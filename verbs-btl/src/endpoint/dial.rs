@@ -205,6 +205,10 @@ impl Endpoint {
         else {
             return;
         };
+        if connection.is_broken() {
+            let error = connection.take_fault();
+            return self.end(peer, (End::Lost, error));
+        }
         match Terms::decode(data).filter(|terms| terms.from == peer) {
             Some(theirs) => {
                 connection.agree(&theirs);

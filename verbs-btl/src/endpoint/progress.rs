@@ -181,8 +181,10 @@ impl Endpoint {
     #[cold]
     fn drained(&mut self, label: Label) {
         // A refusal flushes the queue pair too, and only the connection manager knows its reason.
+        // Its answer may come later still, and ends the attempt then.
         self.tend();
-        let connection = self.link(label.peer()).connection.as_mut();
+        let link = self.link(label.peer());
+        let connection = link.connection.as_mut().filter(|_| !link.unanswered);
         if let Some(connection) = connection.filter(|own| own.label() == label) {
             let error = connection.take_fault();
             self.end(label.peer(), (End::Lost, error));

@@ -55,7 +55,7 @@ fn a_request_with_the_wrong_key_is_refused_and_counted() {
     nodes[1].connect(Peer(0), &address).unwrap();
     until(&mut nodes, |nodes| !nodes[1].ends.is_empty());
     assert!(nodes[1].ends[&0].contains("refused our key"), "{:?}", nodes[1].ends);
-    // Soft-iWARP can lose a refusal's reason, and then the request is made again.
+    // A driver may lose a refusal's reason, and then the request is made again.
     let requests = nodes[1].count("dials");
     assert_eq!((nodes[0].count("strangers"), nodes[0].count("connections")), (requests, 0));
     assert!(requests == 1 || rig.model.is_none());
