@@ -79,7 +79,7 @@ impl Medium {
     pub(super) fn check(&self) -> Result<()> {
         let (size, least) = (self.max_datagram, Self::MIN_DATAGRAM);
         if !(least..=usize::from(u16::MAX)).contains(&size) {
-            let range = format_args!("{least}..={}", u16::MAX);
+            let range = format!("{least}..={}", u16::MAX);
             return Err(invalid(format!("the MTU gives datagrams of {size} bytes, not {range}")));
         }
         if self.max_batch < size {
