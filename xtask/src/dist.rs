@@ -2,15 +2,15 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 
+use crate::artifacts::Artifacts;
 use crate::shell;
 
-const PACKAGE: &str = "tagwire-mpi-abi";
+const LIBRARY: &str = "tagwire-mpi-abi";
 
 pub(crate) fn run() -> Result<()> {
     let dist = Dist::usual();
@@ -29,30 +29,18 @@ impl Dist {
 
     /// Builds everything, and fills the folder afresh.
     pub(crate) fn build(&self) -> Result<()> {
-        let mut cargo = shell::cargo();
-        cargo.args(["build", "--release", "--message-format=json-render-diagnostics"]);
-        let messages = shell::read(cargo.args(["--package", PACKAGE, "--package", "tagwire"]))?;
-        let messages: Vec<Value> = messages.lines().flat_map(serde_json::from_str).collect();
-        // Cargo says where things are, whatever target and folders it has been configured with.
-        let find = |package: &str, pointer: &str, ending: &str| {
-            let id = format!("#{package}@");
-            let ours = |it: &&Value| it["package_id"].as_str().is_some_and(|it| it.contains(&id));
-            let mut paths =
-                messages.iter().filter(ours).filter_map(|it| it.pointer(pointer)?.as_str());
-            let path = paths.find(|path| path.ends_with(ending));
-            path.map(Path::new).with_context(|| format!("Cargo built no {ending} for {package}"))
-        };
-        let (generated, source) = (find(PACKAGE, "/out_dir", "out")?, shell::root());
+        let built = Artifacts::build(["--release", "--package", LIBRARY, "--package", "tagwire"])?;
+        let (generated, source) = (built.generated(LIBRARY)?, shell::root());
 
         // New files rather than new contents, since a running program may have the old ones mapped.
         if self.0.exists() {
             fs::remove_dir_all(&self.0)?;
         }
         for (from, to) in [
-            (find("tagwire", "/executable", "/tagwire")?, "bin/tagwire"),
+            (built.program("tagwire", "tagwire")?, "bin/tagwire"),
             (&source.join("mpi-abi/abi/mpicc"), "bin/mpicc"),
             (&generated.join("mpi.h"), "include/mpi.h"),
-            (find(PACKAGE, "/filenames/0", "/libmpi_abi.so")?, "lib/libmpi_abi.so.1"),
+            (built.shared_library(LIBRARY)?, "lib/libmpi_abi.so.1"),
             (&generated.join("tagwire.pc"), "lib/pkgconfig/tagwire.pc"),
             (&source.join("LICENSE-APACHE"), "LICENSE-APACHE"),
             (&source.join("LICENSE-MIT"), "LICENSE-MIT"),

@@ -1,11 +1,15 @@
 //! `cargo xtask`: builds, test lanes and benchmarks.
 
+mod artifacts;
 mod bench;
 mod bindings;
+mod conda;
+mod crates;
 mod dist;
 mod guest;
 mod lanes;
 mod peers;
+mod publish;
 mod shell;
 
 use clap::Parser;
@@ -24,6 +28,8 @@ enum Task {
     Guest(guest::Guest),
     /// Install Open MPI and MPICH from conda-forge, for `bench` to compare with
     Peers(peers::Install),
+    /// Package each crate in dependency order and build it from its archive; uploads nothing
+    Publish(publish::Publish),
     /// Run tests that need root or more software than Rust and a C compiler
     #[command(subcommand)]
     Test(lanes::Lane),
@@ -36,6 +42,7 @@ fn main() -> anyhow::Result<()> {
         Task::Dist => dist::run(),
         Task::Guest(guest) => guest.run(),
         Task::Peers(install) => install.run(),
+        Task::Publish(publish) => publish.run(),
         Task::Test(lane) => lane.run(),
     }
 }

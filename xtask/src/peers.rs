@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell;
+use crate::{conda, shell};
 
 /// Options of `cargo xtask peers`.
 #[derive(Debug, clap::Args)]
@@ -22,15 +22,12 @@ impl Install {
         for family in Family::ALL {
             let prefix = dir.join(family.folder());
             if Peer::at(&prefix).is_none() {
-                ensure!(
-                    shell::which("micromamba").is_some(),
-                    "micromamba is not on PATH; install it, or get {} some other way and pass \
-                     `--peer PREFIX` to `cargo xtask bench`",
-                    family.name()
-                );
-                let mut create = Command::new("micromamba");
-                create.args(["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"]);
-                shell::run(create.arg(&prefix).args(family.packages()).stdout(std::io::stderr()))?;
+                conda::create(&prefix, family.packages()).with_context(|| {
+                    format!(
+                        "cannot install {}; `--peer PREFIX` uses one of your own",
+                        family.name()
+                    )
+                })?;
             }
         }
         println!("{}", dir.display());
@@ -40,8 +37,7 @@ impl Install {
 
 /// Where `cargo xtask peers` installs unless told otherwise.
 fn cache() -> Option<PathBuf> {
-    let set = |name| var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    Some(set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")))?.join("tagwire-peers"))
+    Some(shell::cache()?.join("tagwire-peers"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,11 +15,23 @@ pub(crate) fn target_dir() -> PathBuf {
     root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
 }
 
+/// The user's folder for downloads that outlive `cargo clean`.
+pub(crate) fn cache() -> Option<PathBuf> {
+    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")))
+}
+
 /// The cargo that started us, set to run in the workspace.
 pub(crate) fn cargo() -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.current_dir(root());
     command
+}
+
+/// Has `cargo` build as quickly as it can, in a `folder` of its own within the output folder.
+pub(crate) fn unoptimised<'a>(cargo: &'a mut Command, folder: &str) -> &'a mut Command {
+    cargo.env("CARGO_TARGET_DIR", target_dir().join(folder)).env("CARGO_INCREMENTAL", "0");
+    cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false")
 }
 
 /// Runs `command` on our own terminal and requires it to succeed.

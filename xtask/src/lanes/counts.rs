@@ -1,10 +1,12 @@
 //! Guards the fast path with counts that do not depend on timing. Allocations are counted in
 //! `pml`'s own tests.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::artifacts::Artifacts;
 use crate::shell;
 
 const MESSAGES: u32 = 16_000;
@@ -26,13 +28,8 @@ const CROWD: f64 = 1.1;
 
 pub(super) fn run() -> Result<()> {
     shell::require(&[("valgrind", "valgrind")])?;
-    shell::run(shell::cargo().args([
-        "build",
-        "--quiet",
-        "--release",
-        "--package",
-        "tagwire-counts",
-    ]))?;
+    let built = Artifacts::build(["--quiet", "--release", "--package", "tagwire-counts"])?;
+    let program = built.program("tagwire-counts", "counts")?;
 
     let mut failed = 0;
     let mut judge = |what: &str, value: f64, most: f64| {
@@ -41,11 +38,11 @@ pub(super) fn run() -> Result<()> {
         failed += usize::from(value > most);
     };
     for &(case, budget) in BUDGETS {
-        let (instructions, system_calls) = count(case)?;
+        let (instructions, system_calls) = count(program, case)?;
         judge(&format!("{case}: instructions a message"), instructions, budget);
         judge(&format!("{case}: system calls a message"), system_calls, SYSTEM_CALLS);
     }
-    let growth = count("4096-peers")?.0 / count("2-peers")?.0;
+    let growth = count(program, "4096-peers")?.0 / count(program, "2-peers")?.0;
     judge("instructions beside 4,096 idle peers, over two", growth, CROWD);
 
     println!("counts: {} passed, {failed} failed", 2 * BUDGETS.len() + 1 - failed);
@@ -54,7 +51,7 @@ pub(super) fn run() -> Result<()> {
 }
 
 /// Instructions and system calls for each message of a case.
-fn count(case: &str) -> Result<(f64, f64)> {
+fn count(program: &Path, case: &str) -> Result<(f64, f64)> {
     let profile = shell::target_dir().join(format!("callgrind.{case}"));
     let mut valgrind = Command::new("valgrind");
     valgrind.args([
@@ -64,11 +61,7 @@ fn count(case: &str) -> Result<(f64, f64)> {
         "--toggle-collect=counted",
     ]);
     valgrind.arg(format!("--callgrind-out-file={}", profile.display()));
-    shell::run(
-        valgrind
-            .arg(shell::target_dir().join("release/counts"))
-            .args([case, &MESSAGES.to_string()]),
-    )?;
+    shell::run(valgrind.arg(program).args([case, &MESSAGES.to_string()]))?;
 
     let profile = std::fs::read_to_string(&profile)?;
     let totals =

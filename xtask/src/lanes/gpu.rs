@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
 
+use crate::artifacts::Artifacts;
 use crate::shell;
 
 #[derive(Debug, clap::Args)]
@@ -38,12 +38,17 @@ impl Options {
 }
 
 fn pack(folder: &Path, profile: &str) -> Result<()> {
+    let packages =
+        ["tagwire", "tagwire-cuda-ipc", "tagwire-cuda-sim", "tagwire-pml", "tagwire-verbs-model"];
+    let targets = ["--lib", "--bin=tagwire", "--test=gpu", "--test=cuda", "--profile", profile];
+    let built =
+        Artifacts::build(packages.into_iter().flat_map(|it| ["--package", it]).chain(targets))?;
     let files = [
-        ("cuda-ipc-tests", build(profile, "tagwire-cuda-ipc", "--test", "gpu")?),
-        ("pml-tests", build(profile, "tagwire-pml", "--test", "cuda")?),
-        ("tagwire", build(profile, "tagwire", "--bin", "tagwire")?),
-        ("libcuda_sim.so", build(profile, "tagwire-cuda-sim", "--lib", "cuda_sim")?),
-        ("libverbs_model.so", build(profile, "tagwire-verbs-model", "--lib", "verbs_model")?),
+        ("cuda-ipc-tests", built.program("tagwire-cuda-ipc", "gpu")?),
+        ("pml-tests", built.program("tagwire-pml", "cuda")?),
+        ("tagwire", built.program("tagwire", "tagwire")?),
+        ("libcuda_sim.so", built.shared_library("tagwire-cuda-sim")?),
+        ("libverbs_model.so", built.shared_library("tagwire-verbs-model")?),
     ];
     fs::create_dir_all(folder)?;
     for (name, built) in files {
@@ -54,18 +59,4 @@ fn pack(folder: &Path, profile: &str) -> Result<()> {
     }
     fs::write(folder.join("run"), include_str!("gpu.sh"))?;
     Ok(fs::set_permissions(folder.join("run"), fs::Permissions::from_mode(0o755))?)
-}
-
-/// Builds the target `name`, and returns its program or shared library.
-fn build(profile: &str, package: &str, kind: &str, name: &str) -> Result<PathBuf> {
-    let mut cargo = shell::cargo();
-    cargo.args(["build", "--message-format=json-render-diagnostics", "--profile", profile]);
-    cargo.args(["--package", package, kind]).args((kind != "--lib").then_some(name));
-    let messages = shell::read(&mut cargo)?;
-    let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let built = messages.rev().find(|message| message["target"]["name"] == name);
-    let files = built.as_ref().and_then(|message| message["filenames"].as_array());
-    let mut files = files.into_iter().flatten().filter_map(Value::as_str);
-    let file = files.find(|file| !file.ends_with(".rlib"));
-    Ok(file.with_context(|| format!("cargo built no {name}"))?.into())
 }

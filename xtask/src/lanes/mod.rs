@@ -3,11 +3,14 @@
 mod counts;
 mod cuda;
 mod gpu;
+mod install;
 mod launchers;
 mod memcheck;
 mod mpi;
 mod net;
+mod portability;
 mod rdma;
+mod selection;
 mod sm;
 
 #[derive(Debug, clap::Subcommand)]
@@ -18,6 +21,8 @@ pub(crate) enum Lane {
     Gpu(gpu::Options),
     /// Instructions and system calls for each message, against their budgets
     Counts,
+    /// `cargo install` and each README's examples, from the packaged crates and from a git URL
+    Install,
     /// Programs under Hydra, Open MPI's launcher and Slurm (needs root)
     Launchers(launchers::Options),
     /// Programs under valgrind, AddressSanitizer, jemalloc and mimalloc
@@ -25,7 +30,9 @@ pub(crate) enum Lane {
     /// C programs on MPICH and on the MPI library, and the folder that `dist` makes
     Mpi(mpi::Options),
     /// Reliable UDP between network namespaces, with loss, partitions and differing MTUs
-    Net(net::Options),
+    Net,
+    /// Each feature alone, and aarch64, with the oldest Rust that the crates allow
+    Portability(portability::Options),
     /// The RDMA transport on Linux's software devices in an emulator, or on a device of this host
     Rdma(rdma::Options),
     /// Shared memory between PID, mount and network namespaces, and under valgrind
@@ -38,10 +45,12 @@ impl Lane {
             Self::Cuda => cuda::run(),
             Self::Gpu(options) => options.run(),
             Self::Counts => counts::run(),
+            Self::Install => install::run(),
             Self::Launchers(options) => options.run(),
             Self::Memcheck(options) => options.run(),
             Self::Mpi(options) => options.run(),
-            Self::Net(options) => options.run(),
+            Self::Net => net::run(),
+            Self::Portability(options) => options.run(),
             Self::Rdma(options) => options.run(),
             Self::Sm => sm::run(),
         }

@@ -2,21 +2,20 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
+use crate::artifacts::Artifacts;
 use crate::guest::{self, Devices};
-use crate::shell;
 
 /// Seconds until a guest counts as hung.
 const TIMEOUT: u32 = 1800;
 
-/// The programs to run: each one's kind of target, name and folder.
+/// The programs to run: each one's package, kind of target and name.
 const PROGRAMS: [(&str, &str, &str); 4] = [
-    ("--test", "verbs", "verbs-btl"),
-    ("--test", "job", "pml"),
-    ("--example", "pull", "verbs-btl"),
-    ("--bin", "tagwire", "cli"),
+    ("tagwire-verbs-btl", "--test", "verbs"),
+    ("tagwire-pml", "--test", "job"),
+    ("tagwire-verbs-btl", "--example", "pull"),
+    ("tagwire", "--bin", "tagwire"),
 ];
 
 /// Takes the programs, then the devices. `$SKIP` has further options for the tests.
@@ -43,7 +42,12 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn run(self) -> Result<()> {
-        let programs = build()?;
+        // With `--workspace`, this shares what `cargo test --workspace` builds.
+        let targets = PROGRAMS.iter().flat_map(|&(_, kind, name)| [kind, name]);
+        let built = Artifacts::build(targets.chain(["--workspace"]))?;
+        let programs = PROGRAMS.iter().map(|(package, _, name)| built.program(package, name));
+        let programs = programs.collect::<Result<Vec<_>>>()?;
+
         let (mut command, skip, devices) = match &self.device {
             Some(device) => (Command::new("env"), "--skip in_the_guest", vec![device.as_str()]),
             None => (guest::command(Devices::Both, TIMEOUT), "", vec!["rxe0", "siw0"]),
@@ -55,21 +59,4 @@ impl Options {
         ensure!(command.status()?.success(), "the RDMA lane failed");
         Ok(())
     }
-}
-
-/// Builds [`PROGRAMS`], sharing what `cargo test --workspace` builds, and returns their paths.
-fn build() -> Result<Vec<String>> {
-    let mut cargo = shell::cargo();
-    cargo.args(["build", "--workspace", "--message-format=json-render-diagnostics"]);
-    let report = shell::read(cargo.args(PROGRAMS.iter().flat_map(|(kind, name, _)| [kind, name])))?;
-    let built: Vec<Value> = report.lines().filter_map(|line| line.parse().ok()).collect();
-    let path = |&(_, name, folder): &(_, &str, &str)| {
-        let manifest = shell::root().join(folder).join("Cargo.toml");
-        let is_it = |it: &&Value| {
-            it["target"]["name"] == name && it["manifest_path"].as_str() == manifest.to_str()
-        };
-        let found = built.iter().filter(is_it).find_map(|it| it["executable"].as_str());
-        found.map(str::to_owned).with_context(|| format!("cargo built no {name} in {folder}"))
-    };
-    PROGRAMS.iter().map(path).collect()
 }

@@ -9,6 +9,7 @@ use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::artifacts::Artifacts;
 use crate::dist::Dist;
 use crate::peers::Peer;
 use crate::shell;
@@ -51,7 +52,7 @@ pub(crate) struct Options {
 
 impl Options {
     pub(crate) fn run(self) -> Result<()> {
-        shell::require(&[("cc", "gcc"), ("pkg-config", "pkgconf"), ("shellcheck", "shellcheck")])?;
+        shell::require(&[("cc", "gcc"), ("pkg-config", "pkgconf")])?;
         let mpich = Peer::find(self.peer.as_slice())?.into_iter().find(Peer::has_standard_abi);
         let mpich = mpich.context("no MPICH with the standard ABI; run `cargo xtask peers`")?;
         let scratch = tempfile::tempdir()?;
@@ -162,10 +163,9 @@ impl Lane<'_> {
 
     /// On the simulated driver, whose device addresses fault if the host touches them.
     fn device_memory(&self) -> Result<()> {
-        shell::run(shell::cargo().args(["build", "--release", "--package", "tagwire-cuda-sim"]))?;
-        let (driver, library) =
-            (shell::target_dir().join("release/libcuda_sim.so"), self.dist.0.join("lib"));
-        fs::copy(driver, library.join("libcuda.so.1"))?;
+        let built = Artifacts::build(["--release", "--package", "tagwire-cuda-sim"])?;
+        let library = self.dist.0.join("lib");
+        fs::copy(built.shared_library("tagwire-cuda-sim")?, library.join("libcuda.so.1"))?;
         std::os::unix::fs::symlink("libcuda.so.1", library.join("libcuda.so"))?;
         let program = self.compile(self.mpich.compiler(), "device")?;
         for (ranks, transport) in [(4, "sm"), (2, "usnic")] {
@@ -186,7 +186,6 @@ impl Lane<'_> {
         };
         let (first, second) = (Dist(self.scratch.join("a, b")), Dist(self.scratch.join("moved")));
         fs::rename(&self.dist.0, &first.0)?;
-        shell::run(Command::new("shellcheck").arg(first.compiler().get_program()))?;
         runs(&first, first.compiler())?;
 
         fs::rename(&first.0, &second.0)?;

@@ -1,0 +1,71 @@
+//! Building with Cargo, which then says where things are, however it has been configured.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::shell;
+
+/// What one `cargo build` made, or found up to date.
+pub(crate) struct Artifacts(Vec<Message>);
+
+/// The fields that we read, of several kinds of message.
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct Message {
+    package_id: String,
+    target: Option<Target>,
+    executable: Option<PathBuf>,
+    filenames: Vec<PathBuf>,
+    out_dir: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+struct Target {
+    name: String,
+}
+
+impl Artifacts {
+    /// Runs `cargo build` with `arguments`.
+    pub(crate) fn build<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        let mut cargo = shell::cargo();
+        cargo.args(["build", "--message-format=json-render-diagnostics"]);
+        let messages = shell::read(cargo.args(arguments))?;
+        Ok(Self(messages.lines().flat_map(serde_json::from_str).collect()))
+    }
+
+    /// The program, example or test called `name`.
+    pub(crate) fn program(&self, package: &str, name: &str) -> Result<&Path> {
+        self.find(package, name, |it| {
+            it.executable
+                .as_deref()
+                .filter(|_| it.target.as_ref().is_some_and(|it| it.name == name))
+        })
+    }
+
+    pub(crate) fn shared_library(&self, package: &str) -> Result<&Path> {
+        self.find(package, "shared library", |it| {
+            it.filenames
+                .iter()
+                .map(PathBuf::as_path)
+                .find(|it| it.extension() == Some("so".as_ref()))
+        })
+    }
+
+    /// The folder that the package's build script filled.
+    pub(crate) fn generated(&self, package: &str) -> Result<&Path> {
+        self.find(package, "generated files", |it| it.out_dir.as_deref())
+    }
+
+    fn find(
+        &self,
+        package: &str,
+        what: &str,
+        pick: impl Fn(&Message) -> Option<&Path>,
+    ) -> Result<&Path> {
+        let id = format!("#{package}@");
+        let found = self.0.iter().filter(|it| it.package_id.contains(&id)).find_map(pick);
+        found.with_context(|| format!("Cargo built no {what} for {package}"))
+    }
+}
