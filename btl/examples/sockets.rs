@@ -174,7 +174,8 @@ impl Inspect for Sockets {
     }
 }
 
-impl Btl for Sockets {
+// SAFETY: it has no `Rma`.
+unsafe impl Btl for Sockets {
     fn address(&self) -> &[u8] {
         self.address.as_flattened()
     }

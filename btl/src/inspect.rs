@@ -37,6 +37,7 @@ pub enum Class {
 
 /// One counter and its value now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Reading {
     /// In `snake_case`, without the family's name.
     pub name: &'static str,
@@ -46,6 +47,18 @@ pub struct Reading {
     pub class: Class,
     /// The value.
     pub value: u64,
+}
+
+impl Reading {
+    /// The counter `name` at `value`. [`counters!`](crate::counters) writes these calls for you.
+    pub const fn new(
+        name: &'static str,
+        description: &'static str,
+        class: Class,
+        value: u64,
+    ) -> Self {
+        Self { name, description, class, value }
+    }
 }
 
 /// Defines a struct of `u64` counters whose doc comments are their descriptions.
@@ -82,12 +95,12 @@ macro_rules! counters {
         impl $name {
             /// Every counter with its name, description and class.
             $vis fn readings(&self) -> ::std::vec::Vec<$crate::Reading> {
-                ::std::vec![$($crate::Reading {
-                    name: ::std::stringify!($field),
-                    description: ::std::concat!($($doc),+).trim_ascii(),
-                    class: $crate::Class::$class,
-                    value: self.$field,
-                },)+]
+                ::std::vec![$($crate::Reading::new(
+                    ::std::stringify!($field),
+                    ::std::concat!($($doc),+).trim_ascii(),
+                    $crate::Class::$class,
+                    self.$field,
+                ),)+]
             }
         }
     };

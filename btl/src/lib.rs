@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod classifier;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod error;
@@ -19,6 +20,7 @@ pub mod opaque;
 mod peer;
 mod rma;
 
+pub use classifier::Classifier;
 pub use error::{Error, ErrorKind, Result, SendError};
 pub use inspect::{Class, Inspect, Reading};
 pub use memory::{Allocation, DmaBuf, Memory, Region, Staged};

@@ -9,6 +9,7 @@ use crate::{Error, ErrorKind, Inspect, Result};
 
 /// A range of addresses, and the kind of memory behind it.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct Region<'a> {
     /// The first byte.
     pub address: *mut u8,
@@ -18,10 +19,17 @@ pub struct Region<'a> {
     pub memory: Option<&'a Arc<dyn Memory>>,
 }
 
-impl Region<'_> {
+impl<'a> Region<'a> {
     /// A range of ordinary memory.
-    pub fn host(address: *mut u8, len: usize) -> Self {
+    #[inline]
+    pub const fn host(address: *mut u8, len: usize) -> Self {
         Self { address, len, memory: None }
+    }
+
+    /// A range of `memory`.
+    #[inline]
+    pub const fn foreign(address: *mut u8, len: usize, memory: &'a Arc<dyn Memory>) -> Self {
+        Self { address, len, memory: Some(memory) }
     }
 
     /// The `len` bytes at `offset`, if they lie inside this region.
@@ -45,14 +53,23 @@ impl fmt::Debug for Region<'_> {
 ///
 /// # Safety
 ///
-/// A copy touches only the range that it was given, and only until its [`Staged`] is ready or
-/// dropped. An [`Allocation::id`] is never used for a second allocation.
+/// Neither `classify` nor `is_absent` hides an address of this memory, since callers dereference
+/// any other. A copy touches only the range that it was given, and only until its [`Staged`] is
+/// ready or dropped; the staged bytes are as many as that range holds. An [`Allocation::id`] is
+/// never used for a second allocation.
 pub unsafe trait Memory: Inspect + Send + Sync {
     /// The allocation that holds `address`, or `None` for ordinary memory. This is asked about
     /// every untyped buffer, so it is cheap and never initialises a driver.
     fn classify(&self, address: *const u8) -> Option<Allocation>;
 
+    /// Whether this process has none of this memory and never will, as on a machine with neither
+    /// device nor driver. A [`Classifier`](crate::Classifier) then stops asking.
+    fn is_absent(&self) -> bool {
+        false
+    }
+
     /// The most bytes that one `read` or `write` takes, and the best size for a pipeline's steps.
+    /// It is at least 1, and never changes.
     fn piece(&self) -> usize;
 
     /// Starts copying `len` bytes at `from` into a staging buffer on the host.
@@ -91,6 +108,7 @@ pub trait Staged: Send {
 
 /// One allocation of a [`Memory`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Allocation {
     /// The address of its first byte.
     pub base: usize,
@@ -100,8 +118,16 @@ pub struct Allocation {
     pub id: u64,
 }
 
+impl Allocation {
+    /// The `len` bytes at `base`, known by `id`.
+    pub const fn new(base: usize, len: usize, id: u64) -> Self {
+        Self { base, len, id }
+    }
+}
+
 /// Device memory as a descriptor that another driver can import.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct DmaBuf {
     /// The dma-buf.
     pub fd: OwnedFd,
@@ -109,4 +135,11 @@ pub struct DmaBuf {
     pub base: usize,
     /// Its length; a multiple of the host's page size.
     pub len: usize,
+}
+
+impl DmaBuf {
+    /// The dma-buf `fd`, which stands for the `len` bytes at `base`.
+    pub const fn new(fd: OwnedFd, base: usize, len: usize) -> Self {
+        Self { fd, base, len }
+    }
 }

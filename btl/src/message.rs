@@ -23,7 +23,13 @@ pub struct Kind(pub u8);
 /// message that reached this host, and is final.
 ///
 /// Dropping an endpoint before [`close`](Self::close) is ready looks like death to its peers.
-pub trait Btl: Inspect + Send {
+///
+/// # Safety
+///
+/// An endpoint that keeps the default [`rma`](Self::rma) promises nothing. One that has a provider
+/// answers with that same provider at every call, and drops it when it is dropped itself. Its
+/// messages are those that the peer sent, since owners take memory back on their word.
+pub unsafe trait Btl: Inspect + Send {
     /// The bytes that a peer passes to `connect`. They hold this endpoint's
     /// [`Secret`](crate::Secret) and wire version.
     fn address(&self) -> &[u8];

@@ -52,6 +52,7 @@ impl Default for Config {
 
 /// Where a copy fails.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Failure {
     /// `read` or `write` returns the error.
     AtStart,
@@ -235,7 +236,8 @@ impl Inspect for OpaqueMemory {
     }
 }
 
-// SAFETY: a copy touches only its range of a block, once, no later than its drop. Ids only grow.
+// SAFETY: every live block is found. A copy touches only its range of a block, once, no later than
+// its drop. Ids only grow.
 unsafe impl Memory for OpaqueMemory {
     fn classify(&self, address: *const u8) -> Option<Allocation> {
         self.state().allocation(address.addr())
@@ -315,7 +317,7 @@ impl Buffer {
 
     /// The whole buffer.
     pub fn region(&self) -> Region<'_> {
-        Region { address: self.address(), len: self.allocation.len, memory: Some(&self.erased) }
+        Region::foreign(self.address(), self.allocation.len, &self.erased)
     }
 
     /// Writes `data` at `offset`, at once and uncounted.

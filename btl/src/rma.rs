@@ -25,7 +25,7 @@ use crate::{Inspect, Peer, Region};
 /// region concerned is not written again, and this process does not read it. A transfer that
 /// completes well has written every byte, visibly to the owner of the target.
 pub unsafe trait Rma: Inspect + Send {
-    /// Lets `peer` access `region`, which is not empty.
+    /// Lets `peer` access `region`, which is not empty. Nor is the key that comes back.
     ///
     /// # Safety
     ///
@@ -110,11 +110,20 @@ pub enum Outcome<'a> {
 
 /// The end of a `get` or `put`.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Completion {
     /// As passed when the transfer started.
     pub token: Token,
     /// After a failure any part of the target may have been written.
     pub result: Result<(), Declined>,
+}
+
+impl Completion {
+    /// The transfer `token` has ended in `result`.
+    #[inline]
+    pub const fn new(token: Token, result: Result<(), Declined>) -> Self {
+        Self { token, result }
+    }
 }
 
 /// A zero-copy step that did not happen. The provider counts the reason.

@@ -37,7 +37,7 @@ impl Link {
 
     fn send(&mut self, buffer: &CudaSlice<u8>) -> Result {
         let (address, len) = (buffers::readable(buffer)?.cast_mut(), buffer.len());
-        let region = Region { address, len, memory: Some(&self.memory) };
+        let region = Region::foreign(address, len, &self.memory);
         // SAFETY: `buffer` is borrowed until the exposure has been withdrawn.
         match unsafe { self.ipc.expose(PEER, region, Access::Get) } {
             Ok((exposure, key)) => {
@@ -69,7 +69,7 @@ impl Link {
         let (address, len) = (buffers::writable(buffer)?, buffer.len());
         let key = hear(&self.socket)?;
         if !key.is_empty() {
-            let into = Region { address, len, memory: Some(&self.memory) };
+            let into = Region::foreign(address, len, &self.memory);
             // SAFETY: `buffer` is borrowed until the transfer has completed.
             let started = unsafe { self.ipc.get(PEER, &key, 0, into, Token(0)) };
             let done = started.and_then(|()| {

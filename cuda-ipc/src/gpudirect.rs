@@ -47,7 +47,7 @@ fn dma_buf(driver: &Driver, memory: &Prepared) -> Result<DmaBuf> {
         OwnedFd::from_raw_fd(fd)
     };
     fcntl_setfd(&fd, FdFlags::CLOEXEC).map_err(|error| Error::os("keeping a dma-buf", error))?;
-    Ok(DmaBuf { fd, base, len })
+    Ok(DmaBuf::new(fd, base, len))
 }
 
 /// Waits until the GPU sees what network cards have written to the context of `memory`.

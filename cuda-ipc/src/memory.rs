@@ -118,8 +118,9 @@ impl Cuda {
     }
 }
 
-// SAFETY: a `Piece` copies only its own range, and waits for the copy when dropped. The driver
-// never reuses a buffer id within a process.
+// SAFETY: only the driver makes device memory, and it is asked wherever there is one or a GPU. A
+// `Piece` copies only its own range, and waits for the copy when dropped. The driver never reuses a
+// buffer id within a process.
 unsafe impl Memory for Cuda {
     #[inline]
     fn classify(&self, address: *const u8) -> Option<Allocation> {
@@ -128,8 +129,12 @@ unsafe impl Memory for Cuda {
             return None;
         }
         // Even without details the host must keep off it. A copy then reports the driver's error.
-        let unknown = Allocation { base: address, len: usize::MAX - address, id: u64::MAX };
+        let unknown = Allocation::new(address, usize::MAX - address, u64::MAX);
         Some(Located::at(driver, address).map_or(unknown, |located| located.allocation))
+    }
+
+    fn is_absent(&self) -> bool {
+        driver::is_absent()
     }
 
     fn piece(&self) -> usize {

@@ -89,7 +89,7 @@ impl Located {
         unsafe { query(driver, address, questions) }?;
         // Managed memory from a pool belongs to no device, and any can copy it.
         let ordinal = usize::try_from(ordinal).unwrap_or(0);
-        Ok(Self { allocation: Allocation { base: base as usize, len, id }, ordinal, context })
+        Ok(Self { allocation: Allocation::new(base as usize, len, id), ordinal, context })
     }
 
     /// Whether the `len` bytes at `address` lie inside the allocation.

@@ -43,7 +43,8 @@ impl Inspect for Cable {
     }
 }
 
-impl Btl for Cable {
+// SAFETY: it has no `Rma`.
+unsafe impl Btl for Cable {
     fn address(&self) -> &[u8] {
         &[]
     }

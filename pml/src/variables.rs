@@ -68,7 +68,7 @@ impl Snapshot {
             class: Class::State,
             values: (0..devices.len() as u64).collect(),
         }];
-        for (slot, family, Reading { name, description, class, value }) in readings {
+        for (slot, family, Reading { name, description, class, value, .. }) in readings {
             let name = format!("{family}_{name}");
             let at = variables.iter().position(|known| known.name == name).unwrap_or_else(|| {
                 variables.push(Variable {

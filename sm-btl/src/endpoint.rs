@@ -178,7 +178,8 @@ impl SmBtl {
     }
 }
 
-impl Btl for SmBtl {
+// SAFETY: it is its own `Rma`, and invents no message.
+unsafe impl Btl for SmBtl {
     fn address(&self) -> &[u8] {
         bytemuck::bytes_of(&self.address)
     }

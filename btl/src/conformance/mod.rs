@@ -1,9 +1,10 @@
-//! One suite that checks a transport against the contract of [`Btl`] and [`Rma`](crate::Rma).
+//! One suite that checks a transport against the contract of [`Btl`](crate::Btl) and
+//! [`Rma`](crate::Rma).
 //!
 //! [`suite!`] makes a `#[test]` of each case. A case runs on two to four ranks, each with one
-//! endpoint. Ranks wait by [`arm`](Btl::arm) and `poll(2)`, never by spinning, so a missed wake-up
-//! fails the test after a minute (times `TEST_PATIENCE`). In every case, each event is also checked
-//! against the life of a connection.
+//! endpoint. Ranks wait by [`arm`](crate::Btl::arm) and `poll(2)`, never by spinning, so a missed
+//! wake-up fails the test after a minute (times `TEST_PATIENCE`). In every case, each event is also
+//! checked against the life of a connection.
 //!
 //! The suite connects only to the addresses of its own endpoints, whole or cut short, and to
 //! rubbish too short to hold a [`Secret`](crate::Secret).
@@ -14,13 +15,13 @@ mod job;
 mod rank;
 mod transfer;
 
-use std::fmt::Debug;
 use std::time::Duration;
 
 #[doc(inline)]
 pub use crate::__conformance_suite as suite;
-use crate::{Btl, Identity};
+use crate::Identity;
 use rank::Rank;
+use sealed::Opened;
 
 /// One scenario of the suite.
 #[doc(hidden)]
@@ -57,25 +58,26 @@ impl Case {
     }
 }
 
-/// What the opener given to [`suite!`] may return: an endpoint, or a `Result` with one.
-pub trait Opened {
-    /// The endpoint.
-    ///
-    /// # Panics
-    ///
-    /// If it could not be opened.
-    fn into_btl(self) -> Box<dyn Btl>;
-}
+mod sealed {
+    use std::fmt::Debug;
 
-impl<B: Btl + 'static> Opened for B {
-    fn into_btl(self) -> Box<dyn Btl> {
-        Box::new(self)
+    use crate::Btl;
+
+    /// What an opener may return: an endpoint, or a `Result` with one.
+    pub trait Opened {
+        fn into_btl(self) -> Box<dyn Btl>;
     }
-}
 
-impl<T: Opened, E: Debug> Opened for Result<T, E> {
-    fn into_btl(self) -> Box<dyn Btl> {
-        self.expect("opening an endpoint").into_btl()
+    impl<B: Btl + 'static> Opened for B {
+        fn into_btl(self) -> Box<dyn Btl> {
+            Box::new(self)
+        }
+    }
+
+    impl<T: Opened, E: Debug> Opened for Result<T, E> {
+        fn into_btl(self) -> Box<dyn Btl> {
+            self.expect("opening an endpoint").into_btl()
+        }
     }
 }
 
@@ -99,8 +101,9 @@ impl<T: Opened, E: Debug> Opened for Result<T, E> {
 /// - `messages` is the group of cases for every transport, and `rma` the group for those that have
 ///   [`Rma`](crate::Rma). A provider may decline now and then, and always below 16 KiB, but must
 ///   carry out some larger gets and puts.
-/// - The last part is the opener, an `Fn(Identity)` that returns something [`Opened`]. The
-///   expression is evaluated once for each test and process, and sees the enclosing module's names.
+/// - The last part is the opener, an `Fn(Identity)` that returns an endpoint, or a `Result` with
+///   one. The expression is evaluated once for each test and process, and sees the enclosing
+///   module's names.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __conformance_suite {

@@ -68,7 +68,7 @@ pub(super) fn assert_bytes(found: &[u8], expected: &[u8], what: &str) {
 impl Rank<'_> {
     /// A block that holds the noise of `seed`.
     pub(super) fn block(&mut self, seed: u64, len: usize) -> Block {
-        let whole = NonNull::from(vec![GUARD_BYTE; len + 2 * GUARD].leak());
+        let whole = NonNull::from(Box::leak(vec![GUARD_BYTE; len + 2 * GUARD].into_boxed_slice()));
         self.arena.0.push(whole);
         let block = Block(Region::host(whole.cast::<u8>().as_ptr().wrapping_add(GUARD), len));
         block.fill(seed);

@@ -124,8 +124,9 @@ impl<B: Btl> Faulty<B> {
     }
 }
 
-// SAFETY: exposures are the inner provider's, and a withdrawal is ready only when it says so. A
-// transfer completes well only on its word, and one that fails here never reaches it.
+// SAFETY: exposures are the inner provider's, which `Btl` promises is always the same, and a
+// withdrawal is ready only when it says so. A transfer completes well only on its word, and one
+// that fails here never reaches it.
 unsafe impl<B: Btl> Rma for Faulty<B> {
     unsafe fn expose(
         &mut self,

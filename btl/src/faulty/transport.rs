@@ -150,7 +150,8 @@ impl<B: Btl> Inspect for Faulty<B> {
     }
 }
 
-impl<B: Btl> Btl for Faulty<B> {
+// SAFETY: it is its own `Rma`, owns the transport inside, and passes messages on unchanged.
+unsafe impl<B: Btl> Btl for Faulty<B> {
     fn address(&self) -> &[u8] {
         self.inner.address()
     }

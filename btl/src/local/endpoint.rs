@@ -102,7 +102,8 @@ impl Inspect for Local {
     }
 }
 
-impl Btl for Local {
+// SAFETY: it is its own `Rma`, and invents no message.
+unsafe impl Btl for Local {
     fn address(&self) -> &[u8] {
         &self.address
     }

@@ -21,7 +21,7 @@ enum Pattern {
 
 impl Selector {
     /// Whether this picks `address`, on a device that goes by any of `names`.
-    pub fn matches(&self, names: &[&str], address: IpAddr) -> bool {
+    fn matches(&self, names: &[&str], address: IpAddr) -> bool {
         match &self.0 {
             Pattern::Name(name) => names.contains(&name.as_str()),
             Pattern::Address(own) => *own == address,
@@ -68,6 +68,7 @@ impl fmt::Display for Selector {
 
 /// Which addresses a transport may use. The default allows all.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Filter {
     /// Unless this is empty, an address must match one of these.
     pub include: Vec<Selector>,
@@ -76,6 +77,11 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// A filter with these two lists.
+    pub const fn new(include: Vec<Selector>, exclude: Vec<Selector>) -> Self {
+        Self { include, exclude }
+    }
+
     /// Judges `address`, on a device that goes by any of `names`.
     pub fn check(&self, names: &[&str], address: IpAddr) -> Result<(), Rejection> {
         let matches = |selector: &&Selector| selector.matches(names, address);

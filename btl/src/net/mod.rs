@@ -4,7 +4,7 @@
 //! ```
 //! use btl::net::{Filter, interfaces};
 //!
-//! let filter = Filter { include: vec!["127.0.0.0/8".parse()?], exclude: vec![] };
+//! let filter = Filter::new(vec!["127.0.0.0/8".parse()?], vec![]);
 //! for interface in interfaces()? {
 //!     match filter.check(&[&interface.name], interface.address) {
 //!         Ok(()) => println!("using {interface}"),

@@ -52,7 +52,7 @@ impl Broken {
         match self.flaw {
             Flaw::IgnoresOffsets => (0, local),
             Flaw::ClampsRanges => (offset.min(1 << 19), local),
-            Flaw::CopiesOneByteLess => (offset, Region { len: local.len - 1, ..local }),
+            Flaw::CopiesOneByteLess => (offset, local.part(0, local.len - 1).unwrap()),
             _ => (offset, local),
         }
     }
@@ -64,7 +64,8 @@ impl Inspect for Broken {
     }
 }
 
-impl Btl for Broken {
+// SAFETY: it is its own `Rma`. The suite frees no memory on the word of a message.
+unsafe impl Btl for Broken {
     fn address(&self) -> &[u8] {
         self.inner.address()
     }

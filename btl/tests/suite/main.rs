@@ -1,6 +1,7 @@
 //! The in-process transport, the fault wrapper, opaque memory, and the suite that checks them.
 
 mod broken;
+mod classifier;
 mod conformance;
 mod faulty;
 mod local;

@@ -12,11 +12,18 @@ use libloading::os::unix::Library as UnixLibrary;
 use super::{Driver, code};
 use crate::lock;
 
+static LOADER: Loader = Loader::new("/dev/nvidiactl");
+
 /// The process's driver, loaded at the first call.
 #[inline]
 pub(crate) fn driver() -> Option<&'static Driver> {
-    static LOADER: Loader = Loader::new("/dev/nvidiactl");
     LOADER.get()
+}
+
+/// Whether a search has found neither driver nor GPU, so that [`driver`] will never give one.
+#[inline]
+pub(crate) fn is_absent() -> bool {
+    LOADER.given_up.load(Relaxed)
 }
 
 struct Loader {
@@ -47,7 +54,9 @@ impl Loader {
     fn search(&self) -> Option<&Driver> {
         let mut searched_at = lock(&self.searched_at);
         let now = Some(libraries_ever_loaded());
-        if self.driver.get().is_none() && std::mem::replace(&mut *searched_at, now) != now {
+        // Another thread may have ended the search while we waited, and either end is final.
+        let is_over = self.driver.get().is_some() || self.given_up.load(Relaxed);
+        if !is_over && std::mem::replace(&mut *searched_at, now) != now {
             match load() {
                 Some(driver) => return Some(self.driver.get_or_init(|| driver)),
                 None => self.given_up.store(!Path::new(self.device_file).exists(), Relaxed),

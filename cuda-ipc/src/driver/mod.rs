@@ -5,7 +5,7 @@ mod loader;
 mod table;
 
 pub(crate) use failure::{Failure, Result, code};
-pub(crate) use loader::driver;
+pub(crate) use loader::{driver, is_absent};
 pub(crate) use table::{Driver, Part};
 
 /// The newest CUDA version that the installed driver supports, such as 12090 for 12.9.

@@ -174,7 +174,7 @@ impl Ipc {
             self.counters.get_bytes += get.target.len as u64;
         }
         let result = outcome.map_err(|refusal| self.decline(refusal));
-        self.ended.push_back(Completion { token: get.token, result });
+        self.ended.push_back(Completion::new(get.token, result));
     }
 
     fn failed(&mut self, error: impl Into<btl::Error>) -> Refusal {

@@ -297,8 +297,7 @@ fn any_thread_may_call_and_keeps_its_context() {
             let mut elsewhere = |work: &(dyn Fn(&mut Ipc, btl::Region<'_>) -> Vec<u8> + Sync)| {
                 let run = || {
                     bound.then(|| own.bind_to_thread().unwrap());
-                    let region =
-                        btl::Region { address: address as _, len: MIB, memory: Some(memory) };
+                    let region = btl::Region::foreign(address as _, MIB, memory);
                     let bytes = work(ipc, region);
                     assert_eq!(result::ctx::get_current().unwrap(), bound.then(|| own.cu_ctx()));
                     let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;

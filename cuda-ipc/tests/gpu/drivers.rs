@@ -18,7 +18,7 @@ fn nothing_works(side: &mut Side<'_>) -> String {
     assert_eq!(side.get(&offer.unwrap().to_bytes(), 0, &buffer), Err(Refusal::NotReady));
     // SAFETY: no copy starts.
     assert!(unsafe { side.memory.read(buffer.address(), 8) }.is_err());
-    let allocation = btl::Allocation { base: 4096, len: 8, id: 1 };
+    let allocation = btl::Allocation::new(4096, 8, 1);
     assert!(side.memory.export(&allocation).is_err() && side.memory.flush(&allocation).is_err());
     driver_version().map_or_else(|error| error.to_string(), |_| "installed".to_owned())
 }
@@ -30,6 +30,8 @@ fn without_a_driver_nothing_panics() {
         // SAFETY: this only loads the driver, if the machine has one.
         let installed = unsafe { cudarc::driver::sys::is_culib_present() };
         assert!(installed || reason.contains("no CUDA driver is installed"), "{reason}");
+        let has_gpu = std::path::Path::new("/dev/nvidiactl").exists();
+        assert_eq!(Side::new(me).memory.is_absent(), !installed && !has_gpu);
     });
 }
 
@@ -64,6 +66,7 @@ fn a_host_buffer_costs_one_question_and_set_up_costs_none() {
         assert_eq!(sim.count("cuDriverGetVersion"), 0);
         (0..100).for_each(|_| assert_eq!(side.memory.classify(&0), None));
         assert_eq!(sim.count("cuPointerGetAttributes"), 100);
+        assert!(!side.memory.is_absent());
         assert_eq!((sim.count("cuInit"), sim.count("contexts")), (0, 0));
     });
 }

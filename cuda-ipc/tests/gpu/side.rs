@@ -190,5 +190,6 @@ impl<'a> Side<'a> {
 pub(crate) fn region<'a>(memory: &'a Arc<dyn Memory>, buffer: &Buffer) -> Region<'a> {
     let is_device = memory.classify(buffer.address()).is_some();
     assert_eq!(is_device, buffer.is_device());
-    Region { address: buffer.address(), len: buffer.size(), memory: is_device.then_some(memory) }
+    let (address, len) = (buffer.address(), buffer.size());
+    if is_device { Region::foreign(address, len, memory) } else { Region::host(address, len) }
 }

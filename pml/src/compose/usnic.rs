@@ -11,8 +11,7 @@ const FAMILY: &str = "usnic";
 pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
     let settings = site.settings;
     let mut sockets = udp::Config::default();
-    sockets.filter =
-        Filter { include: settings.if_include.clone(), exclude: settings.if_exclude.clone() };
+    sockets.filter = Filter::new(settings.if_include.clone(), settings.if_exclude.clone());
     sockets.receive_buffer = settings.usnic_receive_buffer.0;
     sockets.offload = settings.usnic_offload;
     let mut config = Config::default();

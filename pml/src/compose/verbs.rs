@@ -11,8 +11,7 @@ const FAMILY: &str = "verbs";
 pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
     let settings = site.settings;
     let mut config = Config::default();
-    config.filter =
-        Filter { include: settings.if_include.clone(), exclude: settings.if_exclude.clone() };
+    config.filter = Filter::new(settings.if_include.clone(), settings.if_exclude.clone());
     config.receive_memory = settings.verbs_receive_memory.0;
     config.max_transfer = settings.verbs_max_transfer.0.min(1 << 31) as u32;
     config.pin_limit = settings.verbs_pin_limit.map(|size| size.0).or(config.pin_limit);

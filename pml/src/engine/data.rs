@@ -67,7 +67,7 @@ impl Op {
     ) -> Option<Region<'a>> {
         match self.buf.place {
             Place::Host(address) => Some(Region::host(address, len)),
-            Place::Foreign(address) => Some(Region { address, len, memory: Some(memory?) }),
+            Place::Foreign(address) => Some(Region::foreign(address, len, memory?)),
             _ => None,
         }
     }

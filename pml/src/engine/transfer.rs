@@ -138,7 +138,7 @@ impl Engine {
         for link in slots.chain([LinkId::memory(Rank(0))]) {
             while self.state.transfers > 0
                 && let Some(rma) = self.transports.rma(link)
-                && let Some(Completion { token, result }) = rma.completed()
+                && let Some(Completion { token, result, .. }) = rma.completed()
             {
                 let (state, id) = (&mut self.state, bytemuck::cast(token.0));
                 state.transfers -= 1;

@@ -20,7 +20,9 @@ impl<F> Inspect for Tampering<F> {
     }
 }
 
-impl<F: FnMut(&mut Kind, &mut Vec<u8>) + Send> Btl for Tampering<F> {
+// SAFETY: it owns the transport inside and lends its `Rma`. That copies as a transfer starts, so no
+// altered message can take memory back from under one.
+unsafe impl<F: FnMut(&mut Kind, &mut Vec<u8>) + Send> Btl for Tampering<F> {
     fn send_with(
         &mut self,
         peer: Peer,

@@ -150,7 +150,7 @@ impl Provider {
 
     fn complete(&mut self, token: Token, outcome: Result<(), Reason>, counters: &mut Counters) {
         let result = outcome.map_err(|reason| reason.decline(counters));
-        self.completions.push_back(Completion { token, result });
+        self.completions.push_back(Completion::new(token, result));
     }
 
     /// The link, if a transfer of `region` could use it.

@@ -105,7 +105,8 @@ fn parse(address: &[u8]) -> Result<(Secret, &[u8])> {
     }
 }
 
-impl<C: Carrier> Btl for Usnic<C> {
+// SAFETY: it has no `Rma`.
+unsafe impl<C: Carrier> Btl for Usnic<C> {
     fn address(&self) -> &[u8] {
         &self.address
     }

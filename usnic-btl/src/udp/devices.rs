@@ -29,7 +29,7 @@ impl Config {
     /// The defaults, on IPv4 loopback only.
     pub fn loopback() -> Self {
         let include = "127.0.0.1".parse().into_iter().collect();
-        Self { filter: Filter { include, exclude: Vec::new() }, ..Self::default() }
+        Self { filter: Filter::new(include, Vec::new()), ..Self::default() }
     }
 }
 

@@ -39,7 +39,7 @@ impl Transfer {
     /// Reports failure. The queue pair is gone, so the memory is the caller's again.
     pub(super) fn abort(self, shared: &mut Resources) {
         let result = decline(&mut shared.counters.failed_transfers);
-        shared.finished.push_back(Completion { token: self.token, result });
+        shared.finished.push_back(Completion::new(self.token, result));
     }
 
     fn finish(self, shared: &mut Resources) {
@@ -57,7 +57,7 @@ impl Transfer {
                 Ok(())
             }
         };
-        shared.finished.push_back(Completion { token: self.token, result });
+        shared.finished.push_back(Completion::new(self.token, result));
     }
 }
 

@@ -197,7 +197,8 @@ fn watch(descriptors: [BorrowedFd<'_>; 2]) -> rustix::io::Result<OwnedFd> {
     Ok(set)
 }
 
-impl Btl for Endpoint {
+// SAFETY: it is its own `Rma`, and invents no message.
+unsafe impl Btl for Endpoint {
     fn address(&self) -> &[u8] {
         &self.encoded
     }

@@ -73,7 +73,7 @@ impl Device {
 
     fn region(&self, offset: usize, len: usize) -> Region<'_> {
         let address = std::ptr::with_exposed_provenance_mut(self.0.base + offset);
-        Region { address, len, memory: Some(&self.1) }
+        Region::foreign(address, len, &self.1)
     }
 
     fn visible(&self) -> Vec<u8> {
@@ -96,7 +96,7 @@ unsafe impl Memory for Gpu {
     fn classify(&self, address: *const u8) -> Option<Allocation> {
         let (base, len, id) =
             (self.base + MARGIN, SIZE - 2 * MARGIN, self.current.lock().unwrap().id);
-        (base..base + len).contains(&address.addr()).then_some(Allocation { base, len, id })
+        (base..base + len).contains(&address.addr()).then_some(Allocation::new(base, len, id))
     }
 
     fn piece(&self) -> usize {
@@ -114,9 +114,7 @@ unsafe impl Memory for Gpu {
     fn export(&self, _: &Allocation) -> Result<Option<DmaBuf>> {
         let fd = self.current.lock().unwrap().bus.try_clone().unwrap().into();
         match self.route {
-            Route::DmaBuf | Route::FlushFails => {
-                Ok(Some(DmaBuf { fd, base: self.base, len: SIZE }))
-            }
+            Route::DmaBuf | Route::FlushFails => Ok(Some(DmaBuf::new(fd, self.base, SIZE))),
             Route::PeerMemory => Ok(None),
             Route::Neither => refusal(),
         }
