@@ -12,6 +12,7 @@ mod portability;
 mod rdma;
 mod selection;
 mod sm;
+mod soak;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Lane {
@@ -37,6 +38,8 @@ pub(crate) enum Lane {
     Rdma(rdma::Options),
     /// Shared memory between PID, mount and network namespaces, and under valgrind
     Sm,
+    /// Seeded random traffic on every transport, with loss, deaths and failing allocations
+    Soak(soak::Options),
 }
 
 impl Lane {
@@ -53,6 +56,7 @@ impl Lane {
             Self::Portability(options) => options.run(),
             Self::Rdma(options) => options.run(),
             Self::Sm => sm::run(),
+            Self::Soak(options) => options.run(),
         }
     }
 }

@@ -1,0 +1,262 @@
+//! Buffers of every kind, and operations that hold them.
+
+use std::borrow::Cow;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::slice;
+use std::sync::Arc;
+
+use cuda_rig::Kind;
+use cuda_rig::cudarc::driver::{CudaStream, result};
+use fastrand::Rng;
+use pml::{
+    Convert, ConvertError, Deadline, Dest, Message, Pack, Pattern, Pending, Raw, Request, Status,
+    Unpack, Worker,
+};
+
+use crate::allocator::spare;
+
+/// Fills what no receive should write, and a send's buffer once it is complete.
+const PAINT: u8 = 0xc5;
+/// How many painted bytes follow a host buffer.
+const GUARD: usize = 16;
+
+pub(crate) struct Buffer {
+    memory: Memory,
+    len: usize,
+    /// Whether it goes through a convertor, and if so whether that takes pieces in any order.
+    convertor: Option<bool>,
+}
+
+enum Memory {
+    /// The buffer begins at `start`, and from `painted` on nothing but a message may change it.
+    Host {
+        bytes: Vec<MaybeUninit<u8>>,
+        start: usize,
+        painted: usize,
+    },
+    Device(cuda_rig::Buffer, Arc<CudaStream>),
+}
+
+/// Evaluates `$body` with `$view` as what `pml` takes for `$buffer`.
+macro_rules! lend {
+    ($buffer:ident, |$view:pat_param| $body:expr) => {{
+        let (address, len) = ($buffer.address(), $buffer.len);
+        match $buffer.convertor {
+            None => {
+                // SAFETY: the buffer is left alone until the call has returned or the flight landed.
+                let $view = unsafe {
+                    if $buffer.is_on_device() { Raw::new(address, len) } else { Raw::host(address, len) }
+                };
+                $body
+            }
+            Some(any_order) => {
+                let $view = Box::new(Convert(Window { address, len, any_order, next: 0 }));
+                $body
+            }
+        }
+    }};
+}
+
+impl Buffer {
+    /// Room for `len` bytes, at any alignment and often uninitialised.
+    pub(crate) fn new(
+        len: usize,
+        gpu: Option<&Arc<CudaStream>>,
+        convert: bool,
+        dice: &mut Rng,
+    ) -> Self {
+        if let Some(gpu) = gpu.filter(|_| len > 0 && dice.u8(..3) == 0) {
+            let kind = [Kind::Plain, Kind::Plain, Kind::Pool, Kind::Managed][dice.usize(..4)];
+            let memory = Memory::Device(cuda_rig::Buffer::new(gpu, kind, len), Arc::clone(gpu));
+            return Self { memory, len, convertor: None };
+        }
+        let start = dice.usize(..8);
+        let mut bytes = spare(|| Box::new_uninit_slice(start + len + GUARD).into_vec());
+        let painted = if len <= 1024 && dice.bool() { 0 } else { len };
+        bytes[start + painted..].fill(MaybeUninit::new(PAINT));
+        let convertor = convert.then(|| dice.bool());
+        Self { memory: Memory::Host { bytes, start, painted }, len, convertor }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn is_on_device(&self) -> bool {
+        matches!(self.memory, Memory::Device(..))
+    }
+
+    fn address(&mut self) -> *mut u8 {
+        match &mut self.memory {
+            Memory::Host { bytes, start, .. } => bytes.as_mut_ptr().wrapping_add(*start).cast(),
+            Memory::Device(buffer, _) => buffer.address(),
+        }
+    }
+
+    pub(crate) fn fill(&mut self, data: &[u8]) {
+        assert_eq!(data.len(), self.len);
+        let address = self.address();
+        match &self.memory {
+            // SAFETY: the buffer has that length.
+            Memory::Host { .. } => unsafe { address.copy_from(data.as_ptr(), data.len()) },
+            Memory::Device(_, gpu) => {
+                // SAFETY: likewise, and `data` outlives the wait.
+                let queued =
+                    unsafe { result::memcpy_htod_async(address as u64, data, gpu.cu_stream()) };
+                queued.and_then(|()| gpu.synchronize()).expect("a copy to the GPU");
+            }
+        }
+    }
+
+    /// Overwrites a send's data, so that reading it after completion shows at the receiver.
+    pub(crate) fn spoil(mut self) {
+        match &mut self.memory {
+            Memory::Host { bytes, .. } => {
+                bytes.fill(MaybeUninit::new(PAINT));
+                std::hint::black_box(bytes);
+            }
+            Memory::Device(..) => self.fill(&spare(|| vec![PAINT; self.len])),
+        }
+    }
+
+    /// What the buffer holds of a message of `len` bytes. Panics if more has been written.
+    ///
+    /// # Safety
+    ///
+    /// A receive of such a message has succeeded, or been truncated.
+    pub(crate) unsafe fn received(&self, len: usize) -> Cow<'_, [u8]> {
+        let len = len.min(self.len);
+        match &self.memory {
+            Memory::Host { bytes, start, painted } => {
+                let known = |bytes: &[MaybeUninit<u8>]| {
+                    // SAFETY: the message has initialised the one part, and `new` the other.
+                    unsafe { slice::from_raw_parts(bytes.as_ptr().cast::<u8>(), bytes.len()) }
+                };
+                let beyond = known(&bytes[start + len.max(*painted)..]);
+                assert!(beyond.iter().all(|&byte| byte == PAINT), "a receive of {len} wrote more");
+                known(&bytes[*start..][..len]).into()
+            }
+            Memory::Device(buffer, _) => buffer.bytes()[..len].to_vec().into(),
+        }
+    }
+
+    pub(crate) fn send(&mut self, worker: &Worker, dest: Dest) -> pml::Result<()> {
+        lend!(self, |view| worker.send(dest, &view))
+    }
+
+    pub(crate) fn recv(
+        &mut self,
+        worker: &Worker,
+        from: Pattern,
+        until: Deadline,
+    ) -> pml::Result<Status> {
+        lend!(self, |mut view| match until {
+            Deadline::Never => worker.recv(from, &mut view),
+            until => worker.recv_until(from, &mut view, until),
+        })
+    }
+
+    pub(crate) fn isend(mut self, worker: &Worker, dest: Dest) -> Flight<'_> {
+        lend!(self, |view| Flight::new(worker.isend(dest, view), self))
+    }
+
+    pub(crate) fn irecv(mut self, worker: &Worker, from: Pattern) -> Flight<'_> {
+        lend!(self, |view| Flight::new(worker.irecv(from, view), self))
+    }
+
+    pub(crate) fn irecv_claimed(mut self, message: Message<&Worker>) -> Flight<'_> {
+        lend!(self, |view| Flight::new(message.irecv(view), self))
+    }
+}
+
+/// A convertor that only copies, and checks what it is asked for.
+struct Window {
+    address: *mut u8,
+    len: usize,
+    any_order: bool,
+    next: usize,
+}
+
+// SAFETY: the bytes belong to the operation, whichever thread runs it.
+unsafe impl Send for Window {}
+// SAFETY: through a shared reference they are only read.
+unsafe impl Sync for Window {}
+
+impl Pack for Window {
+    fn packed_len(&self) -> usize {
+        self.len
+    }
+
+    fn pack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+        // SAFETY: the buffer has been filled, and outlives its operation.
+        let bytes = unsafe { slice::from_raw_parts(self.address, self.len) };
+        out.copy_from_slice(&bytes[offset..][..out.len()]);
+        Ok(())
+    }
+}
+
+impl Unpack for Window {
+    fn capacity(&self) -> usize {
+        self.len
+    }
+
+    fn takes_any_order(&self) -> bool {
+        self.any_order
+    }
+
+    fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {
+        assert!(self.any_order || offset == self.next, "a piece came out of order");
+        self.next = offset + data.len();
+        assert!(self.next <= self.len, "a piece reaches past the buffer");
+        // SAFETY: the range is inside the buffer, which outlives its operation.
+        unsafe { self.address.add(offset).copy_from(data.as_ptr(), data.len()) };
+        Ok(())
+    }
+}
+
+/// A request, whatever the type of its buffer.
+pub(crate) trait Operation {
+    fn pending(&self) -> &dyn Pending;
+    fn is_over(&self) -> bool;
+    fn cancel(&self) -> bool;
+    fn retract(&self);
+    fn finish(self: Box<Self>) -> pml::Result<Status>;
+}
+
+impl<B> Operation for Request<&Worker, B> {
+    fn pending(&self) -> &dyn Pending {
+        self
+    }
+
+    fn is_over(&self) -> bool {
+        self.outcome().is_some()
+    }
+
+    fn cancel(&self) -> bool {
+        Request::cancel(self)
+    }
+
+    fn retract(&self) {
+        Request::retract(self);
+    }
+
+    fn finish(self: Box<Self>) -> pml::Result<Status> {
+        Ok(self.wait()?.0)
+    }
+}
+
+/// An operation and its buffer, which leaks unless the operation is waited for.
+pub(crate) struct Flight<'w> {
+    pub(crate) operation: Box<dyn Operation + 'w>,
+    buffer: ManuallyDrop<Buffer>,
+}
+
+impl<'w> Flight<'w> {
+    fn new(operation: impl Operation + 'w, buffer: Buffer) -> Self {
+        Self { operation: Box::new(operation), buffer: ManuallyDrop::new(buffer) }
+    }
+
+    pub(crate) fn land(self) -> (pml::Result<Status>, Buffer) {
+        (self.operation.finish(), ManuallyDrop::into_inner(self.buffer))
+    }
+}

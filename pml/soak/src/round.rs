@@ -1,0 +1,478 @@
+//! One rank's part in a round.
+//!
+//! It starts its sends and, for each message due, a receive that may be a wildcard, or be cancelled.
+//! Then it sweeps each sender's contexts up to their [`LAST`] message, tells each receiver which of
+//! its sends did not succeed, and audits what it got.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use fastrand::Rng;
+use pml::{Deadline, Dest, Error, Pattern, Pending, Rank, Status, Tag, Worker};
+
+use crate::allocator::{self, spare};
+use crate::audit::{self, Account, Entry, Outcome, Verdicts, Wanted};
+use crate::buffer::{Buffer, Flight};
+use crate::orders::Job;
+use crate::plan::{LAST, Message, Style, dice, magnitude};
+use crate::scenario::Trouble;
+use crate::stack::Devices;
+
+/// The context in which ranks tell each other how their sends went.
+const REPORTS: usize = 3;
+
+btl::counters! {
+    pub(crate) struct Deeds {
+        /// Sends that wait for their receive.
+        sends_synchronous: Counter,
+        /// Sends through the attached buffer.
+        sends_buffered: Counter,
+        /// Sends by a blocking call.
+        sends_blocking: Counter,
+        /// Sends whose request was dropped.
+        sends_dropped: Counter,
+        /// Sends that were taken back in time.
+        sends_retracted: Counter,
+        /// Receives by a blocking call, with or without a deadline.
+        receives_blocking: Counter,
+        /// Receives and probes for any source or any tag, apart from the sweep's.
+        receives_wildcard: Counter,
+        /// Receives that were cancelled in time.
+        receives_cancelled: Counter,
+        /// Probes and matched probes that found a message.
+        probes_answered: Counter,
+        /// Buffers behind a convertor.
+        converted_buffers: Counter,
+        /// Buffers on the GPU.
+        device_buffers: Counter,
+        /// Allocations that were made to fail.
+        allocations_failed: Counter,
+        /// Operations that ended for want of memory.
+        errors_out_of_memory: Counter,
+        /// Operations that ended with their peer.
+        errors_peer_gone: Counter,
+    }
+}
+
+struct Sending<'a> {
+    to: Rank,
+    at: usize,
+    flight: Flight<'a>,
+}
+
+struct Receiving<'a> {
+    entry: usize,
+    sweeps: bool,
+    flight: Flight<'a>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Sweep {
+    Idle,
+    Posted,
+    Over,
+}
+
+pub(crate) struct Round<'a> {
+    worker: &'a Worker,
+    devices: &'a Devices,
+    deeds: &'a mut Deeds,
+    job: Job,
+    style: Style,
+    dice: Rng,
+    sends: Vec<Sending<'a>>,
+    receives: Vec<Receiving<'a>>,
+    log: Vec<Entry>,
+    /// These three are by rank.
+    accounts: Vec<Account>,
+    unsent: Vec<Vec<u32>>,
+    sweeps: Vec<Vec<Sweep>>,
+}
+
+fn ranks(worker: &Worker) -> impl Iterator<Item = Rank> + Clone + use<> {
+    (0..worker.size()).map(Rank)
+}
+
+/// Whether the faults of `job` explain `error`.
+pub(crate) fn is_expected(job: Job, error: &Error) -> bool {
+    let starved = job.scenario.trouble == Trouble::Starved;
+    let victim = job.victim.filter(|victim| error.rank() == Some(Rank(victim.rank)));
+    match error {
+        // A rank that cannot keep a peer's messages cuts that peer off.
+        Error::OutOfMemory | Error::NoPeers => starved,
+        Error::PeerFailed { .. } => starved || victim.is_some_and(|victim| victim.killed),
+        Error::Unreachable { .. } => starved || victim.is_some(),
+        Error::PeerClosed { .. } => victim.is_some_and(|victim| !victim.killed),
+        _ => false,
+    }
+}
+
+impl<'a> Round<'a> {
+    pub(crate) fn new(
+        worker: &'a Worker,
+        devices: &'a Devices,
+        deeds: &'a mut Deeds,
+        job: Job,
+        round: u64,
+    ) -> Self {
+        let (style, me) = (Style::of(job, round), worker.rank());
+        let account =
+            |from| Account { messages: style.messages(from, me), unsent: None, failed: false };
+        Self {
+            worker,
+            devices,
+            deeds,
+            job,
+            dice: dice(&[job.seed, round, me.0.into()]),
+            sends: Vec::new(),
+            receives: Vec::new(),
+            log: Vec::new(),
+            accounts: ranks(worker).map(account).collect(),
+            unsent: ranks(worker).map(|_| Vec::new()).collect(),
+            sweeps: ranks(worker).map(|_| vec![Sweep::Idle; style.contexts]).collect(),
+            style,
+        }
+    }
+
+    pub(crate) fn run(mut self, verdicts: &mut Verdicts) {
+        // Without a registration there could be no connection.
+        if self.style.round > 0 {
+            self.devices.sabotage(&mut self.dice);
+        }
+        if self.job.scenario.trouble == Trouble::Starved {
+            let (seed, odds) = (self.dice.u64(..), 2 << self.dice.u32(..6));
+            self.deeds.allocations_failed += allocator::starve(seed, odds, || self.exchange());
+        } else {
+            self.exchange();
+        }
+        for (source, account) in ranks(self.worker).zip(&self.accounts) {
+            let has_left = self
+                .job
+                .victim
+                .is_some_and(|it| it.rank == source.0 && it.round <= self.style.round);
+            let excused =
+                account.failed || has_left || self.job.scenario.trouble == Trouble::Starved;
+            assert!(account.unsent.is_some() || excused, "the report of {source} was lost");
+            audit::check(source, account, &self.log, verdicts);
+        }
+    }
+
+    fn exchange(&mut self) {
+        let (mut sends, mut receives) = spare(|| self.agenda());
+        // Some ranks post all their receives first, and some start all their sends.
+        let eagerness = [0, 128, 128, 256][self.dice.usize(..4)];
+        while !(sends.is_empty() && receives.is_empty()) {
+            let sends_next = self.dice.u16(..256) < eagerness || receives.is_empty();
+            if sends_next && let Some((to, at, message)) = sends.pop_front() {
+                self.send(to, at, message);
+            } else if let Some((source, message)) = receives.pop_front() {
+                self.receive(source, message);
+            }
+            self.meddle();
+        }
+        if self.style.exact {
+            for receiving in std::mem::take(&mut self.receives) {
+                self.finish_receive(receiving);
+            }
+        }
+        self.sweep();
+        self.compare_notes();
+    }
+
+    /// The sends to start and the messages to post receives for, each in order.
+    #[expect(clippy::type_complexity, reason = "used once")]
+    fn agenda(&mut self) -> (VecDeque<(Rank, usize, Message)>, VecDeque<(Rank, Message)>) {
+        let (me, ranks, style) = (self.worker.rank(), ranks(self.worker), &self.style);
+        let outgoing: Vec<_> = ranks.clone().map(|to| style.messages(me, to)).collect();
+        let (mut sends, mut receives) = (VecDeque::new(), VecDeque::new());
+        // Each rank's turn lasts for this many messages.
+        let (all, turn) =
+            (style.count + style.contexts, 1 + magnitude(&mut self.dice, style.count));
+        for first in (0..all).step_by(turn) {
+            for ((rank, out), account) in ranks.clone().zip(&outgoing).zip(&self.accounts) {
+                let turn = first..all.min(first + turn);
+                sends.extend(turn.clone().map(|at| (rank, at, out[at])));
+                let due = account.messages[turn].iter().filter(|message| message.tag != LAST);
+                receives.extend(due.map(|&message| (rank, message)));
+            }
+        }
+        for at in 0..receives.len() {
+            if style.shuffled.hit(&mut self.dice) {
+                receives.swap(at, at - magnitude(&mut self.dice, at));
+            }
+        }
+        (sends, receives)
+    }
+
+    fn buffer(&mut self, len: usize) -> Buffer {
+        let convert = self.style.converted.hit(&mut self.dice);
+        let buffer = Buffer::new(len, self.devices.gpu(), convert, &mut self.dice);
+        self.deeds.device_buffers += u64::from(buffer.is_on_device());
+        self.deeds.converted_buffers += u64::from(convert && !buffer.is_on_device());
+        buffer
+    }
+
+    fn may_block_on(&mut self, peer: Rank) -> bool {
+        let me = self.worker.rank();
+        self.style.blocker == me && peer != me && self.style.blocking.hit(&mut self.dice)
+    }
+
+    fn send(&mut self, to: Rank, at: usize, message: Message) {
+        let worker = self.worker;
+        let mut dest = Dest::new(to, message.tag).context(self.style.context(message.context));
+        if message.tag == LAST {
+            return spare(|| drop(worker.isend(dest, &[0_u8; 0])));
+        }
+        let mut buffer = self.buffer(message.len);
+        buffer.fill(message.payload());
+        if self.style.buffered.hit(&mut self.dice) {
+            let outcome = buffer.send(worker, dest.buffered());
+            if !matches!(outcome, Err(Error::NoBufferSpace { .. })) {
+                self.deeds.sends_buffered += 1;
+                return self.note_send(to, at, outcome, buffer);
+            }
+        }
+        if self.style.synchronous.hit(&mut self.dice) {
+            self.deeds.sends_synchronous += 1;
+            dest = dest.synchronous();
+        }
+        if self.may_block_on(to) {
+            self.deeds.sends_blocking += 1;
+            self.note_send(to, at, buffer.send(worker, dest), buffer);
+        } else if self.style.dropped.hit(&mut self.dice) {
+            self.deeds.sends_dropped += 1;
+            let request = worker.isend(dest, spare(|| message.payload().to_vec()));
+            self.note_send(to, at, request.outcome().transpose().map(drop), buffer);
+        } else {
+            let flight = buffer.isend(worker, dest);
+            spare(|| self.sends.push(Sending { to, at, flight }));
+        }
+    }
+
+    fn note_send(&mut self, to: Rank, at: usize, outcome: pml::Result<()>, buffer: Buffer) {
+        buffer.spoil();
+        match outcome {
+            Ok(()) => return,
+            Err(Error::Cancelled) => self.deeds.sends_retracted += 1,
+            Err(error) => self.note_error(&error),
+        }
+        spare(|| self.unsent[to.0 as usize].push(at as u32));
+    }
+
+    fn note_error(&mut self, error: &Error) {
+        assert!(is_expected(self.job, error), "nothing explains this error: {error}");
+        match error {
+            Error::OutOfMemory => self.deeds.errors_out_of_memory += 1,
+            _ => self.deeds.errors_peer_gone += 1,
+        }
+        if let Error::PeerFailed { rank, .. } | Error::Unreachable { rank, .. } = error {
+            self.accounts[rank.0 as usize].failed = true;
+        }
+    }
+
+    fn pattern(&self, wanted: Wanted) -> Pattern {
+        Pattern::new(wanted.source, wanted.tag).context(self.style.context(wanted.context))
+    }
+
+    /// Adds an entry to the log, and returns its position.
+    fn enter(&mut self, wanted: Wanted, outcome: Outcome) -> usize {
+        spare(|| self.log.push(Entry { wanted, outcome }));
+        self.log.len() - 1
+    }
+
+    /// Posts a receive that would accept `message`, though another may get there first.
+    fn receive(&mut self, source: Rank, message: Message) {
+        let (worker, patient) = (self.worker, self.style.exact && self.may_block_on(source));
+        let Self { style, dice, .. } = self;
+        let wanted = Wanted {
+            context: message.context,
+            source: (!style.any_source.hit(dice)).then_some(source),
+            tag: (!style.any_tag.hit(dice)).then_some(message.tag),
+        };
+        let until = match dice.u8(..32) {
+            _ if patient => Deadline::Never,
+            0 => Duration::from_micros(20).into(),
+            _ => Deadline::Now,
+        };
+        let (probed, timed) = (style.probed.hit(dice), style.timed.hit(dice));
+        let capacity =
+            if style.truncated.hit(dice) { dice.usize(..=message.len) } else { style.longest };
+        self.deeds.receives_wildcard += u64::from(wanted.source.is_none() || wanted.tag.is_none());
+        let (pattern, mut buffer) = (self.pattern(wanted), self.buffer(capacity));
+
+        if probed && self.dice.bool() {
+            if let Some(status) = self.found(worker.probe(pattern, until)) {
+                self.enter(wanted, Outcome::Seen(status));
+            }
+        } else if probed && let Some(claimed) = self.found(worker.mprobe(pattern, until)) {
+            self.note_status(wanted, claimed.status());
+            let entry = self.enter(wanted, Outcome::Claimed(claimed.status()));
+            if self.dice.u8(..16) > 0 {
+                let flight = buffer.irecv_claimed(claimed);
+                spare(|| self.receives.push(Receiving { entry, sweeps: false, flight }));
+            }
+            return;
+        }
+        if patient || timed {
+            let outcome = buffer.recv(worker, pattern, until);
+            if outcome != Err(Error::TimedOut) {
+                self.deeds.receives_blocking += 1;
+                let entry = self.enter(wanted, Outcome::Nothing);
+                return self.note_receive(entry, outcome, buffer);
+            }
+        }
+        self.post(wanted, buffer, false);
+    }
+
+    fn found<T>(&mut self, probed: pml::Result<T>) -> Option<T> {
+        match &probed {
+            Ok(_) => self.deeds.probes_answered += 1,
+            Err(Error::TimedOut) => {}
+            Err(error) => self.note_error(error),
+        }
+        probed.ok()
+    }
+
+    fn post(&mut self, wanted: Wanted, buffer: Buffer, sweeps: bool) {
+        let entry = self.enter(wanted, Outcome::Nothing);
+        let flight = buffer.irecv(self.worker, self.pattern(wanted));
+        spare(|| self.receives.push(Receiving { entry, sweeps, flight }));
+    }
+
+    fn note_status(&mut self, wanted: Wanted, status: Status) {
+        if status.tag == LAST {
+            self.sweeps[status.rank.0 as usize][wanted.context] = Sweep::Over;
+        }
+    }
+
+    fn note_receive(&mut self, entry: usize, outcome: pml::Result<Status>, buffer: Buffer) {
+        let status = match outcome {
+            Ok(status) if status.len <= buffer.len() => status,
+            Err(Error::Truncated { status, .. }) if status.len > buffer.len() => status,
+            Ok(status) => panic!("{status:?} is said to fit {} bytes", buffer.len()),
+            Err(Error::Cancelled) => return self.deeds.receives_cancelled += 1,
+            Err(error) => {
+                let outcome = &mut self.log[entry].outcome;
+                if error == Error::OutOfMemory && matches!(outcome, Outcome::Nothing) {
+                    *outcome = Outcome::OutOfMemory;
+                }
+                return self.note_error(&error);
+            }
+        };
+        self.note_status(self.log[entry].wanted, status);
+        let outcome = &mut self.log[entry].outcome;
+        if let Outcome::Claimed(claimed) = *outcome {
+            assert_eq!(status, claimed, "another message was received than claimed");
+        }
+        *outcome = Outcome::Received(status, buffer);
+    }
+
+    fn finish_receive(&mut self, Receiving { entry, sweeps, flight }: Receiving<'_>) {
+        let (outcome, buffer) = flight.land();
+        if let Wanted { context, source: Some(source), .. } = self.log[entry].wanted
+            && sweeps
+            && let sweep @ Sweep::Posted = &mut self.sweeps[source.0 as usize][context]
+        {
+            let is_gone = outcome.as_ref().is_err_and(|error| error.rank().is_some());
+            *sweep = if is_gone { Sweep::Over } else { Sweep::Idle };
+        }
+        self.note_receive(entry, outcome, buffer);
+    }
+
+    fn cancel(&self, receiving: &Receiving<'_>) {
+        if receiving.flight.operation.cancel() {
+            let (entry, later) = self.log[receiving.entry..].split_first().expect("its own entry");
+            audit::check_cancelled(entry.wanted, later);
+        }
+    }
+
+    /// Perhaps takes back one of the latest operations, and perhaps makes progress.
+    fn meddle(&mut self) {
+        let Self { style, dice, .. } = self;
+        let recent = |dice: &mut Rng, len: usize| (len - 1).saturating_sub(magnitude(dice, 32));
+        if !self.sends.is_empty() && style.retracted.hit(dice) && dice.u8(..4) == 0 {
+            self.sends[recent(dice, self.sends.len())].flight.operation.retract();
+        }
+        if style.polled.hit(dice) {
+            self.worker.progress();
+        }
+        if !self.receives.is_empty() && style.cancelled.hit(dice) && dice.u8(..4) == 0 {
+            let at = recent(dice, self.receives.len());
+            self.cancel(&self.receives[at]);
+        }
+        if self.dice.u8(..) == 0 {
+            self.reap();
+        }
+    }
+
+    /// Takes note of the operations that are over.
+    fn reap(&mut self) {
+        let (mut sends, mut receives) =
+            (std::mem::take(&mut self.sends), std::mem::take(&mut self.receives));
+        for Sending { to, at, flight } in sends.extract_if(.., |it| it.flight.operation.is_over()) {
+            let (outcome, buffer) = flight.land();
+            let is_as_sent = |status: &Status| (status.rank, status.len) == (to, buffer.len());
+            assert!(outcome.iter().all(is_as_sent), "a send to {to} ended with {outcome:?}");
+            self.note_send(to, at, outcome.map(drop), buffer);
+        }
+        for receiving in receives.extract_if(.., |it| it.flight.operation.is_over()) {
+            self.finish_receive(receiving);
+        }
+        (self.sends, self.receives) = (sends, receives);
+    }
+
+    /// Receives whatever is left, and sees every operation through.
+    fn sweep(&mut self) {
+        loop {
+            self.reap();
+            for source in ranks(self.worker) {
+                (0..self.style.contexts).for_each(|context| self.sweep_one(source, context));
+            }
+            if self.sweeps.iter().flatten().all(|&sweep| sweep == Sweep::Over) {
+                break;
+            }
+            let sends = self.sends.iter().map(|it| &it.flight);
+            let flights = self.receives.iter().rev().map(|it| &it.flight).chain(sends);
+            let pending: Vec<&dyn Pending> =
+                spare(|| flights.map(|it| it.operation.pending()).collect());
+            while self.worker.progress() {}
+            self.worker.wait_any(&pending, Deadline::Never).expect("they are this worker's");
+        }
+        self.receives.iter().for_each(|receiving| self.cancel(receiving));
+        let flights =
+            self.receives.iter().map(|it| &it.flight).chain(self.sends.iter().map(|it| &it.flight));
+        let pending: Vec<&dyn Pending> =
+            spare(|| flights.map(|it| it.operation.pending()).collect());
+        self.worker.wait_all(&pending, Deadline::Never).expect("they are this worker's");
+        self.reap();
+        assert!(self.sends.is_empty() && self.receives.is_empty(), "wait_all returned early");
+    }
+
+    /// Receives anything from `source` in `context`, until a receive has to wait.
+    fn sweep_one(&mut self, source: Rank, context: usize) {
+        while let sweep @ Sweep::Idle = &mut self.sweeps[source.0 as usize][context] {
+            *sweep = Sweep::Posted;
+            let buffer = self.buffer(self.style.longest);
+            self.post(Wanted { context, source: Some(source), tag: None }, buffer, true);
+            if let Some(receiving) = self.receives.pop_if(|it| it.flight.operation.is_over()) {
+                self.finish_receive(receiving);
+            }
+        }
+    }
+
+    /// Tells every rank which sends to it did not succeed, and hears the same from each.
+    fn compare_notes(&mut self) {
+        let (worker, context) = (self.worker, self.style.context(REPORTS));
+        spare(|| {
+            for (to, unsent) in ranks(worker).zip(std::mem::take(&mut self.unsent)) {
+                drop(worker.isend(Dest::new(to, Tag(0)).context(context), unsent));
+            }
+            for source in ranks(worker) {
+                match worker.recv_vec(Pattern::from((source, Tag(0))).context(context)) {
+                    Ok((_, unsent)) => self.accounts[source.0 as usize].unsent = Some(unsent),
+                    Err(error) => self.note_error(&error),
+                }
+            }
+        });
+    }
+}
