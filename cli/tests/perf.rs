@@ -21,12 +21,13 @@ fn perf_with(mut command: Command, ranks: Option<&str>, options: &[&str]) -> Out
 
 #[test]
 fn started_alone_it_measures_every_kind_of_workload() {
-    let names = ["lat-0", "lat-100001", "touch-65", "rate-3", "bw-100K", "deep-100"];
-    let output = perf(None, &["--json", "--rows", &names.join(",")]);
+    let names = "lat-0,lat-100001,touch-65,rate-3,bw-100K,deep-100,birate-9,bibw-20K,unexpected-5,\
+                 wildcard-0,unaligned-4099,strided-40,blocks-33K,fresh-5000,ring-1,alltoall-7";
+    let output = perf(None, &["--json", "--rows", names]);
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     let survey: Value = serde_json::from_slice(&output.stdout).unwrap();
     let rows = survey["rows"].as_array().unwrap();
-    assert!(rows.iter().map(|row| &row["name"]).eq(&names));
+    assert!(rows.iter().map(|row| &row["name"]).eq(names.split(',')));
     for row in rows {
         let [min, median, max] = ["min", "median", "max"].map(|key| row[key].as_f64().unwrap());
         assert!(0.0 < min && min <= median && median <= max, "{row}");
@@ -35,14 +36,14 @@ fn started_alone_it_measures_every_kind_of_workload() {
 
 #[test]
 fn under_a_launcher_one_rank_prints_the_table() {
-    let output = perf(Some("2"), &["--rows", "lat-8"]);
+    let output = perf(Some("3"), &["--rows", "alltoall-9"]);
     let table = String::from_utf8_lossy(&output.stdout);
     let first_words = table.lines().filter_map(|line| line.split(' ').next());
-    assert!(output.status.success() && first_words.eq(["workload", "lat-8,"]), "{output:?}");
+    assert!(output.status.success() && first_words.eq(["workload", "alltoall-9,"]), "{output:?}");
 }
 
 #[test]
-fn a_job_of_three_and_an_unknown_workload_are_refused() {
+fn a_ping_pong_of_three_and_an_unknown_workload_are_refused() {
     for (output, reason) in [
         (perf(Some("3"), &[]), "this job has 3"),
         (perf(None, &["--rows", "ping-8"]), "the kinds are lat, touch"),

@@ -5,16 +5,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr};
-use pml::{Rank, Raw, Tag, Worker};
+use pml::{Rank, Raw, Worker};
 
+use super::data::{fill, verify};
+use super::link::{DATA, Link};
 use super::row::{Kind, Row, WINDOW};
 use super::survey::Sampler;
-use super::workloads::{fill, holds};
 
 pub(super) const USUAL_ROWS: &str = "lat-8,lat-64K,lat-1M,bw-64K,bw-4M";
-
-const DATA: Tag = Tag(0);
-const SIGNAL: Tag = Tag(1);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Way {
@@ -30,19 +28,17 @@ const WAYS: [Way; 3] = [Way::Shareable, Way::Pooled, Way::Bare];
 
 /// One rank's half of the workloads.
 pub(super) struct Workloads<'w> {
-    worker: &'w Worker,
-    peer: Rank,
+    link: Link<'w>,
     stream: Arc<CudaStream>,
     /// Outgoing and incoming, kept between the samples of one row and way so that they stay mapped.
     buffers: Option<(Row, Way, [CudaSlice<u8>; 2])>,
-    /// Counts runs, so that no run's data can pass for another's.
-    run: u64,
     route: &'static str,
 }
 
 impl<'w> Workloads<'w> {
     /// `worker` is rank 0 or 1 of a job of two. Each takes a GPU of its own if it sees two.
     pub(super) fn new(worker: &'w Worker, rows: &[Row]) -> Result<Self> {
+        ensure!(worker.size() == 2, "GPU memory is measured between two ranks");
         if let Some(row) =
             rows.iter().find(|row| !matches!(row.kind, Kind::Lat | Kind::Bw) || row.size == 0)
         {
@@ -58,11 +54,13 @@ impl<'w> Workloads<'w> {
         let context =
             CudaContext::new(usize::from(rank == 1 && gpus > 1)).context("cannot open a GPU")?;
         let stream = context.default_stream();
-        Ok(Self { worker, peer: Rank(1 - rank), stream, buffers: None, run: 0, route: "" })
+        Ok(Self { link: Link::new(worker), stream, buffers: None, route: "" })
     }
 
     fn run_once(&mut self, row: Row, way: Way, iterations: u64) -> Result<Duration> {
-        let (first, stream) = (self.peer == Rank(1), Arc::clone(&self.stream));
+        self.link.run += 1;
+        let link @ Link { worker, peer, .. } = self.link;
+        let (first, stream) = (link.rank == 0, Arc::clone(&self.stream));
         let allocate = || match way {
             Way::Pooled => stream.alloc_zeros(row.size),
             _ => pml::cuda::alloc_zeros(&stream, row.size),
@@ -71,15 +69,13 @@ impl<'w> Workloads<'w> {
             Some((its_row, its_way, buffers)) if (its_row, its_way) == (row, way) => buffers,
             _ => [allocate()?, allocate()?],
         };
-        self.run += 1;
-        let seed = |rank: Rank| 2 * self.run + u64::from(rank.0);
         let mut data = vec![0; row.size];
-        fill(&mut data, seed(self.worker.rank()));
+        fill(&mut data, link.seed_to(peer));
         stream.memcpy_htod(&data, &mut out)?;
         stream.synchronize()?;
 
-        let before = self.worker.snapshot()?;
-        self.worker.barrier()?;
+        let before = worker.snapshot()?;
+        worker.barrier()?;
         let began = Instant::now();
         for _ in 0..iterations {
             match (way, row.kind) {
@@ -91,19 +87,18 @@ impl<'w> Workloads<'w> {
             }
         }
         let time = began.elapsed();
-        self.worker.barrier()?;
+        worker.barrier()?;
 
-        let (receives, sender) = match way {
-            Way::Bare => (first, self.worker.rank()),
-            _ => (!first || row.kind == Kind::Lat, self.peer),
+        let (receives, seed) = match way {
+            Way::Bare => (first, link.seed_to(peer)),
+            _ => (!first || row.kind == Kind::Lat, link.seed_from(peer)),
         };
-        ensure!(
-            !receives || holds(&stream.clone_dtoh(&into)?, seed(sender)),
-            "received wrong data"
-        );
+        if receives {
+            verify(&stream.clone_dtoh(&into)?, seed)?;
+        }
 
         // The name comes from what happened, since the machine may rule a route out.
-        let counted = self.worker.snapshot()?.since(&before);
+        let counted = worker.snapshot()?.since(&before);
         let count = |name| counted.total(name).unwrap_or(0);
         self.route = match way {
             Way::Bare => "copy",
@@ -128,29 +123,27 @@ impl<'w> Workloads<'w> {
     }
 
     fn ping_pong(&self, out: Raw, mut into: Raw) -> Result<()> {
-        let data = (self.peer, DATA);
-        if self.peer == Rank(1) {
-            self.worker.send(data, &out)?;
+        let Link { worker, rank, peer, .. } = self.link;
+        if rank == 0 {
+            worker.send((peer, DATA), &out)?;
         }
-        self.worker.recv(data, &mut into)?;
-        if self.peer == Rank(0) {
-            self.worker.send(data, &out)?;
+        worker.recv((peer, DATA), &mut into)?;
+        if rank == 1 {
+            worker.send((peer, DATA), &out)?;
         }
         Ok(())
     }
 
     fn window(&self, buffer: Raw) -> Result<()> {
-        let (worker, data, sends) = (self.worker, (self.peer, DATA), self.peer == Rank(1));
-        let start = |_| if sends { worker.isend(data, buffer) } else { worker.irecv(data, buffer) };
+        let link @ Link { worker, rank, peer, .. } = self.link;
+        let start = |_| match rank {
+            0 => worker.isend((peer, DATA), buffer),
+            _ => worker.irecv((peer, DATA), buffer),
+        };
         for request in std::array::from_fn::<_, WINDOW, _>(start) {
             request.wait().map_err(pml::Error::from)?;
         }
-        let signal = (self.peer, SIGNAL);
-        Ok(if sends {
-            worker.recv(signal, &mut [0u8]).map(drop)
-        } else {
-            worker.send(signal, &[0u8])
-        }?)
+        Ok(link.signal_from(1)?)
     }
 }
 
@@ -158,10 +151,8 @@ impl Sampler for Workloads<'_> {
     const WAYS: usize = WAYS.len();
 
     fn sample_way(&mut self, row: Row, way: usize, iterations: u64) -> Duration {
-        self.run_once(row, WAYS[way], iterations).unwrap_or_else(|error| {
-            eprintln!("tagwire: {row} on {}: {error:#}", self.worker.rank());
-            self.worker.abort(1, "a workload failed")
-        })
+        let time = self.run_once(row, WAYS[way], iterations);
+        time.unwrap_or_else(|error| self.link.abort(&error.context(row)))
     }
 
     fn route(&self) -> Option<&'static str> {

@@ -1,9 +1,12 @@
 //! `tagwire perf`: latency, message rate and bandwidth between two ranks.
 
 mod cuda;
+mod data;
+mod link;
 mod row;
 mod serve;
 mod survey;
+mod switches;
 mod workloads;
 
 use std::io::{self, IsTerminal};
@@ -11,7 +14,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use pml::{Rank, Worker};
 
 use self::row::Row;
@@ -27,8 +30,11 @@ pub(crate) struct Perf {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
-    /// The workloads: lat, touch, rate or bw with a size in bytes, or deep with a number of
-    /// posted receives
+    /// The workloads, each a kind and a size in bytes
+    ///
+    /// The kinds are lat, touch, rate, bw, birate, bibw, unexpected, wildcard, unaligned, strided,
+    /// blocks, fresh, ring and alltoall, and deep, whose size is a number of posted receives. Only
+    /// ring and alltoall run on more than two ranks.
     #[arg(long, value_name = "NAMES", value_delimiter = ',', default_value = USUAL_ROWS)]
     #[arg(default_value_if("memory", "cuda", cuda::USUAL_ROWS))]
     rows: Vec<Row>,
@@ -62,12 +68,14 @@ impl Perf {
             worker.close()?;
             return self.launch();
         }
-        ensure!(size == 2, "perf measures the link between two ranks, and this job has {size}");
 
         if let Some(socket) = &self.serve {
             serve::serve(&worker, socket)?;
         } else {
             let (rows, progress) = (&self.rows, first && !self.no_progress);
+            if let Some(row) = rows.iter().find(|row| !row.kind.runs_on(size)) {
+                bail!("{row} runs between two ranks, and this job has {size}");
+            }
             let survey = match self.memory {
                 Memory::Host => Survey::take(&worker, Workloads::new(&worker), rows, progress)?,
                 Memory::Cuda => {

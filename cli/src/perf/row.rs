@@ -6,10 +6,16 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-/// The number of messages in flight in `rate` and `bw`.
-pub(crate) const WINDOW: usize = 64;
+use clap::ValueEnum;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// The number of messages in flight in `rate`, `bw` and their variants.
+pub(crate) const WINDOW: usize = 64;
+/// The bytes in each block of `strided`.
+pub(crate) const SHORT_BLOCK: usize = 8;
+/// The bytes in each block of `blocks`.
+pub(crate) const LONG_BLOCK: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub(crate) enum Kind {
     /// Half the round trip of a blocking ping-pong.
     Lat,
@@ -21,26 +27,58 @@ pub(crate) enum Kind {
     Bw,
     /// One message among many posted receives, which are matched in reverse order.
     Deep,
+    /// `rate` in both directions at once.
+    Birate,
+    /// `bw` in both directions at once.
+    Bibw,
+    /// `rate` with each window sent before its receives are posted.
+    Unexpected,
+    /// `rate` with receives for any source and any tag.
+    Wildcard,
+    /// `lat` between buffers at odd addresses.
+    Unaligned,
+    /// `lat` of every other short block of a buffer.
+    Strided,
+    /// `lat` of every other long block of a buffer.
+    Blocks,
+    /// `touch` with a new mapping for every send and every receive.
+    Fresh,
+    /// Every rank sends to the next and receives from the previous.
+    Ring,
+    /// Every rank sends to, and receives from, every other.
+    Alltoall,
 }
 
 impl Kind {
-    const ALL: [Kind; 5] = [Kind::Lat, Kind::Touch, Kind::Rate, Kind::Bw, Kind::Deep];
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}").to_ascii_lowercase()
+    }
 
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Kind::Lat => "lat",
-            Kind::Touch => "touch",
-            Kind::Rate => "rate",
-            Kind::Bw => "bw",
-            Kind::Deep => "deep",
-        }
+    pub(crate) fn named(name: &str) -> Option<Kind> {
+        ValueEnum::from_str(name.trim(), true).ok()
     }
 
     pub(crate) fn unit(self) -> &'static str {
         match self {
-            Kind::Lat | Kind::Touch | Kind::Deep => "µs",
-            Kind::Rate => "M/s",
-            Kind::Bw => "GB/s",
+            Kind::Rate | Kind::Birate | Kind::Unexpected | Kind::Wildcard => "M/s",
+            Kind::Bw | Kind::Bibw => "GB/s",
+            _ => "µs",
+        }
+    }
+
+    pub(crate) fn runs_on(self, ranks: u32) -> bool {
+        ranks == 2 || ranks > 2 && matches!(self, Kind::Ring | Kind::Alltoall)
+    }
+
+    /// The least size, which divides every other, and the greatest.
+    fn sizes(self) -> (usize, usize) {
+        match self {
+            Kind::Lat | Kind::Touch | Kind::Unaligned => (0, 1 << 30),
+            Kind::Rate | Kind::Birate | Kind::Unexpected | Kind::Wildcard => (0, 16 << 20),
+            Kind::Bw | Kind::Bibw | Kind::Fresh | Kind::Ring | Kind::Alltoall => (1, 1 << 30),
+            Kind::Deep => (1, 1 << 20),
+            Kind::Strided => (SHORT_BLOCK, 512 << 20),
+            Kind::Blocks => (LONG_BLOCK, 512 << 20),
         }
     }
 }
@@ -56,11 +94,16 @@ impl Row {
     /// The figure, in the kind's unit, for `iterations` that took `time`.
     pub(crate) fn figure(self, iterations: u64, time: Duration) -> f64 {
         let micros = time.as_secs_f64() * 1e6 / iterations as f64;
+        let (rate, size) = (WINDOW as f64 / micros, self.size as f64);
         match self.kind {
-            Kind::Lat | Kind::Touch => micros / 2.0,
-            Kind::Rate => WINDOW as f64 / micros,
-            Kind::Bw => WINDOW as f64 * self.size as f64 / micros / 1e3,
-            Kind::Deep => micros / self.size as f64,
+            Kind::Lat | Kind::Unaligned | Kind::Strided | Kind::Blocks => micros / 2.0,
+            Kind::Touch | Kind::Fresh => micros / 2.0,
+            Kind::Rate | Kind::Unexpected | Kind::Wildcard => rate,
+            Kind::Birate => 2.0 * rate,
+            Kind::Bw => rate * size / 1e3,
+            Kind::Bibw => 2.0 * rate * size / 1e3,
+            Kind::Deep => micros / size,
+            Kind::Ring | Kind::Alltoall => micros,
         }
     }
 }
@@ -78,8 +121,9 @@ impl FromStr for Row {
     fn from_str(name: &str) -> Result<Row, String> {
         let lower = name.trim().to_ascii_lowercase();
         let (kind, size) = lower.split_once('-').unwrap_or((&lower, ""));
-        let Some(kind) = Kind::ALL.into_iter().find(|known| known.name() == kind) else {
-            let kinds = Kind::ALL.map(Kind::name).join(", ");
+        let Some(kind) = Kind::named(kind) else {
+            let kinds =
+                Vec::from_iter(Kind::value_variants().iter().map(|it| it.name())).join(", ");
             return Err(format!("`{name}` is no workload; the kinds are {kinds}, as in lat-8"));
         };
         let (digits, scale) = match (size.strip_suffix('k'), size.strip_suffix('m')) {
@@ -87,15 +131,14 @@ impl FromStr for Row {
             (_, Some(digits)) => (digits, 1 << 20),
             _ => (size, 1),
         };
-        let (least, most) = match kind {
-            Kind::Lat | Kind::Touch => (0, 1 << 30),
-            Kind::Rate => (0, 16 << 20),
-            Kind::Bw => (1, 1 << 30),
-            Kind::Deep => (1, 1 << 20),
-        };
+        let (least, most) = kind.sizes();
+        let example = format!("as in {}-4K", kind.name());
         match digits.parse::<usize>().map(|count| count.saturating_mul(scale)) {
+            Ok(size) if least > 1 && size % least != 0 => {
+                Err(format!("`{name}` needs a multiple of {least} bytes, {example}"))
+            }
             Ok(size) if (least..=most).contains(&size) => Ok(Row { kind, size }),
-            _ => Err(format!("`{name}` needs a size from {least} to {}, as in bw-4M", short(most))),
+            _ => Err(format!("`{name}` needs a size from {least} to {}, {example}", short(most))),
         }
     }
 }
@@ -153,7 +196,9 @@ mod tests {
             assert_eq!(row(name).to_string(), name);
         }
         assert_eq!(row(" BW-4096k"), Row { kind: Kind::Bw, size: 4 << 20 });
-        for name in ["", "lat", "ping-8", "lat--1", "bw-0", "deep-0", "bw-99999999999999999M"] {
+        for name in
+            ["", "lat", "ping-8", "lat--1", "bw-0", "deep-0", "strided-12", "bw-99999999999999999M"]
+        {
             assert!(name.parse::<Row>().is_err(), "{name}");
         }
     }
@@ -164,6 +209,8 @@ mod tests {
         assert_eq!(figure("lat-8"), "2.00");
         assert_eq!(figure("rate-8"), "16.0");
         assert_eq!(figure("bw-1000"), "16.0");
+        assert_eq!(figure("bibw-1000"), "32.0");
+        assert_eq!(figure("ring-8"), "4.00");
         assert_eq!(figure("deep-40"), "0.100");
     }
 

@@ -23,7 +23,7 @@ pub(super) trait Sampler {
     /// The number of ways in which each row is measured.
     const WAYS: usize = 1;
 
-    /// Runs `iterations` of `row` with the other rank. Only rank 0's time means anything.
+    /// Runs `iterations` of `row` with the other ranks. Only rank 0's time means anything.
     fn sample_way(&mut self, row: Row, way: usize, iterations: u64) -> Duration;
 
     /// How the latest sample's data moved, where there are several ways.
@@ -63,7 +63,7 @@ struct Figures {
 }
 
 impl Survey {
-    /// Measures `rows` with the other rank, which passes the same ones.
+    /// Measures `rows` with the other ranks, which pass the same ones.
     pub(super) fn take<S: Sampler>(
         worker: &Worker,
         mut workloads: S,
@@ -94,13 +94,13 @@ impl Survey {
         if json {
             return writeln!(out, "{}", serde_json::to_string_pretty(self)?);
         }
-        write!(out, "{:<18}{:>9}{:>9}{:>9}", "workload", "median", "min", "max")?;
+        write!(out, "{:<22}{:>9}{:>9}{:>9}", "workload", "median", "min", "max")?;
         writeln!(out, "{}", self.gpu.as_ref().map_or(String::new(), |gpu| format!("  on {gpu}")))?;
         for row in &self.rows {
             let [median, min, max] = [row.median, row.min, row.max].map(rounded);
             let name = format!("{}, {}", row.name, row.unit);
             let route = row.route.map_or(String::new(), |route| format!("  {route}"));
-            writeln!(out, "{name:<18}{median:>9}{min:>9}{max:>9}{route}")?;
+            writeln!(out, "{name:<22}{median:>9}{min:>9}{max:>9}{route}")?;
         }
         Ok(())
     }
@@ -129,11 +129,11 @@ impl Figures {
     }
 }
 
-/// Gives both ranks rank 0's `time`, so that they decide alike what to run next.
+/// Gives all ranks rank 0's `time`, so that they decide alike what to run next.
 fn agree(worker: &Worker, time: Duration) -> Result<Duration> {
     let mut nanos = [time.as_nanos() as u64];
     match worker.rank() {
-        Rank(0) => worker.send((Rank(1), TIME), &nanos)?,
+        Rank(0) => (1..worker.size()).try_for_each(|to| worker.send((Rank(to), TIME), &nanos))?,
         _ => _ = worker.recv((Rank(0), TIME), &mut nanos)?,
     }
     Ok(Duration::from_nanos(nanos[0]))

@@ -1,22 +1,29 @@
-//! The workloads, on two ranks.
+//! The workloads.
 //!
 //! `xtask/src/bench/workloads.c` is the same program for any MPI. Change both or neither.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use pml::{Rank, Raw, Request, Tag, Worker};
+use anyhow::Result;
+use pml::{Any, Pattern, Raw, Request, Sink, Source, Stride, Strided, Tag, Worker};
 
-use super::row::{Kind, Row, WINDOW};
+use super::data::{Buffer, Mapping, fill, verify, verify_lines};
+use super::link::{DATA, FIRST_DEEP, Link};
+use super::row::{Kind, LONG_BLOCK, Row, SHORT_BLOCK, WINDOW};
 
-const LINE: usize = 64;
-const ALIGN: usize = 4096;
 const DEEP_LEN: usize = 8;
-const DATA: Tag = Tag(0);
-const SIGNAL: Tag = Tag(1);
-const FIRST_DEEP: u32 = 2;
 
-/// One rank's half of the workloads.
+/// How the windows of [`Workloads::stream`] travel.
+#[derive(Clone, Copy, PartialEq)]
+enum Flow {
+    /// From rank 0 to rank 1.
+    OneWay,
+    BothWays,
+    /// One way, with the receives posted only when the whole window has been sent.
+    Early,
+}
+
+/// One rank's part of the workloads.
 pub(super) struct Workloads<'w> {
     link: Link<'w>,
     outgoing: Buffer,
@@ -25,120 +32,131 @@ pub(super) struct Workloads<'w> {
 }
 
 impl<'w> Workloads<'w> {
-    /// `worker` is rank 0 or 1 of a job of two.
     pub(super) fn new(worker: &'w Worker) -> Self {
-        let Rank(rank) = worker.rank();
-        let link = Link { worker, rank, peer: Rank(1 - rank), run: 0 };
-        Self {
-            link,
-            outgoing: Buffer::default(),
-            incoming: Buffer::default(),
-            requests: Vec::new(),
-        }
+        let (outgoing, incoming) = Default::default();
+        Self { link: Link::new(worker), outgoing, incoming, requests: Vec::new() }
     }
 
-    /// Runs `iterations` of `row` with the other rank. Only rank 0's time means anything.
-    ///
-    /// A failure ends the job, so no operation in flight outlives its buffer.
+    /// Runs `iterations` of `row` with the other ranks. Only rank 0's time means anything.
     pub(super) fn sample(&mut self, row: Row, iterations: u64) -> Duration {
         let mut sample = || -> Result<Duration> {
             if iterations >= 4 {
                 self.run_once(row, iterations / 4)?; // warms the caches
             }
             let time = self.run_once(row, iterations)?;
-            // A library may hold back the last message until it is called again.
+            // A library may hold back the last message until it is called again, so nobody leaves
+            // before all have finished.
+            self.link.meet()?;
             self.link.meet()?;
             Ok(time)
         };
-        sample().unwrap_or_else(|error| {
-            eprintln!("tagwire: {row} on rank {}: {error:#}", self.link.rank);
-            self.link.worker.abort(1, "a workload failed")
-        })
+        sample().unwrap_or_else(|error| self.link.abort(&error.context(row)))
     }
 
     fn run_once(&mut self, Row { kind, size }: Row, iterations: u64) -> Result<Duration> {
         self.link.run += 1;
+        let from_peer = (self.link.peer, DATA);
         match kind {
-            Kind::Lat => self.lat(size, iterations),
+            Kind::Lat => self.lat(size, 0, 0, iterations),
+            Kind::Unaligned => self.lat(size, 1, 3, iterations),
+            Kind::Strided => self.strided(size, SHORT_BLOCK, iterations),
+            Kind::Blocks => self.strided(size, LONG_BLOCK, iterations),
             Kind::Touch => self.touch(size, iterations),
-            Kind::Deep => self.deep(size, iterations),
-            Kind::Rate => self.stream(size, size, iterations),
+            Kind::Fresh => self.fresh(size, iterations),
+            Kind::Rate => self.stream(size, size, Flow::OneWay, from_peer, iterations),
+            Kind::Birate => self.stream(size, size, Flow::BothWays, from_peer, iterations),
+            Kind::Unexpected => self.stream(size, size, Flow::Early, from_peer, iterations),
+            Kind::Wildcard => self.stream(size, size, Flow::OneWay, (Any, Any), iterations),
             // One buffer for the whole window, as in osu_bw: 64 large ones would measure main memory.
-            Kind::Bw => self.stream(size, 0, iterations),
+            Kind::Bw => self.stream(size, 0, Flow::OneWay, from_peer, iterations),
+            Kind::Bibw => self.stream(size, 0, Flow::BothWays, from_peer, iterations),
+            Kind::Deep => self.deep(size, iterations),
+            Kind::Ring => self.exchange(size, 1, iterations),
+            Kind::Alltoall => self.exchange(size, self.link.worker.size() - 1, iterations),
         }
     }
 
-    fn lat(&mut self, len: usize, iterations: u64) -> Result<Duration> {
-        let link @ Link { worker, rank, peer, .. } = self.link;
-        let (out, into) = (self.outgoing.reserve(len)?, self.incoming.reserve(len)?);
-        link.fill(out);
-        let began = link.start()?;
-        for _ in 0..iterations {
-            if rank == 0 {
-                worker.send((peer, DATA), out)?;
-            }
-            worker.recv((peer, DATA), into)?;
-            if rank == 1 {
-                worker.send((peer, DATA), out)?;
-            }
-        }
-        let time = began.elapsed();
-        link.verify(into)?;
-        Ok(time)
+    /// The buffers start `out_at` and `in_at` bytes into a page.
+    fn lat(&mut self, len: usize, out_at: usize, in_at: usize, trips: u64) -> Result<Duration> {
+        let link = self.link;
+        let out = &mut self.outgoing.reserve(out_at + len)?[out_at..];
+        let into = &mut self.incoming.reserve(in_at + len)?[in_at..];
+        fill(out, link.seed_to(link.peer));
+        let time = ping_pong(link, out, into, trips)?;
+        verify(into, link.seed_from(link.peer)).map(|()| time)
     }
 
-    fn touch(&mut self, len: usize, iterations: u64) -> Result<Duration> {
-        let link @ Link { worker, rank, peer, run } = self.link;
-        let (out, into) = (self.outgoing.reserve(len)?, self.incoming.reserve(len)?);
-        let mut wrong = 0;
-        let began = link.start()?;
-        for i in 0..iterations {
-            let stamp = (run + i) as u8;
-            if rank == 0 {
-                out.fill(stamp);
-                worker.send((peer, DATA), out)?;
-            }
-            worker.recv((peer, DATA), into)?;
-            wrong = into.iter().step_by(LINE).fold(wrong, |wrong, byte| wrong | (byte ^ stamp));
-            if rank == 1 {
-                out.fill(stamp);
-                worker.send((peer, DATA), out)?;
-            }
+    /// The message is every other `block` of buffers twice as long.
+    fn strided(&mut self, len: usize, block: usize, trips: u64) -> Result<Duration> {
+        let link = self.link;
+        let (out, into) = (self.outgoing.reserve(2 * len)?, self.incoming.reserve(2 * len)?);
+        // The sender has only the blocks of the data, and the receiver only the gaps.
+        fill(out, link.seed_to(link.peer));
+        fill(into, link.seed_from(link.peer));
+        for at in (0..2 * len).step_by(2 * block) {
+            out[at + block..][..block].fill(0);
+            into[at..][..block].fill(0);
         }
-        let time = began.elapsed();
-        ensure!(wrong == 0, "received wrong data");
-        Ok(time)
+        let stride = Stride { start: 0, block, step: 2 * block, count: len / block };
+        let (out, mut blocks) = (Strided::new(out, stride)?, Strided::new(into, stride)?);
+        let time = ping_pong(link, &out, &mut blocks, trips)?;
+        verify(blocks.into_inner(), link.seed_from(link.peer)).map(|()| time)
+    }
+
+    fn touch(&mut self, len: usize, trips: u64) -> Result<Duration> {
+        let link = self.link;
+        let (out, into) = (self.outgoing.reserve(len)?, self.incoming.reserve(len)?);
+        rally(link, trips, |i| send_written(link, out, i), |i| recv_and_read(link, into, i))
+    }
+
+    fn fresh(&mut self, len: usize, trips: u64) -> Result<Duration> {
+        let link = self.link;
+        let send = |i| send_written(link, &mut Mapping::new(len)?, i);
+        rally(link, trips, send, |i| recv_and_read(link, &mut Mapping::new(len)?, i))
     }
 
     /// The messages of a window lie `stride` bytes apart.
-    fn stream(&mut self, len: usize, stride: usize, iterations: u64) -> Result<Duration> {
+    fn stream(
+        &mut self,
+        len: usize,
+        stride: usize,
+        flow: Flow,
+        from: impl Into<Pattern> + Copy,
+        windows: u64,
+    ) -> Result<Duration> {
         let link @ Link { worker, rank, peer, .. } = self.link;
-        let buffer = if rank == 0 { &mut self.outgoing } else { &mut self.incoming };
-        let bytes = buffer.reserve(stride * (WINDOW - 1) + len)?;
-        if rank == 0 {
-            link.fill(bytes);
-        }
-        let base = bytes.as_mut_ptr();
+        let [sends, receives] = [0, 1].map(|side| rank == side || flow == Flow::BothWays);
+        let span = |used| if used { stride * (WINDOW - 1) + len } else { 0 };
+        let out = self.outgoing.reserve(span(sends))?;
+        let into = self.incoming.reserve(span(receives))?;
+        fill(out, link.seed_to(peer));
+        let (out_base, in_base) = (out.as_mut_ptr(), into.as_mut_ptr());
+        let window = |base: *mut u8| {
+            // SAFETY: each slot lies in its buffer, which we leave alone until every request has
+            // finished or the job has ended. Receives that overlap write the same bytes.
+            (0..WINDOW).map(move |slot| unsafe { Raw::host(base.add(slot * stride), len) })
+        };
         let began = link.start()?;
-        for _ in 0..iterations {
-            self.requests.extend((0..WINDOW).map(|slot| {
-                // SAFETY: the slot lies in `bytes`, which we leave alone until every request has
-                // finished or the job has ended. Receives that overlap write the same bytes.
-                let at = unsafe { Raw::host(base.add(slot * stride), len) };
-                if rank == 0 {
-                    worker.isend((peer, DATA), at)
-                } else {
-                    worker.irecv((peer, DATA), at)
+        for _ in 0..windows {
+            if receives {
+                if flow == Flow::Early {
+                    link.signal_from(0)?;
                 }
-            }));
+                self.requests.extend(window(in_base).map(|at| worker.irecv(from, at)));
+            }
+            if sends {
+                self.requests.extend(window(out_base).map(|at| worker.isend((peer, DATA), at)));
+                if flow == Flow::Early {
+                    link.signal_from(0)?;
+                }
+            }
             wait_all(&mut self.requests)?;
-            link.signal_from(1)?;
+            if flow != Flow::BothWays {
+                link.signal_from(1)?;
+            }
         }
         let time = began.elapsed();
-        if rank == 1 {
-            link.verify(bytes)?;
-        }
-        Ok(time)
+        verify(into, link.seed_from(peer)).map(|()| time)
     }
 
     /// Rank 0 receives, and times the messages but not the posting.
@@ -147,7 +165,7 @@ impl<'w> Workloads<'w> {
         let buffer = if rank == 1 { &mut self.outgoing } else { &mut self.incoming };
         let bytes = buffer.reserve(depth * DEEP_LEN)?;
         if rank == 1 {
-            link.fill(bytes);
+            fill(bytes, link.seed_to(peer));
         }
         let envelope = |slot: usize| (peer, Tag(FIRST_DEEP + slot as u32));
         let mut time = Duration::ZERO;
@@ -171,10 +189,75 @@ impl<'w> Workloads<'w> {
             time += began.elapsed();
         }
         if rank == 0 {
-            link.verify(bytes)?;
+            verify(bytes, link.seed_from(peer))?;
         }
         Ok(time)
     }
+
+    /// Every rank sends to the `reach` ranks ahead of it, and receives from as many behind.
+    fn exchange(&mut self, len: usize, reach: u32, iterations: u64) -> Result<Duration> {
+        let link @ Link { worker, .. } = self.link;
+        let span = reach as usize * len;
+        let (out, into) = (self.outgoing.reserve(span)?, self.incoming.reserve(span)?);
+        let partners = || (1..=reach).map(|distance| link.neighbours(distance));
+        for (bytes, (to, _)) in out.chunks_exact_mut(len).zip(partners()) {
+            fill(bytes, link.seed_to(to));
+        }
+        // SAFETY: we leave both buffers alone until every request has finished or the job has ended.
+        let raw = |bytes: &mut [u8]| unsafe { Raw::host(bytes.as_mut_ptr(), len) };
+        let began = link.start()?;
+        for _ in 0..iterations {
+            for (bytes, (_, from)) in into.chunks_exact_mut(len).zip(partners()) {
+                self.requests.push(worker.irecv((from, DATA), raw(bytes)));
+            }
+            for (bytes, (to, _)) in out.chunks_exact_mut(len).zip(partners()) {
+                self.requests.push(worker.isend((to, DATA), raw(bytes)));
+            }
+            wait_all(&mut self.requests)?;
+        }
+        let time = began.elapsed();
+        for (bytes, (_, from)) in into.chunks_exact(len).zip(partners()) {
+            verify(bytes, link.seed_from(from))?;
+        }
+        Ok(time)
+    }
+}
+
+/// Times `trips` round trips from rank 0. Each step is told the trip's number.
+#[inline]
+fn rally(
+    link: Link<'_>,
+    trips: u64,
+    mut send: impl FnMut(u64) -> Result<()>,
+    mut recv: impl FnMut(u64) -> Result<()>,
+) -> Result<Duration> {
+    let began = link.start()?;
+    for turn in 0..2 * trips {
+        if turn % 2 == u64::from(link.rank) { send(turn / 2) } else { recv(turn / 2) }?;
+    }
+    Ok(began.elapsed())
+}
+
+fn ping_pong(
+    link @ Link { worker, peer, .. }: Link<'_>,
+    out: &(impl Source + ?Sized),
+    into: &mut (impl Sink + ?Sized),
+    trips: u64,
+) -> Result<Duration> {
+    let send = |_| Ok(worker.send((peer, DATA), out)?);
+    rally(link, trips, send, |_| Ok(worker.recv((peer, DATA), into).map(drop)?))
+}
+
+#[inline]
+fn send_written(link: Link<'_>, out: &mut [u8], trip: u64) -> Result<()> {
+    out.fill((link.run + trip) as u8);
+    Ok(link.worker.send((link.peer, DATA), out)?)
+}
+
+#[inline]
+fn recv_and_read(link: Link<'_>, into: &mut [u8], trip: u64) -> Result<()> {
+    link.worker.recv((link.peer, DATA), into)?;
+    verify_lines(into, (link.run + trip) as u8)
 }
 
 #[inline]
@@ -183,97 +266,4 @@ fn wait_all(requests: &mut Vec<Request<&Worker, Raw>>) -> pml::Result<()> {
         request.wait()?;
     }
     Ok(())
-}
-
-/// This rank's end of the link.
-#[derive(Clone, Copy)]
-struct Link<'w> {
-    worker: &'w Worker,
-    rank: u32,
-    peer: Rank,
-    /// Counts runs, so that no run's data can pass for another's.
-    run: u64,
-}
-
-impl Link<'_> {
-    /// One byte from rank `from` to the other.
-    fn signal_from(self, from: u32) -> pml::Result<()> {
-        if self.rank == from {
-            self.worker.send((self.peer, SIGNAL), &[0u8])
-        } else {
-            self.worker.recv((self.peer, SIGNAL), &mut [0u8]).map(drop)
-        }
-    }
-
-    fn meet(self) -> pml::Result<()> {
-        self.signal_from(0)?;
-        self.signal_from(1)
-    }
-
-    /// Reads the clock once both ranks are ready.
-    fn start(self) -> pml::Result<Instant> {
-        self.meet().map(|()| Instant::now())
-    }
-
-    fn fill(self, bytes: &mut [u8]) {
-        fill(bytes, 2 * self.run + u64::from(self.rank));
-    }
-
-    fn verify(self, bytes: &[u8]) -> Result<()> {
-        ensure!(holds(bytes, 2 * self.run + u64::from(self.peer.0)), "received wrong data");
-        Ok(())
-    }
-}
-
-/// Word number `index` of the data made from `seed`.
-fn pattern(seed: u64, index: usize) -> [u8; 8] {
-    let word = ((seed << 32) + index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    word.wrapping_add(seed).to_le_bytes()
-}
-
-pub(super) fn fill(bytes: &mut [u8], seed: u64) {
-    let (words, rest) = bytes.as_chunks_mut();
-    words.iter_mut().enumerate().for_each(|(index, word)| *word = pattern(seed, index));
-    rest.copy_from_slice(&pattern(seed, words.len())[..rest.len()]);
-}
-
-pub(super) fn holds(bytes: &[u8], seed: u64) -> bool {
-    let (words, rest) = bytes.as_chunks();
-    words.iter().enumerate().all(|(index, word)| *word == pattern(seed, index))
-        && pattern(seed, words.len()).starts_with(rest)
-}
-
-/// Heap memory that only grows, so that samples after the first take no page faults.
-#[derive(Default)]
-struct Buffer(Vec<u8>);
-
-impl Buffer {
-    fn reserve(&mut self, len: usize) -> Result<&mut [u8]> {
-        if self.0.len() < len + ALIGN {
-            self.0 = Vec::new();
-            self.0.try_reserve_exact(len + ALIGN)?;
-            self.0.resize(len + ALIGN, 0);
-        }
-        let padding = self.0.as_ptr().addr().wrapping_neg() % ALIGN;
-        Ok(&mut self.0[padding..][..len])
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_changed_byte_or_an_earlier_run_fails_verification() {
-        for len in [1, 8, 21] {
-            let mut bytes = vec![0; len];
-            fill(&mut bytes, 4);
-            assert!(holds(&bytes, 4) && !holds(&bytes, 6));
-            for at in 0..len {
-                bytes[at] ^= 1;
-                assert!(!holds(&bytes, 4));
-                bytes[at] ^= 1;
-            }
-        }
-    }
 }

@@ -1,7 +1,8 @@
-//! A contestant's two ranks, started once and asleep between samples.
+//! A contestant's ranks, started once and asleep between samples.
 //!
 //! The top of `workloads.c` describes the protocol.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -26,8 +27,8 @@ const POLL: Duration = Duration::from_millis(5);
 pub(super) struct Job {
     launcher: Child,
     listener: UnixListener,
-    /// In rank order. Ranks leave when these close.
-    ranks: Vec<BufReader<UnixStream>>,
+    /// Ranks leave when these close.
+    ranks: BTreeMap<usize, BufReader<UnixStream>>,
     log: PathBuf,
     /// Holds the socket, where only this user can reach it.
     _folder: TempDir,
@@ -44,21 +45,21 @@ impl Job {
         let output = File::create(log)?;
         command.arg(socket).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
         let launcher = command.spawn().with_context(|| format!("cannot start {command:?}"))?;
-        Ok(Job { launcher, listener, ranks: Vec::new(), log: log.into(), _folder: folder })
+        Ok(Job { launcher, listener, ranks: BTreeMap::new(), log: log.into(), _folder: folder })
     }
 
-    /// Waits for both ranks and binds each to its core. Returns their library's name and version.
-    pub(super) fn greet(&mut self, cores: Cores) -> Result<String> {
-        self.try_greet(cores).with_context(|| format!("did not start (see {})", self.log.display()))
+    /// Waits for the ranks and binds each to its core. Returns their library's name and version.
+    pub(super) fn greet(&mut self, ranks: u32, cores: Cores) -> Result<String> {
+        let library = self.try_greet(ranks, cores);
+        library.with_context(|| format!("did not start (see {})", self.log.display()))
     }
 
-    fn try_greet(&mut self, cores: Cores) -> Result<String> {
+    fn try_greet(&mut self, ranks: u32, cores: Cores) -> Result<String> {
         let mut library = String::new();
-        for _ in 0..2 {
+        for _ in 0..ranks {
             let mut stream = BufReader::new(self.accept()?);
             let hello = read_line(&mut stream)?;
-            let [rank @ ("0" | "1"), pid, name] = hello.splitn(3, ' ').collect::<Vec<_>>()[..]
-            else {
+            let [rank, pid, name] = hello.splitn(3, ' ').collect::<Vec<_>>()[..] else {
                 bail!("a rank said {hello:?}");
             };
             let rank: usize = rank.parse()?;
@@ -67,7 +68,7 @@ impl Job {
                 cores.bind(Pid::from_raw(thread), rank)?;
             }
             library = name.split_whitespace().collect::<Vec<_>>().join(" ");
-            self.ranks.insert(rank.min(self.ranks.len()), stream);
+            ensure!(self.ranks.insert(rank, stream).is_none(), "two ranks are number {rank}");
         }
         Ok(library)
     }
@@ -92,15 +93,26 @@ impl Job {
 
     /// Runs `iterations` of `row`, and returns the time that rank 0 measured.
     pub(super) fn sample(&mut self, row: Row, iterations: u64) -> Result<Duration> {
-        let order = format!("{} {} {iterations}\n", row.kind.name(), row.size);
-        let mut exchange = || -> Result<Duration> {
-            for rank in &mut self.ranks {
-                rank.get_mut().write_all(order.as_bytes())?;
+        let seconds = self.ask(&format!("{} {} {iterations}", row.kind.name(), row.size))?;
+        Ok(Duration::try_from_secs_f64(seconds.parse()?)?)
+    }
+
+    /// The last size before each of Tagwire's changes of protocol. Only `tagwire perf` can tell.
+    pub(super) fn switches(&mut self) -> Result<Vec<usize>> {
+        Ok(self.ask("switches")?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
+    }
+
+    /// Gives every rank `order`, and returns rank 0's answer once all have answered.
+    fn ask(&mut self, order: &str) -> Result<String> {
+        let line = format!("{order}\n");
+        let mut exchange = || -> Result<String> {
+            for rank in self.ranks.values_mut() {
+                rank.get_mut().write_all(line.as_bytes())?;
             }
-            let answers = self.ranks.iter_mut().map(read_line).collect::<Result<Vec<_>>>()?;
-            Ok(Duration::try_from_secs_f64(answers[0].parse()?)?)
+            let answers = self.ranks.values_mut().map(read_line).collect::<Result<Vec<_>>>()?;
+            answers.into_iter().next().context("there are no ranks")
         };
-        exchange().with_context(|| format!("{row} failed (see {})", self.log.display()))
+        exchange().with_context(|| format!("`{order}` failed (see {})", self.log.display()))
     }
 
     /// Tells the ranks to leave, without waiting for them.

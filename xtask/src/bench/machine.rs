@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::row::median;
 
-/// The CPUs of rank 0 and rank 1.
+/// The CPUs of the even and of the odd ranks.
 #[derive(Clone, Copy, Serialize)]
 pub(super) struct Cores([usize; 2]);
 
@@ -33,7 +33,7 @@ impl Cores {
 
     /// Binds `thread`, or else the calling one, to the core of `rank`.
     pub(super) fn bind(self, thread: Option<Pid>, rank: usize) -> Result<()> {
-        confine(thread, &[self.0[rank]])
+        confine(thread, &[self.0[rank % 2]])
     }
 
     /// The time in µs that a cache line takes, just now, from one core to the other.

@@ -9,7 +9,9 @@ mod race;
 mod report;
 #[path = "../../../cli/src/perf/row.rs"]
 mod row;
+mod sm;
 mod suites;
+mod sweep;
 mod table;
 mod udp;
 
@@ -20,8 +22,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use self::machine::Cores;
-use self::programs::Programs;
-use self::report::{Report, Skipped, SuiteReport};
+use self::programs::{Program, Programs};
+use self::race::Effort;
+use self::report::{LEAST_SAMPLES, Report, Skipped, SuiteReport};
 use self::suites::{Contestant, SUITES, Suite};
 use crate::peers::Peer;
 use crate::shell;
@@ -29,7 +32,7 @@ use crate::shell;
 /// Options of `cargo xtask bench`.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Bench {
-    /// Take fewer samples, to finish within 30 seconds
+    /// Take fewer samples, of the main rows only, to finish within 30 seconds
     #[arg(long)]
     quick: bool,
     /// Print JSON instead of tables
@@ -44,18 +47,23 @@ pub(crate) struct Bench {
     /// Run only these suites
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     suite: Vec<String>,
-    /// Run only these rows: any size of any kind (lat-8, bw-2M), or a kind's usual sizes (lat)
+    /// Run only these rows: any size of any kind (lat-8, bw-2M), a kind's usual sizes (lat), `main`
+    /// or `extra`
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     rows: Vec<String>,
+    /// Run lat and touch from 1 B to 64 MiB, and either side of each change of protocol, on shared
+    /// memory unless --suite says otherwise
+    #[arg(long, conflicts_with = "rows")]
+    sweep: bool,
     /// Run only these contestants
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     only: Vec<String>,
-    /// Time to spend on each row [default: 3, or 0.5 with --quick]
+    /// Time to spend on each row [default: 3; 1.5 with --sweep; 0.5 with --quick]
     #[arg(long, value_parser = seconds)]
     seconds: Option<Duration>,
     /// Run the crates' criterion benchmarks instead, or those that match FILTER
     #[arg(long, value_name = "FILTER")]
-    #[arg(conflicts_with_all = ["json", "markdown", "peer", "suite", "rows", "only", "seconds"])]
+    #[arg(conflicts_with_all = ["json", "markdown", "peer", "suite", "rows", "sweep", "only", "seconds"])]
     criterion: Option<Option<String>>,
 }
 
@@ -81,17 +89,20 @@ impl Bench {
         ensure!(!plan.is_empty(), "no suite can run here: {}", reasons.join("; "));
         let out = shell::target_dir().join("bench");
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
-        let contestants = plan.iter().flat_map(|heat| heat.contestants.iter().copied());
-        let programs = Programs::build(contestants, Peer::find(&self.peer)?, &out)?;
+        let needed = plan.iter().flat_map(|heat| &heat.contestants).map(|it| it.program);
+        let needed = Vec::from_iter(needed.chain(self.sweep.then_some(Program::Perf)));
+        let programs = Programs::build(&needed, Peer::find(&self.peer)?, &out)?;
 
         let cores = Cores::claim()?;
-        let per_row =
-            self.seconds.unwrap_or(Duration::from_millis(if self.quick { 500 } else { 3000 }));
         let mut report = Report { machine: machine::describe(cores), suites: Vec::new(), skipped };
-        for heat in &plan {
-            let outcome = race::run(heat, &programs, cores, per_row, &out)?;
-            let suite = SuiteReport::new(heat, outcome);
-            plot::draw(&suite, &out.join(format!("{}.svg", suite.name)))?;
+        for mut heat in plan {
+            if self.sweep {
+                heat.rows = sweep::rows(&race::switches(heat.suite, &programs, cores, &out)?);
+            }
+            let outcome = race::run(&heat, &programs, cores, self.effort(), &out)?;
+            let suite = SuiteReport::new(&heat, outcome, self.sweep);
+            let suffix = if self.sweep { "-sweep" } else { "" };
+            plot::draw(&suite, &out.join(format!("{}{suffix}.svg", suite.name)))?;
             report.suites.push(suite);
         }
 
@@ -100,6 +111,34 @@ impl Bench {
         print!("{}", if self.json { json } else { table::render(&report, self.markdown) });
         eprintln!("\nresults.json, the plots and the contestants' logs are in {}", out.display());
         Ok(())
+    }
+
+    fn effort(&self) -> Effort {
+        // A sweep's longest rows use up their time in a round or two, which is too few to catch
+        // both placements.
+        let (millis, rounds) = match (self.quick, self.sweep) {
+            (true, _) => (500, 2 * LEAST_SAMPLES),
+            (false, true) => (1500, 4 * LEAST_SAMPLES),
+            (false, false) => (3000, 2 * LEAST_SAMPLES),
+        };
+        Effort { time: self.seconds.unwrap_or(Duration::from_millis(millis)), rounds }
+    }
+
+    fn rows(&self, suite: &Suite) -> Result<Vec<row::Row>> {
+        if self.sweep {
+            let wanted = !self.suite.is_empty() || suite.name == sm::PAIR.name;
+            return Ok(if wanted && suite.ranks == 2 { sweep::rows(&[]) } else { Vec::new() });
+        }
+        if !self.rows.is_empty() {
+            return suite.select(&self.rows);
+        }
+        let main = suite.select(&["main"])?;
+        let named_for_its_extras = main.is_empty() && !self.suite.is_empty();
+        if self.quick && !named_for_its_extras {
+            Ok(main)
+        } else {
+            suite.select(&["main", "extra"])
+        }
     }
 
     /// What the options select from each suite.
@@ -114,7 +153,7 @@ impl Bench {
             let contestants = suite.contestants.iter().filter(|c| selects(&self.only, c.name));
             let hurried = self.quick && self.only.is_empty();
             let contestants = contestants.filter(|c| !(hurried && c.name == udp::SLOWEST));
-            let (contestants, rows) = (contestants.collect::<Vec<_>>(), suite.select(&self.rows)?);
+            let (contestants, rows) = (contestants.collect::<Vec<_>>(), self.rows(suite)?);
             if !contestants.is_empty() && !rows.is_empty() {
                 plan.push(Heat { suite, contestants, rows });
             }

@@ -5,23 +5,20 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::suites::Contestant;
+use super::suites::Suite;
 use crate::dist::Dist;
 use crate::peers::{Family, Peer};
 use crate::shell;
-
-/// Two ranks that the driver, not the launcher, binds, so that everyone gets the same cores.
-const TWO_RANKS: [&str; 4] = ["-n", "2", "--bind-to", "none"];
 
 /// What a contestant runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Program {
     /// `tagwire perf`: the workloads on Tagwire's Rust interface.
     Perf,
-    /// The same in a peer's place, to compare Tagwire with itself in other conditions.
-    Baseline,
     /// `workloads.c` on Tagwire's MPI library: the very binary that MPICH runs, if there is one.
     Mpi,
+    /// The same in a peer's place, to compare Tagwire with itself in other conditions.
+    Baseline,
     /// `workloads.c` on a peer.
     Peer(Family),
 }
@@ -42,18 +39,13 @@ pub(super) struct Programs {
 }
 
 impl Programs {
-    /// Builds what `contestants` need. A peer that fails here is left out later, with the reason.
-    pub(super) fn build<'a>(
-        contestants: impl Iterator<Item = &'a Contestant>,
-        mut peers: Vec<Peer>,
-        out: &Path,
-    ) -> Result<Programs> {
-        let needed: Vec<_> = contestants.map(|contestant| contestant.program).collect();
+    /// Builds what is `needed`. A peer that fails here is left out later, with the reason.
+    pub(super) fn build(needed: &[Program], mut peers: Vec<Peer>, out: &Path) -> Result<Programs> {
         let dist = Dist::usual();
         if needed.iter().any(|program| !matches!(program, Program::Peer(_))) {
             dist.build()?;
         }
-        let needs_mpi = needed.contains(&Program::Mpi);
+        let needs_mpi = needed.contains(&Program::Mpi) || needed.contains(&Program::Baseline);
         let lends_binary = |peer: &Peer| needs_mpi && peer.has_standard_abi();
         peers.retain(|peer| needed.contains(&Program::Peer(peer.family)) || lends_binary(peer));
         let peers = peers.into_iter().map(|peer| {
@@ -69,28 +61,28 @@ impl Programs {
         Ok(Programs { dist, on_dist, peers })
     }
 
-    /// The command that starts two ranks of `program`, but for its last argument: the socket.
-    pub(super) fn command(&self, program: Program, rank_wrapper: &[&str]) -> Result<Command> {
-        match program {
-            Program::Perf | Program::Baseline => {
-                let mut command = self.dist.launcher();
-                command.args(TWO_RANKS).args(rank_wrapper).arg(self.dist.tagwire());
-                command.args(["perf", "--serve"]);
-                Ok(command)
-            }
-            Program::Mpi => {
-                let mut command = self.dist.launcher();
-                command.args(TWO_RANKS).args(rank_wrapper);
-                command.arg(self.on_dist.as_ref().context("it was not built")?);
-                Ok(command)
+    /// The command that starts the ranks of `program`, but for its last argument: the socket.
+    pub(super) fn command(&self, program: Program, suite: &Suite) -> Result<Command> {
+        let tagwire = self.dist.tagwire();
+        let (mut command, binary) = match program {
+            Program::Perf => (self.dist.launcher(), &*tagwire),
+            Program::Mpi | Program::Baseline => {
+                (self.dist.launcher(), self.on_dist.as_deref().context("it was not built")?)
             }
             Program::Peer(family) => {
-                let (peer, binary) = self.built_for(family)?;
-                let mut command = peer.launcher();
-                command.args(TWO_RANKS).args(rank_wrapper).arg(binary);
-                Ok(command)
+                self.built_for(family).map(|(peer, binary)| (peer.launcher(), binary))?
             }
+        };
+        if program == Program::Peer(Family::OpenMpi) && suite.ranks > 2 {
+            command.arg("--oversubscribe");
         }
+        // The driver binds the ranks, so that everyone gets the same cores.
+        command.args(["-n", &suite.ranks.to_string(), "--bind-to", "none"]);
+        command.args(suite.rank_wrapper).arg(binary);
+        if program == Program::Perf {
+            command.args(["perf", "--serve"]);
+        }
+        Ok(command)
     }
 
     fn built_for(&self, family: Family) -> Result<(&Peer, &Path)> {

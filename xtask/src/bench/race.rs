@@ -10,8 +10,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::Heat;
 use super::job::Job;
 use super::machine::Cores;
-use super::programs::Programs;
-use super::report::{Entrant, LEAST_SAMPLES, Skipped};
+use super::programs::{Program, Programs};
+use super::report::{Entrant, Skipped};
 use super::row::{Row, calibrate};
 use super::suites::{Contestant, Suite};
 
@@ -42,11 +42,25 @@ struct Lane {
     spent: Duration,
 }
 
+impl Lane {
+    /// Reaches one when the row has had both its time and its rounds.
+    fn progress(&self, effort: Effort) -> f64 {
+        self.spent.div_duration_f64(effort.time).min(self.rounds as f64 / effort.rounds as f64)
+    }
+}
+
+/// The least that each row gets.
+#[derive(Clone, Copy)]
+pub(super) struct Effort {
+    pub(super) time: Duration,
+    pub(super) rounds: usize,
+}
+
 pub(super) fn run(
     heat: &Heat,
     programs: &Programs,
     cores: Cores,
-    per_row: Duration,
+    effort: Effort,
     out: &Path,
 ) -> Result<Outcome> {
     let bar = ProgressBar::new(1000).with_prefix(heat.suite.title).with_message("starting");
@@ -64,10 +78,11 @@ pub(super) fn run(
         lanes.push(Lane { row, iterations, rounds: 0, spent: Duration::ZERO });
     }
 
-    // The row that has had the least time goes next, so each sees every placement of the run.
-    let unfinished = |lane: &&mut Lane| lane.spent < per_row || lane.rounds < 2 * LEAST_SAMPLES;
-    while let Some(lane) = lanes.iter_mut().filter(unfinished).min_by_key(|lane| lane.spent) {
-        bar.set_position((1000.0 * lane.spent.div_duration_f64(per_row)) as u64);
+    // The row that is furthest behind goes next, so each sees every placement of the run.
+    let unfinished = |lane: &&mut Lane| lane.progress(effort) < 1.0;
+    let behind = |a: &&mut Lane, b: &&mut Lane| a.progress(effort).total_cmp(&b.progress(effort));
+    while let Some(lane) = lanes.iter_mut().filter(unfinished).min_by(behind) {
+        bar.set_position((1000.0 * lane.progress(effort)) as u64);
         bar.set_message(lane.row.to_string());
         let began = Instant::now();
         let mut before = cores.crossing()?;
@@ -101,16 +116,12 @@ fn start(
     out: &Path,
     outcome: &mut Outcome,
 ) -> Result<Vec<(&'static str, Job)>> {
-    let spawn = |contestant: &&Contestant| {
-        let command = programs.command(contestant.program, heat.suite.rank_wrapper)?;
-        let command = surround(command, heat.suite, contestant);
-        Job::spawn(command, &out.join(format!("{}-{}.log", heat.suite.name, contestant.name)))
-    };
+    let spawn = |contestant: &&Contestant| spawn(heat.suite, contestant, programs, out);
     let spawned: Vec<_> = heat.contestants.iter().map(spawn).collect();
 
     let mut jobs = Vec::new();
     for (&&Contestant { name, program, .. }, job) in heat.contestants.iter().zip(spawned) {
-        match job.and_then(|mut job| Ok((job.greet(cores)?, job))) {
+        match job.and_then(|mut job| Ok((job.greet(heat.suite.ranks, cores)?, job))) {
             Ok((library, job)) => {
                 outcome.entrants.push(Entrant { name, library, peer: program.is_peer() });
                 jobs.push((name, job));
@@ -124,6 +135,24 @@ fn start(
     let reasons: Vec<_> = outcome.skipped.iter().map(|skipped| skipped.reason.as_str()).collect();
     ensure!(!jobs.is_empty(), "no contestant can run: {}", reasons.join("; "));
     Ok(jobs)
+}
+
+fn spawn(suite: &Suite, contestant: &Contestant, programs: &Programs, out: &Path) -> Result<Job> {
+    let command = surround(programs.command(contestant.program, suite)?, suite, contestant);
+    Job::spawn(command, &out.join(format!("{}-{}.log", suite.name, contestant.name)))
+}
+
+/// The last size before each of Tagwire's changes of method, with the settings in force.
+pub(super) fn switches(
+    suite: &Suite,
+    programs: &Programs,
+    cores: Cores,
+    out: &Path,
+) -> Result<Vec<usize>> {
+    let perf = Contestant { name: "switches", program: Program::Perf, ..suite.contestants[0] };
+    let mut job = spawn(suite, &perf, programs, out)?;
+    job.greet(suite.ranks, cores)?;
+    Ok([&job.switches()?, suite.hidden_switches].concat())
 }
 
 /// Says why, if this machine cannot give the contestants their surroundings.
@@ -148,6 +177,6 @@ fn surround(inner: Command, suite: &Suite, contestant: &Contestant) -> Command {
             outer
         }
     };
-    command.envs(contestant.env.iter().copied());
+    command.envs(suite.env.iter().chain(contestant.env).copied());
     command
 }

@@ -8,8 +8,9 @@ use super::Heat;
 use super::machine::Machine;
 use super::placement::Placement;
 use super::race::{Outcome, Sample};
-use super::row::{Kind, Row, median};
+use super::row::{Row, median};
 use super::suites::Target;
+use super::sweep::{self, Step};
 
 /// Fewer samples than this in a placement give no figure.
 pub(super) const LEAST_SAMPLES: usize = 3;
@@ -25,6 +26,8 @@ pub(super) struct Report {
 pub(super) struct SuiteReport {
     pub(super) name: &'static str,
     pub(super) title: &'static str,
+    /// The contestant to which targets apply.
+    pub(super) judged: &'static str,
     pub(super) contestants: Vec<Entrant>,
     pub(super) skipped: Vec<Skipped>,
     pub(super) samples: usize,
@@ -54,6 +57,8 @@ pub(super) struct PlacementReport {
     pub(super) crossing_us: f64,
     pub(super) rows: Vec<RowReport>,
     pub(super) targets: Vec<Verdict>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) sweep: Vec<Step>,
 }
 
 #[derive(Serialize)]
@@ -80,25 +85,31 @@ pub(super) struct Verdict {
     pub(super) rows: &'static [&'static str],
     pub(super) target: f64,
     pub(super) higher_is_better: bool,
-    pub(super) ratio: f64,
+    /// For each of Tagwire's contestants, the geometric mean over the rows.
+    pub(super) ratios: BTreeMap<&'static str, f64>,
     pub(super) met: bool,
 }
 
 impl SuiteReport {
-    pub(super) fn new(heat: &Heat, Outcome { entrants, skipped, samples }: Outcome) -> SuiteReport {
+    pub(super) fn new(heat: &Heat, outcome: Outcome, swept: bool) -> SuiteReport {
+        let Outcome { entrants, skipped, samples } = outcome;
+        let judged = heat.suite.contestants[0].name;
         let placements = Placement::find(samples.iter().flat_map(|s| s.crossings).collect());
         let placed = |sample: &&Sample| placements.iter().any(|p| p.holds(sample.crossings));
         let report = |placement: &Placement| {
             let own: Vec<_> = samples.iter().filter(|s| placement.holds(s.crossings)).collect();
             let rows: Vec<_> =
                 heat.rows.iter().map(|&row| RowReport::new(row, &entrants, &own)).collect();
-            let judge = |target| Verdict::new(target, heat.suite.contestants[0].name, &rows);
+            let judge = |target| Verdict::new(target, judged, &rows);
             let targets = heat.suite.targets.iter().filter_map(judge).collect();
-            PlacementReport { name: placement.name, crossing_us: placement.crossing, rows, targets }
+            let sweep = if swept { sweep::steps(&rows, &entrants, judged) } else { Vec::new() };
+            let Placement { name, crossing: crossing_us } = *placement;
+            PlacementReport { name, crossing_us, rows, targets, sweep }
         };
         SuiteReport {
             name: heat.suite.name,
             title: heat.suite.title,
+            judged,
             placements: placements.iter().map(report).collect(),
             samples: samples.len(),
             discarded: samples.len() - samples.iter().filter(placed).count(),
@@ -115,18 +126,26 @@ impl RowReport {
             Some((entrant.name, Figure::new(own.map(|sample| sample.figure).collect())?))
         };
         let figures: BTreeMap<_, _> = entrants.iter().filter_map(figure).collect();
-        let result = |entrant: &Entrant| Some((entrant.name, figures.get(entrant.name)?.median));
-
-        // While any peer has no figure, nobody knows which is best.
-        let peers: Option<Vec<_>> = entrants.iter().filter(|e| e.peer).map(result).collect();
-        let cost = |figure: f64| if higher_is_better(row) { -figure } else { figure };
-        let best = peers.into_iter().flatten().min_by(|a, b| cost(a.1).total_cmp(&cost(b.1)));
-        let ours = entrants.iter().filter(|entrant| !entrant.peer).filter_map(result);
-        let ratios = ours.filter_map(|(name, figure)| Some((name, figure / best?.1))).collect();
-
-        let best_peer = best.map(|(name, _)| name);
+        let result = |name: &str| Some(figures.get(name)?.median);
+        let (best_peer, ratios) = compare(entrants, higher_is_better(row), result);
         RowReport { row, name: row.to_string(), unit: row.kind.unit(), figures, best_peer, ratios }
     }
+}
+
+/// The peer with the best `result`, and the result of each of Tagwire's contestants over that.
+pub(super) fn compare(
+    entrants: &[Entrant],
+    higher_is_better: bool,
+    result: impl Fn(&str) -> Option<f64>,
+) -> (Option<&'static str>, BTreeMap<&'static str, f64>) {
+    let result = |entrant: &Entrant| Some((entrant.name, result(entrant.name)?));
+    // While any peer has no figure, nobody knows which is best.
+    let peers: Option<Vec<_>> = entrants.iter().filter(|e| e.peer).map(result).collect();
+    let cost = |figure: f64| if higher_is_better { -figure } else { figure };
+    let best = peers.into_iter().flatten().min_by(|a, b| cost(a.1).total_cmp(&cost(b.1)));
+    let ours = entrants.iter().filter(|entrant| !entrant.peer).filter_map(result);
+    let ratios = ours.filter_map(|(name, figure)| Some((name, figure / best?.1))).collect();
+    (best.map(|(name, _)| name), ratios)
 }
 
 impl Figure {
@@ -139,19 +158,23 @@ impl Figure {
 }
 
 impl Verdict {
-    /// Gives `None` unless `contestant` has a ratio in each of the target's rows.
-    fn new(target: &Target, contestant: &str, rows: &[RowReport]) -> Option<Verdict> {
+    /// Gives `None` unless `judged` has a ratio in each of the target's rows.
+    fn new(target: &Target, judged: &str, rows: &[RowReport]) -> Option<Verdict> {
         let find = |name: &&str| rows.iter().find(|row| row.name == *name);
-        let ratios = target.rows.iter().map(|name| find(name)?.ratios.get(contestant).copied());
-        let ratio = ratios.product::<Option<f64>>()?.powf(1.0 / target.rows.len() as f64);
-        let higher_is_better = higher_is_better(find(target.rows.first()?)?.row);
+        let rows: Vec<_> = target.rows.iter().map(find).collect::<Option<_>>()?;
+        let mean = |&name: &&'static str| {
+            let product = rows.iter().map(|row| row.ratios.get(name)).product::<Option<f64>>()?;
+            Some((name, product.powf(1.0 / rows.len() as f64)))
+        };
+        let ratios: BTreeMap<_, _> = rows.first()?.ratios.keys().filter_map(mean).collect();
+        let (ratio, higher_is_better) = (*ratios.get(judged)?, higher_is_better(rows[0].row));
         let met = if higher_is_better { ratio >= target.ratio } else { ratio <= target.ratio };
-        Some(Verdict { rows: target.rows, target: target.ratio, higher_is_better, ratio, met })
+        Some(Verdict { rows: target.rows, target: target.ratio, higher_is_better, ratios, met })
     }
 }
 
 fn higher_is_better(row: Row) -> bool {
-    matches!(row.kind, Kind::Rate | Kind::Bw)
+    row.kind.unit().ends_with("/s")
 }
 
 #[cfg(test)]
@@ -162,10 +185,10 @@ mod tests {
     const NEAR: [f64; 2] = [0.06, 0.06];
     const FAR: [f64; 2] = [0.27, 0.27];
 
-    /// Reports on three samples of each figure of tagwire, ob1 and ucx. NaN stands for none.
-    fn report(results: &[(&str, [f64; 2], [f64; 3])]) -> SuiteReport {
-        let names = ["tagwire", "ob1", "ucx"];
-        let entrant = |name| Entrant { name, library: String::new(), peer: name != "tagwire" };
+    /// Reports on three samples of each figure of Tagwire, ob1 and ucx. NaN stands for none.
+    fn report(swept: bool, results: &[(&str, [f64; 2], [f64; 3])]) -> SuiteReport {
+        let names = ["tagwire-mpi", "ob1", "ucx"];
+        let entrant = |name| Entrant { name, library: String::new(), peer: name != names[0] };
         let mut outcome = Outcome { entrants: names.map(entrant).into(), ..Outcome::default() };
         for &(row, crossings, figures) in results {
             let row = row.parse().unwrap();
@@ -174,22 +197,26 @@ mod tests {
                 outcome.samples.extend([9.0, 1.0, 0.5].map(sample));
             }
         }
-        let rows = SUITES[0].select(&Vec::from_iter(results.iter().map(|r| r.0.into()))).unwrap();
-        SuiteReport::new(&Heat { suite: &SUITES[0], contestants: Vec::new(), rows }, outcome)
+        let mut rows = Vec::from_iter(outcome.samples.iter().map(|sample| sample.row));
+        rows.dedup();
+        SuiteReport::new(&Heat { suite: &SUITES[0], contestants: Vec::new(), rows }, outcome, swept)
     }
 
     fn verdicts(placement: &PlacementReport) -> Vec<(&str, f64, bool)> {
-        placement.targets.iter().map(|v| (v.rows[0], v.ratio, v.met)).collect()
+        placement.targets.iter().map(|v| (v.rows[0], v.ratios["tagwire-mpi"], v.met)).collect()
     }
 
     #[test]
     fn ratios_are_to_the_best_peer_within_one_placement() {
-        let report = report(&[
-            ("lat-8", NEAR, [1.0, 4.0, 2.0]),
-            ("lat-8", FAR, [8.0, 4.0, 16.0]),
-            ("lat-8", [0.06, 0.27], [99.0, 99.0, 99.0]),
-            ("rate-8", NEAR, [6.0, 4.0, 2.0]),
-        ]);
+        let report = report(
+            false,
+            &[
+                ("lat-8", NEAR, [1.0, 4.0, 2.0]),
+                ("lat-8", FAR, [8.0, 4.0, 16.0]),
+                ("lat-8", [0.06, 0.27], [99.0, 99.0, 99.0]),
+                ("rate-8", NEAR, [6.0, 4.0, 2.0]),
+            ],
+        );
         assert_eq!(verdicts(&report.placements[0]), [("lat-8", 0.5, true), ("rate-8", 1.5, false)]);
         assert_eq!(verdicts(&report.placements[1]), [("lat-8", 2.0, false)]);
         assert_eq!((report.samples, report.discarded), (36, 9));
@@ -197,14 +224,32 @@ mod tests {
 
     #[test]
     fn a_shared_target_takes_the_geometric_mean() {
-        let report =
-            report(&[("lat-64K", FAR, [2.0, 1.0, 1.0]), ("touch-64K", FAR, [1.0, 8.0, 8.0])]);
+        let report = report(
+            false,
+            &[("lat-64K", FAR, [2.0, 1.0, 1.0]), ("touch-64K", FAR, [1.0, 8.0, 8.0])],
+        );
         assert_eq!(verdicts(&report.placements[0]), [("lat-64K", 0.5, true)]);
     }
 
     #[test]
+    fn a_sweep_marks_losses_to_the_best_mean_and_cliffs() {
+        let report = report(
+            true,
+            &[
+                ("lat-8", FAR, [2.0, 1.0, 4.0]),
+                ("touch-8", FAR, [2.0, 64.0, 4.0]),
+                ("lat-9", FAR, [4.0, 1.0, 4.0]),
+                ("touch-9", FAR, [16.0, 64.0, 4.0]),
+            ],
+        );
+        let steps = report.placements[0].sweep.iter();
+        let steps = Vec::from_iter(steps.map(|s| (s.ratios["tagwire-mpi"], s.loses, s.cliff)));
+        assert_eq!(steps, [(0.5, false, None), (2.0, true, Some(4.0))]);
+    }
+
+    #[test]
     fn there_is_no_ratio_while_a_peer_lacks_a_figure() {
-        let report = report(&[("lat-8", FAR, [1.0, 4.0, f64::NAN])]);
+        let report = report(false, &[("lat-8", FAR, [1.0, 4.0, f64::NAN])]);
         assert!(report.placements[0].rows[0].ratios.is_empty());
         assert!(report.placements[0].targets.is_empty());
     }

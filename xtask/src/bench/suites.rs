@@ -3,73 +3,20 @@
 use anyhow::{Error, Result};
 
 use super::programs::Program;
-use super::row::Row;
-use super::udp;
-use crate::peers::Family;
+use super::row::{Kind, Row};
+use super::{sm, udp};
 
 pub(super) const SUITES: &[Suite] =
-    &[SHARED_MEMORY, udp::LOOPBACK, udp::BATCH_LOSS, udp::DATAGRAM_LOSS, udp::RAILS];
-
-const SHARED_MEMORY: Suite = Suite {
-    name: "sm",
-    title: "Shared memory",
-    wrapper: &[],
-    rank_wrapper: &[],
-    contestants: &[
-        Contestant { name: "tagwire", program: Program::Perf, env: &[("TAGWIRE_BTL", "sm")] },
-        Contestant { name: "tagwire-mpi", program: Program::Mpi, env: &[("TAGWIRE_BTL", "sm")] },
-        Contestant {
-            name: "ob1",
-            program: Program::Peer(Family::OpenMpi),
-            // By exclusion, because the shared-memory transport's name depends on the version.
-            env: &[("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "^tcp,ofi,openib,smcuda,uct,usnic")],
-        },
-        Contestant {
-            name: "ucx",
-            program: Program::Peer(Family::OpenMpi),
-            // Open MPI declines UCX on a host with no RDMA device unless told "any".
-            env: &[
-                ("OMPI_MCA_pml", "ucx"),
-                ("OMPI_MCA_pml_ucx_tls", "any"),
-                ("OMPI_MCA_pml_ucx_devices", "any"),
-                ("UCX_TLS", "sm,self"),
-            ],
-        },
-        Contestant {
-            name: "mpich",
-            program: Program::Peer(Family::Mpich),
-            env: &[("UCX_TLS", "sm,self")],
-        },
-        Contestant {
-            name: "mpich-ucx",
-            program: Program::Peer(Family::Mpich),
-            // UCX's shared memory and matching in place of MPICH's own.
-            env: &[
-                ("MPIR_CVAR_CH4_NETMOD", "ucx"),
-                ("MPIR_CVAR_NOLOCAL", "1"),
-                ("UCX_TLS", "sm,self"),
-            ],
-        },
-    ],
-    targets: &[
-        Target { rows: &["lat-8"], ratio: 0.9 },
-        Target { rows: &["lat-1K"], ratio: 0.9 },
-        Target { rows: &["lat-8K"], ratio: 0.9 },
-        // A library cannot tell these two uses apart, and no method wins both.
-        Target { rows: &["lat-64K", "touch-64K"], ratio: 1.0 },
-        Target { rows: &["touch-1M"], ratio: 0.8 },
-        Target { rows: &["rate-8"], ratio: 2.0 },
-        Target { rows: &["bw-64K"], ratio: 1.3 },
-        Target { rows: &["bw-4M"], ratio: 1.5 },
-        Target { rows: &["deep-4096"], ratio: 0.8 },
-    ],
-    other_rows: &["lat-128", "lat-512K", "lat-4M", "bw-128", "bw-1K", "bw-8K", "bw-512K"],
-};
+    &[sm::PAIR, sm::CROWDED, udp::LOOPBACK, udp::BATCH_LOSS, udp::DATAGRAM_LOSS, udp::RAILS];
 
 /// One kind of link, and everyone who can use it.
 pub(super) struct Suite {
     pub(super) name: &'static str,
     pub(super) title: &'static str,
+    /// They take the two cores in turn.
+    pub(super) ranks: u32,
+    /// Settings for every contestant.
+    pub(super) env: &'static [(&'static str, &'static str)],
     /// A command that runs its arguments in the suite's surroundings, such as a network namespace.
     pub(super) wrapper: &'static [&'static str],
     /// The same for each rank on its own.
@@ -79,6 +26,10 @@ pub(super) struct Suite {
     pub(super) targets: &'static [Target],
     /// Rows with no target, which fill in the plot.
     pub(super) other_rows: &'static [&'static str],
+    /// Further kinds of traffic, for which `--quick` has no time.
+    pub(super) extra_rows: &'static [&'static str],
+    /// The last size before each change of method that Tagwire's counters do not show.
+    pub(super) hidden_switches: &'static [usize],
 }
 
 /// A library with its settings.
@@ -96,22 +47,40 @@ pub(super) struct Target {
 }
 
 impl Suite {
-    /// The rows that `names` ask for, in order. No name means all of the suite's own.
-    pub(super) fn select(&self, names: &[String]) -> Result<Vec<Row>> {
-        let own = self.targets.iter().flat_map(|target| target.rows).chain(self.other_rows);
-        let own = own.map(|name| name.parse().map_err(Error::msg)).collect::<Result<Vec<Row>>>()?;
-        let mut rows = if names.is_empty() { own.clone() } else { Vec::new() };
-        for name in names.iter().filter(|name| !name.is_empty()) {
-            match name.parse() {
-                Ok(row) => rows.push(row),
-                Err(_) if format!("{name}-1").parse::<Row>().is_ok() => {
-                    rows.extend(
-                        own.iter().filter(|row| row.kind.name().eq_ignore_ascii_case(name)),
-                    );
+    /// Two ranks as they are, with nothing to do.
+    pub(super) const PLAIN: Suite = Suite {
+        name: "",
+        title: "",
+        ranks: 2,
+        env: &[],
+        wrapper: &[],
+        rank_wrapper: &[],
+        contestants: &[],
+        targets: &[],
+        other_rows: &[],
+        extra_rows: &[],
+        hidden_switches: &[],
+    };
+
+    /// The rows that `names` ask for and this suite can run, in order.
+    pub(super) fn select(&self, names: &[impl AsRef<str>]) -> Result<Vec<Row>> {
+        let parse = |name: &str| name.parse::<Row>().map_err(Error::msg);
+        let main = self.targets.iter().flat_map(|target| target.rows).chain(self.other_rows);
+        let main = main.map(|name| parse(name)).collect::<Result<Vec<_>>>()?;
+        let extra = self.extra_rows.iter().map(|name| parse(name)).collect::<Result<Vec<_>>>()?;
+        let mut rows = Vec::new();
+        for name in names.iter().map(AsRef::as_ref) {
+            match (name, Kind::named(name)) {
+                ("", _) => {}
+                ("main", _) => rows.extend(&main),
+                ("extra", _) => rows.extend(&extra),
+                (_, Some(kind)) => {
+                    rows.extend(main.iter().chain(&extra).filter(|r| r.kind == kind))
                 }
-                Err(error) => return Err(Error::msg(error)),
+                _ => rows.push(parse(name)?),
             }
         }
+        rows.retain(|row| row.kind.runs_on(self.ranks));
         rows.sort();
         rows.dedup();
         Ok(rows)
@@ -125,7 +94,7 @@ mod tests {
     #[test]
     fn every_target_names_rows_as_the_report_prints_them() {
         for suite in SUITES {
-            let rows: Vec<_> = suite.select(&[]).unwrap().iter().map(Row::to_string).collect();
+            let rows = Vec::from_iter(suite.select(&["main"]).unwrap().iter().map(Row::to_string));
             for name in suite.targets.iter().flat_map(|target| target.rows) {
                 assert!(rows.iter().any(|row| row == name), "{name} in {}", suite.name);
             }
@@ -134,9 +103,12 @@ mod tests {
 
     #[test]
     fn rows_are_chosen_by_name_or_by_kind() {
-        let names = ["bw-3k", "touch", "touch-1M"].map(String::from);
-        let rows = SHARED_MEMORY.select(&names).unwrap();
-        assert!(rows.iter().map(Row::to_string).eq(["touch-64K", "touch-1M", "bw-3K"]));
-        assert!(SHARED_MEMORY.select(&["latency".into()]).is_err());
+        let select = |suite: Suite, names: &[&str]| {
+            Vec::from_iter(suite.select(names).unwrap().iter().map(Row::to_string)).join(",")
+        };
+        assert_eq!(select(sm::PAIR, &["bw-3k", "touch", "touch-1M"]), "touch-64K,touch-1M,bw-3K");
+        assert_eq!(select(sm::PAIR, &["wildcard"]), "wildcard-8,wildcard-1K");
+        assert_eq!(select(sm::CROWDED, &["main", "lat-8", "ring-4"]), "ring-4");
+        assert!(sm::PAIR.select(&["latency"]).is_err());
     }
 }

@@ -1,7 +1,11 @@
 //! The report as text, for a terminal or as Markdown.
 
 use super::report::{Entrant, PlacementReport, Report, RowReport, SuiteReport, Verdict};
-use super::row::rounded;
+use super::row::{rounded, short};
+use super::sweep::Step;
+
+/// How the heading of a column of words begins.
+const VERDICT: &str = "verdict on";
 
 pub(super) fn render(report: &Report, markdown: bool) -> String {
     let machine = &report.machine;
@@ -18,7 +22,8 @@ pub(super) fn render(report: &Report, markdown: bool) -> String {
             let (title, name, crossing) = (suite.title, placement.name, placement.crossing_us);
             let crossing = rounded(crossing);
             paragraphs.push(format!("{title}, {name}: a cache line crosses in {crossing} µs."));
-            paragraphs.push(grid(&cells(&suite.contestants, placement), markdown));
+            let cells = if placement.sweep.is_empty() { row_cells } else { sweep_cells };
+            paragraphs.push(grid(&cells(suite, placement), markdown));
         }
         paragraphs.push(notes(suite));
     }
@@ -28,36 +33,68 @@ pub(super) fn render(report: &Report, markdown: bool) -> String {
 }
 
 /// The table of one placement, headings first.
-fn cells(entrants: &[Entrant], placement: &PlacementReport) -> Vec<Vec<String>> {
-    let with_peers = entrants.iter().any(|entrant| entrant.peer);
-    let compared = || entrants.iter().filter(move |entrant| with_peers && !entrant.peer);
-    let judged = !placement.targets.is_empty();
-
+fn row_cells(suite: &SuiteReport, placement: &PlacementReport) -> Vec<Vec<String>> {
     let mut headings = vec!["workload".to_string()];
-    headings.extend(entrants.iter().map(|entrant| entrant.name.into()));
-    headings.extend(compared().map(|entrant| format!("{}/best", entrant.name)));
-    headings.extend(judged.then(|| "target".into()));
+    headings.extend(suite.contestants.iter().map(|entrant| entrant.name.into()));
+    headings.extend(compared(suite).map(|entrant| format!("{}/best", entrant.name)));
+    let has_targets = !placement.targets.is_empty();
+    headings.extend(has_targets.then(|| format!("{VERDICT} {}", suite.judged)));
 
     let line = |row: &RowReport| {
-        let figure = |e: &Entrant| row.figures.get(e.name).map(|figure| rounded(figure.median));
-        let ratio = |e: &Entrant| row.ratios.get(e.name).map(|ratio| format!("{ratio:.2}×"));
-        let numbers = entrants.iter().map(figure).chain(compared().map(ratio));
         let verdict = placement.targets.iter().find(|v| v.rows.last() == Some(&row.name.as_str()));
+        let figure = |e: &Entrant| figure(row.figures.get(e.name).map(|figure| &figure.median));
         let mut cells = vec![format!("{}, {}", row.name, row.unit)];
-        cells.extend(numbers.map(|cell| cell.unwrap_or_else(|| "-".into())));
-        cells.extend(judged.then(|| verdict.map(target).unwrap_or_default()));
+        cells.extend(suite.contestants.iter().map(figure));
+        cells.extend(compared(suite).map(|entrant| ratio(row.ratios.get(entrant.name))));
+        cells.extend(has_targets.then(|| verdict.map(|it| target(suite, it)).unwrap_or_default()));
         cells
     };
     [headings].into_iter().chain(placement.rows.iter().map(line)).collect()
 }
 
-fn target(verdict: &Verdict) -> String {
+/// The same for a sweep: a line for each size.
+fn sweep_cells(suite: &SuiteReport, placement: &PlacementReport) -> Vec<Vec<String>> {
+    let mut headings = vec!["size".into(), format!("{}, µs", suite.judged)];
+    headings.extend(["best peer", "its µs"].map(String::from));
+    headings.extend(compared(suite).map(|entrant| format!("{}/best", entrant.name)));
+    headings.extend(["lat".into(), "touch".into(), format!("{VERDICT} {}", suite.judged)]);
+
+    let line = |step: &Step| {
+        let best = step.best_peer.unwrap_or("-");
+        let mut cells = vec![short(step.size), figure(step.times.get(suite.judged))];
+        cells.extend([best.into(), figure(step.times.get(best))]);
+        cells.extend(compared(suite).map(|entrant| ratio(step.ratios.get(entrant.name))));
+        cells.extend([ratio(step.lat_ratio.as_ref()), ratio(step.touch_ratio.as_ref())]);
+        let loses = step.loses.then(|| "loses".into());
+        let cliff = step.cliff.map(|factor| format!("cliff of {factor:.2}×"));
+        cells.push(Vec::from_iter([loses, cliff].into_iter().flatten()).join(", "));
+        cells
+    };
+    [headings].into_iter().chain(placement.sweep.iter().map(line)).collect()
+}
+
+/// Tagwire's contestants, if there is anyone to compare them with.
+fn compared(suite: &SuiteReport) -> impl Iterator<Item = &Entrant> {
+    let with_peers = suite.contestants.iter().any(|entrant| entrant.peer);
+    suite.contestants.iter().filter(move |entrant| with_peers && !entrant.peer)
+}
+
+fn figure(figure: Option<&f64>) -> String {
+    figure.map_or("-".into(), |&figure| rounded(figure))
+}
+
+fn ratio(ratio: Option<&f64>) -> String {
+    ratio.map_or("-".into(), |ratio| format!("{ratio:.2}×"))
+}
+
+fn target(suite: &SuiteReport, verdict: &Verdict) -> String {
     let bound = if verdict.higher_is_better { '≥' } else { '≤' };
     let outcome = if verdict.met { "met" } else { "missed" };
     let text = format!("{bound} {:.2}× {outcome}", verdict.target);
+    let means = Vec::from_iter(compared(suite).map(|it| ratio(verdict.ratios.get(it.name))));
     match verdict.rows {
         [] | [_] => text,
-        [others @ .., _] => format!("{text} ({:.2}× with {})", verdict.ratio, others.join(", ")),
+        [others @ .., _] => format!("{text} (with {}: {})", others.join(", "), means.join(", ")),
     }
 }
 
@@ -65,7 +102,9 @@ fn target(verdict: &Verdict) -> String {
 fn grid(cells: &[Vec<String>], markdown: bool) -> String {
     let width = |column: usize| cells.iter().map(|line| line[column].chars().count()).max();
     let columns: Vec<_> = (cells[0].iter().enumerate())
-        .map(|(column, heading)| (width(column).unwrap_or(0), column == 0 || heading == "target"))
+        .map(|(column, heading)| {
+            (width(column).unwrap_or(0), column == 0 || heading.starts_with(VERDICT))
+        })
         .collect();
     let join = |cells: Vec<String>| match markdown {
         true => format!("| {} |", cells.join(" | ")),

@@ -25,10 +25,9 @@ pub(super) const LOOPBACK: Suite = Suite {
     name: "udp",
     title: "Reliable UDP beside TCP, on loopback at MTU 1500",
     wrapper: NETWORK,
-    rank_wrapper: &[],
     contestants: &[
-        Contestant { name: "tagwire", program: Program::Perf, env: &[USNIC] },
         Contestant { name: "tagwire-mpi", program: Program::Mpi, env: &[USNIC] },
+        Contestant { name: "tagwire", program: Program::Perf, env: &[USNIC] },
         Contestant {
             name: "ob1-tcp",
             program: OPEN_MPI,
@@ -75,19 +74,19 @@ pub(super) const LOOPBACK: Suite = Suite {
         Target { rows: &["bw-4M"], ratio: 1.0 },
     ],
     other_rows: &["lat-1K", "lat-64K", "bw-1K", "bw-8K"],
+    ..Suite::PLAIN
 };
 
 pub(super) const BATCH_LOSS: Suite = Suite {
     name: "udp-loss",
     title: "Reliable UDP losing 1% of its offloaded batches",
     wrapper: NETWORK,
-    rank_wrapper: &[],
     contestants: &[
-        Contestant { name: "lossy", program: Program::Perf, env: &[USNIC, ("LOSE", "1")] },
+        Contestant { name: "lossy", program: Program::Mpi, env: &[USNIC, ("LOSE", "1")] },
         Contestant { name: "lossless", program: Program::Baseline, env: &[USNIC] },
     ],
     targets: &[Target { rows: &["bw-4M"], ratio: 0.5 }],
-    other_rows: &[],
+    ..Suite::PLAIN
 };
 
 pub(super) const DATAGRAM_LOSS: Suite = Suite {
@@ -96,7 +95,7 @@ pub(super) const DATAGRAM_LOSS: Suite = Suite {
     contestants: &[
         Contestant {
             name: "lossy",
-            program: Program::Perf,
+            program: Program::Mpi,
             env: &[USNIC, ("SEGMENT", "1"), ("LOSE", "1")],
         },
         Contestant {
@@ -121,9 +120,9 @@ pub(super) const RAILS: Suite = Suite {
         "sh",
     ],
     contestants: &[
-        Contestant { name: "two-links", program: Program::Perf, env: &[USNIC, ("LINKS", "2")] },
+        Contestant { name: "two-links", program: Program::Mpi, env: &[USNIC, ("LINKS", "2")] },
         Contestant { name: "one-link", program: Program::Baseline, env: &[USNIC, ("LINKS", "1")] },
     ],
     targets: &[Target { rows: &["bw-1M"], ratio: 1.7 }],
-    other_rows: &[],
+    ..Suite::PLAIN
 };

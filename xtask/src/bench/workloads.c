@@ -1,4 +1,4 @@
-/* The benchmark's workloads for any MPI, on two ranks.
+/* The benchmark's workloads for any MPI.
  *
  * Each rank connects to the Unix socket named by its one argument and says
  * "RANK PID LIBRARY". For each line "KIND SIZE ITERATIONS" that it then reads, it runs that
@@ -8,200 +8,209 @@
  * cli/src/perf/workloads.rs is the same program for Tagwire's Rust interface. Change both or
  * neither. */
 
-#define _POSIX_C_SOURCE 200809L
+#define _DEFAULT_SOURCE
 
-#include <mpi.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <time.h>
 #include <unistd.h>
 
-enum { WINDOW = 64, LINE = 64, ALIGN = 4096, DEEP_LEN = 8, DATA = 0, SIGNAL = 1, FIRST_DEEP = 2 };
+#include "data.h"
+#include "link.h"
 
-static int rank, peer;
-/* Counts runs, so that no run's data can pass for another's. */
-static uint64_t run;
+enum { WINDOW = 64, DEEP_LEN = 8, SHORT_BLOCK = 8, LONG_BLOCK = 1024 };
 
-static void require(int condition, const char *failure) {
-    if (condition) return;
-    fprintf(stderr, "rank %d: %s\n", rank, failure);
-    MPI_Abort(MPI_COMM_WORLD, 1);
-    exit(1);
-}
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
-/* Heap memory that only grows, so that samples after the first take no page faults. */
-struct buffer {
-    void *bytes;
-    size_t len;
+/* How the windows of `stream` travel. */
+enum flow {
+    ONE_WAY, /* from rank 0 to rank 1 */
+    BOTH_WAYS,
+    EARLY,    /* one way, with the receives posted only when the whole window has been sent */
+    WILDCARD, /* one way, to receives for any source and any tag */
 };
+
 static struct buffer outgoing, incoming, requests;
 
-static void *reserve(struct buffer *buffer, size_t len) {
-    if (buffer->bytes && len <= buffer->len) return buffer->bytes;
-    free(buffer->bytes);
-    require(posix_memalign(&buffer->bytes, ALIGN, len + 1) == 0, "out of memory");
-    buffer->len = len;
-    return memset(buffer->bytes, 0, len);
-}
-
-/* What `sender` puts in the eight bytes at `offset` of its buffer in this run. */
-static uint64_t pattern(int sender, size_t offset) {
-    uint64_t seed = 2 * run + (uint64_t)sender;
-    return ((seed << 32) + offset / 8 + 1) * 0x9e3779b97f4a7c15u + seed;
-}
-
-static uint8_t *filled(size_t len) {
-    uint8_t *bytes = reserve(&outgoing, len + 8);
-    for (size_t at = 0; at < len; at += 8) {
-        uint64_t word = pattern(rank, at);
-        memcpy(bytes + at, &word, 8);
-    }
-    return bytes;
-}
-
-static void verify(const uint8_t *bytes, size_t len) {
-    size_t at = 0;
-    for (; at + 8 <= len; at += 8) {
-        uint64_t word = pattern(peer, at);
-        require(memcmp(bytes + at, &word, 8) == 0, "received wrong data");
-    }
-    uint64_t word = pattern(peer, at);
-    require(memcmp(bytes + at, &word, len - at) == 0, "received wrong data");
-}
-
-static void send_bytes(const uint8_t *bytes, size_t len, int tag) {
-    MPI_Send(bytes, (int)len, MPI_BYTE, peer, tag, MPI_COMM_WORLD);
-}
-
-static void recv_bytes(uint8_t *bytes, size_t len, int tag) {
-    MPI_Recv(bytes, (int)len, MPI_BYTE, peer, tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-}
-
-/* One byte from rank `from` to the other. */
-static void signal_from(int from) {
-    uint8_t byte = 0;
-    if (rank == from) send_bytes(&byte, 1, SIGNAL);
-    else recv_bytes(&byte, 1, SIGNAL);
-}
-
-/* Reads the clock once both ranks are ready. */
-static double start(void) {
-    signal_from(0);
-    signal_from(1);
-    return now();
-}
-
-static double lat(size_t len, long iterations) {
-    uint8_t *out = filled(len), *in = reserve(&incoming, len);
+static double ping_pong(const uint8_t *out, uint8_t *in, int count, MPI_Datatype type, long trips) {
     double began = start();
-    for (long i = 0; i < iterations; i++) {
-        if (rank == 0) send_bytes(out, len, DATA);
-        recv_bytes(in, len, DATA);
-        if (rank == 1) send_bytes(out, len, DATA);
+    for (long turn = 0; turn < 2 * trips; turn++) {
+        if (turn % 2 == rank) MPI_Send(out, count, type, peer, DATA, MPI_COMM_WORLD);
+        else MPI_Recv(in, count, type, peer, DATA, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     }
-    double seconds = now() - began;
-    verify(in, len);
+    return now() - began;
+}
+
+/* The buffers start `out_at` and `in_at` bytes into a page. */
+static double lat(size_t len, size_t out_at, size_t in_at, long trips) {
+    uint8_t *out = (uint8_t *)reserve(&outgoing, out_at + len) + out_at;
+    uint8_t *in = (uint8_t *)reserve(&incoming, in_at + len) + in_at;
+    fill(out, len, seed(rank, peer));
+    double seconds = ping_pong(out, in, (int)len, MPI_BYTE, trips);
+    verify(in, len, seed(peer, rank));
     return seconds;
 }
 
-static double touch(size_t len, long iterations) {
-    uint8_t *out = reserve(&outgoing, len), *in = reserve(&incoming, len), wrong = 0;
-    double began = start();
-    for (long i = 0; i < iterations; i++) {
-        uint8_t stamp = (uint8_t)(run + (uint64_t)i);
-        if (rank == 0) send_bytes(memset(out, stamp, len), len, DATA);
-        recv_bytes(in, len, DATA);
-        for (size_t at = 0; at < len; at += LINE) wrong |= in[at] ^ stamp;
-        if (rank == 1) send_bytes(memset(out, stamp, len), len, DATA);
+/* The message is every other `block` of buffers twice as long. */
+static double strided(size_t len, size_t block, long trips) {
+    uint8_t *out = reserve(&outgoing, 2 * len), *in = reserve(&incoming, 2 * len);
+    /* The sender has only the blocks of the data, and the receiver only the gaps. */
+    fill(out, 2 * len, seed(rank, peer));
+    fill(in, 2 * len, seed(peer, rank));
+    for (size_t at = 0; at < 2 * len; at += 2 * block) {
+        memset(out + at + block, 0, block);
+        memset(in + at, 0, block);
     }
-    double seconds = now() - began;
-    require(!wrong, "received wrong data");
+    MPI_Datatype blocks;
+    int words = (int)(block / sizeof(uint64_t));
+    MPI_Type_vector((int)(len / block), words, 2 * words, MPI_UINT64_T, &blocks);
+    MPI_Type_commit(&blocks);
+    double seconds = ping_pong(out, in, 1, blocks, trips);
+    MPI_Type_free(&blocks);
+    verify(in, 2 * len, seed(peer, rank));
     return seconds;
+}
+
+static void send_written(uint8_t *out, size_t len, long trip) {
+    send_bytes(memset(out, (uint8_t)(run + (uint64_t)trip), len), len, peer, DATA);
+}
+
+static void recv_and_read(uint8_t *in, size_t len, long trip) {
+    recv_bytes(in, len, peer, DATA);
+    verify_lines(in, len, (uint8_t)(run + (uint64_t)trip));
+}
+
+static double touch(size_t len, long trips) {
+    uint8_t *out = reserve(&outgoing, len), *in = reserve(&incoming, len);
+    double began = start();
+    for (long turn = 0; turn < 2 * trips; turn++) {
+        if (turn % 2 == rank) send_written(out, len, turn / 2);
+        else recv_and_read(in, len, turn / 2);
+    }
+    return now() - began;
+}
+
+static double fresh(size_t len, long trips) {
+    double began = start();
+    for (long turn = 0; turn < 2 * trips; turn++) {
+        uint8_t *bytes = map(len);
+        if (turn % 2 == rank) send_written(bytes, len, turn / 2);
+        else recv_and_read(bytes, len, turn / 2);
+        munmap(bytes, len);
+    }
+    return now() - began;
 }
 
 /* The messages of a window lie `stride` bytes apart. */
-static double stream(size_t len, size_t stride, long iterations) {
+static double stream(size_t len, size_t stride, enum flow flow, long windows) {
+    int sends = rank == 0 || flow == BOTH_WAYS, receives = rank == 1 || flow == BOTH_WAYS;
+    int from = flow == WILDCARD ? MPI_ANY_SOURCE : peer, tag = flow == WILDCARD ? MPI_ANY_TAG : DATA;
     size_t span = stride * (WINDOW - 1) + len;
-    uint8_t *bytes = rank == 0 ? filled(span) : reserve(&incoming, span);
-    MPI_Request *window = reserve(&requests, WINDOW * sizeof *window);
+    size_t out_span = sends ? span : 0, in_span = receives ? span : 0;
+    uint8_t *out = reserve(&outgoing, out_span), *in = reserve(&incoming, in_span);
+    fill(out, out_span, seed(rank, peer));
+    MPI_Request *window = reserve(&requests, 2 * WINDOW * sizeof *window);
     double began = start();
-    for (long i = 0; i < iterations; i++) {
-        for (size_t slot = 0; slot < WINDOW; slot++) {
-            uint8_t *at = bytes + slot * stride;
-            if (rank == 0) MPI_Isend(at, (int)len, MPI_BYTE, 1, DATA, MPI_COMM_WORLD, &window[slot]);
-            else MPI_Irecv(at, (int)len, MPI_BYTE, 0, DATA, MPI_COMM_WORLD, &window[slot]);
+    for (long i = 0; i < windows; i++) {
+        int posted = 0;
+        if (receives) {
+            if (flow == EARLY) signal_from(0);
+            for (size_t slot = 0; slot < WINDOW; slot++)
+                irecv_bytes(in + slot * stride, len, from, tag, &window[posted++]);
         }
-        MPI_Waitall(WINDOW, window, MPI_STATUSES_IGNORE);
-        signal_from(1);
+        if (sends) {
+            for (size_t slot = 0; slot < WINDOW; slot++)
+                isend_bytes(out + slot * stride, len, peer, &window[posted++]);
+            if (flow == EARLY) signal_from(0);
+        }
+        MPI_Waitall(posted, window, MPI_STATUSES_IGNORE);
+        if (flow != BOTH_WAYS) signal_from(1);
     }
     double seconds = now() - began;
-    if (rank == 1) verify(bytes, span);
+    verify(in, in_span, seed(peer, rank));
     return seconds;
 }
 
 /* Rank 0 receives, and times the messages but not the posting. */
 static double deep(size_t depth, long iterations) {
     size_t span = depth * DEEP_LEN;
-    uint8_t *bytes = rank == 1 ? filled(span) : reserve(&incoming, span);
+    uint8_t *bytes = reserve(rank == 1 ? &outgoing : &incoming, span);
+    if (rank == 1) fill(bytes, span, seed(rank, peer));
     MPI_Request *posted = reserve(&requests, depth * sizeof *posted);
     double seconds = 0;
-    start();
+    meet();
     for (long i = 0; i < iterations; i++) {
         if (rank == 1) {
             signal_from(0);
             for (size_t slot = depth; slot-- > 0;)
-                send_bytes(bytes + slot * DEEP_LEN, DEEP_LEN, FIRST_DEEP + (int)slot);
+                send_bytes(bytes + slot * DEEP_LEN, DEEP_LEN, peer, FIRST_DEEP + (int)slot);
             continue;
         }
         for (size_t slot = 0; slot < depth; slot++)
-            MPI_Irecv(bytes + slot * DEEP_LEN, DEEP_LEN, MPI_BYTE, 1, FIRST_DEEP + (int)slot,
-                      MPI_COMM_WORLD, &posted[slot]);
+            irecv_bytes(bytes + slot * DEEP_LEN, DEEP_LEN, peer, FIRST_DEEP + (int)slot,
+                        &posted[slot]);
         double began = now();
         signal_from(0);
         MPI_Waitall((int)depth, posted, MPI_STATUSES_IGNORE);
         seconds += now() - began;
     }
-    if (rank == 0) verify(bytes, span);
+    if (rank == 0) verify(bytes, span, seed(peer, rank));
+    return seconds;
+}
+
+/* Every rank sends to the `reach` ranks ahead of it, and receives from as many behind. */
+static double exchange(size_t len, int reach, long iterations) {
+    uint8_t *out = reserve(&outgoing, reach * len), *in = reserve(&incoming, reach * len);
+    MPI_Request *posted = reserve(&requests, 2 * reach * sizeof *posted);
+    for (int slot = 0; slot < reach; slot++) fill(out + slot * len, len, seed(rank, ahead(slot + 1)));
+    double began = start();
+    for (long i = 0; i < iterations; i++) {
+        for (int slot = 0; slot < reach; slot++)
+            irecv_bytes(in + slot * len, len, behind(slot + 1), DATA, &posted[slot]);
+        for (int slot = 0; slot < reach; slot++)
+            isend_bytes(out + slot * len, len, ahead(slot + 1), &posted[reach + slot]);
+        MPI_Waitall(2 * reach, posted, MPI_STATUSES_IGNORE);
+    }
+    double seconds = now() - began;
+    for (int slot = 0; slot < reach; slot++)
+        verify(in + slot * len, len, seed(behind(slot + 1), rank));
     return seconds;
 }
 
 static double run_once(const char *kind, size_t size, long iterations) {
     run++;
-    if (strcmp(kind, "lat") == 0) return lat(size, iterations);
-    if (strcmp(kind, "touch") == 0) return touch(size, iterations);
-    if (strcmp(kind, "deep") == 0) return deep(size, iterations);
-    if (strcmp(kind, "rate") == 0) return stream(size, size, iterations);
-    require(strcmp(kind, "bw") == 0, "unknown workload");
+    if (!strcmp(kind, "lat")) return lat(size, 0, 0, iterations);
+    if (!strcmp(kind, "unaligned")) return lat(size, 1, 3, iterations);
+    if (!strcmp(kind, "strided")) return strided(size, SHORT_BLOCK, iterations);
+    if (!strcmp(kind, "blocks")) return strided(size, LONG_BLOCK, iterations);
+    if (!strcmp(kind, "touch")) return touch(size, iterations);
+    if (!strcmp(kind, "fresh")) return fresh(size, iterations);
+    if (!strcmp(kind, "rate")) return stream(size, size, ONE_WAY, iterations);
+    if (!strcmp(kind, "birate")) return stream(size, size, BOTH_WAYS, iterations);
+    if (!strcmp(kind, "unexpected")) return stream(size, size, EARLY, iterations);
+    if (!strcmp(kind, "wildcard")) return stream(size, size, WILDCARD, iterations);
     /* One buffer for the whole window, as in osu_bw: 64 large ones would measure main memory. */
-    return stream(size, 0, iterations);
+    if (!strcmp(kind, "bw")) return stream(size, 0, ONE_WAY, iterations);
+    if (!strcmp(kind, "bibw")) return stream(size, 0, BOTH_WAYS, iterations);
+    if (!strcmp(kind, "deep")) return deep(size, iterations);
+    if (!strcmp(kind, "ring")) return exchange(size, 1, iterations);
+    require(!strcmp(kind, "alltoall"), "unknown workload");
+    return exchange(size, ranks - 1, iterations);
 }
 
 static double sample(const char *kind, size_t size, long iterations) {
     if (iterations >= 4) run_once(kind, size, iterations / 4); /* warms the caches */
     double seconds = run_once(kind, size, iterations);
-    /* A library may hold back the last message until it is called again. */
-    signal_from(0);
-    signal_from(1);
+    /* A library may hold back the last message until it is called again, so nobody leaves before
+     * all have finished. */
+    meet();
+    meet();
     return seconds;
 }
 
 int main(int argc, char **argv) {
-    int size, len;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
-    peer = 1 - rank;
-    require(size == 2 && argc == 2, "usage: mpiexec -n 2 workloads SOCKET");
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    peer = ahead(1);
+    require(ranks >= 2 && argc == 2, "usage: mpiexec -n 2 workloads SOCKET");
 
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     require(strlen(argv[1]) < sizeof address.sun_path, "the socket's path is too long");
@@ -212,6 +221,7 @@ int main(int argc, char **argv) {
     require(orders != NULL, "out of memory");
 
     static char library[MPI_MAX_LIBRARY_VERSION_STRING];
+    int len;
     MPI_Get_library_version(library, &len);
     dprintf(driver, "%d %ld %.*s\n", rank, (long)getpid(), (int)strcspn(library, ",\n"), library);
 

@@ -1,0 +1,64 @@
+//! Finding the sizes at which a link changes protocol, by watching the counters.
+
+use anyhow::Result;
+use pml::{Any, Worker};
+
+use super::data::Buffer;
+use super::link::{DATA, Link};
+
+const LONGEST: usize = 64 << 20;
+
+/// The counters that tell a message that leaves whole, one in pieces and a handshake apart.
+const SIGNS: [&str; 2] = ["completions", "rendezvous_sends"];
+
+/// The last size before each switch, in order. Both ranks call this, and rank 0 gets the answer.
+pub(super) fn find(worker: &Worker) -> Result<Vec<usize>> {
+    let (link, mut buffer) = (Link::new(worker), Buffer::default());
+    let bytes = buffer.reserve(LONGEST)?;
+    link.meet()?;
+    if link.rank == 1 {
+        while worker.recv((link.peer, Any), bytes)?.tag == DATA {
+            link.signal_from(1)?;
+        }
+        return Ok(Vec::new());
+    }
+    let switches = bisect(|len| {
+        let before = worker.snapshot()?;
+        worker.send((link.peer, DATA), &bytes[..len])?;
+        let counted = worker.snapshot()?.since(&before);
+        link.signal_from(1)?;
+        Ok(SIGNS.map(|name| counted.total(name) > Some(0)))
+    })?;
+    link.signal_from(0)?;
+    Ok(switches)
+}
+
+/// Every size after which `protocol` changes, given that it never changes back.
+fn bisect<P: PartialEq>(mut protocol: impl FnMut(usize) -> Result<P>) -> Result<Vec<usize>> {
+    let (mut switches, mut same, last) = (Vec::new(), 0, protocol(LONGEST)?);
+    loop {
+        let (current, mut other) = (protocol(same)?, LONGEST);
+        if current == last || same == LONGEST {
+            return Ok(switches);
+        }
+        while other - same > 1 {
+            let middle = same.midpoint(other);
+            *(if protocol(middle)? == current { &mut same } else { &mut other }) = middle;
+        }
+        switches.push(same);
+        same = other;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bisection_finds_the_last_size_before_each_switch() {
+        for switches in [&[][..], &[0, 1, 1400, 128 << 10, LONGEST - 1]] {
+            let protocol = |len| Ok(switches.partition_point(|&last| last < len));
+            assert_eq!(bisect(protocol).unwrap(), switches);
+        }
+    }
+}

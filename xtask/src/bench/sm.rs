@@ -1,0 +1,87 @@
+//! The suites for shared memory.
+
+use super::programs::Program;
+use super::suites::{Contestant, Suite, Target};
+use crate::peers::Family;
+
+const SM: (&str, &str) = ("TAGWIRE_BTL", "sm");
+
+pub(super) const PAIR: Suite = Suite {
+    name: "sm",
+    title: "Shared memory",
+    contestants: &[
+        Contestant { name: "tagwire-mpi", program: Program::Mpi, env: &[SM] },
+        Contestant { name: "tagwire", program: Program::Perf, env: &[SM] },
+        Contestant {
+            name: "ob1",
+            program: Program::Peer(Family::OpenMpi),
+            // By exclusion, because the shared-memory transport's name depends on the version.
+            env: &[("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "^tcp,ofi,openib,smcuda,uct,usnic")],
+        },
+        Contestant {
+            name: "ucx",
+            program: Program::Peer(Family::OpenMpi),
+            // Open MPI declines UCX on a host with no RDMA device unless told "any".
+            env: &[
+                ("OMPI_MCA_pml", "ucx"),
+                ("OMPI_MCA_pml_ucx_tls", "any"),
+                ("OMPI_MCA_pml_ucx_devices", "any"),
+                ("UCX_TLS", "sm,self"),
+            ],
+        },
+        Contestant {
+            name: "mpich",
+            program: Program::Peer(Family::Mpich),
+            env: &[("UCX_TLS", "sm,self")],
+        },
+        Contestant {
+            name: "mpich-ucx",
+            program: Program::Peer(Family::Mpich),
+            // UCX's shared memory and matching in place of MPICH's own.
+            env: &[
+                ("MPIR_CVAR_CH4_NETMOD", "ucx"),
+                ("MPIR_CVAR_NOLOCAL", "1"),
+                ("UCX_TLS", "sm,self"),
+            ],
+        },
+    ],
+    targets: &[
+        Target { rows: &["lat-8"], ratio: 0.9 },
+        Target { rows: &["lat-1K"], ratio: 0.9 },
+        Target { rows: &["lat-8K"], ratio: 0.9 },
+        // A library cannot tell these two uses apart, and no method wins both.
+        Target { rows: &["lat-64K", "touch-64K"], ratio: 1.0 },
+        Target { rows: &["touch-1M"], ratio: 0.8 },
+        Target { rows: &["rate-8"], ratio: 2.0 },
+        Target { rows: &["bw-64K"], ratio: 1.3 },
+        Target { rows: &["bw-4M"], ratio: 1.5 },
+        Target { rows: &["deep-4096"], ratio: 0.8 },
+    ],
+    other_rows: &["lat-128", "lat-512K", "lat-4M", "bw-128", "bw-1K", "bw-8K", "bw-512K"],
+    #[rustfmt::skip]
+    extra_rows: &[
+        "birate-8", "bibw-8K", "bibw-64K", "bibw-4M",
+        "unexpected-8", "unexpected-1K", "unexpected-64K", "wildcard-8", "wildcard-1K",
+        "unaligned-1K", "unaligned-64K", "unaligned-1M", "fresh-64K", "fresh-1M", "fresh-16M",
+        "strided-1K", "strided-64K", "strided-1M", "blocks-64K", "blocks-1M",
+    ],
+    // The most that fits half a line of the ring, and a whole line; the longest get that leaves a
+    // sleeping sender asleep; and the longest that two system calls share.
+    hidden_switches: &[16, 48, (512 << 10) - 1, 2 << 20],
+    ..Suite::PLAIN
+};
+
+pub(super) const CROWDED: Suite = Suite {
+    name: "sm-crowded",
+    title: "Shared memory with four ranks on two cores",
+    ranks: 4,
+    // The peers have to be told to give way while they wait. Tagwire finds out.
+    env: &[
+        ("OMPI_MCA_mpi_yield_when_idle", "1"),
+        ("OMPI_MCA_pml_ucx_progress_iterations", "1"),
+        ("MPIR_CVAR_POLLS_BEFORE_YIELD", "1"),
+    ],
+    contestants: PAIR.contestants,
+    extra_rows: &["ring-8", "ring-64K", "ring-1M", "alltoall-8", "alltoall-8K", "alltoall-1M"],
+    ..Suite::PLAIN
+};
