@@ -8,11 +8,11 @@ mod support;
 use std::convert::Infallible;
 use std::hint::black_box;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
 use regcache::{Access, Cache, Config, Policy, Registrar, Request};
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use support::{Area, pointer, watching};
 
 const REGION: usize = 16 << 10;
@@ -35,43 +35,73 @@ impl Registrar for Null {
     }
 }
 
-/// Times a hit and its release, at each of `addresses` in turn.
-fn time_hits(c: &mut Criterion, id: (&str, usize), cache: &Cache<Null>, addresses: &[usize]) {
-    let get = |address| cache.get(Request::new(address, black_box(REGION), Access::LOCAL_WRITE));
-    addresses.iter().for_each(|&address| drop(get(address).unwrap()));
-    let misses = cache.stats().misses;
+/// Registers `addresses`, and returns a hit and its release at each of them in turn.
+fn hits<'a>(cache: &'a Cache<Null>, addresses: &[usize]) -> impl FnMut() -> usize + use<'a> {
+    let request = |address| Request::new(address, black_box(REGION), Access::LOCAL_WRITE);
+    // The first round misses, and the second leaves the shortcuts.
+    for &address in addresses.iter().chain(addresses) {
+        cache.get(request(address)).unwrap();
+    }
     let mut shuffled = addresses.to_vec();
     fastrand::Rng::with_seed(1).shuffle(&mut shuffled);
-    let mut next = shuffled.iter().copied().cycle();
-    c.benchmark_group("hit").bench_function(BenchmarkId::new(id.0, id.1), |b| {
-        b.iter(|| *get(next.next().unwrap()).unwrap());
-    });
-    assert_eq!(cache.stats().misses, misses);
-}
-
-fn hit(c: &mut Criterion) {
-    for regions in [1, 1_000, 100_000] {
-        let area = Area::new(regions * STRIDE);
-        let addresses: Vec<_> = (area.start..).step_by(STRIDE).take(regions).collect();
-        let explicit = Cache::new(Null, Config::new(Policy::Explicit));
-        time_hits(c, ("explicit", regions), &explicit, &addresses);
-        time_hits(c, ("watched", regions), &watching(Null), &addresses);
+    let mut at = 0;
+    #[inline(always)]
+    move || {
+        at = if at == 0 { shuffled.len() } else { at } - 1;
+        *cache.get(request(shuffled[at])).unwrap()
     }
-    let cache = watching(Null);
-    let buffer = cache.alloc(REGION, Access::LOCAL_WRITE).unwrap();
-    time_hits(c, ("owned", 1), &cache, &[buffer.as_ptr().addr()]);
 }
 
 /// The system call of a watched hit, with no cache around it.
-fn probe(c: &mut Criterion) {
-    const UFFDIO_WRITEPROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 0x06);
-    // The kernel looks a descriptor up more slowly once there is a second thread.
-    let _monitor = watching(Null);
+fn probes() -> impl FnMut() -> bool {
+    const UFFDIO_WRITEPROTECT: Opcode = opcode::read_write::<[u64; 3]>(0xaa, 0x06);
     let (uffd, mut empty) = (support::userfaultfd(), [0_u64; 3]);
     // SAFETY: The argument has the size in the request, and names no memory.
-    let mut probe =
-        || unsafe { libc::ioctl(uffd.as_raw_fd(), UFFDIO_WRITEPROTECT, &raw mut empty) };
-    c.bench_function("probe", |b| b.iter(&mut probe));
+    move || unsafe { ioctl(&uffd, Updater::<UFFDIO_WRITEPROTECT, _>::new(&mut empty)) }.is_ok()
+}
+
+fn time<T>(count: u64, work: &mut impl FnMut() -> T) -> Duration {
+    let began = Instant::now();
+    (0..count).for_each(|_| _ = black_box(work()));
+    began.elapsed()
+}
+
+/// How much longer `work` takes than a bare probe. The probe's time drifts by more than that
+/// difference, so the two take turns every fraction of a millisecond.
+fn beyond_probe<T>(count: u64, work: &mut impl FnMut() -> T) -> Duration {
+    const TURN: u64 = 1000;
+    let mut probe = probes();
+    let (mut whole, mut bare) = (Duration::ZERO, Duration::ZERO);
+    for done in (0..count).step_by(TURN as usize) {
+        whole += time(TURN.min(count - done), work);
+        bare += time(TURN.min(count - done), &mut probe);
+    }
+    whole.saturating_sub(bare).max(Duration::from_nanos(1))
+}
+
+fn hit(c: &mut Criterion) {
+    let mut group = c.benchmark_group("hit");
+    for regions in [1, 1_000, 100_000] {
+        let area = Area::new(regions * STRIDE);
+        let addresses: Vec<_> = (area.start..).step_by(STRIDE).take(regions).collect();
+        let (explicit, watched) = (Cache::new(Null, Config::new(Policy::Explicit)), watching(Null));
+        let id = |name| BenchmarkId::new(name, regions);
+        let mut hit = hits(&explicit, &addresses);
+        group.bench_function(id("explicit"), |b| b.iter(&mut hit));
+        let mut hit = hits(&watched, &addresses);
+        group.bench_function(id("watched"), |b| b.iter(&mut hit));
+        group.bench_function(id("watched less probe"), |b| {
+            b.iter_custom(|count| beyond_probe(count, &mut hit));
+        });
+        assert_eq!([explicit.stats().misses, watched.stats().misses], [regions as u64; 2]);
+    }
+    let cache = watching(Null);
+    let buffer = cache.alloc(REGION, Access::LOCAL_WRITE).unwrap();
+    let mut hit = hits(&cache, &[buffer.as_ptr().addr()]);
+    group.bench_function("owned", |b| b.iter(&mut hit));
+    assert_eq!(cache.stats().misses, 0);
+    let mut probe = probes();
+    group.bench_function("probe", |b| b.iter(&mut probe));
 }
 
 /// What a hit saves: pinning and unpinning with io_uring.
@@ -108,6 +138,6 @@ criterion_group! {
         .warm_up_time(Duration::from_millis(200))
         .measurement_time(Duration::from_millis(600))
         .nresamples(5000);
-    targets = hit, probe, uncached, munmap
+    targets = hit, uncached, munmap
 }
 criterion_main!(benches);

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::buffer::Allocation;
 use crate::fork::Process;
-use crate::slot::{Pool, Ref};
+use crate::slot::{Home, Ref};
 use crate::span::Span;
 use crate::{Access, Reason, Registrar, Stats};
 
@@ -50,7 +50,7 @@ impl<R: Registrar> Ledger<R> {
             uncached: None,
             allocation: None,
             process: Process::current(),
-            pool: None,
+            home: None,
             ledger: Arc::clone(self),
         });
         Ok(Entry { registration: ManuallyDrop::new(registration), details })
@@ -88,7 +88,7 @@ pub(crate) struct Details<R: Registrar> {
     pub(crate) allocation: Option<Allocation>,
     pub(crate) process: Process,
     /// Where the slot that holds the entry came from. Only `slot` touches this.
-    pub(crate) pool: Option<Arc<Pool<R>>>,
+    pub(crate) home: Option<Home<R>>,
     ledger: Arc<Ledger<R>>,
 }
 

@@ -3,10 +3,11 @@
 use super::{Shared, Source};
 use crate::key::{Key, Kind};
 use crate::lock::lock;
+use crate::slot::Ref;
 use crate::{Error, Guard, Reason, Registrar, Request};
 
 impl<R: Registrar> Shared<R> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(
         &self,
         request: Request,
@@ -14,15 +15,31 @@ impl<R: Registrar> Shared<R> {
     ) -> Result<Guard<R>, Error<R::Error>> {
         if let Some(need) = request.key()
             && self.process.is_current()
-            && let Some(trusted) = self.without_asking(need)
-            && let Some(entry) = self.shortcuts.take(&trusted)
+            && let Some(entry) = match self.without_asking(need) {
+                Some(trusted) => self.shortcuts.take(&trusted),
+                None => self.take_watched(&need),
+            }
         {
             return Ok(Guard(entry));
         }
         self.get_slowly(request, argument)
     }
 
-    /// Serves a request that no shortcut could serve without asking the kernel.
+    /// Follows a shortcut once the kernel has vouched for it.
+    ///
+    /// The processor cannot run ahead across a system call, but a prefetch goes on during one. This
+    /// is inlined because a return just after the call is mispredicted.
+    #[inline(always)]
+    fn take_watched(&self, need: &Key) -> Option<Ref<R>> {
+        let monitor = self.monitor()?;
+        let lead = if self.shortcuts.guess(need) { None } else { Some(self.shortcuts.lead(need)?) };
+        lead.as_ref().inspect(|lead| lead.prefetch());
+        monitor.synchronize().ok()?;
+        self.catch_up(monitor.log());
+        lead.or_else(|| self.shortcuts.lead(need))?.take(need)
+    }
+
+    /// Serves a request that no shortcut did.
     #[inline(never)]
     fn get_slowly(
         &self,
@@ -43,9 +60,6 @@ impl<R: Registrar> Shared<R> {
             if !watched && let Some(guard) = self.search(&trusted) {
                 return Ok(guard);
             }
-        } else {
-            // A system call waits for the loads before it, but not for a prefetch.
-            self.shortcuts.prefetch(&need);
         }
 
         let cacheable = match (self.source, monitor) {
@@ -71,7 +85,7 @@ impl<R: Registrar> Shared<R> {
 
     /// Narrows `need` to the registrations that can be trusted without asking the kernel, unless
     /// there can be none.
-    #[inline]
+    #[inline(always)]
     fn without_asking(&self, need: Key) -> Option<Key> {
         if self.monitor_for(&need).is_none() {
             return Some(need);

@@ -88,7 +88,7 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// Finds or makes a registration that covers `request`.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, request: Request) -> Result<Guard<R>, Error<R::Error>>
     where
         R: Registrar<Argument = ()>,
@@ -97,7 +97,7 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// Like [`get`](Self::get), with an `argument` for the registrar in case of a miss.
-    #[inline]
+    #[inline(always)]
     pub fn get_with(
         &self,
         request: Request,

@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::{mem, process};
 
-pub(crate) use self::pool::Pool;
+use self::pool::{Pool, Spot};
 pub(crate) use self::shortcuts::Shortcuts;
 use crate::Registrar;
 use crate::entry::Entry;
@@ -65,6 +65,12 @@ impl<R: Registrar> Slot<R> {
     }
 }
 
+/// Where a listed slot came from. It keeps the slot allocated.
+pub(crate) struct Home<R: Registrar> {
+    pool: Arc<Pool<R>>,
+    spot: Spot,
+}
+
 /// A counted reference to an entry in a slot.
 pub(crate) struct Ref<R: Registrar>(NonNull<Slot<R>>);
 
@@ -83,13 +89,9 @@ impl<R: Registrar> Ref<R> {
 
     /// # Safety
     ///
-    /// `slot` must be vacant and the caller's alone to fill: taken from `pool`, or else a box.
-    unsafe fn fill(
-        slot: NonNull<Slot<R>>,
-        mut entry: Entry<R>,
-        pool: Option<Arc<Pool<R>>>,
-    ) -> Self {
-        entry.details.pool = pool;
+    /// `slot` must be vacant and the caller's alone to fill: the one at `home`, or else a box.
+    unsafe fn fill(slot: NonNull<Slot<R>>, mut entry: Entry<R>, home: Option<Home<R>>) -> Self {
+        entry.details.home = home;
         // SAFETY: Others read only the atomic fields of a slot that is not listed.
         unsafe {
             (*slot.as_ref().entry.get()).write(entry);
@@ -111,10 +113,10 @@ impl<R: Registrar> Ref<R> {
     unsafe fn vacate(slot: NonNull<Slot<R>>) {
         // SAFETY: Nobody else has a reference or can get one, and the entry is read out once.
         let mut entry = unsafe { (*slot.as_ref().entry.get()).assume_init_read() };
-        match entry.details.pool.take() {
-            Some(pool) if entry.details.process.is_current() => pool.give(slot),
+        match entry.details.home.take() {
+            Some(Home { pool, spot }) if entry.details.process.is_current() => pool.give(spot),
             // A fork may have copied the pool locked, or half changed.
-            Some(pool) => mem::forget(pool),
+            Some(home) => mem::forget(home),
             // SAFETY: It came from a box, and no shortcut leads to a slot without a pool.
             None => drop(unsafe { Box::from_raw(slot.as_ptr()) }),
         }

@@ -1,61 +1,90 @@
-//! Where listed slots live: packed together, and allocated for as long as any may be reached.
+//! Where listed slots live, allocated for as long as any may be reached.
+//!
+//! A slot is placed by the hash of its key, so that a look-up can guess which cache line it will
+//! need before it has read the shortcut. Nothing but speed depends on the guess.
 
-use std::iter;
-use std::ptr::NonNull;
-use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock};
+use std::{array, iter};
 
 use super::Slot;
 use crate::Registrar;
 use crate::lock::lock;
 
-/// Chunks double in length up to this many times.
-const DOUBLINGS: usize = 8;
-const FIRST_CHUNK: usize = 16;
+const MIN_ORDER: u32 = 5;
 
-pub(crate) struct Pool<R: Registrar>(Mutex<Lists<R>>);
+/// How many of the newest chunks to guess in. The older ones hold under a quarter of the slots.
+const GUESSES: u32 = 3;
 
-struct Lists<R: Registrar> {
-    chunks: Vec<NonNull<[Slot<R>]>>,
-    vacant: Vec<NonNull<Slot<R>>>,
+pub(super) struct Pool<R: Registrar> {
+    /// Chunk `n` has `2^n` slots. Only the newest is taken from, until it is half full.
+    chunks: [OnceLock<Box<[Slot<R>]>>; u64::BITS as usize],
+    newest: AtomicU32,
+    usage: Mutex<Usage>,
 }
 
-// SAFETY: The lists are locked, and the pool touches no slot's entry.
+/// Which slots of the newest chunk are taken, and how many.
+#[derive(Default)]
+struct Usage {
+    taken: Vec<bool>,
+    count: usize,
+}
+
+/// A slot's chunk, and its index there.
+#[derive(Clone, Copy)]
+pub(super) struct Spot(u32, usize);
+
+// SAFETY: The pool touches no slot's entry, and the rest of a slot is atomic.
 unsafe impl<R: Registrar> Send for Pool<R> {}
 // SAFETY: As above.
 unsafe impl<R: Registrar> Sync for Pool<R> {}
 
 impl<R: Registrar> Pool<R> {
     pub(super) fn new() -> Self {
-        Self(Mutex::new(Lists { chunks: Vec::new(), vacant: Vec::new() }))
+        let chunks = array::from_fn(|_| OnceLock::new());
+        Self { chunks, newest: AtomicU32::new(0), usage: Mutex::default() }
     }
 
-    /// A vacant slot, valid until the pool is dropped.
-    pub(super) fn take(&self) -> NonNull<Slot<R>> {
-        let Lists { chunks, vacant } = &mut *lock(&self.0);
-        loop {
-            if let Some(slot) = vacant.pop() {
-                return slot;
-            }
-            let len = FIRST_CHUNK << chunks.len().min(DOUBLINGS);
-            let chunk =
-                NonNull::from(Box::leak(iter::repeat_with(Slot::vacant).take(len).collect()));
-            chunks.push(chunk);
-            // SAFETY: The offsets are inside the chunk.
-            vacant.extend((0..len).rev().map(|at| unsafe { chunk.cast::<Slot<R>>().add(at) }));
+    /// A vacant slot, as near as can be to where `hash` points.
+    pub(super) fn take(&self, hash: u64) -> (&Slot<R>, Spot) {
+        let Usage { taken, count } = &mut *lock(&self.usage);
+        if *count == taken.len() / 2 {
+            let order = MIN_ORDER.max(self.newest.load(Relaxed) + 1);
+            (*taken, *count) = (vec![false; 1 << order], 0);
+            self.newest.store(order, Relaxed);
         }
+        let order = self.newest.load(Relaxed);
+        let mut at = index(hash, order);
+        while taken[at] {
+            at = (at + 1) % taken.len();
+        }
+        (taken[at], *count) = (true, *count + 1);
+        let make = || iter::repeat_with(Slot::vacant).take(taken.len()).collect();
+        (&self.chunks[order as usize].get_or_init(make)[at], Spot(order, at))
     }
 
     /// Takes back a slot that came from [`take`](Self::take) and is vacant again.
-    pub(super) fn give(&self, slot: NonNull<Slot<R>>) {
-        lock(&self.0).vacant.push(slot);
+    pub(super) fn give(&self, Spot(order, at): Spot) {
+        let Usage { taken, count } = &mut *lock(&self.usage);
+        if order == self.newest.load(Relaxed) {
+            (taken[at], *count) = (false, *count - 1);
+        }
+    }
+
+    /// The slots that were most likely taken with `hash`.
+    #[inline]
+    pub(super) fn guesses(&self, hash: u64) -> impl Iterator<Item = &Slot<R>> {
+        let newest = self.newest.load(Relaxed);
+        (0..GUESSES).filter_map(move |age| {
+            let order = newest.wrapping_sub(age);
+            self.chunks.get(order as usize)?.get()?.get(index(hash, order))
+        })
     }
 }
 
-impl<R: Registrar> Drop for Pool<R> {
-    fn drop(&mut self) {
-        for chunk in lock(&self.0).chunks.drain(..) {
-            // SAFETY: It came from a box. Filled slots and shortcuts would be keeping us alive.
-            drop(unsafe { Box::from_raw(chunk.as_ptr()) });
-        }
-    }
+/// The place for `hash` among `2^order`.
+#[inline(always)]
+pub(super) fn index(hash: u64, order: u32) -> usize {
+    (hash >> (u64::BITS - order)) as usize
 }

@@ -7,19 +7,23 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use super::{HIT, HITS_FULL, LISTED, Listing, Pool, REFS_FULL, Ref, Slot};
+use super::pool::index;
+use super::{HIT, HITS_FULL, Home, LISTED, Listing, Pool, REFS_FULL, Ref, Slot};
 use crate::Registrar;
 use crate::entry::Entry;
 use crate::key::Key;
 
 /// The slots that last served addresses with one hash, newest first. With a bucket for each
-/// listing, about one look-up in fifty finds its shortcut pushed out, and searches under the lock.
+/// listing, under one look-up in a hundred finds its shortcut pushed out, and searches under the lock.
 type Bucket<R> = [AtomicPtr<Slot<R>>; 4];
 
 /// The bits of a pointer that a slot's alignment leaves free. They hold more of the hash.
 const TAG: usize = 63;
 
 const MIN_ORDER: u32 = 7;
+
+/// From this order on, a table and its slots are too big for a core's own caches.
+const DISTANT_ORDER: u32 = 14;
 
 /// Kept off the cache lines that hits only read.
 #[repr(align(128))]
@@ -56,10 +60,10 @@ impl<R: Registrar> Shortcuts<R> {
         self.order.fetch_max(order, Release);
 
         const { assert!(TAG < align_of::<Slot<R>>()) };
-        let slot = self.pool.take();
+        let (slot, spot) = self.pool.take(hash(key));
+        let home = Home { pool: Arc::clone(&self.pool), spot };
         // SAFETY: The slot was just taken from the pool.
-        let listing = Listing(unsafe { Ref::fill(slot, entry, Some(Arc::clone(&self.pool))) });
-        let slot = listing.0.slot();
+        let listing = Listing(unsafe { Ref::fill(slot.into(), entry, Some(home)) });
         slot.span.store(key.span);
         slot.class.store(key.class(), Relaxed);
         slot.id.store(key.id, Relaxed);
@@ -71,15 +75,16 @@ impl<R: Registrar> Shortcuts<R> {
 
     /// Has look-ups like `need` lead to `listing`, which must come from [`list`](Self::list).
     pub(crate) fn remember(&self, need: &Key, listing: &Listing<R>) {
-        let pool = &listing.0.details.pool;
-        assert!(pool.as_ref().is_some_and(|pool| Arc::ptr_eq(pool, &self.pool)));
+        let home = &listing.0.details.home;
+        assert!(home.as_ref().is_some_and(|home| Arc::ptr_eq(&home.pool, &self.pool)));
         let Some((bucket, tag)) = self.bucket(need) else { return };
-        let mut newer = listing.0.0.as_ptr().map_addr(|address| address | tag);
+        let newest = listing.0.0.as_ptr().map_addr(|address| address | tag);
+        let mut newer = newest;
         for way in bucket {
             let older = way.load(Acquire);
-            // Pairs with the load in `candidate`.
+            // Pairs with the loads of a `Lead`.
             way.store(newer, Release);
-            if older.addr() & TAG == tag {
+            if older == newest {
                 break;
             }
             newer = older;
@@ -92,17 +97,9 @@ impl<R: Registrar> Shortcuts<R> {
     }
 
     /// Whether a shortcut seems to serve `need` at the moment.
-    #[inline]
     pub(crate) fn promises(&self, need: &Key) -> bool {
-        self.follow(need).is_some_and(|(_, slot)| slot.state.load(Relaxed) & LISTED != 0)
-    }
-
-    /// Starts to load the slot that a shortcut for `need` leads to, without waiting for it.
-    #[inline]
-    pub(crate) fn prefetch(&self, need: &Key) {
-        if let Some(slot) = self.candidate(need) {
-            prefetch(slot.as_ptr().cast());
-        }
+        let slot = self.lead(need).and_then(|lead| lead.follow(need));
+        slot.is_some_and(|slot| slot.state.load(Relaxed) & LISTED != 0)
     }
 
     /// How many of the hits that listings have counted so far were none.
@@ -112,19 +109,44 @@ impl<R: Registrar> Shortcuts<R> {
     }
 
     /// Takes a reference to a listed entry that serves `need`, if a shortcut leads to one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&self, need: &Key) -> Option<Ref<R>> {
-        self.claim(self.follow(need)?, need)
+        self.guess(need);
+        self.lead(need)?.take(need)
     }
 
-    /// Takes a reference to what [`follow`](Self::follow) found, if it still serves `need`.
-    #[inline]
-    fn claim(&self, (pointer, slot): (NonNull<Slot<R>>, &Slot<R>), need: &Key) -> Option<Ref<R>> {
+    /// In a big cache, starts to load what a hit is likely to read, and says that it has. The
+    /// bucket and the slot then miss the processor's cache together, not one after the other.
+    #[inline(always)]
+    pub(crate) fn guess(&self, need: &Key) -> bool {
+        let distant = self.order.load(Relaxed) >= DISTANT_ORDER;
+        if distant {
+            self.bucket(need).inspect(|(bucket, _)| prefetch(*bucket));
+            self.pool.guesses(hash(need)).for_each(|slot| prefetch(slot));
+        }
+        distant
+    }
+
+    /// The first half of [`take`](Self::take), which reads no slot.
+    #[inline(always)]
+    pub(crate) fn lead(&self, need: &Key) -> Option<Lead<'_, R>> {
+        let (bucket, tag) = self.bucket(need)?;
+        // Which way it is cannot be predicted, so this does not branch.
+        let newest = bucket.iter().rev().fold(ptr::null_mut(), |older, way| {
+            let way = way.load(Acquire);
+            select_unpredictable(way.addr() & TAG == tag, way, older)
+        });
+        Some(Lead { shortcuts: self, bucket, newest: NonNull::new(newest)? })
+    }
+
+    /// Takes a reference to a slot that was seen to serve `need`, if it still does.
+    #[inline(always)]
+    fn claim(&self, slot: &Slot<R>, need: &Key) -> Option<Ref<R>> {
         let open = |state| state & (LISTED | HITS_FULL | REFS_FULL) == LISTED;
         let add = |state| open(state).then_some(state + HIT + 1);
         slot.state.fetch_update(Acquire, Relaxed, add).ok()?;
-        let taken = Ref(pointer);
-        // The slot may have been recycled since `follow` read it. Now it cannot be.
+        let taken = Ref(slot.into());
+        // The slot may have been recycled since it was seen. Now it cannot be.
         if !slot.serves(need) {
             self.false_hits.fetch_add(1, Release);
             return None;
@@ -133,43 +155,16 @@ impl<R: Registrar> Shortcuts<R> {
         Some(taken)
     }
 
-    #[inline]
-    fn follow(&self, need: &Key) -> Option<(NonNull<Slot<R>>, &Slot<R>)> {
-        let pointer = self.candidate(need)?;
-        // SAFETY: `remember` stores only slots of our pool, which keeps them allocated.
-        let slot = unsafe { pointer.as_ref() };
-        slot.serves(need).then_some((pointer, slot))
-    }
-
-    /// The slot that last served a need with this one's hash.
-    #[inline]
-    fn candidate(&self, need: &Key) -> Option<NonNull<Slot<R>>> {
-        let (bucket, tag) = self.bucket(need)?;
-        let ways = bucket.iter().rev().map(|way| way.load(Acquire));
-        let tagged = ways.fold(ptr::null_mut(), |other, way| {
-            select_unpredictable(way.addr() & TAG == tag, way, other)
-        });
-        NonNull::new(tagged.map_addr(|address| address & !TAG))
-    }
-
     /// The bucket and the tag for `need`.
-    #[inline]
+    #[inline(always)]
     fn bucket(&self, need: &Key) -> Option<(&Bucket<R>, usize)> {
-        /// Addresses this close are likely to be served by one registration.
-        const NEAR_BITS: u32 = 12;
-        /// 2^64 over the golden ratio. One round of it would cluster at some strides.
-        const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
-        let rest = (need.id << 32) ^ (u64::from(need.access.bits()) << 52);
-        let hash = ((need.span.start as u64 >> NEAR_BITS) ^ rest).wrapping_mul(MIXER);
-        let hash = (hash ^ (hash >> 32)).wrapping_mul(MIXER);
-
-        let order = self.order.load(Acquire);
+        let (hash, order) = (hash(need), self.order.load(Acquire));
         let table = self.tables.get(order as usize)?.get()?;
-        Some((table.get((hash >> (64 - order)) as usize)?, (hash >> 24) as usize & TAG))
+        Some((table.get(index(hash, order))?, (hash >> 24) as usize & TAG))
     }
 
     /// Not an atomic increment: threads that race lose ticks, which only blurs the eviction order.
-    #[inline]
+    #[inline(always)]
     fn stamp(&self, slot: &Slot<R>) {
         let now = self.clock.0.load(Relaxed) + 1;
         self.clock.0.store(now, Relaxed);
@@ -177,9 +172,54 @@ impl<R: Registrar> Shortcuts<R> {
     }
 }
 
+/// The shortcuts with one hash. Their slots may hold anything by now, or nothing.
+pub(crate) struct Lead<'a, R: Registrar> {
+    shortcuts: &'a Shortcuts<R>,
+    bucket: &'a Bucket<R>,
+    /// With its tag. It is nearly always the right one.
+    newest: NonNull<Slot<R>>,
+}
+
+impl<'a, R: Registrar> Lead<'a, R> {
+    /// Starts to load the likeliest slot, without waiting for it.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        prefetch(self.newest.as_ptr());
+    }
+
+    #[inline(always)]
+    pub(crate) fn take(self, need: &Key) -> Option<Ref<R>> {
+        self.shortcuts.claim(self.follow(need)?, need)
+    }
+
+    #[inline(always)]
+    fn follow(&self, need: &Key) -> Option<&'a Slot<R>> {
+        let serving = |way: *mut Slot<R>| {
+            // SAFETY: `remember` stores only slots of the pool, which keeps them allocated.
+            unsafe { way.map_addr(|address| address & !TAG).as_ref() }.filter(|it| it.serves(need))
+        };
+        let newest = self.newest.as_ptr();
+        serving(newest).or_else(|| {
+            let ways = self.bucket.iter().map(|way| way.load(Acquire));
+            ways.filter(|way| way.addr() & TAG == newest.addr() & TAG).find_map(serving)
+        })
+    }
+}
+
+#[inline(always)]
+fn hash(key: &Key) -> u64 {
+    /// Addresses this close are likely to be served by one registration.
+    const NEAR_BITS: u32 = 12;
+    /// 2^64 over the golden ratio. One round of it would cluster at some strides.
+    const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
+    let rest = (key.id << 32) ^ (u64::from(key.access.bits()) << 52);
+    let hash = ((key.span.start as u64 >> NEAR_BITS) ^ rest).wrapping_mul(MIXER);
+    (hash ^ (hash >> 32)).wrapping_mul(MIXER)
+}
+
 /// Hints that the cache line at `address` will be wanted soon, where the processor takes hints.
-#[inline]
-fn prefetch(address: *const u8) {
+#[inline(always)]
+fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: The instruction changes nothing and cannot fault.
     unsafe {
@@ -225,11 +265,11 @@ mod tests {
             |key: &Key| shortcuts.list(key, ledger.register(key.span, key.access, &()).unwrap(), 1);
         let listing = list(&old);
         shortcuts.remember(&old, &listing);
-        let found = shortcuts.follow(&old).unwrap();
+        let found = shortcuts.lead(&old).unwrap().follow(&old).unwrap();
 
         drop(listing);
         let listing = list(&new);
-        assert_eq!(listing.0.0, found.0);
+        assert_eq!(listing.0.0, found.into());
         let used = listing.used();
         assert!(shortcuts.claim(found, &old).is_none());
         assert_eq!(listing.collect_hits(), shortcuts.false_hits());

@@ -45,7 +45,8 @@ impl Log {
     /// Waits until the events that have been taken from the kernel so far are published.
     #[inline]
     pub(crate) fn settle(&self) {
-        fence(SeqCst);
+        // Keeps the load below after the kernel's, in the probe that comes before this.
+        fence(Acquire);
         let phase = self.phase.load(Acquire);
         while phase % 2 == 1 && self.phase.load(Acquire) == phase {
             thread::yield_now();
