@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use pml::btl::Memory;
-use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Pending, Status, Worker};
+use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Status, Waitable, Worker};
 
 use crate::abi::{Address, MPI_ERR_PROC_ABORTED};
 use crate::datatype::{Convertor, Data};
@@ -139,7 +139,7 @@ impl Link {
     }
 
     /// Makes progress until one of `pending` is over or the deadline passes.
-    pub(crate) fn wait_any(&self, pending: &[&dyn Pending], until: Deadline) -> Result<()> {
+    pub(crate) fn wait_any(&self, pending: &[&dyn Waitable], until: Deadline) -> Result<()> {
         in_time(with_worker!(&self.driver, it => it.wait_any(pending, until))).map(drop)
     }
 

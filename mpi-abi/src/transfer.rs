@@ -1,6 +1,6 @@
 //! A send or a receive under way.
 
-use pml::{Deadline, Holder, Pending, Raw, Status, Worker};
+use pml::{Deadline, Holder, Raw, Status, Waitable, Worker};
 
 /// How a transfer went. There is no status if its peer was `MPI_PROC_NULL`.
 pub(crate) type Outcome = pml::Result<Option<Status>>;
@@ -18,7 +18,7 @@ pub(crate) enum Transfer {
 
 /// A `pml` request, whatever its worker and buffer.
 pub(crate) trait Operation {
-    fn pending(&self) -> &dyn Pending;
+    fn pending(&self) -> &dyn Waitable;
     fn wait_until(&self, until: Deadline) -> bool;
     fn outcome(&self) -> Option<pml::Result<Status>>;
     fn cancel(&self);
@@ -26,12 +26,12 @@ pub(crate) trait Operation {
 }
 
 impl<H: Holder, B> Operation for pml::Request<H, B> {
-    fn pending(&self) -> &dyn Pending {
+    fn pending(&self) -> &dyn Waitable {
         self
     }
 
     fn wait_until(&self, until: Deadline) -> bool {
-        self.wait_until(until)
+        self.wait_until(until).is_ok()
     }
 
     fn outcome(&self) -> Option<pml::Result<Status>> {
@@ -77,7 +77,7 @@ impl Transfer {
     }
 
     /// What to wait for next. With `None` the transfer is over.
-    pub(crate) fn pending(&self) -> Option<&dyn Pending> {
+    pub(crate) fn pending(&self) -> Option<&dyn Waitable> {
         self.operation().map(Operation::pending)
     }
 

@@ -1,8 +1,8 @@
 //! A dissemination barrier that fails instead of hanging.
 
-use crate::{Context, Dest, Error, Holder, Pattern, Rank, Result, Tag, Worker};
+use crate::{Context, Dest, Error, Pattern, Rank, Result, Sharing, Tag, Worker};
 
-impl<M: Holder> Worker<M> {
+impl<M: Sharing> Worker<M> {
     /// Returns once every rank has called it, after a logarithmic number of messages.
     ///
     /// # Errors

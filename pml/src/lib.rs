@@ -23,6 +23,7 @@ mod settings;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod variables;
+mod wait;
 mod worker;
 
 /// The transport traits, for plugging in a transport or a kind of memory of your own.
@@ -35,13 +36,14 @@ pub use builder::{Builder, Unconnected};
 pub use bytemuck::Pod;
 pub use compose::Component;
 pub use debugger::tagwire_dump;
-pub use driver::{Exclusive, Holder, Shared};
+pub use driver::{Exclusive, Holder, Shared, Sharing};
 pub use envelope::{Any, Context, Deadline, Dest, Pattern, Rank, Status, Tag};
 pub use error::{Error, Result};
 pub use handle::Handle;
 pub use message::Message;
-pub use request::{Failed, Pending, Request};
+pub use request::{Failed, Request};
 pub use scope::Scope;
 pub use settings::Setting;
 pub use variables::{Snapshot, Variable};
+pub use wait::Waitable;
 pub use worker::Worker;

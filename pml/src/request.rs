@@ -85,7 +85,8 @@ impl<H: Holder, B> Request<H, B> {
     /// # Panics
     ///
     /// If a convertor calls it on its own worker's request, since no buffer in flight can be
-    /// handed back. That fails the convertor's operation.
+    /// handed back. That fails the convertor's operation. Also if the request has been awaited
+    /// to its end through a `&mut`, since the buffer has then been handed back already.
     #[inline(always)]
     pub fn wait(self) -> Result<(Status, B), Failed<B>> {
         // Taken apart first, so that it need not be kept in memory for a destructor's sake.
@@ -100,16 +101,29 @@ impl<H: Holder, B> Request<H, B> {
         }
     }
 
-    /// Makes progress until the operation is over or the deadline passes, and says which. Either
-    /// way the request stays as it is.
-    pub fn wait_until(&self, until: impl Into<Deadline>) -> bool {
-        let done = |engine: &mut Engine| engine.is_done(self.ticket).then_some(());
-        self.holder.block(until.into(), done).is_ok()
+    /// Makes progress until the operation is over, well or not. The request stays as it is, and
+    /// [`wait`](Self::wait) then returns at once.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimedOut`] if the deadline passes first, and [`Error::Reentered`] in a convertor.
+    pub fn wait_until(&self, until: impl Into<Deadline>) -> Result<()> {
+        self.holder.block(until.into(), |engine| engine.is_done(self.ticket).then_some(()))
     }
 
     /// Makes some progress, and says whether the operation is over.
+    ///
+    /// # Panics
+    ///
+    /// If a convertor calls it on its own worker's request, which can make no progress until the
+    /// convertor returns. That fails the convertor's operation.
+    #[must_use = "to make progress alone, call `Worker::progress`"]
     pub fn test(&self) -> bool {
-        self.wait_until(Deadline::Now)
+        match self.wait_until(Deadline::Now) {
+            Ok(()) => true,
+            Err(Error::TimedOut) => false,
+            Err(_) => panic!("a convertor tested a request"),
+        }
     }
 
     /// What [`wait`](Self::wait) would say, if the operation is over. Makes no progress.
@@ -191,44 +205,8 @@ impl<H: Holder, B> fmt::Debug for Request<H, B> {
     }
 }
 
-/// What [`Worker::wait_any`](crate::Worker::wait_any) and its kin wait for: a [`Request`], a
-/// reference to one, or an `Option` of either. Requests of mixed types go as `&dyn Pending`.
-#[expect(private_bounds, reason = "sealed")]
-pub trait Pending: Ticketed {}
-impl<T: Ticketed> Pending for T {}
-
-pub(crate) trait Ticketed {
-    /// The worker's identity and the ticket, if there is an operation.
-    fn parts(&self) -> Option<(*const (), Ticket)>;
-
-    #[inline]
-    fn is_done_in(&self, engine: &Engine) -> Option<bool> {
-        self.parts().map(|(_, ticket)| engine.is_done(ticket))
-    }
-}
-
-impl<H: Holder, B> Ticketed for Request<H, B> {
-    #[inline]
-    fn parts(&self) -> Option<(*const (), Ticket)> {
-        Some((self.holder.identity(), self.ticket))
-    }
-}
-
-impl<T: Ticketed + ?Sized> Ticketed for &T {
-    #[inline]
-    fn parts(&self) -> Option<(*const (), Ticket)> {
-        (**self).parts()
-    }
-}
-
-impl<T: Ticketed> Ticketed for Option<T> {
-    #[inline]
-    fn parts(&self) -> Option<(*const (), Ticket)> {
-        self.as_ref()?.parts()
-    }
-}
-
-/// A request's error, with its buffer. `?` turns it into the [`Error`] alone.
+/// An error, with the buffer that the call was given. `?` turns it into the [`Error`] alone.
+#[non_exhaustive]
 pub struct Failed<B> {
     /// What went wrong.
     pub error: Error,

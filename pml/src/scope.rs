@@ -7,10 +7,10 @@ use std::marker::PhantomData;
 use crate::buffer::Loan;
 use crate::driver::Driver;
 use crate::engine::{Engine, Ticket};
-use crate::{Dest, Error, Exclusive, Holder, Pattern, Request, Result, Sink, Source, Worker};
+use crate::{Dest, Error, Exclusive, Pattern, Request, Result, Sharing, Sink, Source, Worker};
 
 /// Starts operations on borrowed buffers; see [`Worker::scope`].
-pub struct Scope<'scope, 'env: 'scope, M: Holder = Exclusive> {
+pub struct Scope<'scope, 'env: 'scope, M: Sharing = Exclusive> {
     worker: &'env Worker<M>,
     /// Every operation that may still be in flight.
     tickets: RefCell<Vec<Ticket>>,
@@ -18,7 +18,7 @@ pub struct Scope<'scope, 'env: 'scope, M: Holder = Exclusive> {
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
-impl<M: Holder> Worker<M> {
+impl<M: Sharing> Worker<M> {
     /// Runs `body`, which may start operations on borrowed buffers, then waits for all of them.
     ///
     /// If `body` fails or panics, receives that have not matched are cancelled first, and sends
@@ -49,8 +49,8 @@ impl<M: Holder> Worker<M> {
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<R>,
     ) -> Result<R> {
         /// Runs however `body` ends, and finds nothing to do if all went well.
-        struct Recall<'a, M: Holder>(&'a Worker<M>, &'a RefCell<Vec<Ticket>>);
-        impl<M: Holder> Drop for Recall<'_, M> {
+        struct Recall<'a, M: Sharing>(&'a Worker<M>, &'a RefCell<Vec<Ticket>>);
+        impl<M: Sharing> Drop for Recall<'_, M> {
             fn drop(&mut self) {
                 let tickets = self.1.take();
                 self.0.with(|engine| {
@@ -78,7 +78,7 @@ impl<M: Holder> Worker<M> {
 }
 
 /// Waits for each ticket that no request has redeemed.
-fn finish_all<M: Holder>(worker: &Worker<M>, tickets: &[Ticket]) -> Result<()> {
+fn finish_all<M: Sharing>(worker: &Worker<M>, tickets: &[Ticket]) -> Result<()> {
     let mut outcome = Ok(());
     for &ticket in tickets {
         if worker.with(|engine| engine.is_outstanding(ticket)) != Some(false) {
@@ -91,7 +91,7 @@ fn finish_all<M: Holder>(worker: &Worker<M>, tickets: &[Ticket]) -> Result<()> {
     outcome
 }
 
-impl<'scope, M: Holder> Scope<'scope, '_, M> {
+impl<'scope, M: Sharing> Scope<'scope, '_, M> {
     /// Starts sending `data`.
     #[inline]
     pub fn isend<S: Source + ?Sized>(
@@ -137,7 +137,7 @@ impl<'scope, M: Holder> Scope<'scope, '_, M> {
     }
 }
 
-impl<M: Holder> fmt::Debug for Scope<'_, '_, M> {
+impl<M: Sharing> fmt::Debug for Scope<'_, '_, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Scope").finish_non_exhaustive()
     }

@@ -10,10 +10,9 @@ use crate::buffer::Writable;
 use crate::driver::Driver;
 use crate::engine::{Engine, Ticket};
 use crate::message::vec_for;
-use crate::request::Pending;
 use crate::{
-    Builder, Component, Deadline, Dest, Error, Exclusive, Holder, Message, Owned, Pattern, Rank,
-    Request, Result, Setting, Sink, Snapshot, Source, Status,
+    Builder, Component, Deadline, Dest, Error, Exclusive, Message, Owned, Pattern, Rank, Request,
+    Result, Setting, Sharing, Sink, Snapshot, Source, Status,
 };
 
 /// One rank of a job: it sends tagged messages to the others and receives theirs.
@@ -25,7 +24,7 @@ use crate::{
 /// Dropping it is [`close`](Self::close) without the result, except during a panic, when peers
 /// see it fail.
 #[derive(Debug)]
-pub struct Worker<M = Exclusive> {
+pub struct Worker<M: Sharing = Exclusive> {
     pub(crate) driver: M,
     pub(crate) rank: Rank,
     pub(crate) size: u32,
@@ -79,7 +78,7 @@ impl Worker {
     }
 }
 
-impl<M: Holder> Worker<M> {
+impl<M: Sharing> Worker<M> {
     /// This worker's rank.
     #[inline]
     pub fn rank(&self) -> Rank {
@@ -197,60 +196,6 @@ impl<M: Holder> Worker<M> {
         rounds > 1
     }
 
-    /// Waits until one of `requests` is done, and returns its position. `None` elements are
-    /// skipped; if all are, so is the wait.
-    pub fn wait_any(
-        &self,
-        requests: &[impl Pending],
-        until: impl Into<Deadline>,
-    ) -> Result<Option<usize>> {
-        if !self.has_any(requests)? {
-            return Ok(None);
-        }
-        let mut seen = None;
-        self.block(until.into(), |engine| {
-            if seen.replace(engine.completions()) == Some(engine.completions()) {
-                return None;
-            }
-            requests.iter().position(|request| request.is_done_in(engine) == Some(true)).map(Some)
-        })
-    }
-
-    /// Like [`wait_any`](Self::wait_any), but returns the positions of all that are done.
-    pub fn wait_some(
-        &self,
-        requests: &[impl Pending],
-        until: impl Into<Deadline>,
-    ) -> Result<Vec<usize>> {
-        self.wait_any(requests, until)?;
-        self.try_with(|engine| {
-            (0..requests.len())
-                .filter(|&at| requests[at].is_done_in(engine) == Some(true))
-                .collect()
-        })
-    }
-
-    /// Waits until all of `requests` are done, well or not. Each one's `wait` then returns at once.
-    pub fn wait_all(&self, requests: &[impl Pending], until: impl Into<Deadline>) -> Result<()> {
-        self.has_any(requests)?;
-        let mut rest = requests.iter().peekable();
-        self.block(until.into(), |engine| {
-            while rest.next_if(|request| request.is_done_in(engine) != Some(false)).is_some() {}
-            rest.peek().is_none().then_some(())
-        })
-    }
-
-    /// Checks that `requests` are this worker's, and says whether there are any.
-    fn has_any(&self, requests: &[impl Pending]) -> Result<bool> {
-        let mut owners = requests.iter().filter_map(|request| request.parts()).peekable();
-        let any = owners.peek().is_some();
-        if owners.all(|(owner, _)| owner == self.identity()) {
-            Ok(any)
-        } else {
-            Err(Error::ForeignRequest)
-        }
-    }
-
     /// Gives [buffered](Dest::buffered) sends the length of `buffer` to copy into. A message
     /// takes exactly its own length, and space comes back in the order in which it was taken.
     ///
@@ -316,7 +261,7 @@ impl<M: Holder> Worker<M> {
     }
 }
 
-impl<M: Driver> Driver for Worker<M> {
+impl<M: Sharing> Driver for Worker<M> {
     #[inline(always)]
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
         self.driver.with(work)

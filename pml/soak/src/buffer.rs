@@ -9,8 +9,8 @@ use cuda_rig::Kind;
 use cuda_rig::cudarc::driver::{CudaStream, result};
 use fastrand::Rng;
 use pml::{
-    Convert, ConvertError, Deadline, Dest, Message, Pack, Pattern, Pending, Raw, Request, Status,
-    Unpack, Worker,
+    Convert, ConvertError, Deadline, Dest, Message, Pack, Pattern, Raw, Request, Status, Unpack,
+    Waitable, Worker,
 };
 
 use crate::allocator::spare;
@@ -216,7 +216,7 @@ impl Unpack for Window {
 
 /// A request, whatever the type of its buffer.
 pub(crate) trait Operation {
-    fn pending(&self) -> &dyn Pending;
+    fn pending(&self) -> &dyn Waitable;
     fn is_over(&self) -> bool;
     fn cancel(&self) -> bool;
     fn retract(&self);
@@ -224,7 +224,7 @@ pub(crate) trait Operation {
 }
 
 impl<B> Operation for Request<&Worker, B> {
-    fn pending(&self) -> &dyn Pending {
+    fn pending(&self) -> &dyn Waitable {
         self
     }
 

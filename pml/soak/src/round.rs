@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use fastrand::Rng;
-use pml::{Deadline, Dest, Error, Pattern, Pending, Rank, Status, Tag, Worker};
+use pml::{Deadline, Dest, Error, Pattern, Rank, Status, Tag, Waitable, Worker};
 
 use crate::allocator::{self, spare};
 use crate::audit::{self, Account, Entry, Outcome, Verdicts, Wanted};
@@ -433,7 +433,7 @@ impl<'a> Round<'a> {
             }
             let sends = self.sends.iter().map(|it| &it.flight);
             let flights = self.receives.iter().rev().map(|it| &it.flight).chain(sends);
-            let pending: Vec<&dyn Pending> =
+            let pending: Vec<&dyn Waitable> =
                 spare(|| flights.map(|it| it.operation.pending()).collect());
             while self.worker.progress() {}
             self.worker.wait_any(&pending, Deadline::Never).expect("they are this worker's");
@@ -441,7 +441,7 @@ impl<'a> Round<'a> {
         self.receives.iter().for_each(|receiving| self.cancel(receiving));
         let flights =
             self.receives.iter().map(|it| &it.flight).chain(self.sends.iter().map(|it| &it.flight));
-        let pending: Vec<&dyn Pending> =
+        let pending: Vec<&dyn Waitable> =
             spare(|| flights.map(|it| it.operation.pending()).collect());
         self.worker.wait_all(&pending, Deadline::Never).expect("they are this worker's");
         self.reap();

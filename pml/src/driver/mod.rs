@@ -14,14 +14,21 @@ pub use shared::Shared;
 
 use crate::compose::MAX_TRANSPORTS;
 use crate::engine::{Engine, Id, Ticket};
-use crate::{Deadline, Error, Result, Status};
+use crate::{Deadline, Error, Handle, Result, Status, Worker};
+
+/// Who may use a [`Worker`]: [`Exclusive`] or [`Shared`]. Code that serves both takes a
+/// `&Worker<impl Sharing>`.
+#[expect(private_bounds, reason = "sealed")]
+pub trait Sharing: Driver {}
+impl Sharing for Exclusive {}
+impl Sharing for Shared {}
 
 /// What a [`Request`](crate::Request) or [`Message`](crate::Message) keeps of its worker: a
-/// reference to a [`Worker`](crate::Worker), or a [`Handle`](crate::Handle). It is also the bound
-/// on a worker's own parameter, [`Exclusive`] or [`Shared`].
+/// reference to a [`Worker`], or a [`Handle`].
 #[expect(private_bounds, reason = "sealed")]
 pub trait Holder: Driver {}
-impl<D: Driver> Holder for D {}
+impl<M: Sharing> Holder for &Worker<M> {}
+impl Holder for Handle {}
 
 pub(crate) trait Driver {
     /// Runs `work` on the engine, unless this thread is inside it already.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pml::{Any, Deadline, Dest, Error, Pending, Rank, Tag};
+use pml::{Any, Deadline, Dest, Error, Rank, Tag, Waitable};
 use testkit::{assert_pattern, pattern};
 
 use crate::stack::{Stack, counter, on_every_stack, other};
@@ -139,7 +139,7 @@ fn a_cancel_that_races_with_arrival_delivers_exactly_once(stack: Stack) {
             worker.send(go, "")?;
             // From no chance to arrive, through a race, to certainty.
             match round % 20 {
-                19 => assert!(receive.wait_until(Deadline::Never)),
+                19 => receive.wait_until(Deadline::Never)?,
                 polls => (0..polls * polls).for_each(|_| _ = worker.progress()),
             }
             let data = match (receive.cancel(), receive.wait()) {
@@ -167,7 +167,7 @@ fn a_deadline_consumes_nothing(stack: Stack) {
         assert_eq!(worker.probe(peer, Deadline::Now), Err(Error::TimedOut));
         assert_eq!(worker.mprobe(peer, SOON).unwrap_err(), Error::TimedOut);
         let receive = worker.irecv(peer, vec![0_u8; 3]);
-        assert!(!receive.wait_until(SOON));
+        assert_eq!(receive.wait_until(SOON), Err(Error::TimedOut));
         worker.barrier()?;
         worker.send(peer, "one").and(worker.send(peer, "more"))?;
         assert_eq!(receive.wait()?.1, b"one");
@@ -197,7 +197,7 @@ fn waiting_for_any_some_or_all_reports_the_right_ones(stack: Stack) {
         worker.barrier()?;
 
         let send = worker.isend((peer, Tag(1)), &[1_u32]);
-        worker.wait_all(&[&requests[1] as &dyn Pending, &send], Deadline::Never)?;
+        worker.wait_all(&[&requests[1] as &dyn Waitable, &send], Deadline::Never)?;
         assert_eq!(requests[1].as_ref().unwrap().outcome().unwrap()?.tag, Tag(1));
         assert_eq!(worker.wait_any(&requests[2..3], Deadline::Never)?, None);
         Ok(())

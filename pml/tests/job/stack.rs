@@ -77,6 +77,6 @@ pub(crate) fn other(worker: &Worker) -> pml::Rank {
     pml::Rank(1 - worker.rank().0)
 }
 
-pub(crate) fn counter<M: pml::Holder>(worker: &Worker<M>, name: &str) -> u64 {
+pub(crate) fn counter<M: pml::Sharing>(worker: &Worker<M>, name: &str) -> u64 {
     worker.snapshot().unwrap().total(name).unwrap_or_else(|| panic!("no variable {name}"))
 }

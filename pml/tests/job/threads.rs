@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use pml::{Any, Deadline, Error, Holder, Rank, Tag, Worker};
+use pml::{Any, Deadline, Error, Rank, Sharing, Tag, Worker};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use testkit::{assert_pattern, pattern, processes};
 
@@ -90,7 +90,7 @@ fn requests_are_futures_that_any_executor_can_spawn(stack: Stack) {
 }
 
 /// Repeats `wait` until the worker has slept. One that kept waking would count thousands of sleeps.
-fn assert_sleeps<M: Holder>(worker: &Worker<M>, wait: impl Fn()) {
+fn assert_sleeps<M: Sharing>(worker: &Worker<M>, wait: impl Fn()) {
     let before = counter(worker, "pml_sleeps");
     let mut counts = std::iter::repeat_with(wait).map(|()| counter(worker, "pml_sleeps") - before);
     let sleeps = counts.find(|&sleeps| sleeps > 0);
@@ -195,7 +195,7 @@ fn a_request_that_has_been_awaited_cannot_touch_the_next_one() {
 
         let second = handle.irecv(me, vec![0_u8; 6]);
         handle.send(me, "second")?;
-        assert!(second.wait_until(Deadline::Never) && first.outcome().is_none());
+        assert!(second.wait_until(Deadline::Never).is_ok() && first.outcome().is_none());
         assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| first.wait())).is_err());
         assert_eq!(second.wait()?.1, b"second");
         Ok(())
