@@ -1,5 +1,7 @@
 //! `tagwire perf`, with real ranks. Nothing here depends on how fast they are.
 
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
 use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
@@ -54,12 +56,32 @@ fn a_ping_pong_of_three_and_an_unknown_workload_are_refused() {
 }
 
 #[test]
+fn the_sweep_is_told_where_pieces_and_handshakes_begin() {
+    let _watchdog = testkit::watchdog();
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("socket");
+    let listener = UnixListener::bind(&socket).unwrap();
+    let mut perf = Command::new(TAGWIRE);
+    perf.args(["perf", "--serve"]).arg(socket).env("TAGWIRE_BTL", "sm");
+    perf.env("TAGWIRE_SM_RING_SIZE", "64k").env("TAGWIRE_EAGER_LIMIT", "100000");
+    let mut job = perf.stdin(Stdio::null()).spawn().unwrap();
+
+    let ranks = [(); 2].map(|()| listener.accept().unwrap().0);
+    ranks.iter().for_each(|mut rank| rank.write_all(b"switches\n").unwrap());
+    // Each rank greets us first, and only rank 0 has an answer.
+    let answers = ranks.map(|rank| BufReader::new(rank).lines().nth(1).unwrap().unwrap()).concat();
+    let switches = Vec::from_iter(answers.split_whitespace().map(|size| size.parse().unwrap()));
+    assert!(matches!(switches[..], [1024..65_536, 100_000]), "{switches:?}");
+    assert!(job.wait().unwrap().success());
+}
+
+#[test]
 fn on_gpu_memory_each_figure_is_named_for_the_route_that_it_took() {
-    let driver = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated-cuda");
-    cuda_rig::Simulator::install(&driver);
+    let driver = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    cuda_rig::Simulator::install(driver.path());
     let on_gpu = |(variable, value), rows| {
         let mut command = Command::new(TAGWIRE);
-        command.env("LD_LIBRARY_PATH", &driver).env(variable, value);
+        command.env("LD_LIBRARY_PATH", driver.path()).env(variable, value);
         perf_with(command, None, &["--json", "--memory", "cuda", "--rows", rows])
     };
     for (ipc, rows, routes) in [

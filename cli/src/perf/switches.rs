@@ -1,6 +1,6 @@
 //! Finding the sizes at which a link changes protocol, by watching the counters.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use pml::{Any, Worker};
 
 use super::data::Buffer;
@@ -9,7 +9,7 @@ use super::link::{DATA, Link};
 const LONGEST: usize = 64 << 20;
 
 /// The counters that tell a message that leaves whole, one in pieces and a handshake apart.
-const SIGNS: [&str; 2] = ["completions", "rendezvous_sends"];
+const SIGNS: [&str; 2] = ["pml_completions", "pml_rendezvous_sends"];
 
 /// The last size before each switch, in order. Both ranks call this, and rank 0 gets the answer.
 pub(super) fn find(worker: &Worker) -> Result<Vec<usize>> {
@@ -27,7 +27,8 @@ pub(super) fn find(worker: &Worker) -> Result<Vec<usize>> {
         worker.send((link.peer, DATA), &bytes[..len])?;
         let counted = worker.snapshot()?.since(&before);
         link.signal_from(1)?;
-        Ok(SIGNS.map(|name| counted.total(name) > Some(0)))
+        let moved = |name| Ok(counted.total(name).with_context(|| format!("no {name}"))? > 0);
+        SIGNS.into_iter().map(moved).collect::<Result<Vec<_>>>()
     })?;
     link.signal_from(0)?;
     Ok(switches)
