@@ -55,7 +55,8 @@ fn ring() -> Result<ExitCode, Box<dyn Error>> {
         (wrong, _) => return Err(format!("rank {next}'s flag is {wrong:?}").into()),
     }
     let launcher = job.launcher_pid().map_or("unknown".to_owned(), |pid| pid.to_string());
-    println!("rank {rank} of {size} checked rank {next} over {}; launcher {launcher}", job.name());
+    let protocol = job.protocol();
+    println!("rank {rank} of {size} checked rank {next} over {protocol}; launcher {launcher}");
     job.finalize()?;
     Ok(ExitCode::SUCCESS)
 }

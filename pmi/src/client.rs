@@ -82,8 +82,8 @@ impl Client {
     }
 
     /// The protocol in use: `"PMI-1"` or `"PMIx"`.
-    pub fn name(&self) -> &'static str {
-        self.manager.name()
+    pub fn protocol(&self) -> &'static str {
+        self.manager.protocol()
     }
 
     /// The ancestor of this process that started the job's ranks on this host, if known. It is

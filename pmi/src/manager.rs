@@ -6,7 +6,7 @@ use crate::Result;
 
 /// A conversation with a process manager. Keys and ranks are checked before they get here.
 pub(crate) trait Manager: fmt::Debug + Send {
-    fn name(&self) -> &'static str;
+    fn protocol(&self) -> &'static str;
     fn place(&self) -> Place;
     fn launcher_pid(&self) -> Option<u32>;
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()>;

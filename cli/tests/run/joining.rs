@@ -90,7 +90,7 @@ fn the_launcher_is_known_through_a_wrapper_that_runs_two_programs() {
     let job = job(launch, |mut job| {
         assert_eq!(job.launcher_pid(), std::env::var("LAUNCHER").unwrap().parse().ok());
         job.fence().unwrap();
-        eprintln!("{}", job.name());
+        eprintln!("{}", job.protocol());
     });
     assert_eq!(job.expect(0, "").stderr, "PMI-1\n".repeat(4));
 }

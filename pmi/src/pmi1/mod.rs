@@ -74,7 +74,7 @@ impl Pmi1 {
 }
 
 impl Manager for Pmi1 {
-    fn name(&self) -> &'static str {
+    fn protocol(&self) -> &'static str {
         "PMI-1"
     }
 

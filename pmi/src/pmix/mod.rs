@@ -51,7 +51,7 @@ impl Pmix {
 }
 
 impl Manager for Pmix {
-    fn name(&self) -> &'static str {
+    fn protocol(&self) -> &'static str {
         "PMIx"
     }
 
@@ -127,22 +127,22 @@ impl Caller {
     ) -> Result<T> {
         let Self { library, timeout } = *self;
         let (answer, answered) = mpsc::channel();
-        thread::Builder::new()
+        let thread = thread::Builder::new()
             .name("pmix".to_owned())
             .spawn(move || answer.send(request(library)))
             .map_err(Error::Resources)?;
         let awaited = || awaited.to_string();
-        match answered.recv_timeout(timeout) {
-            Ok(Ok(value)) => Ok(value),
-            Ok(Err(status @ (Status::UNREACHABLE | Status::LOST_CONNECTION))) => {
-                let cause = io::Error::other(library.describe(status));
-                Err(Error::Disconnected { awaited: awaited(), cause })
+        let Ok(result) = answered.recv_timeout(timeout) else {
+            return Err(Error::Timeout { awaited: awaited(), after: timeout });
+        };
+        // It has only to exit, and must not be found still doing so when the process ends.
+        let _ = thread.join();
+        result.map_err(|status| match (status, library.describe(status)) {
+            (Status::UNREACHABLE | Status::LOST_CONNECTION, cause) => {
+                Error::Disconnected { awaited: awaited(), cause: io::Error::other(cause) }
             }
-            Ok(Err(status)) => {
-                Err(Error::Refused { awaited: awaited(), reason: library.describe(status) })
-            }
-            Err(_) => Err(Error::Timeout { awaited: awaited(), after: timeout }),
-        }
+            (_, reason) => Error::Refused { awaited: awaited(), reason },
+        })
     }
 }
 
