@@ -14,7 +14,7 @@ use clap::Parser;
 enum Command {
     /// Start ranks of a program on this host
     Run(run::Job),
-    /// Measure latency, message rate and bandwidth between two ranks
+    /// Measure latency, message rate and bandwidth between ranks
     Perf(perf::Perf),
     /// Show transports, devices and settings, and why anything is off
     Info(info::Info),

@@ -39,7 +39,7 @@ fn a_bad_value_is_an_error_and_a_misspelt_variable_a_warning() {
     assert!(misspelt.status.success() && said(&misspelt).contains("did you mean TAGWIRE_BTL?"));
 }
 
-/// The manual lies outside the package, so this test is for the workspace.
+/// The manual lies outside the package, which is one reason why `tests` is left out of it.
 #[test]
 fn the_manual_has_the_table_of_settings() {
     let mut table = String::from("| Variable | Default | Meaning | Takes |\n|---|---|---|---|\n");

@@ -15,9 +15,10 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
 use pml::{Rank, Worker};
 
-use self::row::Row;
+use self::row::{Kind, Row};
 use self::survey::Survey;
 use self::workloads::Workloads;
 
@@ -30,12 +31,9 @@ pub(crate) struct Perf {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
-    /// The workloads, each a kind and a size in bytes
-    ///
-    /// The kinds are lat, touch, rate, bw, birate, bibw, unexpected, wildcard, unaligned, strided,
-    /// blocks, fresh, ring and alltoall, and deep, whose size is a number of posted receives. Only
-    /// ring and alltoall run on more than two ranks.
+    /// The workloads, each a kind and a size
     #[arg(long, value_name = "NAMES", value_delimiter = ',', default_value = USUAL_ROWS)]
+    #[arg(long_help = rows_help())]
     #[arg(default_value_if("memory", "cuda", cuda::USUAL_ROWS))]
     rows: Vec<Row>,
     /// Where the buffers are
@@ -52,12 +50,21 @@ pub(crate) struct Perf {
     launched: bool,
 }
 
-#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, ValueEnum)]
 enum Memory {
     /// On the heap
     Host,
     /// On a GPU: lat and bw by the best route, by staging, and as a bare copy within one GPU
     Cuda,
+}
+
+fn rows_help() -> String {
+    let mut help =
+        "The workloads, each a kind and a size in bytes, as in lat-8 or bw-4M\n".to_owned();
+    for kind in Kind::value_variants().iter().filter_map(Kind::to_possible_value) {
+        help += &format!("\n{:<12}{}", kind.get_name(), kind.get_help().unwrap_or_default());
+    }
+    help
 }
 
 impl Perf {

@@ -19,13 +19,13 @@ pub(crate) const LONG_BLOCK: usize = 1024;
 pub(crate) enum Kind {
     /// Half the round trip of a blocking ping-pong.
     Lat,
-    /// The same, but the sender writes its buffer and the receiver reads every line.
+    /// `lat`, but the sender writes its buffer and the receiver reads every line.
     Touch,
     /// Windows of non-blocking messages, each with a buffer of its own, counted in messages.
     Rate,
-    /// The same from one buffer into one buffer, counted in bytes.
+    /// `rate` from one buffer into one buffer, counted in bytes.
     Bw,
-    /// One message among many posted receives, which are matched in reverse order.
+    /// A short message among as many posted receives as the size, matched in reverse order.
     Deep,
     /// `rate` in both directions at once.
     Birate,
@@ -43,9 +43,9 @@ pub(crate) enum Kind {
     Blocks,
     /// `touch` with a new mapping for every send and every receive.
     Fresh,
-    /// Every rank sends to the next and receives from the previous.
+    /// Each of any number of ranks sends to the next and receives from the previous.
     Ring,
-    /// Every rank sends to, and receives from, every other.
+    /// Each of any number of ranks sends to, and receives from, every other.
     Alltoall,
 }
 
