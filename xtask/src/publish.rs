@@ -35,7 +35,7 @@ pub(crate) struct Release {
 }
 
 impl Release {
-    /// Packages every crate, then checks and builds each from its archive, in dependency order.
+    /// Packages and checks every crate, then builds each from its archive, in dependency order.
     ///
     /// This stands in for the verifying step of `cargo package`, which caches a sibling crate by
     /// its version, and so from its second run on builds against old code.
@@ -51,14 +51,14 @@ impl Release {
             let mut tar = Command::new("tar");
             tar.args(["--extract", "--gzip", "--touch", "--file"]).arg(archive(it));
             shell::run(tar.current_dir(&release.scratch))?;
-            patches += &format!("{}.path = {:?}\n", it.name, release.unpacked(it));
+            let folder = release.unpacked(it);
+            check_presentation(it, &folder).with_context(|| format!("{} is not ready", it.name))?;
+            patches += &format!("{}.path = {folder:?}\n", it.name);
         }
         fs::write(release.scratch.path().join("patches.toml"), patches)?;
 
         for it in &release.crates {
-            let folder = release.unpacked(it);
-            check_presentation(it, &folder).with_context(|| format!("{} is not ready", it.name))?;
-            shell::run(&mut release.cargo(&folder, "build"))?;
+            shell::run(&mut release.cargo(&release.unpacked(it), "build"))?;
             let kib = fs::metadata(archive(it))?.len().div_ceil(1024);
             println!("ok: {} {} builds from its archive of {kib} KiB", it.name, it.version);
         }
