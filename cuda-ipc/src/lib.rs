@@ -14,6 +14,8 @@ pub mod negotiation;
 mod pointer;
 mod staging;
 
+/// The traits that this crate implements, and the types in their signatures.
+pub use btl;
 pub use config::Config;
 pub use driver::driver_version;
 pub use ipc::{Ipc, IpcCounters};

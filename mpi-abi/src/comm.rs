@@ -29,7 +29,7 @@ impl Contexts {
 
     #[inline(always)]
     fn get(self, offset: u32) -> Context {
-        Context::new((self.0 + offset) & Context::MAX).unwrap_or_default()
+        Context::new((self.0 + offset) & Context::MAX_ID).unwrap_or_default()
     }
 }
 
@@ -44,7 +44,7 @@ impl Lease {
     pub(crate) fn new() -> Self {
         let (last, in_use) = &mut *lock(&LEASES);
         loop {
-            *last = (*last + 2) & Context::MAX;
+            *last = (*last + 2) & Context::MAX_ID;
             if *last > Contexts::SELF.0 && in_use.insert(*last) {
                 return Self(Contexts(*last));
             }

@@ -112,7 +112,7 @@ impl From<pml::Error> for Error {
         let class = match error {
             Truncated { .. } => MPI_ERR_TRUNCATE,
             PeerFailed { .. } | Unreachable { .. } | NoPeers => MPI_ERR_PROC_ABORTED,
-            Buffer(_) | Convertor(_) | NoBufferSpace { .. } => MPI_ERR_BUFFER,
+            Buffer { .. } | Convertor { .. } | NoBufferSpace { .. } => MPI_ERR_BUFFER,
             OutOfMemory => MPI_ERR_NO_MEM,
             _ => MPI_ERR_OTHER,
         };

@@ -67,7 +67,7 @@ impl<H: Holder + 'static> Claimed for pml::Message<H> {
 
 impl Link {
     pub(crate) fn new(worker: Worker, threaded: bool) -> Result<Self> {
-        let memory = worker.memory()?;
+        let memory = worker.device_memory().cloned();
         let driver = if threaded {
             Driver::Shared(worker.into_handle()?)
         } else {

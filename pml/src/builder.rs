@@ -1,6 +1,7 @@
 //! Making a worker, under a launcher or from addresses that the caller exchanges.
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -16,7 +17,7 @@ use crate::{Component, Error, Exclusive, Rank, Result, Setting, Worker};
 /// The most ranks in a job.
 const MAX_SIZE: u32 = 1 << 24;
 
-type Opener = Box<dyn FnOnce(Identity) -> btl::Result<Box<dyn Btl>>>;
+type Opener = Box<dyn FnOnce(Identity) -> btl::Result<Box<dyn Btl>> + Send>;
 
 /// Chooses a worker's settings and transports. The default ignores the environment.
 #[derive(Default)]
@@ -28,6 +29,9 @@ pub struct Builder {
     memory_rma: Option<Box<dyn Rma>>,
 }
 
+static_assertions::assert_impl_all!(Builder: Send);
+static_assertions::assert_impl_all!(Unconnected: Send);
+
 impl Builder {
     /// Starts from the `TAGWIRE_*` variables. For each one that is not a setting, rank 0 prints a
     /// warning when it starts.
@@ -37,9 +41,25 @@ impl Builder {
     }
 
     /// Changes one setting, written as for its variable: `set("eager_limit", "64k")`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Setting`] for an unknown name or a bad value, and for
+    /// [`verbs_library`](Self::verbs_library), which has a method of its own.
     pub fn set(mut self, name: &str, value: &str) -> Result<Self> {
         self.settings.set(name, value)?;
         Ok(self)
+    }
+
+    /// Loads `file` in place of the system's librdmacm.
+    ///
+    /// # Safety
+    ///
+    /// The file, if there is one, is rdma-core's librdmacm or keeps the same contract.
+    #[must_use]
+    pub unsafe fn verbs_library(mut self, file: impl Into<PathBuf>) -> Self {
+        self.settings.verbs_library = file.into();
+        self
     }
 
     /// Every setting, with its value so far.
@@ -52,17 +72,24 @@ impl Builder {
     #[must_use]
     pub fn transport<T: Btl + 'static>(
         mut self,
-        open: impl FnOnce(Identity) -> btl::Result<T> + 'static,
+        open: impl FnOnce(Identity) -> btl::Result<T> + Send + 'static,
     ) -> Self {
         self.transports.push(Box::new(|identity| Ok(Box::new(open(identity)?))));
         self
     }
 
-    /// Takes `memory` in place of CUDA's as what [`Raw`](crate::Raw) buffers may be in. `rma`, if
-    /// any, moves it between workers without a transport; its peer numbers are ranks.
+    /// Takes `memory` in place of CUDA's as what [`Raw`](crate::Raw) buffers may be in.
     #[must_use]
-    pub fn memory(mut self, memory: Arc<dyn Memory>, rma: Option<Box<dyn Rma>>) -> Self {
-        (self.memory, self.memory_rma) = (Some(memory), rma);
+    pub fn device_memory(mut self, memory: Arc<dyn Memory>) -> Self {
+        self.memory = Some(memory);
+        self
+    }
+
+    /// Lets `rma` move that [memory](Self::device_memory) between workers without a transport. Its
+    /// peer numbers are ranks.
+    #[must_use]
+    pub fn device_rma(mut self, rma: impl Rma + 'static) -> Self {
+        self.memory_rma = Some(Box::new(rma));
         self
     }
 
@@ -109,6 +136,9 @@ impl Builder {
         if size > MAX_SIZE || transports.len() > MAX_RAILS as usize {
             let limits = format!("{MAX_SIZE} ranks, and {MAX_RAILS} transports of your own");
             return Err(Error::setup(format!("a job has at most {limits}")));
+        }
+        if memory_rma.is_some() && memory.is_none() {
+            return Err(Error::setup("`device_rma` was given without its `device_memory`"));
         }
         for warning in warnings.iter().filter(|_| rank == Rank(0)) {
             let _ = writeln!(io::stderr(), "tagwire: warning: {warning}");

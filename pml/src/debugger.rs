@@ -22,13 +22,14 @@ pub(crate) fn unregister(engine: &Engine) {
 }
 
 /// Prints every worker's [dump](crate::Worker::dump) to standard error. It is meant for a debugger
-/// attached to a rank that seems stuck: `call (void) tagwire_dump()`.
+/// attached to a rank that seems stuck: `call (void) tagwire_dump_v1()`. The symbol has a version
+/// so that one program can link two releases of this crate.
 ///
 /// # Safety
 ///
 /// No thread may be running in a worker, nor stopped in the middle of changing one. A thread that
 /// is asleep in a wait is fine.
-#[unsafe(no_mangle)]
+#[unsafe(export_name = "tagwire_dump_v1")]
 pub unsafe extern "C" fn tagwire_dump() {
     let engines = match ENGINES.try_lock() {
         Ok(engines) => engines,

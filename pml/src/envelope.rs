@@ -25,12 +25,17 @@ pub struct Context(pub(crate) u32);
 
 impl Context {
     /// The highest id; those above are reserved. The default context has id 0.
-    pub const MAX: u32 = i32::MAX as u32;
+    pub const MAX_ID: u32 = i32::MAX as u32;
     pub(crate) const BARRIER: Self = Self(u32::MAX);
 
-    /// The context with this `id`, unless that is above [`Context::MAX`].
+    /// The context with this `id`, unless that is above [`Context::MAX_ID`].
     pub const fn new(id: u32) -> Option<Self> {
-        if id <= Self::MAX { Some(Self(id)) } else { None }
+        if id <= Self::MAX_ID { Some(Self(id)) } else { None }
+    }
+
+    /// The id that it was made from.
+    pub const fn id(self) -> u32 {
+        self.0
     }
 }
 

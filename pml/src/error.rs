@@ -93,9 +93,13 @@ pub enum Error {
     #[error("the worker is closed")]
     Closed,
 
-    /// A convertor returned this error, or panicked.
-    #[error("the convertor failed: {0}")]
-    Convertor(String),
+    /// A convertor returned an error, or panicked.
+    #[error("the convertor failed: {message}")]
+    #[non_exhaustive]
+    Convertor {
+        /// Its error, or what it panicked with.
+        message: String,
+    },
 
     /// A convertor called the worker that was running it.
     #[error("the worker was called from inside its own convertor")]
@@ -106,8 +110,12 @@ pub enum Error {
     ForeignRequest,
 
     /// A buffer cannot be used as described, or a copy to or from device memory failed.
-    #[error("bad buffer: {0}")]
-    Buffer(String),
+    #[error("bad buffer: {message}")]
+    #[non_exhaustive]
+    Buffer {
+        /// What is wrong.
+        message: String,
+    },
 
     /// A buffered send found too little free space. Nothing was sent.
     #[error("no room for {needed} bytes in an attached buffer of {attached}; attach a larger one")]
@@ -124,12 +132,20 @@ pub enum Error {
     OutOfMemory,
 
     /// A setting's name or value is wrong.
-    #[error("{0}")]
-    Setting(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Setting {
+        /// Which setting, and what it takes.
+        message: String,
+    },
 
     /// Joining or leaving the job failed, or a resource for the worker could not be had.
-    #[error("{0}")]
-    Setup(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Setup {
+        /// What failed.
+        message: String,
+    },
 }
 
 impl Error {
@@ -145,11 +161,15 @@ impl Error {
     }
 
     pub(crate) fn setup(cause: impl ToString) -> Self {
-        Self::Setup(cause.to_string())
+        Self::Setup { message: cause.to_string() }
+    }
+
+    pub(crate) fn setting(problem: impl ToString) -> Self {
+        Self::Setting { message: problem.to_string() }
     }
 
     pub(crate) fn buffer(cause: impl ToString) -> Self {
-        Self::Buffer(cause.to_string())
+        Self::Buffer { message: cause.to_string() }
     }
 }
 

@@ -6,7 +6,7 @@ mod builder;
 mod card;
 mod compose;
 #[cfg(feature = "cudarc-0_19")]
-pub mod cuda;
+pub mod cudarc_0_19;
 mod debugger;
 mod driver;
 mod engine;
@@ -32,6 +32,8 @@ pub use buffer::{
     Convert, ConvertError, Owned, Pack, Pieces, Raw, Sink, Source, Stride, Strided, Unpack,
 };
 pub use builder::{Builder, Unconnected};
+/// The crate that defines [`Pod`], for implementing or deriving it.
+pub use bytemuck;
 /// Plain data, which can be sent as bytes and made from any bytes.
 pub use bytemuck::Pod;
 pub use compose::Component;

@@ -10,7 +10,8 @@ use crate::Rank;
 #[non_exhaustive]
 pub struct Snapshot {
     /// The worker's rank.
-    pub rank: u32,
+    #[serde(serialize_with = "rank_number")]
+    pub rank: Rank,
     /// What each slot of a variable's values stands for. The first is the worker itself, `pml`.
     /// The list never changes while the worker is open.
     pub devices: Vec<String>,
@@ -32,6 +33,10 @@ pub struct Variable {
     pub class: Class,
     /// One for each of [`Snapshot::devices`]; zero where it does not apply.
     pub values: Vec<u64>,
+}
+
+fn rank_number<S: Serializer>(rank: &Rank, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u32(rank.0)
 }
 
 fn class_name<S: Serializer>(class: &Class, serializer: S) -> Result<S::Ok, S::Error> {
@@ -81,7 +86,7 @@ impl Snapshot {
             });
             variables[at].values[slot] = value;
         }
-        Self { rank: rank.0, devices, variables }
+        Self { rank, devices, variables }
     }
 
     /// The variable called `name`.

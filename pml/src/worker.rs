@@ -11,8 +11,8 @@ use crate::driver::Driver;
 use crate::engine::{Engine, Ticket};
 use crate::message::vec_for;
 use crate::{
-    Builder, Component, Deadline, Dest, Error, Exclusive, Message, Owned, Pattern, Rank, Request,
-    Result, Setting, Sharing, Sink, Snapshot, Source, Status,
+    Builder, Component, Deadline, Dest, Error, Exclusive, Failed, Message, Owned, Pattern, Rank,
+    Request, Result, Setting, Sharing, Sink, Snapshot, Source, Status,
 };
 
 /// One rank of a job: it sends tagged messages to the others and receives theirs.
@@ -201,11 +201,14 @@ impl<M: Sharing> Worker<M> {
     ///
     /// # Errors
     ///
-    /// Hands `buffer` back if one is attached already.
-    pub fn attach_buffer(&self, buffer: Vec<u8>) -> Result<(), Vec<u8>> {
-        let mut buffer = Some(buffer);
-        self.with(|engine| buffer = buffer.take().and_then(|buffer| engine.attach(buffer)));
-        buffer.map_or(Ok(()), Err)
+    /// [`Error::Buffer`] if one is attached already.
+    pub fn attach_buffer(&self, buffer: Vec<u8>) -> Result<(), Failed<Vec<u8>>> {
+        let mut offered = Some(buffer);
+        let entered =
+            self.try_with(|engine| offered = offered.take().and_then(|it| engine.attach(it)));
+        let Some(buffer) = offered else { return Ok(()) };
+        let error = entered.err().unwrap_or_else(|| Error::buffer("one is attached already"));
+        Err(Failed { error, buffer })
     }
 
     /// Waits until every buffered message has left, and returns the attached buffer, if any.
@@ -225,8 +228,8 @@ impl<M: Sharing> Worker<M> {
 
     /// The kind of device memory that [`Raw`](crate::Raw) buffers may be in, if there is one. A
     /// convertor of your own can use it to tell such an address, and to copy to and from it.
-    pub fn memory(&self) -> Result<Option<Arc<dyn Memory>>> {
-        self.try_with(|engine| engine.memory())
+    pub fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
+        self.driver.device_memory()
     }
 
     /// The settings in force.

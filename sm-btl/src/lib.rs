@@ -17,5 +17,7 @@ mod segment;
 mod switchboard;
 mod sync;
 
+/// The traits that this crate implements, and the types in their signatures.
+pub use btl;
 pub use config::Config;
 pub use endpoint::SmBtl;

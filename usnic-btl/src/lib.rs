@@ -6,5 +6,7 @@ pub mod reassembly;
 mod transport;
 pub mod udp;
 
+/// The traits that this crate implements, and the types in their signatures.
+pub use btl;
 pub use proto::Config;
 pub use transport::Usnic;

@@ -15,6 +15,8 @@ mod registry;
 mod resources;
 mod wire;
 
+/// The traits that this crate implements, and the types in their signatures.
+pub use btl;
 pub use config::Config;
 pub use discover::{Opened, Unavailable, open};
 pub use endpoint::Endpoint;

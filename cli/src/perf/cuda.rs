@@ -63,7 +63,7 @@ impl<'w> Workloads<'w> {
         let (first, stream) = (link.rank == 0, Arc::clone(&self.stream));
         let allocate = || match way {
             Way::Pooled => stream.alloc_zeros(row.size),
-            _ => pml::cuda::alloc_zeros(&stream, row.size),
+            _ => pml::cudarc_0_19::alloc_zeros(&stream, row.size),
         };
         let [mut out, mut into] = match self.buffers.take() {
             Some((its_row, its_way, buffers)) if (its_row, its_way) == (row, way) => buffers,

@@ -130,7 +130,7 @@ impl Style {
     /// The round's context number `index`, which is at most 3. No nearby round has the same.
     pub(crate) fn context(&self, index: usize) -> Context {
         let id = (self.round as u32).wrapping_mul(4).wrapping_add(index as u32);
-        Context::new(id.wrapping_mul(0x9e37_79b1) & Context::MAX).expect("it has been masked")
+        Context::new(id.wrapping_mul(0x9e37_79b1) & Context::MAX_ID).expect("it has been masked")
     }
 
     /// What `from` sends to `to`, in order: [`count`](Self::count) messages, then each context's

@@ -99,8 +99,8 @@ impl Devices {
                 .transport(lossy(own.u64(..))),
             (Link::Verbs, Some(card)) => {
                 card.set(|card| (card.iwarp, card.pin_limit) = (job.seed & 1 == 0, usize::MAX));
-                let library = card.path().display().to_string();
-                let builder = builder.set("btl", "verbs")?.set("verbs_library", &library)?;
+                // SAFETY: the model keeps librdmacm's contract.
+                let builder = unsafe { builder.verbs_library(card.path()) }.set("btl", "verbs")?;
                 builder.set("verbs_pin_limit", "1 TiB")?
             }
             (Link::Verbs, None) => {

@@ -56,6 +56,15 @@ unsafe impl<C: Unpack> Writable for Convert<C> {
     }
 }
 
+/// Checks a piece that a convertor of the user's asks of one of ours.
+#[inline]
+pub(super) fn check_piece(offset: usize, len: usize, total: usize) -> Result<(), ConvertError> {
+    if offset <= total && len <= total - offset {
+        return Ok(());
+    }
+    Err(format!("{len} bytes at offset {offset} reach beyond a message of {total}").into())
+}
+
 impl Buf {
     pub(super) fn packing(convertor: &dyn Pack) -> Self {
         let len = convertor.packed_len();

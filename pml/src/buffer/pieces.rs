@@ -4,9 +4,11 @@ use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
+use super::convert::check_piece;
 use super::{Buf, ConvertError, Pack, Readable, Unpack, Writable, copy};
 
-/// Several slices that make up one message, in order.
+/// Several slices that make up one message, in order. It is a [`Pack`] and an [`Unpack`] too, so
+/// that a convertor of your own can contain one.
 ///
 /// ```
 /// use pml::{Pieces, Tag, Worker};
@@ -65,6 +67,7 @@ impl<T: Pod, B: Deref<Target = [T]> + Sync> Pack for Pieces<B> {
     }
 
     fn pack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+        check_piece(offset, out.len(), self.packed_len())?;
         for (index, from, to) in runs(&self.bounds, offset, out.len()) {
             copy(&mut out[to], &cast_slice(&self.slices[index])[from]);
         }
@@ -82,6 +85,7 @@ impl<T: Pod, B: DerefMut<Target = [T]> + Send> Unpack for Pieces<B> {
     }
 
     fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {
+        check_piece(offset, data.len(), self.capacity())?;
         for (index, to, from) in runs(&self.bounds, offset, data.len()) {
             copy(&mut cast_slice_mut(&mut self.slices[index])[to], &data[from]);
         }

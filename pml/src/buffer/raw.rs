@@ -22,11 +22,18 @@ impl Raw {
     ///
     /// # Safety
     ///
-    /// From the start of each operation on this value until it completes, the bytes stay
-    /// allocated and nothing else writes them; during a receive, nothing else reads them either.
-    /// Receives may overlap each other, which leaves unspecified what the shared bytes hold.
+    /// From the start of each operation on this value until it completes:
+    ///
+    /// - The bytes stay allocated, readable for a send and writable for a receive. They need not be
+    ///   initialised, but what is received of such bytes has no particular value.
+    /// - Nothing else writes them, and during a receive nothing else reads them. Receives of one
+    ///   worker may overlap each other, which leaves unspecified what the shared bytes hold.
+    /// - They are host memory, or all in one allocation of the worker's
+    ///   [device memory](crate::Worker::device_memory). A worker without any, as with
+    ///   `TAGWIRE_CUDA=off`, takes every address for the host's.
+    /// - No device is still working on them.
+    ///
     /// An operation whose request is dropped or forgotten may last until the worker is closed.
-    /// Work that a device does on the bytes must have finished before the operation starts.
     #[inline]
     pub unsafe fn new(address: *mut u8, len: usize) -> Self {
         Self { address, len, on_host: false }
@@ -36,7 +43,7 @@ impl Raw {
     ///
     /// # Safety
     ///
-    /// As for [`Raw::new`].
+    /// As for [`Raw::new`], and the bytes are host memory.
     #[inline]
     pub unsafe fn host(address: *mut u8, len: usize) -> Self {
         Self { address, len, on_host: true }

@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
+use super::convert::check_piece;
 use super::{Buf, ConvertError, Pack, Readable, Unpack, Writable, copy};
 use crate::{Error, Result};
 
@@ -21,6 +22,7 @@ pub struct Stride {
 }
 
 /// Evenly spaced blocks of a slice, such as a column of a matrix. The message is the blocks alone.
+/// It is a [`Pack`] and an [`Unpack`] too, so that a convertor of your own can contain one.
 ///
 /// ```
 /// use pml::{Stride, Strided, Tag, Worker};
@@ -91,6 +93,7 @@ impl<T: Pod, B: Deref<Target = [T]> + Sync> Pack for Strided<B> {
     }
 
     fn pack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+        check_piece(offset, out.len(), self.packed_len())?;
         let bytes: &[u8] = cast_slice(&self.slice);
         self.stride.runs(offset, out.len(), |from, to| copy(&mut out[to], &bytes[from]));
         Ok(())
@@ -107,6 +110,7 @@ impl<T: Pod, B: DerefMut<Target = [T]> + Send> Unpack for Strided<B> {
     }
 
     fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {
+        check_piece(offset, data.len(), self.capacity())?;
         let bytes: &mut [u8] = cast_slice_mut(&mut self.slice);
         self.stride.runs(offset, data.len(), |to, from| copy(&mut bytes[to], &data[from]));
         Ok(())

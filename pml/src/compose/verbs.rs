@@ -18,7 +18,8 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
     config.windows = settings.verbs_windows;
     config.cache = settings.verbs_cache;
     config.connect_timeout = settings.verbs_connect_timeout;
-    // SAFETY: whoever names the file vouches for it, as with the loader's own search path.
+    // SAFETY: the name is the default, or came from an `unsafe` call or from the environment, which
+    // is trusted as it is for the loader's own search path.
     unsafe { config.set_library(&settings.verbs_library) };
 
     // Endpoints beyond the last rail are dropped unused, so their numbers do not matter.

@@ -3,8 +3,11 @@
 use std::cell::{OnceCell, RefCell};
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use super::Driver;
+use btl::Memory;
+
+use super::{Driver, Keeper};
 use crate::engine::{Engine, Owner};
 use crate::{Deadline, Error, Result};
 
@@ -12,11 +15,12 @@ use crate::{Deadline, Error, Result};
 pub struct Exclusive {
     engine: RefCell<Box<Engine>>,
     descriptor: OnceCell<OwnedFd>,
+    memory: Option<Arc<dyn Memory>>,
 }
 
 impl Exclusive {
     pub(crate) fn new(engine: Box<Engine>) -> Self {
-        Self { engine: RefCell::new(engine), descriptor: OnceCell::new() }
+        Self { memory: engine.memory(), engine: RefCell::new(engine), descriptor: OnceCell::new() }
     }
 
     pub(crate) fn into_engine(self) -> Box<Engine> {
@@ -58,6 +62,12 @@ impl Driver for Exclusive {
 
     fn identity(&self) -> *const () {
         std::ptr::from_ref(self).cast()
+    }
+}
+
+impl Keeper for Exclusive {
+    fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
+        self.memory.as_ref()
     }
 }
 

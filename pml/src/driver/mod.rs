@@ -5,9 +5,11 @@ mod exclusive;
 mod shared;
 
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 pub(crate) use backoff::Backoff;
+use btl::Memory;
 pub use exclusive::Exclusive;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub use shared::Shared;
@@ -19,9 +21,15 @@ use crate::{Deadline, Error, Handle, Result, Status, Worker};
 /// Who may use a [`Worker`]: [`Exclusive`] or [`Shared`]. Code that serves both takes a
 /// `&Worker<impl Sharing>`.
 #[expect(private_bounds, reason = "sealed")]
-pub trait Sharing: Driver {}
+pub trait Sharing: Keeper {}
 impl Sharing for Exclusive {}
 impl Sharing for Shared {}
+
+/// A driver that owns its engine.
+pub(crate) trait Keeper: Driver {
+    /// Kept outside the engine, so that a convertor can ask for it.
+    fn device_memory(&self) -> Option<&Arc<dyn Memory>>;
+}
 
 /// What a [`Request`](crate::Request) or [`Message`](crate::Message) keeps of its worker: a
 /// reference to a [`Worker`], or a [`Handle`].

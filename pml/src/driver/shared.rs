@@ -12,9 +12,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use btl::Memory;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Backoff, Driver, sleep_on};
+use super::{Backoff, Driver, Keeper, sleep_on};
 use crate::engine::{Engine, Owner};
 use crate::{Deadline, Error, Result};
 
@@ -29,6 +30,7 @@ pub struct Shared(Arc<Users>);
 struct Users {
     common: Arc<Common>,
     background: Mutex<Option<JoinHandle<()>>>,
+    memory: Option<Arc<dyn Memory>>,
 }
 
 struct Common {
@@ -191,6 +193,7 @@ impl Common {
 
 impl Shared {
     pub(crate) fn new(engine: Box<Engine>) -> Result<Self> {
+        let memory = engine.memory();
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let common = Common {
             bell: bell.map_err(|error| Error::setup(btl::Error::os("making an eventfd", error)))?,
@@ -200,7 +203,7 @@ impl Shared {
             sleeper_woke: Condvar::new(),
             unused: AtomicBool::new(false),
         };
-        Ok(Self(Arc::new(Users { common: Arc::new(common), background: Mutex::new(None) })))
+        Ok(Self(Arc::new(Users { common: Arc::new(common), background: Mutex::new(None), memory })))
     }
 
     /// Has the background thread make progress, now that a future waits. Says whether it exists.
@@ -241,6 +244,12 @@ impl Driver for Shared {
 
     fn identity(&self) -> *const () {
         Arc::as_ptr(&self.0).cast()
+    }
+}
+
+impl Keeper for Shared {
+    fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
+        self.0.memory.as_ref()
     }
 }
 

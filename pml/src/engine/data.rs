@@ -41,7 +41,7 @@ fn convert(call: impl FnOnce() -> Result<(), ConvertError>) -> Result<()> {
         let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
         Err(format!("it panicked: {text}"))
     });
-    outcome.map_err(Error::Convertor)
+    outcome.map_err(|message| Error::Convertor { message })
 }
 
 fn mark_broken(head: &mut [u8]) {

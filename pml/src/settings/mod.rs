@@ -146,7 +146,7 @@ fn variable(name: &str) -> String {
 fn parse<T: Value>(name: &str, text: &str, default: &str) -> Result<T> {
     let trimmed = text.trim();
     T::parse(if trimmed.is_empty() { default } else { trimmed }).map_err(|problem| {
-        Error::Setting(format!("{}={text:?}: {problem}; expected {}", variable(name), T::choices()))
+        Error::setting(format!("{}={text:?}: {problem}; expected {}", variable(name), T::choices()))
     })
 }
 
@@ -161,7 +161,16 @@ impl Settings {
     pub(crate) fn set(&mut self, name: &str, text: &str) -> Result<()> {
         let name = name.to_ascii_uppercase();
         let name = name.strip_prefix(PREFIX).unwrap_or(&name).to_ascii_lowercase();
-        self.assign(&name, text).unwrap_or_else(|| Err(Error::Setting(unknown(&name))))
+        let library = self.verbs_library.clone();
+        let outcome = self.assign(&name, text);
+        // Loading a library runs its code, so safe code may not choose one.
+        if self.verbs_library != library {
+            self.verbs_library = library;
+            return Err(Error::setting(
+                "TAGWIRE_VERBS_LIBRARY comes only from the environment or `Builder::verbs_library`",
+            ));
+        }
+        outcome.unwrap_or_else(|| Err(Error::setting(unknown(&name))))
     }
 
     /// The settings that `variables` ask for, and a warning for each name that is not one.
@@ -247,10 +256,7 @@ mod tests {
     fn a_misspelt_name_gets_the_nearest_one() {
         let expected = "TAGWIRE_IF_INCULDE is not a setting; did you mean TAGWIRE_IF_INCLUDE?";
         assert_eq!(from("TAGWIRE_IF_INCULDE", "lo").unwrap().1, [expected]);
-        assert_eq!(
-            Settings::default().set("if_inculde", "lo"),
-            Err(Error::Setting(expected.into()))
-        );
+        assert_eq!(Settings::default().set("if_inculde", "lo"), Err(Error::setting(expected)));
         assert!(from("OTHER_BTL", "?").unwrap().1.is_empty());
     }
 

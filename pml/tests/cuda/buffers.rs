@@ -3,7 +3,7 @@
 use cuda_rig::cudarc::driver::result;
 use cuda_rig::{Simulator, gpu, load_driver};
 use pml::Error;
-use pml::cuda::alloc_zeros;
+use pml::cudarc_0_19::alloc_zeros;
 use testkit::{assert_pattern, pattern, processes};
 
 use crate::job::{Counted, MIB, join, other, sends};
@@ -110,7 +110,7 @@ fn a_failed_wait_or_cuda_turned_off_refuses_the_buffer() {
             let worker = join(me, &[("cuda", cuda)]);
             sim.fail("cuStreamSynchronize", 700, u64::from(cuda == "on"));
             let error = worker.send((worker.rank(), pml::Tag(0)), &buffer).unwrap_err();
-            assert!(matches!(error, Error::Buffer(_)), "{error}");
+            assert!(matches!(error, Error::Buffer { .. }), "{error}");
         }
         assert_eq!(gpu.context().check_err().unwrap_err().0 as u32, 700);
     });

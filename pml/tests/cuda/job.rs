@@ -17,15 +17,11 @@ pub(crate) const TRANSPORTS: &[&str] = &[
 
 /// Network transports stay on loopback.
 pub(crate) fn join(me: &Process, settings: &[(&str, &str)]) -> Worker {
-    let model = verbs_model::Model::shared().path().display().to_string();
-    let usual = [
-        ("btl", "sm"),
-        ("if_include", "127.0.0.1"),
-        ("verbs_library", &model),
-        ("verbs_pin_limit", "1 TiB"),
-    ];
+    // SAFETY: the model keeps librdmacm's contract.
+    let builder = unsafe { Builder::default().verbs_library(verbs_model::Model::shared().path()) };
+    let usual = [("btl", "sm"), ("if_include", "127.0.0.1"), ("verbs_pin_limit", "1 TiB")];
     let set = |builder: Builder, &(name, value)| builder.set(name, value).unwrap();
-    pml::testing::join(usual.iter().chain(settings).fold(Builder::default(), set), me).unwrap()
+    pml::testing::join(usual.iter().chain(settings).fold(builder, set), me).unwrap()
 }
 
 pub(crate) fn sends(worker: &Worker) -> bool {

@@ -1,7 +1,7 @@
 //! Buffers that are freed, requests that are dropped, copies that fail and peers that die.
 
 use cuda_rig::{Buffer, Kind, Simulator, gpu, load_driver};
-use pml::cuda::alloc_zeros;
+use pml::cudarc_0_19::alloc_zeros;
 use pml::{Deadline, Error};
 use testkit::processes;
 

@@ -125,7 +125,7 @@ fn a_failing_convertor_ends_its_own_operation_and_no_other(stack: Stack) {
         for (len, breaks_at) in [(100, 0), (400_000, 0), (400_000, 399_999)] {
             if sender {
                 let error = worker.send(peer, &Marks::new(len, breaks_at)).unwrap_err();
-                assert_eq!(error, Error::Convertor("no more".into()));
+                assert!(matches!(error, Error::Convertor { message, .. } if message == "no more"));
                 worker.send(peer, &Marks::new(len, len))?;
                 worker.send(peer, "next")?;
                 continue;
@@ -136,7 +136,7 @@ fn a_failing_convertor_ends_its_own_operation_and_no_other(stack: Stack) {
                 assert!(matches!(error, Error::Aborted { rank: Rank(0), .. }), "{error}");
             }
             let error = worker.recv(peer, &mut Marks::new(len, breaks_at)).unwrap_err();
-            assert_eq!(error, Error::Convertor("it panicked: no room".into()));
+            assert_eq!(error.to_string(), "the convertor failed: it panicked: no room");
             assert_eq!(worker.recv_vec::<u8>(peer)?.1, b"next");
         }
         Ok(())
@@ -193,13 +193,14 @@ fn a_convertor_that_calls_its_worker_gets_an_error() {
         let address = opened.address().to_vec();
         opened.connect(vec![address]).unwrap()
     };
-    let (me, refused) = ((Rank(0), Tag(0)), Err(Error::Convertor(Error::Reentered.to_string())));
+    let (me, refused) = ((Rank(0), Tag(0)), format!("the convertor failed: {}", Error::Reentered));
     let worker = WORKER.with(|cell| *cell.get_or_init(|| Box::leak(alone().into())));
     let meddle = || WORKER.with(|cell| cell.get().unwrap().send(me, "inside"));
-    assert_eq!(worker.send(me, &Convert(Meddler(meddle))), refused);
+    assert_eq!(worker.send(me, &Convert(Meddler(meddle))).unwrap_err().to_string(), refused);
 
     let handle = alone().into_handle().unwrap();
-    assert_eq!(handle.send(me, &Convert(Meddler(|| handle.send(me, "inside")))), refused);
+    let sent = handle.send(me, &Convert(Meddler(|| handle.send(me, "inside"))));
+    assert_eq!(sent.unwrap_err().to_string(), refused);
     handle.send(me, "outside").unwrap();
     assert_eq!(handle.recv_vec::<u8>(me).unwrap().1, b"outside");
 }
@@ -208,7 +209,7 @@ fn a_convertor_that_calls_its_worker_gets_an_error() {
 fn blocks_that_overlap_or_overrun_are_refused() {
     for (start, block, step, count) in [(0, 3, 2, 2), (1, 2, 4, 3), (0, 1, usize::MAX, 3)] {
         let stride = Stride { start, block, step, count };
-        assert!(matches!(Strided::new(&[0_u32; 10][..], stride), Err(Error::Buffer(_))));
+        assert!(matches!(Strided::new(&[0_u32; 10][..], stride), Err(Error::Buffer { .. })));
     }
     assert!(
         Strided::new(&[0_u32; 10][..], Stride { start: 0, block: 2, step: 4, count: 3 }).is_ok()

@@ -96,7 +96,7 @@ fn messages_of_mixed_sizes_never_overtake(stack: Stack) {
 
 fn a_wildcard_stays_in_its_context(stack: Stack) {
     stack.run(2, |worker, _| {
-        let context = Context::new(Context::MAX).unwrap();
+        let context = Context::new(Context::MAX_ID).unwrap();
         worker.send(Dest::new(other(worker), Tag(u32::MAX)).context(context), "apart")?;
         let plain = worker.irecv((Any, Any), vec![0_u8; 5]);
         worker.barrier()?;

@@ -42,7 +42,7 @@ impl Place {
 fn run(stack: &Stack, body: impl FnOnce(&Worker, &OpaqueMemory) -> Result<()>) {
     processes(2, |me| {
         let memory = OpaqueMemory::new(Config::default()).unwrap();
-        let builder = stack.builder().memory(Arc::new(memory.clone()), None);
+        let builder = stack.builder().device_memory(Arc::new(memory.clone()));
         let worker = pml::testing::join(builder, me).unwrap();
         body(&worker, &memory).and_then(|()| worker.close()).unwrap();
     });
@@ -96,9 +96,9 @@ fn a_failed_device_copy_is_an_error_of_that_operation(stack: Stack) {
         for failure in [Failure::AtStart, Failure::AtEnd] {
             if worker.rank() == Rank(0) {
                 memory.fail(failure, 2);
-                assert!(matches!(worker.send(peer, &device.raw()), Err(Error::Buffer(_))));
+                assert!(matches!(worker.send(peer, &device.raw()), Err(Error::Buffer { .. })));
                 memory.fail(failure, 2);
-                assert!(matches!(worker.recv(peer, &mut device.raw()), Err(Error::Buffer(_))));
+                assert!(matches!(worker.recv(peer, &mut device.raw()), Err(Error::Buffer { .. })));
                 memory.mend();
             } else {
                 assert!(matches!(worker.recv_vec::<u8>(peer), Err(Error::Aborted { .. })));

@@ -58,7 +58,8 @@ fn a_buffered_send_returns_before_its_receive_and_its_space_goes_round(stack: St
         }
         assert!(matches!(send(0), Err(Error::NoBufferSpace { needed: LEN, attached: 0, .. })));
         worker.attach_buffer(vec![0; 2 * LEN + 100]).unwrap();
-        assert_eq!(worker.attach_buffer(vec![7]), Err(vec![7]));
+        let refused = worker.attach_buffer(vec![7]).unwrap_err();
+        assert!(matches!(refused.error, Error::Buffer { .. }) && refused.buffer == [7]);
         send(0).and(send(1))?;
         assert!(matches!(send(2), Err(Error::NoBufferSpace { .. })));
         worker.barrier()?;

@@ -57,7 +57,11 @@ impl Stack {
 
     /// The environment can add settings, such as the device that a lane wants.
     pub(crate) fn builder(&self) -> Builder {
-        let set = |builder: Builder, &(name, value)| builder.set(name, value).unwrap();
+        let set = |builder: Builder, &(name, value)| match name {
+            // SAFETY: tests name only the model, which keeps librdmacm's contract.
+            "verbs_library" => unsafe { builder.verbs_library(value) },
+            _ => builder.set(name, value).unwrap(),
+        };
         self.settings.iter().fold(Builder::from_env().unwrap(), set)
     }
 

@@ -22,7 +22,7 @@ pub(crate) fn faulty(
     builder: Builder,
     network: &Network,
     (seed, faults): (u64, Faults),
-    keep: impl FnOnce(Control) + 'static,
+    keep: impl FnOnce(Control) + Send + 'static,
 ) -> Builder {
     let network = network.clone();
     builder.transport(move |identity| {

@@ -11,7 +11,7 @@
 //!
 //! let worker = Worker::join()?;
 //! let stream = cudarc::driver::CudaContext::new(0)?.default_stream();
-//! let mut data = pml::cuda::alloc_zeros::<f32>(&stream, 1 << 20)?;
+//! let mut data = pml::cudarc_0_19::alloc_zeros::<f32>(&stream, 1 << 20)?;
 //! if worker.rank() == Rank(0) {
 //!     stream.memcpy_htod(&vec![1.5; 1 << 20], &mut data)?;
 //!     worker.send((Rank(1), Tag(0)), &data)?;
