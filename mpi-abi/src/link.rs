@@ -1,11 +1,12 @@
 //! The `pml` worker, with or without its lock, taking typed data.
 
+use std::convert::identity;
 use std::sync::{Arc, Mutex};
 
-use pml::btl::Memory;
+use pml::btl::{Classifier, Memory};
 use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Status, Waitable, Worker};
 
-use crate::abi::{Address, MPI_ERR_PROC_ABORTED};
+use crate::abi::MPI_ERR_PROC_ABORTED;
 use crate::datatype::{Convertor, Data};
 use crate::error::{Error, Result, error};
 use crate::mode::Attached;
@@ -13,7 +14,7 @@ use crate::transfer::Transfer;
 
 pub(crate) struct Link {
     driver: Driver,
-    memory: Option<Arc<dyn Memory>>,
+    classifier: Classifier,
     pub(crate) attached: Mutex<Option<Attached>>,
 }
 
@@ -34,15 +35,19 @@ macro_rules! with_worker {
 }
 
 /// Evaluates `$body` with `$buffer` as what `pml` takes for `$data`: its bytes, or a convertor.
+/// The convertor is boxed, so that a request can own it, unless `$hold` says otherwise.
 macro_rules! with_buffer {
     ($link:expr, $data:expr, $buffer:pat => $body:expr) => {
+        with_buffer!($link, $data, Box::new, $buffer => $body)
+    };
+    ($link:expr, $data:expr, $hold:expr, $buffer:pat => $body:expr) => {
         match $data.as_raw() {
             Some(raw) => {
                 let $buffer = raw;
                 $body
             }
             None => {
-                let $buffer = Box::new(Convert($link.convertor($data)));
+                let $buffer = $hold(Convert($link.convertor($data)));
                 $body
             }
         }
@@ -67,13 +72,13 @@ impl<H: Holder + 'static> Claimed for pml::Message<H> {
 
 impl Link {
     pub(crate) fn new(worker: Worker, threaded: bool) -> Result<Self> {
-        let memory = worker.device_memory().cloned();
+        let classifier = Classifier::new(worker.device_memory().cloned());
         let driver = if threaded {
             Driver::Shared(worker.into_handle()?)
         } else {
             Driver::Exclusive(worker)
         };
-        Ok(Self { driver, memory, attached: Mutex::new(None) })
+        Ok(Self { driver, classifier, attached: Mutex::new(None) })
     }
 
     /// The worker without a lock, for the fast paths.
@@ -83,11 +88,13 @@ impl Link {
     }
 
     pub(crate) fn send(&self, dest: Dest, data: &Data) -> pml::Result<()> {
-        with_buffer!(self, data, buffer => with_worker!(&self.driver, it => it.send(dest, &buffer)))
+        with_buffer!(self, data, identity, buffer => {
+            with_worker!(&self.driver, it => it.send(dest, &buffer))
+        })
     }
 
     pub(crate) fn recv(&self, from: Pattern, data: &Data) -> pml::Result<Status> {
-        with_buffer!(self, data, mut buffer => {
+        with_buffer!(self, data, identity, mut buffer => {
             with_worker!(&self.driver, it => it.recv(from, &mut buffer))
         })
     }
@@ -178,10 +185,8 @@ impl Link {
 
     /// The device memory that `data` is in, going by its first byte.
     pub(crate) fn device_of(&self, data: &Data) -> Option<&Arc<dyn Memory>> {
-        let on_device = |memory: &dyn Memory, at: Address| memory.classify(at.as_ptr()).is_some();
-        self.memory
-            .as_ref()
-            .filter(|memory| data.first().is_some_and(|at| on_device(&***memory, at)))
+        let on_device = data.first().is_some_and(|at| self.classifier.is_foreign(at.as_ptr()));
+        self.classifier.memory().filter(|_| on_device)
     }
 
     fn convertor(&self, data: &Data) -> Convertor {

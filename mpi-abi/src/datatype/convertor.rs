@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::task::Poll;
-use std::{mem, ptr, slice};
+use std::{ptr, slice};
 
 use pml::btl::{self, Memory, Staged};
 use pml::{ConvertError, Pack, Unpack};
@@ -30,10 +30,15 @@ impl Convertor {
         let len = out.len();
         let mut next = |len| out.split_off_mut(..len).expect("the runs add up to its length");
         let Some(device) = &self.device else {
-            // SAFETY: a run of the data is valid host memory, and `next` gives as many bytes.
-            self.data.runs(offset, len, |from, len| unsafe {
-                copy(from.as_ptr(), next(len).as_mut_ptr(), len)
-            });
+            self.data.rows(
+                offset,
+                len,
+                #[inline(always)]
+                |row| {
+                    // SAFETY: the data is valid host memory, and `next` lends as many other bytes.
+                    unsafe { row.copy_to(row.packed_at(next(row.packed_len()).as_mut_ptr())) }
+                },
+            );
             return Ok(());
         };
         self.pieces(&**device, offset, len, |from, len| {
@@ -48,9 +53,15 @@ impl Convertor {
         let len = bytes.len();
         let mut next = |len| bytes.split_off(..len).expect("the runs add up to its length");
         let Some(device) = &self.device else {
-            // SAFETY: as in `read`.
-            self.data
-                .runs(offset, len, |to, len| unsafe { copy(next(len).as_ptr(), to.as_ptr(), len) });
+            self.data.rows(
+                offset,
+                len,
+                #[inline(always)]
+                |row| {
+                    // SAFETY: as in `read`.
+                    unsafe { row.packed_at(next(row.packed_len()).as_ptr()).copy_to(row) }
+                },
+            );
             return Ok(());
         };
         self.pieces(&**device, offset, len, |to, len| {
@@ -68,10 +79,13 @@ impl Convertor {
         mut transfer: impl FnMut(*mut u8, usize) -> btl::Result<()>,
     ) -> Result<()> {
         let (piece, mut outcome) = (device.piece().max(1), Ok(()));
-        self.data.runs(offset, len, |start, len| {
-            for at in (0..len).step_by(piece) {
-                let next = |()| transfer(start.as_ptr().wrapping_add(at), piece.min(len - at));
-                outcome = mem::replace(&mut outcome, Ok(())).and_then(next);
+        self.data.rows(offset, len, |row| {
+            if outcome.is_ok() {
+                outcome = row.starts().try_for_each(|start| {
+                    (0..row.len).step_by(piece).try_for_each(|at| {
+                        transfer(start.as_ptr().wrapping_add(at), piece.min(row.len - at))
+                    })
+                });
             }
         });
         outcome.map_err(|cause| error!(MPI_ERR_BUFFER, "cannot copy device memory: {cause}"))
@@ -106,19 +120,6 @@ impl Convertor {
             self.read(offset, step)?;
             to.write(offset, step)
         })
-    }
-}
-
-/// `ptr::copy_nonoverlapping`, without a call for the commonest lengths of a run.
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller makes the promises of `copy_nonoverlapping`.
-    unsafe {
-        match len {
-            4 => to.cast::<[u8; 4]>().write(from.cast::<[u8; 4]>().read()),
-            8 => to.cast::<[u8; 8]>().write(from.cast::<[u8; 8]>().read()),
-            _ => ptr::copy_nonoverlapping(from, to, len),
-        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod convertor;
 mod layout;
 mod predefined;
+mod row;
 mod shape;
 
 use std::sync::Arc;
@@ -20,9 +21,11 @@ use crate::object::{Object, pooled};
 
 /// A datatype that the program has made.
 #[derive(Clone)]
-pub(crate) struct Derived {
-    layout: Arc<Layout>,
-    committed: Arc<AtomicBool>,
+pub(crate) struct Derived(Arc<Definition>);
+
+struct Definition {
+    layout: Layout,
+    committed: AtomicBool,
 }
 
 pooled!(Derived);
@@ -49,24 +52,24 @@ impl Datatype {
     }
 
     pub(crate) fn create(layout: Layout, committed: bool) -> Result<MPI_Datatype> {
-        let derived = Derived { layout: layout.into(), committed: Arc::new(committed.into()) };
+        let derived = Derived(Arc::new(Definition { layout, committed: committed.into() }));
         Ok(MPI_Datatype(Object::new(derived)?.handle()))
     }
 
     pub(crate) fn is_committed(&self) -> bool {
-        !matches!(self, Self::Derived(derived) if !derived.committed.load(Relaxed))
+        !matches!(self, Self::Derived(derived) if !derived.0.committed.load(Relaxed))
     }
 
     pub(crate) fn commit(&self) {
         if let Self::Derived(derived) = self {
-            derived.committed.store(true, Relaxed);
+            derived.0.committed.store(true, Relaxed);
         }
     }
 
     pub(crate) fn layout(&self) -> &Layout {
         match self {
             Self::Predefined(predefined) => &predefined.layout,
-            Self::Derived(derived) => &derived.layout,
+            Self::Derived(derived) => &derived.0.layout,
         }
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pml::Raw;
 
+use super::row::Row;
 use crate::abi::Address;
 
 /// Runs of bytes, in message order, as a tree that is no larger than the calls that made it.
@@ -92,57 +93,75 @@ impl Shape {
 
     /// Where the message's first byte is.
     pub(crate) fn first(&self) -> Option<Address> {
-        let mut first = None;
-        self.runs(0, self.len.min(1), |address, _| first = Some(address));
-        first
+        let (mut shape, mut at) = (self, Address(0));
+        loop {
+            at = at.offset(shape.at);
+            shape = match &shape.form {
+                Form::Run => return (shape.len > 0).then_some(at),
+                Form::Repeat { each, .. } => each,
+                Form::List(parts) => &parts[0].1,
+            };
+        }
     }
 
-    /// Calls `visit(start, length)` for the runs that hold the message's `len` bytes at `offset`,
-    /// which are all within it.
+    /// Visits the rows that hold the message's `len` bytes at `offset`, which are all within it.
     #[inline]
-    pub(crate) fn runs(&self, offset: usize, len: usize, mut visit: impl FnMut(Address, usize)) {
+    pub(super) fn rows(&self, offset: usize, len: usize, mut visit: impl FnMut(Row)) {
         assert!(offset <= self.len && len <= self.len - offset);
         if len > 0 {
             self.walk(Address(0), offset, len, &mut visit);
         }
     }
 
-    fn walk<F: FnMut(Address, usize)>(
-        &self,
-        origin: Address,
-        offset: usize,
-        mut left: usize,
-        visit: &mut F,
-    ) {
+    /// Only the first part of a piece is entered in its middle, so only that costs a search.
+    fn walk(&self, origin: Address, offset: usize, mut left: usize, visit: &mut impl FnMut(Row)) {
         let origin = origin.offset(self.at);
-        let mut enter = |part: &Self, origin: Address, skip: usize, left: &mut usize| {
-            let len = (part.len - skip).min(*left);
-            match part.form {
-                // Here rather than in a call, since this is the innermost loop.
-                Form::Run => visit(origin.offset(part.at.wrapping_add_unsigned(skip)), len),
-                _ => part.walk(origin, skip, len, visit),
-            }
-            *left -= len;
-        };
         match &self.form {
-            Form::Run => visit(origin.offset(offset as isize), left),
-            Form::Repeat { stride, each } => {
-                let mut origin = origin.offset(stride.wrapping_mul((offset / each.len) as isize));
-                let mut skip = offset % each.len;
+            Form::Run => visit(Row::single(origin.offset(offset as isize), left)),
+            &Form::Repeat { stride, ref each } => {
+                let (mut index, mut skip) =
+                    if offset == 0 { (0, 0) } else { (offset / each.len, offset % each.len) };
                 while left > 0 {
-                    enter(each, origin, skip, &mut left);
-                    (origin, skip) = (origin.offset(*stride), 0);
+                    let origin = origin.offset(stride.wrapping_mul(index as isize));
+                    if matches!(each.form, Form::Run) && skip == 0 && left > each.len {
+                        let (len, count) = (each.len, left / each.len);
+                        visit(Row { start: origin.offset(each.at), len, count, stride });
+                        (index, left) = (index + count, left % len);
+                    } else {
+                        left -= each.enter(origin, skip, left, visit);
+                        (index, skip) = (index + 1, 0);
+                    }
                 }
             }
             Form::List(parts) => {
-                let mut index = parts.partition_point(|(end, _)| *end <= offset);
+                let mut index =
+                    if offset == 0 { 0 } else { parts.partition_point(|(end, _)| *end <= offset) };
                 let mut skip = offset - (parts[index].0 - parts[index].1.len);
                 while left > 0 {
-                    enter(&parts[index].1, origin, skip, &mut left);
+                    left -= parts[index].1.enter(origin, skip, left, visit);
                     (index, skip) = (index + 1, 0);
                 }
             }
         }
+    }
+
+    /// Walks up to `most` bytes, and says how many. A run costs no call.
+    #[inline(always)]
+    fn enter(
+        &self,
+        origin: Address,
+        skip: usize,
+        most: usize,
+        visit: &mut impl FnMut(Row),
+    ) -> usize {
+        let len = (self.len - skip).min(most);
+        match self.form {
+            Form::Run => {
+                visit(Row::single(origin.offset(self.at.wrapping_add_unsigned(skip)), len))
+            }
+            _ => self.walk(origin, skip, len, visit),
+        }
+        len
     }
 }
 
@@ -178,15 +197,25 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(2000) })]
 
         #[test]
-        fn a_message_may_be_cut_anywhere((shape, expected) in shapes(), piece in 1..9_usize) {
+        fn a_message_may_be_cut_anywhere((shape, expected) in shapes(), piece in 1..17_usize) {
             let mut seen = Vec::new();
             for offset in (0..shape.len()).step_by(piece) {
-                shape.runs(offset, piece.min(shape.len() - offset), |start, len| {
-                    seen.extend((0..len as isize).map(|at| start.offset(at).0 as isize));
+                shape.rows(offset, piece.min(shape.len() - offset), |row| {
+                    let run = |start: Address| (start.0 as isize..).take(row.len);
+                    seen.extend(row.starts().flat_map(run));
                 });
             }
+            prop_assert_eq!(shape.first().map(|at| at.0 as isize), expected.first().copied());
             prop_assert_eq!(seen, expected);
         }
+    }
+
+    #[test]
+    fn the_whole_blocks_in_a_piece_of_a_vector_are_one_row() {
+        let mut rows = Vec::new();
+        let vector = Shape::run(0, 8).repeated(1000, 16).unwrap();
+        vector.rows(3, 4000, |row| rows.push((row.start.0, row.len, row.count)));
+        assert_eq!(rows, [(3, 5, 1), (16, 8, 499), (8000, 3, 1)]);
     }
 
     #[test]

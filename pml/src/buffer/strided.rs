@@ -74,16 +74,56 @@ impl<T: Pod, B: Deref<Target = [T]>> Strided<B> {
 }
 
 impl Stride {
-    /// Calls `visit(range in the slice, range in the piece)` for the message's `len` bytes at `offset`.
+    /// Calls `visit(range in the slice, range in the piece)` for the message's `len` bytes at
+    /// `offset`: for the first run, for all the whole blocks after it with their gaps, and for the
+    /// last run, which may have no gap.
     #[inline]
-    fn runs(self, offset: usize, len: usize, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
-        let mut block = self.start + offset / self.block * self.step;
-        let (mut skip, mut done) = (offset % self.block, 0);
-        while done < len {
-            let run = (self.block - skip).min(len - done);
-            visit(block + skip..block + skip + run, done..done + run);
-            (block, skip, done) = (block + self.step, 0, done + run);
+    fn parts(self, offset: usize, len: usize, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
+        let Self { start, block, step, .. } = self;
+        let (first, skip) = (start + offset / block * step, offset % block);
+        let head = len.min(block - skip);
+        if head > 0 {
+            visit(first + skip..first + skip + head, 0..head);
         }
+        if head < len {
+            let whole = (len - head - 1) / block;
+            let (last, tail) = (first + step + whole * step, head + whole * block);
+            visit(first + step..last, head..tail);
+            visit(last..last + len - tail, tail..len);
+        }
+    }
+}
+
+/// Copies one of a stride's [`parts`](Stride::parts), whose blocks start `to_step` and `from_step`
+/// apart. The loop is chosen once, so that a short block costs no call and no decision.
+fn copy_blocks(to: &mut [u8], to_step: usize, from: &[u8], from_step: usize, block: usize) {
+    /// Moves the first `N` bytes of each block, and the last `N` if there are more.
+    #[inline(always)]
+    fn by<'a, const N: usize>(blocks: impl Iterator<Item = (&'a mut [u8], &'a [u8])>, len: usize) {
+        match len - N {
+            0 => blocks.for_each(|(to, from)| to[..N].copy_from_slice(&from[..N])),
+            back => blocks.for_each(|(to, from)| {
+                to[..N].copy_from_slice(&from[..N]);
+                to[back..back + N].copy_from_slice(&from[back..back + N]);
+            }),
+        }
+    }
+
+    if to.len() == from.len() {
+        return copy(to, from);
+    }
+    assert!(block <= to_step && block <= from_step);
+    let blocks = to.chunks_exact_mut(to_step).zip(from.chunks_exact(from_step));
+    match block {
+        1 => by::<1>(blocks, block),
+        2..4 => by::<2>(blocks, block),
+        4..8 => by::<4>(blocks, block),
+        8..16 => by::<8>(blocks, block),
+        16..32 => by::<16>(blocks, block),
+        32..64 => by::<32>(blocks, block),
+        64..128 => by::<64>(blocks, block),
+        128..=256 => by::<128>(blocks, block),
+        _ => blocks.for_each(|(to, from)| to[..block].copy_from_slice(&from[..block])),
     }
 }
 
@@ -95,7 +135,10 @@ impl<T: Pod, B: Deref<Target = [T]> + Sync> Pack for Strided<B> {
     fn pack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
         check_piece(offset, out.len(), self.packed_len())?;
         let bytes: &[u8] = cast_slice(&self.slice);
-        self.stride.runs(offset, out.len(), |from, to| copy(&mut out[to], &bytes[from]));
+        let Stride { block, step, .. } = self.stride;
+        self.stride.parts(offset, out.len(), |from, to| {
+            copy_blocks(&mut out[to], block, &bytes[from], step, block);
+        });
         Ok(())
     }
 }
@@ -112,7 +155,10 @@ impl<T: Pod, B: DerefMut<Target = [T]> + Send> Unpack for Strided<B> {
     fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {
         check_piece(offset, data.len(), self.capacity())?;
         let bytes: &mut [u8] = cast_slice_mut(&mut self.slice);
-        self.stride.runs(offset, data.len(), |to, from| copy(&mut bytes[to], &data[from]));
+        let Stride { block, step, .. } = self.stride;
+        self.stride.parts(offset, data.len(), |to, from| {
+            copy_blocks(&mut bytes[to], step, &data[from], block, block);
+        });
         Ok(())
     }
 }
@@ -128,5 +174,32 @@ unsafe impl<T: Pod, B: Deref<Target = [T]> + Sync> Readable for Strided<B> {
 unsafe impl<T: Pod, B: DerefMut<Target = [T]> + Send> Writable for Strided<B> {
     fn writable(&mut self) -> Buf {
         Buf::unpacking(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_of_every_length_may_be_cut_anywhere() {
+        for (block, gap) in (1..300).flat_map(|block| [(block, 0), (block, 3)]) {
+            let stride = Stride { start: 2, block, step: block + gap, count: 9 };
+            let is_picked = |at: usize| at >= 2 && (at - 2) % stride.step < block;
+            let byte = |at| if is_picked(at) { (at % 251) as u8 } else { 255 };
+            let slice: Vec<u8> = (0..2 + 8 * stride.step + block).map(byte).collect();
+            let message: Vec<u8> = slice.iter().copied().filter(|&byte| byte != 255).collect();
+            for piece in [block, 3 * block + 1, 9 * block] {
+                let from = Strided::new(&slice[..], stride).unwrap();
+                let mut to = Strided::new(vec![255_u8; slice.len()], stride).unwrap();
+                for (offset, expected) in (0..).step_by(piece).zip(message.chunks(piece)) {
+                    let mut packed = vec![0; expected.len()];
+                    from.pack(offset, &mut packed).unwrap();
+                    assert_eq!(packed, expected);
+                    to.unpack(offset, &packed).unwrap();
+                }
+                assert_eq!(to.into_inner(), slice);
+            }
+        }
     }
 }

@@ -1,0 +1,134 @@
+//! Evenly spaced runs of bytes, and the loops that copy them.
+
+use std::ptr;
+
+use crate::abi::Address;
+
+/// `count` runs of `len` bytes, which start `stride` apart.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Row {
+    pub(super) start: Address,
+    pub(super) len: usize,
+    pub(super) count: usize,
+    pub(super) stride: isize,
+}
+
+impl Row {
+    #[inline(always)]
+    pub(super) fn single(start: Address, len: usize) -> Self {
+        Self { start, len, count: 1, stride: 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn packed_len(self) -> usize {
+        self.len * self.count
+    }
+
+    /// Where each run starts.
+    #[inline(always)]
+    pub(super) fn starts(self) -> impl Iterator<Item = Address> {
+        (0..self.count).map(move |run| self.start.offset(self.stride.wrapping_mul(run as isize)))
+    }
+
+    /// Runs like these, with no gaps, from `start` on.
+    #[inline(always)]
+    pub(super) fn packed_at(self, start: *const u8) -> Self {
+        Self { start: Address::of(start), stride: self.len as isize, ..self }
+    }
+
+    /// Copies each run to its counterpart in `to`.
+    ///
+    /// # Safety
+    ///
+    /// The rows have the same `len` and `count`. These runs are readable, those of `to` are
+    /// writable, and none of these overlaps one of those.
+    #[inline(always)]
+    pub(super) unsafe fn copy_to(self, to: Self) {
+        // SAFETY: the caller's promises, and each arm has the length that it needs.
+        unsafe {
+            match (self.count, self.len) {
+                // The fields of a structure.
+                (1, 4) => copy(self.start, to.start, 0, 4),
+                (1, 8) => copy(self.start, to.start, 0, 8),
+                (1, len) => copy(self.start, to.start, 0, len),
+                _ => self.copy_many(to),
+            }
+        }
+    }
+
+    /// Chooses a loop once, so that a short run costs no call and no decision.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy_to`](Self::copy_to).
+    #[inline(never)]
+    unsafe fn copy_many(self, to: Self) {
+        // SAFETY: the caller's promises, and each arm has the lengths that it needs.
+        unsafe {
+            match self.len {
+                1 => self.copy_by::<1>(to),
+                2..4 => self.copy_by::<2>(to),
+                4..8 => self.copy_by::<4>(to),
+                8..16 => self.copy_by::<8>(to),
+                16..32 => self.copy_by::<16>(to),
+                32..64 => self.copy_by::<32>(to),
+                64..128 => self.copy_by::<64>(to),
+                128..=256 => self.copy_by::<128>(to),
+                len => self.starts().zip(to.starts()).for_each(|(from, to)| copy(from, to, 0, len)),
+            }
+        }
+    }
+
+    /// Moves the first `N` bytes of each run, and the last `N` if there are more.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy_to`](Self::copy_to), and `len` is from `N` to `2 * N`.
+    #[inline(always)]
+    unsafe fn copy_by<const N: usize>(self, to: Self) {
+        let runs = self.starts().zip(to.starts());
+        // SAFETY: both moves lie within a run.
+        unsafe {
+            match self.len - N {
+                0 => runs.for_each(|(from, to)| copy(from, to, 0, N)),
+                back => runs.for_each(|(from, to)| {
+                    copy(from, to, 0, N);
+                    copy(from, to, back, N);
+                }),
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for `ptr::copy_nonoverlapping`, `skip` bytes on from both addresses.
+#[inline(always)]
+unsafe fn copy(from: Address, to: Address, skip: usize, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { ptr::copy_nonoverlapping(from.as_ptr().add(skip), to.as_ptr().add(skip), len) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_of_every_length_are_copied_and_their_gaps_are_not() {
+        for (len, count) in (1..300).flat_map(|len| [(len, 1), (len, 11)]) {
+            let packed: Vec<_> = (0..len * count).map(|at| (at % 251) as u8).collect();
+            let (mut spread, mut again) = (vec![255; (len + 3) * count], vec![0; len * count]);
+            // Backward, from the last place.
+            let start = Address::of(spread.as_mut_ptr().wrapping_add((len + 3) * (count - 1)));
+            let row = Row { start, len, count, stride: -(len as isize + 3) };
+            // SAFETY: each row lies in a vector of its own.
+            unsafe {
+                row.packed_at(packed.as_ptr()).copy_to(row);
+                row.copy_to(row.packed_at(again.as_mut_ptr()));
+            }
+            let places = packed.chunks(len).rev().map(|run| [run, &[255; 3]].concat());
+            assert_eq!(spread, places.collect::<Vec<_>>().concat());
+            assert_eq!(again, packed);
+        }
+    }
+}
