@@ -6,7 +6,7 @@ use btl::Kind;
 use criterion::{BenchmarkId, Criterion, Throughput};
 use usnic_btl::reassembly::{Buffers, Chunk, Reassembler};
 
-const CHUNK: usize = 1416;
+const CHUNK: usize = 1412;
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();

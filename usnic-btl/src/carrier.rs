@@ -67,8 +67,8 @@ impl<'a, A> Batch<'a, A> {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Arrival<'a, A> {
-    /// One datagram, and its source.
-    Datagram(&'a A, &'a [u8]),
+    /// A source, and one or more of its datagrams, back to back.
+    Datagrams(&'a A, &'a [u8]),
     /// The start of one of this carrier's own datagrams, and why it did not get through.
     Bounced(&'a [u8], Bounce),
 }

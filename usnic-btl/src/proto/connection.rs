@@ -12,7 +12,7 @@ use super::input::Bounce;
 use super::receiver::Receiver;
 use super::schedule::Queues;
 use super::sender::Sender;
-use super::wire::{self, Count, Flags, Greeting, HEADER, Header, Type, VERSION};
+use super::wire::{Count, Flags, Greeting, HEADER, Header, Token, Type, VERSION};
 use super::{NEVER, Nanos};
 use crate::reassembly::Buffers;
 
@@ -67,8 +67,8 @@ pub(super) struct Connection<A> {
     pub(super) peer: Peer,
     pub(super) address: A,
     pub(super) secret: Secret,
-    pub(super) token_in: u64,
-    pub(super) token_out: u64,
+    pub(super) token_in: Token,
+    pub(super) token_out: Token,
     pub(super) state: State,
     pub(super) receiver: Receiver,
     /// The longest greeting that has come from the peer.
@@ -93,8 +93,8 @@ impl<A> Connection<A> {
             peer,
             address,
             secret,
-            token_in: wire::token(secret, local.secret),
-            token_out: wire::token(local.secret, secret),
+            token_in: Token::new(secret, local.secret),
+            token_out: Token::new(local.secret, secret),
             state: State::Greeting(handshake),
             receiver: Receiver::new(local.config.window),
             heard: 0,

@@ -11,7 +11,7 @@ use super::counters::raise;
 use super::endpoint::Endpoint;
 use super::handshake::Handshake;
 use super::sender::Sender;
-use super::wire::{self, Fault, Flags, Greeting, HEADER, Header, Type, VERSION};
+use super::wire::{Fault, Flags, Greeting, HEADER, Header, Token, Type, VERSION};
 use super::{Nanos, nanos};
 
 /// Datagrams of no connection go unanswered while this many resets wait to be sent.
@@ -30,33 +30,46 @@ pub enum Bounce {
 }
 
 impl<A: Clone + fmt::Display> Endpoint<A> {
-    /// Takes in one datagram. Whatever is wrong with it, it is only dropped and counted.
+    /// Takes in one datagram, or several back to back. Whatever is wrong with one, it is only
+    /// dropped and counted. Those behind a damaged one are lost with it.
     #[inline]
-    pub fn receive(&mut self, now: Duration, from: &A, datagram: &[u8]) {
-        self.local.counters.datagrams_received += 1;
-        let outcome = match Header::parse(datagram) {
-            None => Err(Fault::Corrupt),
-            Some((header, body)) => match header.ty {
-                Type::DATA | Type::ACK => self.on_traffic(nanos(now), from, &header, body),
-                Type::HELLO | Type::WELCOME => self.on_greeting(nanos(now), from, &header, body),
+    pub fn receive(&mut self, now: Duration, from: &A, mut datagrams: &[u8]) {
+        let now = nanos(now);
+        loop {
+            self.local.counters.datagrams_received += 1;
+            let Some((header, body, others)) = Header::parse(datagrams) else {
+                return self.count(Fault::Corrupt);
+            };
+            let outcome = match header.ty {
+                Type::DATA | Type::ACK => self.on_traffic(now, from, &header, body),
+                Type::HELLO | Type::WELCOME => self.on_greeting(now, from, &header, body),
                 Type::RESET => self.on_reset(&header),
                 _ => Err(Fault::Malformed),
-            },
-        };
-        if let Err(fault) = outcome {
-            let counters = &mut self.local.counters;
-            *match fault {
-                Fault::Corrupt => &mut counters.corrupt_datagrams,
-                Fault::Malformed => &mut counters.malformed_datagrams,
-                Fault::Foreign => &mut counters.foreign_datagrams,
-                Fault::Duplicate => &mut counters.duplicates,
-                Fault::OutOfWindow => &mut counters.out_of_window,
-                Fault::NoMemory => &mut counters.out_of_memory,
-            } += 1;
+            };
+            if let Err(fault) = outcome {
+                self.count(fault);
+            }
+            if others.is_empty() {
+                return;
+            }
+            datagrams = others;
         }
     }
 
-    /// Reports that a datagram of ours, of which `quoted` is at least the first 40 bytes, did not
+    #[cold]
+    fn count(&mut self, fault: Fault) {
+        let counters = &mut self.local.counters;
+        *match fault {
+            Fault::Corrupt => &mut counters.corrupt_datagrams,
+            Fault::Malformed => &mut counters.malformed_datagrams,
+            Fault::Foreign => &mut counters.foreign_datagrams,
+            Fault::Duplicate => &mut counters.duplicates,
+            Fault::OutOfWindow => &mut counters.out_of_window,
+            Fault::NoMemory => &mut counters.out_of_memory,
+        } += 1;
+    }
+
+    /// Reports that a datagram of ours, of which `quoted` is at least the first 44 bytes, did not
     /// get through. Pass on what arrived before the report first. Reports are optional: without
     /// them a dead peer is noticed by its silence.
     pub fn bounced(&mut self, quoted: &[u8], bounce: Bounce) {
@@ -138,7 +151,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         let welcome = greeting.version == VERSION.into()
             && Secret(greeting.to_secret) == self.local.secret
             && greeting.to == self.local.identity.me.0
-            && header.token == wire::token(secret, self.local.secret)
+            && header.token == Token::new(secret, self.local.secret)
             && self.local.identity.admits(peer)
             && match known {
                 Some(connection) => connection.secret == secret && !connection.is_over(),
@@ -202,7 +215,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
     }
 
     /// If this is lost, the peer's next datagram draws another.
-    pub(super) fn reset_connection(&mut self, to: A, peer: Peer, token_in: u64) {
+    pub(super) fn reset_connection(&mut self, to: A, peer: Peer, token_in: Token) {
         let reset = Header::new(Type::RESET, peer.0 ^ self.local.identity.me.0, token_in);
         self.resets.push_back((to, reset));
     }

@@ -130,9 +130,9 @@ impl Receiver {
         (header.ack, header.echo, header.credit) = (self.next, self.echo, self.credit);
         self.advertised = self.credit;
         if self.sack_bits() > 0 {
-            header.sack = self.bits_from(self.next.plus(1)) as u16;
+            header.sack = self.bits_from(self.next.plus(1)) as u32;
         }
-        if self.sack_bits() > u16::BITS as usize {
+        if self.sack_bits() > u32::BITS as usize {
             header.flags |= Flags::PARTIAL;
         } else {
             self.ack_at = NEVER;

@@ -10,12 +10,12 @@ use static_assertions::const_assert_eq;
 use crate::reassembly::Chunk;
 
 /// Changes whenever anything in this file does.
-pub(crate) const VERSION: u8 = 1;
+pub(crate) const VERSION: u8 = 2;
 
 pub(super) const HEADER: usize = size_of::<Header>();
 pub(super) const CHUNK_HEADER: usize = size_of::<ChunkHeader>();
 pub(super) const GREETING: usize = size_of::<Greeting>();
-const_assert_eq!(HEADER, 40);
+const_assert_eq!(HEADER, 44);
 const_assert_eq!(CHUNK_HEADER, 16);
 const_assert_eq!(GREETING, 56);
 
@@ -96,13 +96,14 @@ pub(super) struct Header {
     pub(super) checksum: u32,
     pub(super) ty: Type,
     pub(super) flags: Flags,
-    /// Bit `n` says that `ack + 1 + n` has arrived.
-    pub(super) sack: u16,
-    /// See [`token`].
-    pub(super) token: u64,
+    /// The whole datagram's length, so that a receiver can take a batch apart unaided.
+    len: u16,
+    pub(super) token: Token,
     /// The exclusive or of both peers' numbers. Either finds the other with it, also in a
     /// datagram of its own that has bounced.
     pub(super) link: u32,
+    /// Bit `n` says that `ack + 1 + n` has arrived.
+    pub(super) sack: u32,
     /// This datagram's place in the stream.
     pub(super) seq: Count,
     /// This transmission's place among all. Unlike `seq`, it is new when a datagram is sent again.
@@ -117,18 +118,20 @@ pub(super) struct Header {
 
 impl Header {
     #[inline]
-    pub(super) fn new(ty: Type, link: u32, token: u64) -> Self {
+    pub(super) fn new(ty: Type, link: u32, token: Token) -> Self {
         Self { ty, link, token, ..Zeroable::zeroed() }
     }
 
-    /// The header and body of a datagram whose checksum is right.
+    /// The header and body of the first of `datagrams`, if it is intact, and the others.
     #[inline]
-    pub(super) fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
-        let (header, body) = Self::parse_quoted(datagram)?;
-        (header.checksum == checksum(datagram)).then_some((header, body))
+    pub(super) fn parse(datagrams: &[u8]) -> Option<(Self, &[u8], &[u8])> {
+        let (header, _) = Self::parse_quoted(datagrams)?;
+        let (datagram, others) = datagrams.split_at_checked(header.len.into())?;
+        let body = datagram.get(HEADER..)?;
+        (header.checksum == checksum(datagram)).then_some((header, body, others))
     }
 
-    /// As `parse`, for the start of a datagram as an error report quotes it.
+    /// The header and the rest of a datagram's start, as an error report quotes it.
     #[inline]
     pub(super) fn parse_quoted(datagram: &[u8]) -> Option<(Self, &[u8])> {
         split::<Self>(datagram).map(|(header, body)| (header.to_le(), body))
@@ -136,7 +139,8 @@ impl Header {
 
     /// Finishes `datagram`, whose body is in place.
     #[inline]
-    pub(super) fn seal(self, datagram: &mut [u8]) {
+    pub(super) fn seal(mut self, datagram: &mut [u8]) {
+        self.len = datagram.len() as u16;
         datagram[..HEADER].copy_from_slice(bytemuck::bytes_of(&self.to_le()));
         let sum = checksum(datagram);
         datagram[..4].copy_from_slice(&sum.to_le_bytes());
@@ -147,7 +151,7 @@ impl Header {
         Self {
             checksum: self.checksum.to_le(),
             sack: self.sack.to_le(),
-            token: self.token.to_le(),
+            len: self.len.to_le(),
             link: self.link.to_le(),
             seq: self.seq.to_le(),
             serial: self.serial.to_le(),
@@ -161,8 +165,14 @@ impl Header {
 
 /// Marks the datagrams of one direction of one connection. It takes both keys to make, so it
 /// changes when either end restarts.
-pub(super) fn token(from: Secret, to: Secret) -> u64 {
-    (u128::from_le_bytes(from.0) >> 64) as u64 ^ u128::from_le_bytes(to.0) as u64
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Token([u8; 8]);
+
+impl Token {
+    pub(super) fn new(from: Secret, to: Secret) -> Self {
+        Self(std::array::from_fn(|index| from.0[8 + index] ^ to.0[index]))
+    }
 }
 
 #[inline]

@@ -49,7 +49,7 @@ impl<C: Carrier> Engine<C> {
         self.flush();
         let (now, core) = (self.now(), &mut self.core);
         self.carrier.receive(|arrival| match arrival {
-            Arrival::Datagram(from, datagram) => core.receive(now, from, datagram),
+            Arrival::Datagrams(from, bytes) => core.receive(now, from, bytes),
             Arrival::Bounced(quoted, bounce) => core.bounced(quoted, bounce),
         });
         core.expire(now);

@@ -1,6 +1,8 @@
 //! The carrier for ordinary networks: one kernel UDP socket on each device.
 
+mod bounces;
 mod devices;
+mod head_start;
 mod location;
 mod socket;
 mod sys;

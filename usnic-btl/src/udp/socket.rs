@@ -1,6 +1,5 @@
 //! One socket, and what to do when the kernel says no.
 
-use std::collections::VecDeque;
 use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::{array, io, mem, slice};
@@ -8,22 +7,21 @@ use std::{array, io, mem, slice};
 use btl::net::Interface;
 use btl::{Error, ErrorKind, HostId, Inspect, Reading, Result};
 use rustix::io::Errno;
+use rustix::net::SendFlags;
 use socket2::{Domain, Socket, Type};
 
 use super::Config;
+use super::bounces::Bounces;
+use super::head_start::HeadStart;
 use super::location::Location;
 use super::sys::{self, RECEIVE_SLOTS, SEND_SLOTS, SLOT};
 use crate::carrier::{Arrival, Batch, Carrier};
-use crate::proto::{Bounce, Medium};
+use crate::proto::Medium;
 
 /// Less than the most that UDP can carry at once, over either version of IP.
 const MAX_BATCH: usize = 65_500;
 /// Loopback would allow far more, but a longer datagram is no faster than a batch of these.
 const MAX_DATAGRAM: usize = MAX_BATCH / 4;
-/// How much of a datagram a bounce keeps: enough for the protocol's header.
-const QUOTE: usize = 64;
-/// Further reports wait in the kernel, or are dropped, while this many wait here.
-const MOST_BOUNCES: usize = 256;
 /// How often a failed call is repeated.
 const RETRIES: usize = 3;
 /// What a batch gets from a device or route that cannot segment it.
@@ -51,6 +49,10 @@ btl::counters! {
         send_errors: Counter,
         /// Reports that a datagram did not get through.
         bounces: Counter,
+        /// Datagrams whose route the kernel had found ahead of time.
+        head_starts: Counter,
+        /// Datagrams begun ahead of time and sent empty, because something else came next.
+        false_starts: Counter,
         /// 1 if the kernel cuts batches into datagrams, and 0 if it cannot or may not.
         segmentation_offload: State,
         /// 1 if the kernel merges the datagrams that it receives, and 0 if not.
@@ -78,21 +80,9 @@ pub struct Udp {
     inbox: Vec<u8>,
     /// How many slots of the inbox the next call offers.
     slots: usize,
-    /// A call has failed, so the error queue may hold reports.
-    suspect: bool,
-    bounces: VecDeque<Report>,
-    /// At least this many bytes have been taken out of the socket's buffer.
-    drained: u64,
+    head_start: HeadStart,
+    bounces: Bounces,
     counters: Counters,
-}
-
-/// A bounce that waits for the datagrams ahead of it.
-#[derive(Debug)]
-struct Report {
-    quoted: Vec<u8>,
-    bounce: Bounce,
-    /// None is left once the socket has been empty, or so many bytes have been drained.
-    due: u64,
 }
 
 impl Udp {
@@ -128,6 +118,8 @@ impl Udp {
             ..Counters::default()
         };
         Ok(Self {
+            head_start: HeadStart::new(socket.as_fd(), config.offload),
+            bounces: Bounces::new(2 * medium.receive_buffer + SLOT),
             socket,
             device,
             location: Location::new(interface.site(host), local.port()),
@@ -138,9 +130,6 @@ impl Udp {
             batched_calls: true,
             inbox: Vec::new(),
             slots: 1,
-            suspect: false,
-            bounces: VecDeque::new(),
-            drained: 0,
             counters,
         })
     }
@@ -174,9 +163,16 @@ impl Udp {
 
     #[inline]
     fn try_send(&mut self, batches: &[Batch<'_, SocketAddr>]) -> Result<usize, Errno> {
-        let count = sys::send(self.socket.as_fd(), batches)?;
+        let socket = self.socket.as_fd();
+        let count = match batches {
+            [Batch { to, bytes, stride }] if bytes.len() <= *stride => {
+                let send = || rustix::net::sendto(socket, bytes, SendFlags::empty(), *to);
+                self.head_start.around(socket, Some(to), send).map(|_| 1)?
+            }
+            _ => self.head_start.around(socket, None, || sys::send(socket, batches))?,
+        };
         // The error that cuts a call short is not returned.
-        self.suspect |= count < batches.len();
+        self.bounces.suspect |= count < batches.len();
         self.counters.send_calls += 1;
         Ok(batches[..count].iter().map(|batch| batch.bytes.len()).sum())
     }
@@ -194,7 +190,7 @@ impl Udp {
                     return 0;
                 }
                 Errno::NOBUFS | Errno::NOMEM | Errno::PERM if !unbatchable => break,
-                _ => self.suspect = true,
+                _ => self.bounces.suspect = true,
             }
             match self.try_send(slice::from_ref(first)) {
                 Ok(len) => return len,
@@ -213,7 +209,7 @@ impl Udp {
         }
         // Anything else is a full queue or a firewall, and as good as a loss on the way.
         if CANNOT_LEAVE.contains(&errno) {
-            self.note_bounce(one.bytes, errno);
+            self.bounces.note(one.bytes, errno);
         }
         self.counters.send_errors += 1;
         first.bytes.len()
@@ -226,31 +222,6 @@ impl Udp {
             && !sys::can_batch(self.socket.as_fd());
         self.batched_calls &= !forbidden;
         forbidden
-    }
-
-    fn note_bounce(&mut self, datagram: &[u8], errno: Errno) {
-        let bounce = match errno {
-            Errno::CONNREFUSED => Bounce::Refused,
-            Errno::MSGSIZE => Bounce::TooBig,
-            _ => Bounce::NoRoute,
-        };
-        self.counters.bounces += 1;
-        if self.bounces.len() < MOST_BOUNCES {
-            let quoted = datagram[..datagram.len().min(QUOTE)].to_vec();
-            let due = self.drained + (2 * self.medium.receive_buffer + SLOT) as u64;
-            self.bounces.push_back(Report { quoted, bounce, due });
-        }
-    }
-
-    #[cold]
-    fn read_error_queue(&mut self) {
-        let mut quoted = [0; QUOTE];
-        while self.suspect && self.bounces.len() < MOST_BOUNCES {
-            match sys::receive_error(self.socket.as_fd(), &mut quoted) {
-                Some((errno, len)) => self.note_bounce(&quoted[..len], errno),
-                None => self.suspect = false,
-            }
-        }
     }
 }
 
@@ -318,44 +289,40 @@ impl Carrier for Udp {
         if self.inbox.is_empty() {
             self.inbox = vec![0; RECEIVE_SLOTS * SLOT];
         }
-        if self.suspect {
-            self.read_error_queue();
+        if self.bounces.suspect {
+            self.bounces.read_error_queue(self.socket.as_fd());
         }
         let (slots, mut bytes) = (mem::replace(&mut self.slots, 1), 0);
         let inbox = &mut self.inbox[..slots * SLOT];
-        let outcome = sys::receive(self.socket.as_fd(), inbox, |from, batch, stride| {
+        let outcome = sys::receive(self.socket.as_fd(), inbox, |from, batch| {
             bytes += batch.len();
-            if batch.is_empty() {
-                sink(Arrival::Datagram(from, batch));
+            // An empty one is a peer's false start.
+            if !batch.is_empty() {
+                sink(Arrival::Datagrams(from, batch));
             }
-            batch
-                .chunks(stride.max(1))
-                .for_each(|datagram| sink(Arrival::Datagram(from, datagram)));
         });
         match outcome {
             Ok(count) => {
                 self.counters.receive_calls += 1;
-                // No datagram takes less of the socket's buffer than this.
-                self.drained += bytes.max(count * 256) as u64;
+                self.bounces.drain(count, bytes);
                 // Waiting is quickest with one slot, and long batches stay in cache with one.
                 if self.batched_calls && count == slots && bytes < count * SLOT / 4 {
                     self.slots = RECEIVE_SLOTS;
                 }
             }
-            Err(Errno::AGAIN) => {}
-            Err(errno) => self.suspect |= !self.check_batching(errno),
+            // Any call may be the one that hears of a report.
+            Err(Errno::AGAIN) => {
+                self.bounces.suspect |= self.head_start.begin(self.socket.as_fd()).is_err();
+            }
+            Err(errno) => self.bounces.suspect |= !self.check_batching(errno),
         }
-        while let Some(report) = self.bounces.front()
-            && (outcome == Err(Errno::AGAIN) || report.due <= self.drained)
-        {
-            sink(Arrival::Bounced(&report.quoted, report.bounce));
-            self.bounces.pop_front();
-        }
+        let empty = outcome == Err(Errno::AGAIN);
+        self.bounces.release(empty, |quoted, bounce| sink(Arrival::Bounced(quoted, bounce)));
     }
 
     #[inline]
     fn has_pending(&self) -> bool {
-        self.suspect || !self.bounces.is_empty()
+        self.bounces.has_pending()
     }
 }
 
@@ -375,9 +342,15 @@ impl Inspect for Udp {
     }
 
     fn counters(&self) -> Vec<Reading> {
-        let (segmentation_offload, batched_calls) =
-            (self.segmentation.into(), self.batched_calls.into());
-        Counters { segmentation_offload, batched_calls, ..self.counters.clone() }.readings()
+        let counters = Counters {
+            bounces: self.bounces.count,
+            head_starts: self.head_start.hits,
+            false_starts: self.head_start.misses,
+            segmentation_offload: self.segmentation.into(),
+            batched_calls: self.batched_calls.into(),
+            ..self.counters.clone()
+        };
+        counters.readings()
     }
 }
 
@@ -388,6 +361,49 @@ mod tests {
     use rustix::event::{PollFd, PollFlags};
 
     use super::*;
+    use crate::udp::head_start::RUN;
+
+    #[test]
+    fn a_datagram_that_was_begun_for_one_address_takes_nothing_else_there() {
+        let _watchdog = testkit::watchdog();
+        let mut udp = crate::udp::open(&Config::loopback()).unwrap().carriers.remove(0);
+        let [usual, other] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+        let send = |udp: &mut Udp, socket: &UdpSocket, bytes: &[u8], stride| {
+            let (to, mut rest) = (&socket.local_addr().unwrap(), bytes);
+            while !rest.is_empty() {
+                rest = &rest[udp.send([Batch { to, bytes: rest, stride }].into_iter())..];
+            }
+            udp.receive(|_| ());
+        };
+        let expect = |socket: &UdpSocket, datagram: &[u8]| {
+            let mut buffer = [0; 16];
+            let (len, _) = socket.recv_from(&mut buffer).unwrap();
+            assert_eq!(&buffer[..len], datagram);
+        };
+        let settle = |udp: &mut Udp| {
+            for _ in 0..=RUN {
+                send(udp, &usual, b"again", 16);
+                expect(&usual, b"again");
+            }
+        };
+
+        settle(&mut udp);
+        send(&mut udp, &other, b"elsewhere", 16);
+        expect(&usual, b"");
+        expect(&other, b"elsewhere");
+
+        settle(&mut udp);
+        send(&mut udp, &usual, b"onetwo", 3);
+        ["", "one", "two"].into_iter().for_each(|text| expect(&usual, text.as_bytes()));
+
+        // The kernel refuses this one before it looks at what was begun.
+        settle(&mut udp);
+        send(&mut udp, &usual, &[0; 2 * SLOT], 2 * SLOT);
+        send(&mut udp, &other, b"elsewhere", 16);
+        expect(&usual, b"");
+        expect(&other, b"elsewhere");
+        assert_eq!((udp.head_start.hits, udp.head_start.misses), (3, 3));
+    }
 
     #[test]
     fn each_bounce_waits_for_the_datagrams_ahead_of_it_at_a_socket_that_is_never_empty() {
@@ -398,12 +414,12 @@ mod tests {
         let (mut received, mut bounces) = (0, 0);
         for sent in 1..=100_u8 {
             sender.send_to(&[0; SLOT / 4], udp.local_addr()).unwrap();
-            udp.note_bounce(&[sent], Errno::CONNREFUSED);
+            udp.bounces.note(&[sent], Errno::CONNREFUSED);
             // Two datagrams stay behind.
             if sent > 2 {
                 rustix::event::poll(&mut [PollFd::new(&udp, PollFlags::IN)], None).unwrap();
                 udp.receive(|arrival| match arrival {
-                    Arrival::Datagram(..) => received += 1,
+                    Arrival::Datagrams(..) => received += 1,
                     Arrival::Bounced(quoted, _) => {
                         assert!(received >= quoted[0], "{quoted:?} after {received} datagrams");
                         bounces += 1;

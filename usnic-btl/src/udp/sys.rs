@@ -7,6 +7,7 @@ use std::{io, iter, ptr};
 
 use libc::c_int;
 use rustix::io::Errno;
+use rustix::net::RecvFlags;
 
 use crate::carrier::Batch;
 
@@ -18,6 +19,7 @@ pub(super) const RECEIVE_SLOTS: usize = 8;
 pub(super) const SLOT: usize = 64 * 1024;
 
 // From <linux/udp.h>. The `libc` crate lacks them for some C libraries.
+const UDP_CORK: c_int = 1;
 pub(super) const UDP_SEGMENT: c_int = 103;
 pub(super) const UDP_GRO: c_int = 104;
 
@@ -25,11 +27,16 @@ pub(super) fn set_option(
     socket: BorrowedFd<'_>,
     (level, name): (c_int, c_int),
     value: c_int,
-) -> io::Result<()> {
+) -> Result<(), Errno> {
     let (value, len) = ((&raw const value).cast(), size_of::<c_int>() as libc::socklen_t);
     // SAFETY: the kernel reads `len` bytes at `value`.
     let status = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) };
-    check(status as isize).map(drop).map_err(Into::into)
+    check(status as isize).map(drop)
+}
+
+/// Sends the datagram that `MSG_MORE` has left unfinished, if there is one.
+pub(super) fn uncork(socket: BorrowedFd<'_>) -> Result<(), Errno> {
+    set_option(socket, (libc::SOL_UDP, UDP_CORK), 0)
 }
 
 /// Whether the calls that take several messages are allowed.
@@ -126,7 +133,6 @@ impl Name {
 ///
 /// The kernel has just filled `header` in, what it points to is still there, and any bytes are a
 /// valid `T`.
-#[inline]
 unsafe fn control<T>(header: &libc::msghdr, kinds: &[(c_int, c_int)]) -> Option<T> {
     // SAFETY: these macros stay inside the control buffer, and the length is checked.
     unsafe {
@@ -147,11 +153,6 @@ pub(super) fn send(
     socket: BorrowedFd<'_>,
     batches: &[Batch<'_, SocketAddr>],
 ) -> Result<usize, Errno> {
-    if let [Batch { to, bytes, stride }] = batches
-        && bytes.len() <= *stride
-    {
-        return rustix::net::sendto(socket, bytes, rustix::net::SendFlags::empty(), *to).map(|_| 1);
-    }
     let mut parts = [const { MaybeUninit::<Parts<ONE_INTEGER>>::uninit() }; SEND_SLOTS];
     let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; SEND_SLOTS];
     for ((batch, parts), header) in batches.iter().zip(&mut parts).zip(&mut headers) {
@@ -184,39 +185,38 @@ pub(super) fn send(
 }
 
 /// Receives a batch into each [`SLOT`] of `buffer`, at most, in one system call. Gives each to
-/// `sink` with its source and stride, and returns how many there were.
+/// `sink` with its source, and returns how many there were.
 #[inline]
 pub(super) fn receive(
     socket: BorrowedFd<'_>,
     buffer: &mut [u8],
-    mut sink: impl FnMut(&SocketAddr, &[u8], usize),
+    mut sink: impl FnMut(&SocketAddr, &[u8]),
 ) -> Result<usize, Errno> {
-    let mut parts = [const { MaybeUninit::<Parts<ONE_INTEGER>>::uninit() }; RECEIVE_SLOTS];
-    let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; RECEIVE_SLOTS];
     let slots = (buffer.len() / SLOT).min(RECEIVE_SLOTS);
+    if slots == 1 {
+        // This has the kernel copy no header in and out, which shows in the latency.
+        let (len, _, from) = rustix::net::recvfrom(socket, &mut *buffer, RecvFlags::empty())?;
+        if let Some(Ok(from)) = from.map(SocketAddr::try_from) {
+            sink(&from, &buffer[..len]);
+        }
+        return Ok(1);
+    }
+    let mut parts = [const { MaybeUninit::<Parts<0>>::uninit() }; RECEIVE_SLOTS];
+    let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; RECEIVE_SLOTS];
     for ((slot, parts), header) in buffer.chunks_exact_mut(SLOT).zip(&mut parts).zip(&mut headers) {
         header.write(libc::mmsghdr { msg_hdr: parts.write(Parts::new(slot)).header(), msg_len: 0 });
     }
-    let (socket, first) = (socket.as_raw_fd(), headers.as_mut_ptr().cast::<libc::mmsghdr>());
+    let (socket, first) = (socket.as_raw_fd(), headers.as_mut_ptr().cast());
     // SAFETY: `slots` headers have been written, and each points to its own parts and slot.
-    let count = unsafe {
-        if slots == 1 {
-            // The C library's wrapper would add the work of a cancellation point to every poll.
-            let len = libc::syscall(libc::SYS_recvmsg, socket, &raw mut (*first).msg_hdr, 0);
-            (*first).msg_len = check(len as isize)? as _;
-            1
-        } else {
-            check(libc::recvmmsg(socket, first, slots as _, 0, ptr::null_mut()) as isize)?
-        }
-    };
+    let count = unsafe { libc::recvmmsg(socket, first, slots as _, 0, ptr::null_mut()) };
+    let count = check(count as isize)?;
     for (slot, header) in buffer.chunks_exact(SLOT).zip(&headers).take(count) {
-        // SAFETY: the header was written above, and the kernel has filled it in.
-        let (from, len, stride) = unsafe {
+        // SAFETY: the header was written above, and points to a name in `parts`.
+        let (from, len) = unsafe {
             let libc::mmsghdr { msg_hdr, msg_len } = header.assume_init_ref();
-            let stride = control::<c_int>(msg_hdr, &[(libc::SOL_UDP, UDP_GRO)]);
-            ((*msg_hdr.msg_name.cast::<Name>()).get(), *msg_len as usize, stride)
+            ((*msg_hdr.msg_name.cast::<Name>()).get(), *msg_len as usize)
         };
-        sink(&from, &slot[..len], stride.map_or(len, |stride| stride as usize));
+        sink(&from, &slot[..len]);
     }
     Ok(count)
 }

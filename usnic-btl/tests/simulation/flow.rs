@@ -57,7 +57,7 @@ fn chunks_are_packed_as_the_window_opens() {
     world.pass(MICROSECOND);
     let early = world.counters(0).chunks_sent;
     world.deliver();
-    assert_eq!((early, world.counters(0).chunks_sent), (64, MAX_MESSAGE.div_ceil(1416) as u64));
+    assert_eq!((early, world.counters(0).chunks_sent), (64, MAX_MESSAGE.div_ceil(1412) as u64));
 }
 
 #[test]

@@ -126,16 +126,18 @@ fn nonsense_from_a_peer_is_counted_and_takes_no_more_than_its_window() {
         let ((), usage) = CountingAllocator::measure(|| {
             for _ in 0..20_000 {
                 let mut datagram = samples[rng.usize(..samples.len())].1.clone();
-                datagram.truncate(rng.usize(40..3000));
+                datagram.truncate(rng.usize(44..3000));
                 for _ in 0..rng.u8(1..6) {
                     // The token stays: a stranger would get no further than that.
                     let at =
-                        [rng.usize(4..8), rng.usize(20..datagram.len().min(96))][rng.usize(..2)];
+                        [rng.usize(4..6), rng.usize(20..datagram.len().min(100))][rng.usize(..2)];
                     datagram[at] =
                         if at == 4 { rng.choice([1, 3, 4, 9]).unwrap() } else { rng.u8(..) };
                 }
                 // Nor does it say goodbye, which would end the test early.
                 datagram[5] &= !2;
+                let len = datagram.len() as u16;
+                datagram[6..8].copy_from_slice(&len.to_le_bytes());
                 let sum = crc32fast::hash(&datagram[4..]);
                 datagram[..4].copy_from_slice(&sum.to_le_bytes());
                 world.nodes[1].endpoint.receive(world.now, &0, &datagram);

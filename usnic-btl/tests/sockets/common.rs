@@ -1,5 +1,6 @@
 //! Driving an endpoint as a patient program would.
 
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Instant;
 
 use btl::{Armed, Btl, Error, Event, Identity, Kind, Peer, SendError};
@@ -11,6 +12,12 @@ pub(crate) fn carrier(config: &udp::Config) -> Udp {
     let mut devices = udp::open(config).unwrap();
     assert_eq!(devices.carriers.len(), 1, "{devices:?}");
     devices.carriers.remove(0)
+}
+
+pub(crate) fn set_option(udp: &Udp, (level, name): (i32, i32), value: i32) {
+    let (socket, value) = (udp.as_fd().as_raw_fd(), (&raw const value).cast());
+    // SAFETY: the kernel reads the four bytes of an integer.
+    assert_eq!(unsafe { libc::setsockopt(socket, level, name, value, 4) }, 0);
 }
 
 pub(crate) fn open(identity: Identity) -> Usnic {

@@ -9,6 +9,10 @@ use usnic_btl::carrier::{Arrival, Batch, Carrier};
 use usnic_btl::proto::Medium;
 use usnic_btl::udp::Udp;
 
+use crate::common::set_option;
+
+const UDP_GRO: i32 = 104;
+
 pub(crate) struct Lossy {
     udp: Udp,
     dice: fastrand::Rng,
@@ -18,6 +22,8 @@ pub(crate) struct Lossy {
 
 impl Lossy {
     pub(crate) fn new(udp: Udp, seed: u32, loss: f64) -> Self {
+        // Datagrams are to arrive, and be lost, one by one.
+        set_option(&udp, (libc::SOL_UDP, UDP_GRO), 0);
         Self { udp, dice: fastrand::Rng::with_seed(seed.into()), loss, copies: None }
     }
 }
@@ -45,7 +51,7 @@ impl Carrier for Lossy {
 
     fn receive(&mut self, mut sink: impl FnMut(Arrival<'_, SocketAddr>)) {
         self.udp.receive(|arrival| {
-            if let Arrival::Datagram(_, datagram) = arrival {
+            if let Arrival::Datagrams(_, datagram) = arrival {
                 if self.dice.f64() < self.loss {
                     return;
                 }

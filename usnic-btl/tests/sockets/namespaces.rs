@@ -87,6 +87,37 @@ fn messages_cross_a_lossy_link_over_either_version_of_ip() {
 
 #[test]
 #[ignore = "needs network namespaces"]
+fn a_ping_pong_has_head_starts_over_either_version_of_ip_and_across_a_new_route() {
+    for address in [SUBNET, "fd00::N/64"] {
+        processes(2, |me| {
+            let host = Host::new(me);
+            host.cable("eth4", address);
+            let mut btl = Rank::open(me).star(me);
+            for seed in 0..200 {
+                if me.rank() == 0 {
+                    assert!(btl.poll().is_none());
+                    if seed == 100 && address == SUBNET {
+                        host.run("ip link set eth4 down; ip link set eth4 up");
+                    }
+                    send(&mut btl, 1, seed, 7 * seed as usize);
+                }
+                receive(&mut btl, seed, 7 * seed as usize);
+                if me.rank() == 1 {
+                    send(&mut btl, 0, seed, 7 * seed as usize);
+                    btl.flush();
+                }
+            }
+            me.barrier();
+            exchange(me, &mut btl);
+            assert_eq!(counter(&btl, "corrupt_datagrams"), 0);
+            let starts = ["head_starts", "false_starts"].map(|name| counter(&btl, name));
+            assert!(me.rank() == 1 || starts[0] > 0 && starts[1] > 0, "{starts:?}");
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs network namespaces"]
 fn a_hundred_small_sends_survive_a_lossy_link_while_their_sender_sleeps() {
     processes(2, |me| {
         let host = Host::new(me);

@@ -1,7 +1,6 @@
 //! What only real sockets, threads and processes can show.
 
 use std::net::UdpSocket;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
@@ -130,7 +129,7 @@ fn old_and_damaged_datagrams_at_a_reused_port_are_dropped_and_counted() {
         receive(&mut right, 2, 10_000);
         let dropped = |name| counter(&right, name) as usize;
         assert!(old.len() > 8 && dropped("foreign_datagrams") >= old.len());
-        assert_eq!((dropped("corrupt_datagrams"), dropped("receives")), (old.len() + 1, 1));
+        assert_eq!((dropped("corrupt_datagrams"), dropped("receives")), (old.len(), 1));
     });
 }
 
@@ -189,12 +188,7 @@ fn data_flows_where_the_kernel_refuses_segmentation() {
     let _watchdog = watchdog();
     let udp = carrier(&udp::Config::loopback());
     // The kernel segments nothing for a socket that sends no checksums.
-    let (socket, on) = (udp.as_fd().as_raw_fd(), 1_i32);
-    // SAFETY: the option takes an integer, and gets one.
-    let status = unsafe {
-        libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, (&raw const on).cast(), 4)
-    };
-    assert_eq!(status, 0);
+    set_option(&udp, (libc::SOL_SOCKET, libc::SO_NO_CHECK), 1);
     let left = Usnic::new(udp, of_two(0), Config::default()).unwrap();
     assert_eq!(stream(left, lossy(1, 0.0), ["segmentation_offload", "send_errors"]), [0, 0]);
 }
