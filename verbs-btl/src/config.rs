@@ -6,6 +6,8 @@ use std::time::Duration;
 use btl::net::Filter;
 use btl::{Error, ErrorKind, Limits, Result};
 
+use crate::memlock::memlock_limit;
+
 /// Settings of every endpoint that one [`open`](crate::open) makes. Peers' settings may differ.
 ///
 /// Sizes are lowered to what the device allows, and to a share of `pin_limit`.
@@ -30,14 +32,14 @@ pub struct Config {
     pub completion_entries: u32,
     /// The most bytes in one READ or WRITE; longer transfers are split. 1 GiB by default.
     pub max_transfer: u32,
-    /// How many bytes all the endpoints together may pin: by default the
-    /// [memlock limit](crate::memlock_limit). Half goes to zero-copy transfers, and one that does
-    /// not fit is declined.
+    /// How many bytes all the endpoints together may pin: by default `ulimit -l`, or `None` if the
+    /// process has no limit. Half goes to zero-copy transfers, and one that does not fit is declined.
     pub pin_limit: Option<usize>,
     /// Whether each exposure gets a key of its own, where the device has type-2 memory windows.
-    /// On by default.
+    /// Device memory and regions of more than 2 GiB never do. On by default.
     pub windows: bool,
-    /// Whether registrations are kept for later transfers. On by default.
+    /// Whether registrations are kept for later transfers. If not, every key ends with its
+    /// transfer, with or without a window. On by default.
     pub cache: bool,
     /// How long a peer's host may stay silent before it counts as unreachable: 20 s by default.
     /// A process that is merely busy is waited for.
@@ -56,7 +58,7 @@ impl Default for Config {
             send_queue: 128,
             completion_entries: 8192,
             max_transfer: 1 << 30,
-            pin_limit: crate::memlock_limit(),
+            pin_limit: memlock_limit(),
             windows: true,
             cache: true,
             connect_timeout: Duration::from_secs(20),

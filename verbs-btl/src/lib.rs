@@ -20,4 +20,3 @@ pub use btl;
 pub use config::Config;
 pub use discover::{Opened, Unavailable, open};
 pub use endpoint::Endpoint;
-pub use memlock::memlock_limit;

@@ -7,7 +7,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 /// How many bytes this process may pin (`ulimit -l`), or `None` if there is no limit for it.
-pub fn memlock_limit() -> Option<usize> {
+pub(crate) fn memlock_limit() -> Option<usize> {
     let exempt =
         capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
     getrlimit(Resource::Memlock).current.filter(|_| !exempt)?.try_into().ok()

@@ -143,10 +143,11 @@ impl Model {
         });
     }
 
-    /// Unplugs the device.
+    /// Unplugs the device. As in the kernel, its completion channels then wake every sleeper.
     pub fn remove_device(&self) {
         self.with(|state| {
             state.removed = true;
+            state.completion_channels.values().for_each(|channel| channel.signal.show(true));
             for id in state.ids_where(|id| id.on_device) {
                 state.hang_up(id);
                 state.notify(id, sys::RDMA_CM_EVENT_DEVICE_REMOVAL, 0, &[]);

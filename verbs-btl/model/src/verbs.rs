@@ -232,6 +232,7 @@ extern "C" fn ibv_destroy_cq(cq: Handle) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_cq_event(channel: Handle, cq: &mut Handle, _: *mut *mut c_void) -> c_int {
     status(|state| {
+        allowed(!state.removed, libc::EIO)?;
         let channel = find(&mut state.completion_channels, channel)?;
         let event = channel.events.pop_front();
         channel.signal.show(!channel.events.is_empty());

@@ -1,23 +1,20 @@
 //! Drives each peer's [handshake](crate::handshake) with the connection manager and the clock.
 
-use std::io;
 use std::time::{Duration, Instant};
+use std::{fmt, io, mem};
 
 use btl::{Error, ErrorKind, Event, Peer, Secret};
+use rustix::event::epoll;
 
+use super::Endpoint;
 use super::listener::LISTENER;
-use super::{Endpoint, Probe};
+use super::orphans::ORPHAN;
+use super::probe::PROBE;
 use crate::connection::Connection;
 use crate::discover::socket_address;
 use crate::handshake::{Action, End, Input, State};
-use crate::ib::{CmEvent, CmEventKind, CmId, Qp, QueueSizes};
+use crate::ib::{CmEvent, CmEventKind, CmId};
 use crate::wire::{Address, Refusal, Terms};
-
-/// Marks the label of a probe. The rest of a label is the peer's number.
-const PROBE: u64 = 1 << 32;
-
-/// Marks the label of an orphan. The rest is the label of its requests, which is unique.
-const ORPHAN: u64 = 1 << 63;
 
 /// How long a request goes unanswered before its path is probed.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
@@ -26,7 +23,7 @@ const PROBE_AFTER: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(20);
 
 /// How an attempt ended, and the words for it.
-type Setback = (End, Error);
+pub(super) type Setback = (End, Error);
 
 fn unreachable(end: End, words: impl Into<String>) -> Setback {
     (end, Error::new(ErrorKind::Unreachable, words))
@@ -43,7 +40,7 @@ impl Endpoint {
             Some(Action::Dial) => self.dial(peer),
             Some(Action::Request) => self.request(peer),
             Some(Action::Probe) => self.probe(peer),
-            Some(Action::Wait) => return self.link(peer).probe = None,
+            Some(Action::Wait) => return self.wait_for(peer),
             Some(action @ (Action::Greet | Action::Announce)) => return self.greet(peer, action),
             Some(Action::GiveUp) => {
                 let silent = Error::new(ErrorKind::Unreachable, "its host does not answer");
@@ -78,6 +75,11 @@ impl Endpoint {
         Some(action)
     }
 
+    /// Sets the timer for the next probe of a host that has just shown that it is there.
+    fn wait_for(&mut self, peer: Peer) {
+        self.link(peer).timer = Some(Instant::now() + self.shared.config.connect_timeout);
+    }
+
     fn retreat(&mut self, peer: Peer, action: Action, cause: Error) {
         self.hang_up(peer);
         let explain = |context| Error::new(cause.kind(), format!("{context}: {cause}"));
@@ -96,12 +98,12 @@ impl Endpoint {
         }
     }
 
-    fn address_of(&mut self, peer: Peer) -> Address {
+    pub(super) fn address_of(&mut self, peer: Peer) -> Address {
         self.link(peer).address.expect("only `connect` starts an attempt, and it gives the address")
     }
 
     /// Starts finding the way to `service` at `to`, from our own port.
-    fn resolve(&self, label: u64, to: &Address, service: u16) -> Result<CmId, Setback> {
+    pub(super) fn resolve(&self, label: u64, to: &Address, service: u16) -> Result<CmId, Setback> {
         let id = CmId::new(&self.manager, label)
             .map_err(|error| (End::Hopeless, Error::os("creating an identifier", error)))?;
         let from = socket_address(&self.interface, self.interface.address, 0);
@@ -112,7 +114,7 @@ impl Endpoint {
 
     fn dial(&mut self, peer: Peer) -> Result<(), Setback> {
         let to = self.address_of(peer);
-        if self.listener.is_none() {
+        if self.device_lost {
             return Err(unreachable(End::Hopeless, "the device is gone"));
         }
         if to.fabric != self.own.fabric || self.own.site.affinity(&to.site).is_none() {
@@ -157,14 +159,16 @@ impl Endpoint {
     }
 
     fn greet(&mut self, peer: Peer, action: Action) {
+        self.cancel_probe(peer);
         let Some(link) = self.links.get_mut(peer) else { return };
-        link.probe = None;
         let Some(connection) = &mut link.connection else { return };
         connection.greet(&mut self.shared);
         if action == Action::Announce {
             connection.id().notify_established();
             let limits = connection.limits(self.shared.port.speed);
             self.events.push_back(Event::Connected { peer, limits });
+        } else {
+            self.wait_for(peer);
         }
     }
 
@@ -192,8 +196,11 @@ impl Endpoint {
         let terms = self.terms(&connection, self.own.secret);
         let accepted = connection.id().accept(&terms.encode(), terms.reads);
         self.link(peer).connection = Some(connection);
-        if let Err(error) = accepted {
-            self.end(peer, unreachable(End::Lost, format!("accepting its request: {error}")));
+        match accepted {
+            Ok(()) => self.wait_for(peer),
+            Err(error) => {
+                self.end(peer, unreachable(End::Lost, format!("accepting its request: {error}")));
+            }
         }
     }
 
@@ -225,7 +232,7 @@ impl Endpoint {
             CmEventKind::DeviceRemoved => self.lose_device("the device was removed"),
             CmEventKind::Other => {}
             _ if label == LISTENER => {}
-            _ if label & ORPHAN != 0 => self.destroy_orphans(|own| orphan_label(own) == label),
+            _ if label & ORPHAN != 0 => self.orphans.destroy(&mut self.shared, |own| own == label),
             _ if label & PROBE != 0 => self.handle_probe(peer, kind),
             _ => self.handle_attempt(peer, kind, &data),
         }
@@ -262,7 +269,7 @@ impl Endpoint {
     fn break_off(&mut self, peer: Peer, setback: Setback) {
         let Some(link) = self.links.get_mut(peer) else { return };
         match (link.handshake.state(), &mut link.connection) {
-            (State::Greeting | State::Accepted | State::Up, Some(connection)) => {
+            (State::Greeting(_) | State::Accepted(_) | State::Up, Some(connection)) => {
                 connection.fail(&mut self.shared, setback.1);
             }
             _ => self.end(peer, setback),
@@ -271,64 +278,19 @@ impl Endpoint {
 
     /// Fails every peer. Each identifier on a removed device has to be destroyed.
     #[cold]
-    pub(super) fn lose_device(&mut self, words: &str) {
-        if self.listener.take().is_some() || self.shared.counters.connections > 0 {
-            for peer in self.peers() {
-                self.break_off(peer, (End::Hopeless, Error::new(ErrorKind::System, words)));
-            }
-            self.destroy_orphans(|_| true);
+    pub(super) fn lose_device(&mut self, words: impl fmt::Display) {
+        if mem::replace(&mut self.device_lost, true) {
+            return;
         }
-    }
-
-    /// Keeps `connection` until its request has been answered.
-    pub(super) fn adopt_orphan(&mut self, connection: Connection) {
-        connection.id().relabel(orphan_label(&connection));
-        self.orphans.push(connection);
-    }
-
-    fn destroy_orphans(&mut self, chosen: impl Fn(&Connection) -> bool) {
-        for orphan in self.orphans.extract_if(.., |orphan| chosen(orphan)) {
-            orphan.destroy(&mut self.shared);
+        self.listener = None;
+        // It signals an error from now on, and would let nobody sleep. Being in the set, it
+        // cannot fail to leave it.
+        let _ = epoll::delete(&self.epoll, &*self.shared.completions.channel);
+        let error = Error::new(ErrorKind::System, words.to_string());
+        for peer in self.peers() {
+            self.break_off(peer, (End::Hopeless, error.clone()));
         }
-    }
-
-    fn probe(&mut self, peer: Peer) -> Result<(), Setback> {
-        self.shared.counters.probes += 1;
-        let to = self.address_of(peer);
-        let id = self.resolve(PROBE | u64::from(peer.0), &to, to.closed_service)?;
-        self.link(peer).probe = Some(Probe::Resolving(id));
-        Ok(())
-    }
-
-    fn handle_probe(&mut self, peer: Peer, kind: CmEventKind) {
-        let answered = match (kind, self.link(peer).probe.take()) {
-            (CmEventKind::AddressResolved, Some(Probe::Resolving(id))) => {
-                match id.resolve_route() {
-                    Ok(()) => return self.link(peer).probe = Some(Probe::Resolving(id)),
-                    Err(_) => false,
-                }
-            }
-            (CmEventKind::RouteResolved, Some(Probe::Resolving(id))) => {
-                // It posts nothing, and so needs no completion entry.
-                let (cq, domain) = (&self.shared.completions.queues[0].cq, &self.shared.domain);
-                match Qp::new(id, domain, cq, QueueSizes { sends: 1, receives: 1, inline: 0 }) {
-                    Ok(qp) => match qp.id().connect(&[], self.shared.port.reads) {
-                        Ok(()) => {
-                            let deadline = Instant::now() + self.shared.config.connect_timeout;
-                            let link = self.link(peer);
-                            (link.probe, link.timer) =
-                                (Some(Probe::Sent { _qp: qp }), Some(deadline));
-                            return;
-                        }
-                        Err(error) => error.kind() == io::ErrorKind::ConnectionRefused,
-                    },
-                    // Our own shortage says nothing against the path.
-                    Err(_) => true,
-                }
-            }
-            (kind, _) => matches!(kind, CmEventKind::NoListener | CmEventKind::Rejected),
-        };
-        self.feed(peer, Input::Probed { answered });
+        self.orphans.destroy(&mut self.shared, |_| true);
     }
 
     /// Fires the timers that have run out.
@@ -348,10 +310,6 @@ impl Endpoint {
     pub(super) fn next_timer(&self) -> Option<Instant> {
         self.dialling.iter().filter_map(|&peer| self.links.get(peer)?.timer).min()
     }
-}
-
-fn orphan_label(connection: &Connection) -> u64 {
-    ORPHAN | connection.label().0
 }
 
 fn no_route(error: io::Error) -> Setback {

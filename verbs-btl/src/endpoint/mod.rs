@@ -2,6 +2,8 @@
 
 mod dial;
 mod listener;
+mod orphans;
+mod probe;
 mod progress;
 mod rma;
 
@@ -20,12 +22,14 @@ use btl::{
 use rustix::event::epoll;
 
 use self::listener::Listener;
+use self::orphans::{Orphan, Orphans};
+use self::probe::Probe;
 use self::progress::Pacer;
 use crate::Config;
 use crate::connection::Connection;
 use crate::discover::Place;
 use crate::handshake::{Handshake, Input, State};
-use crate::ib::{CmChannel, CmId, Qp};
+use crate::ib::{CmChannel, CmId};
 use crate::resources::Resources;
 use crate::wire::Address;
 
@@ -41,8 +45,7 @@ use crate::wire::Address;
 pub struct Endpoint {
     // Declared first, so that no queue pair outlives the memory that it may write.
     links: PeerMap<Link>,
-    /// Requests that were given up before their answer. On iWARP, destroying one waits for it.
-    orphans: Vec<Connection>,
+    orphans: Orphans,
     shared: Resources,
     identity: Identity,
     name: String,
@@ -52,7 +55,8 @@ pub struct Endpoint {
     manager: Arc<CmChannel>,
     /// `None` once the endpoint is closing, or its device is gone.
     listener: Option<Listener>,
-    /// Joins the connection manager's descriptor and the completion channel's.
+    /// Joins the connection manager's descriptor and, while there is a device, the completion
+    /// channel's.
     epoll: OwnedFd,
     events: VecDeque<Event<'static>>,
     /// Peers whose handshake may be under way.
@@ -61,6 +65,7 @@ pub struct Endpoint {
     lent: Option<Peer>,
     pacer: Pacer,
     closing: bool,
+    device_lost: bool,
 }
 
 static_assertions::assert_impl_all!(Endpoint: Send);
@@ -77,11 +82,6 @@ struct Link {
     unanswered: bool,
     probe: Option<Probe>,
     timer: Option<Instant>,
-}
-
-enum Probe {
-    Resolving(CmId),
-    Sent { _qp: Qp },
 }
 
 impl Link {
@@ -115,7 +115,7 @@ impl Endpoint {
             .map_err(|error| Error::os("creating an epoll set", error))?;
         Ok(Self {
             links: PeerMap::default(),
-            orphans: Vec::new(),
+            orphans: Orphans::default(),
             shared,
             identity,
             name: format!("{},{}", place.name(), place.interface),
@@ -130,6 +130,7 @@ impl Endpoint {
             lent: None,
             pacer: Pacer::default(),
             closing: false,
+            device_lost: false,
         })
     }
 
@@ -154,11 +155,14 @@ impl Endpoint {
 
     /// Gets rid of whatever attempt or connection there is.
     fn hang_up(&mut self, peer: Peer) {
+        self.cancel_probe(peer);
         let link = self.link(peer);
-        (link.resolving, link.probe, link.timer) = (None, None, None);
+        (link.resolving, link.timer) = (None, None);
         match (link.connection.take(), mem::take(&mut link.unanswered)) {
-            (Some(connection), true) => self.adopt_orphan(connection),
-            (Some(connection), false) => {
+            (Some(connection), true) if !self.device_lost => {
+                self.orphans.adopt(Orphan::Attempt(Box::new(connection)));
+            }
+            (Some(connection), _) => {
                 connection.destroy(&mut self.shared);
                 self.pacer.stir();
                 self.feed_starved();
@@ -282,7 +286,7 @@ unsafe impl Btl for Endpoint {
                 }
             }
         }
-        if self.shared.counters.connections == self.orphans.len() as u64 {
+        if self.shared.counters.connections == self.orphans.attempts() as u64 {
             return Poll::Ready(());
         }
         self.pacer.await_progress();
@@ -309,7 +313,10 @@ impl Inspect for Endpoint {
 
     fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
         let Resources { config, registry, .. } = &self.shared;
-        let keys = if config.windows { "revoked after each transfer" } else { "kept while cached" };
+        let keys = match config.windows {
+            true => "revoked after each transfer of up to 2 GiB of host memory",
+            false => "kept while cached",
+        };
         writeln!(
             out,
             "{} ({}), listening on port {}",

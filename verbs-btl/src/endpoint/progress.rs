@@ -71,7 +71,7 @@ impl Endpoint {
                 }
                 Some(Report::Drained(label)) => self.drained(label),
                 Some(Report::Broken(error)) => {
-                    self.lose_device(&format!("reading completions: {error}"));
+                    self.lose_device(format_args!("reading completions: {error}"));
                     break;
                 }
                 None => {
@@ -201,15 +201,16 @@ impl Endpoint {
         if !self.events.is_empty() || !self.shared.finished.is_empty() {
             return Armed::Ready;
         }
-        match self.shared.completions.arm() {
+        // Once all that used a lost device has ended, its queues have nothing more to say.
+        let quiet = match self.device_lost {
+            true => Ok(self.shared.counters.connections == 0),
+            false => self.shared.completions.arm(),
+        };
+        match quiet {
             Ok(true) => self.next_timer().map_or(Armed::Idle, Armed::Until),
             Ok(false) => Armed::Ready,
-            // Once all that used the device has ended, there is nothing left to wake for.
-            Err(_) if self.listener.is_none() && self.shared.counters.connections == 0 => {
-                self.next_timer().map_or(Armed::Idle, Armed::Until)
-            }
             Err(error) => {
-                self.lose_device(&format!("arming a completion queue: {error}"));
+                self.lose_device(format_args!("arming a completion queue: {error}"));
                 Armed::Ready
             }
         }

@@ -10,10 +10,12 @@
 //!
 //! Only the peer's process can answer a request, so silence may mean a busy process or a broken
 //! path. A probe tells them apart: it asks for a port on which nothing listens, which the peer's
-//! kernel refuses unaided.
+//! kernel refuses unaided. It is repeated for as long as the caller waits for the peer's process.
 
 #[cfg(test)]
 mod tests;
+
+use std::mem;
 
 use crate::wire::Refusal;
 
@@ -28,9 +30,9 @@ pub(crate) enum State {
     /// Between two attempts.
     Paused,
     /// We connected and spoke, and await the answer.
-    Greeting,
+    Greeting(Path),
     /// We accepted, and may not speak yet.
-    Accepted,
+    Accepted(Path),
     Up,
     Over,
 }
@@ -41,6 +43,8 @@ pub(crate) enum Path {
     Unknown,
     Probing,
     Works,
+    /// It worked, and is being probed again.
+    Rechecking,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -82,16 +86,16 @@ pub(crate) enum Action {
     Dial,
     /// Send our request, and set the timer for a probe.
     Request,
-    /// Drop any attempt of our own, and accept the request.
+    /// Drop any attempt of our own, accept the request, and set the timer for a probe.
     Accept,
     Refuse(Refusal),
-    /// Send the first message.
+    /// Send the first message, and set the timer for a probe.
     Greet,
     /// Report the connection, and send a first message if none has gone yet.
     Announce,
     /// Send a probe, and set the timer for giving up.
     Probe,
-    /// Drop the probe, and go on waiting.
+    /// Set the timer for a probe.
     Wait,
     /// Drop the attempt, and set the timer for the next.
     Pause,
@@ -133,29 +137,26 @@ impl Handshake {
     }
 
     pub(crate) fn step(&mut self, input: Input) -> Option<Action> {
+        use Path::Works;
         use State::{Accepted, Greeting, Idle, Over, Paused, Requested, Resolving, Up};
-        self.wanted |= input == Input::Connect;
+        let newly_wanted = input == Input::Connect && !mem::replace(&mut self.wanted, true);
         let (state, action) = match (self.state, input) {
             (Idle, Input::Connect) | (Paused, Input::Timer) => (Resolving, Action::Dial),
             (Resolving, Input::Resolved) => (Requested(Path::Unknown), Action::Request),
-            (Requested(_), Input::Established) => (Greeting, Action::Greet),
-            (Greeting | Accepted, Input::Greeted) => (Up, Action::Announce),
+            (Requested(_), Input::Established) => (Greeting(Works), Action::Greet),
+            (Greeting(_) | Accepted(_), Input::Greeted) => (Up, Action::Announce),
 
-            (Idle | Resolving | Paused, Input::Request) => (Accepted, Action::Accept),
-            (Requested(_), Input::Request) if !self.leads => (Accepted, Action::Accept),
+            (Idle | Resolving | Paused, Input::Request) => (Accepted(Works), Action::Accept),
+            (Requested(_), Input::Request) if !self.leads => (Accepted(Works), Action::Accept),
             (Up | Over, Input::Request) => (self.state, Action::Refuse(Refusal::Finished)),
             (_, Input::Request) => (self.state, Action::Refuse(Refusal::Later)),
 
-            (Requested(Path::Unknown), Input::Timer) => (Requested(Path::Probing), Action::Probe),
-            (Requested(Path::Probing), Input::Probed { answered: true }) => {
-                (Requested(Path::Works), Action::Wait)
-            }
-            (Requested(Path::Probing), Input::Probed { answered: false } | Input::Timer) => {
-                self.retreat(End::Hopeless)
-            }
+            // Only the caller knows where to send a probe, and only the caller is kept waiting.
+            (Accepted(_), Input::Connect) if newly_wanted => (self.state, Action::Wait),
+            (_, Input::Timer | Input::Probed { .. }) if self.wanted => self.watch(input)?,
 
             (Up, Input::Ended(_)) => (Over, Action::Fail),
-            (Resolving | Requested(_) | Greeting | Accepted, Input::Ended(end)) => {
+            (Resolving | Requested(_) | Greeting(_) | Accepted(_), Input::Ended(end)) => {
                 self.retreat(end)
             }
             _ => return None,
@@ -164,15 +165,34 @@ impl Handshake {
         Some(action)
     }
 
+    /// The steps of probing, in each state that waits for the peer's process.
+    fn watch(&mut self, input: Input) -> Option<(State, Action)> {
+        let mut state = self.state;
+        let (State::Requested(path) | State::Greeting(path) | State::Accepted(path)) = &mut state
+        else {
+            return None;
+        };
+        let action;
+        (*path, action) = match (*path, input) {
+            (Path::Unknown, Input::Timer) => (Path::Probing, Action::Probe),
+            (Path::Works, Input::Timer) => (Path::Rechecking, Action::Probe),
+            (Path::Unknown | Path::Works, _) => return None,
+            (_, Input::Probed { answered: true }) => (Path::Works, Action::Wait),
+            _ => return Some(self.retreat(End::Hopeless)),
+        };
+        Some((state, action))
+    }
+
     fn retreat(&mut self, end: End) -> (State, Action) {
         if !self.wanted {
             return (State::Idle, Action::Forget);
         }
         match end {
             End::Later => {}
-            End::TimedOut if self.state == State::Requested(Path::Works) => {}
+            End::TimedOut
+                if matches!(self.state, State::Requested(Path::Works | Path::Rechecking)) => {}
             // The request may have been one that a waiting peer has long given up.
-            End::Lost if self.state == State::Accepted => {}
+            End::Lost if matches!(self.state, State::Accepted(_)) => {}
             End::TimedOut | End::Lost => self.losses += 1,
             End::Hopeless => self.losses = MOST_LOSSES,
         }

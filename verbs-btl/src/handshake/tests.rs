@@ -67,7 +67,7 @@ impl World {
             Some(Action::Greet) => (own, Packet::Hello),
             Some(Action::Announce) => {
                 self.sides[me].announced += 1;
-                if was != State::Accepted {
+                if !matches!(was, State::Accepted(_)) {
                     return;
                 }
                 (own, Packet::Hello)
@@ -179,6 +179,7 @@ fn a_busy_process_on_a_live_host_is_waited_for_without_end() {
     for _ in 0..100 {
         assert_eq!(machine.step(Input::Timer), Some(Action::Probe));
         assert_eq!(machine.step(Input::Probed { answered: true }), Some(Action::Wait));
+        assert_eq!(machine.step(Input::Timer), Some(Action::Probe));
         assert_eq!(machine.step(Input::Ended(End::TimedOut)), Some(Action::Pause));
         assert_eq!(machine.step(Input::Timer), Some(Action::Dial));
         assert_eq!(machine.step(Input::Resolved), Some(Action::Request));

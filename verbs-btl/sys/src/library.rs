@@ -20,6 +20,7 @@ macro_rules! functions {
     ) => {
         /// The functions of librdmacm and libibverbs. Those that older versions lack are optional.
         #[derive(Debug, Clone)]
+        #[non_exhaustive]
         pub struct Library {
             $(pub $name: unsafe extern "C" fn($($arg: $kind),*) $(-> $ret)?,)*
             $(pub $new: Option<unsafe extern "C" fn($($new_arg: $new_kind),*) $(-> $new_ret)?>,)*
@@ -31,12 +32,12 @@ macro_rules! functions {
             /// # Safety
             ///
             /// The file is rdma-core's librdmacm, or keeps the same contract.
-            pub unsafe fn load(path: &std::ffi::OsStr) -> std::io::Result<Self> {
+            pub unsafe fn load(path: impl AsRef<std::ffi::OsStr>) -> std::io::Result<Self> {
                 use crate::library::explain;
                 // SAFETY: the caller vouches for the file. The signatures come from its headers,
                 // and the pointers stay valid because it is never unloaded.
                 unsafe {
-                    let file = libloading::Library::new(path).map_err(explain)?;
+                    let file = libloading::Library::new(path.as_ref()).map_err(explain)?;
                     let file = std::mem::ManuallyDrop::new(file);
                     Ok(Self {
                         $($name: *file.get(stringify!($name)).map_err(explain)?,)*

@@ -172,6 +172,18 @@ fn a_registration_lasts_as_long_as_its_allocations_id() {
 }
 
 #[test]
+fn a_key_outlives_its_transfer_only_in_the_cache() {
+    for cache in [true, false] {
+        let mut rig = Rig::model(|device| device.iwarp = false);
+        rig.config.cache = cache;
+        let (mut nodes, gpu) = (rig.star(2), Device::new(&rig, Route::DmaBuf, 0));
+        let fences = rig.device().open_keys();
+        transfer(&mut nodes, gpu.region(5000, 8), host(&mut [0; 8]), Access::Get).unwrap();
+        assert_eq!(rig.device().open_keys() - fences, usize::from(cache));
+    }
+}
+
+#[test]
 fn what_cannot_be_registered_or_flushed_is_declined() {
     for (route, imports) in
         [(Route::Neither, true), (Route::DmaBuf, false), (Route::FlushFails, true)]

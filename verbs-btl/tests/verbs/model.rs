@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use btl::{Access, Armed, Btl, Identity, Inspect, Peer};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use testkit::{assert_pattern, pattern};
 
 use crate::rig::*;
@@ -98,12 +99,13 @@ fn a_region_too_long_for_a_window_is_exposed_without_one() {
     rig.config.cache = false;
     // Only its first page is ever touched.
     let (mut nodes, mut exposed) = (rig.star(2), vec![0; (1 << 31) + 1]);
-    let mut local = pattern(1, 100);
+    let (mut local, fences) = (pattern(1, 100), rig.device().open_keys());
     transfer(&mut nodes, host(&mut exposed), host(&mut local), Access::Put).unwrap();
     local.fill(0);
     transfer(&mut nodes, host(&mut exposed), host(&mut local), Access::Get).unwrap();
     assert_pattern(1, &local);
     assert_eq!((nodes[0].count("exposures"), nodes[0].count("window_binds")), (2, 0));
+    assert_eq!(rig.device().open_keys(), fences);
 }
 
 #[test]
@@ -131,6 +133,38 @@ fn a_path_that_swallows_requests_is_unreachable() {
     until(&mut nodes, |nodes| !nodes[0].ends.is_empty());
     let words = "no verbs connection to peer 1: its host does not answer";
     assert_eq!(nodes[0].ends[&1], words);
+    assert_eq!(rig.device().stalls(), 0);
+    assert!(nodes[0].close().is_ready());
+
+    rig.device().expire_requests();
+    // Each node's two ports are left.
+    until(&mut nodes, |_| rig.device().identifiers() == 4);
+}
+
+#[test]
+fn a_host_that_falls_silent_at_any_step_of_the_handshake_is_unreachable() {
+    let steps = [(0, "Requested(Works)"), (1, "Accepted"), (0, "Greeting")];
+    for count in 1..=steps.len() {
+        let mut rig = Rig::model(|_| ());
+        rig.config.connect_timeout = Duration::from_millis(10);
+        let mut nodes = rig.nodes(2);
+        dial(&mut nodes, 0, 1);
+        for &(me, state) in &steps[..count] {
+            until(&mut nodes[me..=me], |nodes| nodes[0].describe().contains(state));
+        }
+        // From here on the other node makes no call. That alone is no reason to give up.
+        let (me, other) = (steps[count - 1].0, steps[count - 1].0 as u32 ^ 1);
+        dial(&mut nodes, me as u32, other);
+        let waiting = &mut nodes[me..=me];
+        let probes = waiting[0].count("probes");
+        until(waiting, |nodes| nodes[0].count("probes") > probes + 2);
+        assert!(waiting[0].ends.is_empty());
+
+        rig.device().set(|device| device.black_hole = true);
+        until(waiting, |nodes| !nodes[0].ends.is_empty());
+        assert!(waiting[0].ends[&other].ends_with("its host does not answer"));
+        assert_eq!(rig.device().stalls(), 0);
+    }
 }
 
 #[test]
@@ -156,7 +190,14 @@ fn removing_the_device_fails_every_peer_and_destroys_every_identifier() {
     dial(&mut nodes, 1, 2);
     until(&mut nodes, |nodes| nodes[0].ends.len() == 2 && nodes[1].ends.len() == 2);
     until(&mut nodes, |_| rig.device().identifiers() == 0);
-    assert!(nodes.iter_mut().all(|node| node.close().is_ready()));
+    for node in &mut nodes {
+        while node.arm() != Armed::Idle {
+            node.step();
+        }
+        let descriptor = PollFd::from_borrowed_fd(node.descriptor(), PollFlags::IN);
+        assert_eq!(poll(&mut [descriptor], Some(&Timespec::default())), Ok(0));
+        assert!(node.close().is_ready());
+    }
     drop(nodes);
     rig.assert_nothing_leaked();
 }

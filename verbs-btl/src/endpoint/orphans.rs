@@ -1,0 +1,48 @@
+//! Requests that were given up before their answer.
+//!
+//! On iWARP, destroying one blocks until the answer comes or the driver tires of waiting. So it is
+//! kept until its next event.
+
+use crate::connection::Connection;
+use crate::ib::Qp;
+use crate::resources::Resources;
+
+/// Marks the label of an orphan. The rest of it is unique.
+pub(super) const ORPHAN: u64 = 1 << 63;
+
+pub(super) enum Orphan {
+    Attempt(Box<Connection>),
+    Probe(Qp),
+}
+
+#[derive(Default)]
+pub(super) struct Orphans {
+    waiting: Vec<(u64, Orphan)>,
+    adopted: u64,
+}
+
+impl Orphans {
+    pub(super) fn adopt(&mut self, orphan: Orphan) {
+        self.adopted += 1;
+        let label = ORPHAN | self.adopted;
+        match &orphan {
+            Orphan::Attempt(connection) => connection.id().relabel(label),
+            Orphan::Probe(qp) => qp.id().relabel(label),
+        }
+        self.waiting.push((label, orphan));
+    }
+
+    /// Destroys those whose labels are `chosen`.
+    pub(super) fn destroy(&mut self, shared: &mut Resources, chosen: impl Fn(u64) -> bool) {
+        for (_, orphan) in self.waiting.extract_if(.., |(label, _)| chosen(*label)) {
+            if let Orphan::Attempt(connection) = orphan {
+                connection.destroy(shared);
+            }
+        }
+    }
+
+    /// How many of them count as connections.
+    pub(super) fn attempts(&self) -> usize {
+        self.waiting.iter().filter(|(_, orphan)| matches!(orphan, Orphan::Attempt(_))).count()
+    }
+}

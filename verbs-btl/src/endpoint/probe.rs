@@ -1,0 +1,68 @@
+//! Asking a silent peer's host for a port that is shut, to see whether it is there to refuse.
+
+use std::io;
+use std::time::Instant;
+
+use btl::Peer;
+
+use super::Endpoint;
+use super::dial::Setback;
+use super::orphans::Orphan;
+use crate::handshake::Input;
+use crate::ib::{CmEventKind, CmId, Qp, QueueSizes};
+
+/// Marks the label of a probe. The rest of it is the peer's number.
+pub(super) const PROBE: u64 = 1 << 32;
+
+pub(super) enum Probe {
+    Resolving(CmId),
+    Sent(Qp),
+}
+
+impl Endpoint {
+    pub(super) fn probe(&mut self, peer: Peer) -> Result<(), Setback> {
+        self.shared.counters.probes += 1;
+        let to = self.address_of(peer);
+        let id = self.resolve(PROBE | u64::from(peer.0), &to, to.closed_service)?;
+        self.link(peer).probe = Some(Probe::Resolving(id));
+        Ok(())
+    }
+
+    pub(super) fn handle_probe(&mut self, peer: Peer, kind: CmEventKind) {
+        let answered = match (kind, self.link(peer).probe.take()) {
+            (CmEventKind::AddressResolved, Some(Probe::Resolving(id))) => {
+                match id.resolve_route() {
+                    Ok(()) => return self.link(peer).probe = Some(Probe::Resolving(id)),
+                    Err(_) => false,
+                }
+            }
+            (CmEventKind::RouteResolved, Some(Probe::Resolving(id))) => {
+                // It posts nothing, and so needs no completion entry.
+                let (cq, domain) = (&self.shared.completions.queues[0].cq, &self.shared.domain);
+                match Qp::new(id, domain, cq, QueueSizes { sends: 1, receives: 1, inline: 0 }) {
+                    Ok(qp) => match qp.id().connect(&[], self.shared.port.reads) {
+                        Ok(()) => {
+                            let deadline = Instant::now() + self.shared.config.connect_timeout;
+                            let link = self.link(peer);
+                            (link.probe, link.timer) = (Some(Probe::Sent(qp)), Some(deadline));
+                            return;
+                        }
+                        Err(error) => error.kind() == io::ErrorKind::ConnectionRefused,
+                    },
+                    // Our own shortage says nothing against the path.
+                    Err(_) => true,
+                }
+            }
+            (kind, _) => matches!(kind, CmEventKind::NoListener | CmEventKind::Rejected),
+        };
+        self.feed(peer, Input::Probed { answered });
+    }
+
+    pub(super) fn cancel_probe(&mut self, peer: Peer) {
+        if let Some(Probe::Sent(qp)) = self.link(peer).probe.take()
+            && !self.device_lost
+        {
+            self.orphans.adopt(Orphan::Probe(qp));
+        }
+    }
+}
