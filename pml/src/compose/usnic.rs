@@ -23,7 +23,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
         Ok(devices) => devices,
         Err(error) => return stack.off(FAMILY, FAMILY, error),
     };
-    if devices.carriers.is_empty() && devices.skipped.is_empty() {
+    if devices.carriers.is_empty() && devices.unavailable.is_empty() {
         stack.off(FAMILY, FAMILY, "no network interface is up");
     }
     for (rail, carrier) in (0..).zip(devices.carriers) {
@@ -38,7 +38,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
             Err(error) => stack.off(FAMILY, device, error),
         }
     }
-    for skipped in devices.skipped {
-        stack.off(FAMILY, skipped.device, skipped.reason);
+    for skipped in devices.unavailable {
+        stack.off(FAMILY, skipped.device, skipped.error);
     }
 }

@@ -190,7 +190,7 @@ impl Receiver {
     #[inline]
     pub(super) fn pop(&mut self) -> Option<Message> {
         let message = self.messages.pop()?;
-        self.credit = self.credit.plus((message.len() + Reassembler::OVERHEAD) as usize);
+        self.credit = self.credit.plus(message.len() as usize + Reassembler::OVERHEAD);
         if self.credit.lead(self.advertised) >= self.window / 4 {
             self.ack_now();
         }

@@ -139,7 +139,7 @@ impl Sender {
     /// endpoint, and closing can finish, while the peer's program is busy elsewhere.
     #[inline]
     pub(super) fn has_room(&self, len: usize) -> bool {
-        self.spent.lead(self.credit) + len + Reassembler::OVERHEAD as usize <= self.path.window
+        self.spent.lead(self.credit) + len + Reassembler::OVERHEAD <= self.path.window
             && self.backlog.unpacked() < MOST_UNPACKED
     }
 
@@ -158,7 +158,7 @@ impl Sender {
 
     #[inline]
     pub(super) fn accept(&mut self, now: Nanos, message: Message) {
-        self.spent = self.spent.plus((message.len() + Reassembler::OVERHEAD) as usize);
+        self.spent = self.spent.plus(message.len() as usize + Reassembler::OVERHEAD);
         self.backlog.push(message);
         let follows = self.burst != Burst::Quiet && now < self.company_until;
         self.burst = if follows { Burst::Holding } else { Burst::Begun };

@@ -14,7 +14,7 @@ const SMALLEST: usize = 64;
 #[derive(Debug)]
 pub struct Buffers {
     classes: SizeClasses<Envelope>,
-    max_message: usize,
+    max_message: u32,
     /// Emptied lists of islands, kept so that disorder does not allocate for every message.
     pub(super) spare_islands: Vec<Vec<Range<u32>>>,
 }
@@ -28,15 +28,14 @@ struct Envelope {
 impl Buffers {
     /// Pools for messages of up to `max_message` bytes.
     pub fn new(max_message: u32) -> Result<Self> {
-        let max_message = max_message as usize;
-        let lens = SMALLEST..=max_message.max(SMALLEST);
+        let lens = SMALLEST..=SMALLEST.max(max_message as usize);
         let classes = SizeClasses::new(lens, freelist::Config::new().step(8))
             .map_err(|error| Error::new(ErrorKind::Invalid, error.to_string()))?;
         Ok(Self { classes, max_message, spare_islands: Vec::new() })
     }
 
     /// The longest message that fits.
-    pub fn max_message(&self) -> usize {
+    pub fn max_message(&self) -> u32 {
         self.max_message
     }
 

@@ -71,7 +71,7 @@ pub struct Reassembler {
 
 impl Reassembler {
     /// What a message counts against the capacity on top of its length.
-    pub const OVERHEAD: u32 = 128;
+    pub const OVERHEAD: usize = 128;
 
     /// Expects message number `first`, and holds up to `capacity` bytes. The oldest message is
     /// let in even beyond that, or later ones could keep it out for ever.
@@ -83,7 +83,7 @@ impl Reassembler {
     #[inline]
     pub fn insert(&mut self, buffers: &mut Buffers, chunk: Chunk<'_>) -> Result<(), Refusal> {
         let end = u64::from(chunk.offset) + chunk.data.len() as u64;
-        if end > chunk.total.into() || chunk.total as usize > buffers.max_message() {
+        if end > chunk.total.into() || chunk.total > buffers.max_message() {
             return Err(Refusal::Malformed);
         }
         let Ok(index) = usize::try_from(chunk.message.wrapping_sub(self.next) as i32) else {
@@ -144,7 +144,7 @@ impl Reassembler {
 }
 
 fn cost(len: u32) -> usize {
-    len as usize + Reassembler::OVERHEAD as usize
+    len as usize + Reassembler::OVERHEAD
 }
 
 /// A message, and which of its bytes have come.

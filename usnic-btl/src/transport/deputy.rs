@@ -1,25 +1,24 @@
 //! The thread that runs the engine while its owner does not.
 //!
-//! Once a tick the deputy knocks, by setting a flag that the owner's next poll clears. If its last
-//! knock is still unanswered, the owner is busy elsewhere and the deputy takes over. The owner thus
-//! pays one load for each poll, and a lock that nobody else wants.
+//! The owner holds a lease on the engine, which its polls renew by putting the deputy's alarm off.
+//! If the alarm goes off, the owner is busy elsewhere and the deputy takes over. An owner that keeps
+//! polling thus never loses its core to the deputy. It pays one system call in each tick, and a lock
+//! that nobody else wants.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
+use rustix::event::{PollFd, PollFlags};
 
-use super::engine::Engine;
+use super::engine::{Engine, now};
+use super::signals::{Alarm, Bell};
 use crate::carrier::Carrier;
 
+/// How often a lease is renewed. It runs for twice as long.
 const TICK: Duration = Duration::from_millis(1);
-/// Each knock takes the core from the owner for a moment. One that keeps answering is therefore
-/// knocked for less and less often, down to this.
-const LONGEST_TICK: Duration = Duration::from_millis(4);
 
 /// For this many ticks after taking over, an idle deputy only looks in once a tick. Sleeping on
 /// the carrier would have it woken, and take the core, just when its owner comes back to talk.
@@ -29,21 +28,30 @@ const LINGER: u32 = 50;
 #[derive(Debug)]
 pub(super) struct Shared<C: Carrier> {
     desk: Mutex<Desk<C>>,
-    /// Only a hint about whose turn it is: the lock orders everything.
-    knock: AtomicBool,
-    pub(super) owner_bell: Bell,
-    deputy_bell: Bell,
+    pub(super) bell: Bell,
+    /// Wakes the deputy. It is set only under the lock, so no setting undoes one that it has not seen.
+    alarm: Alarm,
 }
 
 #[derive(Debug)]
 pub(super) struct Desk<C: Carrier> {
     pub(super) engine: Engine<C>,
     pub(super) owner: Owner,
-    /// While the deputy sleeps for longer than a tick, the time at which it will wake by itself.
+    /// When the owner's lease ends, or `None` once the deputy has found it over.
+    lease: Option<Duration>,
+    /// While the deputy sleeps on the carrier, the time of its alarm.
     parked_until: Option<Duration>,
     dismissed: bool,
     /// The turns that the deputy has taken.
     pub(super) turns: u64,
+}
+
+impl<C: Carrier> Desk<C> {
+    /// Whether the owner must take a turn to get the engine back.
+    #[inline]
+    pub(super) fn is_lapsed(&self) -> bool {
+        self.lease.is_none()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,14 +64,9 @@ pub(super) enum Owner {
 
 impl<C: Carrier> Shared<C> {
     pub(super) fn new(engine: Engine<C>) -> io::Result<Self> {
-        let desk =
-            Desk { engine, owner: Owner::Awake, parked_until: None, dismissed: false, turns: 0 };
-        Ok(Self {
-            desk: Mutex::new(desk),
-            knock: AtomicBool::new(true),
-            owner_bell: Bell::new()?,
-            deputy_bell: Bell::new()?,
-        })
+        let (owner, parked_until) = (Owner::Awake, Some(Duration::MAX));
+        let desk = Desk { engine, owner, lease: None, parked_until, dismissed: false, turns: 0 };
+        Ok(Self { desk: Mutex::new(desk), bell: Bell::new()?, alarm: Alarm::new()? })
     }
 
     #[inline]
@@ -72,106 +75,105 @@ impl<C: Carrier> Shared<C> {
         self.desk.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Whether the deputy has knocked. The owner must then take a turn, and [`answer`](Self::answer).
+    /// Notes that the owner has taken a turn at `now`.
     #[inline]
-    pub(super) fn knocked(&self) -> bool {
-        self.knock.load(Relaxed)
+    pub(super) fn attend(&self, desk: &mut Desk<C>, now: Duration) {
+        // Without connections nothing is urgent, and the deputy may as well stay asleep.
+        if desk.lease.is_none_or(|end| end <= now + TICK) && !desk.engine.core.is_idle() {
+            self.renew(desk, now + 2 * TICK);
+        }
     }
 
-    #[inline]
-    pub(super) fn answer(&self) {
-        self.knock.store(false, Relaxed);
+    #[cold]
+    fn renew(&self, desk: &mut Desk<C>, end: Duration) {
+        desk.lease = Some(end);
+        // A deputy that sleeps on the carrier has to get off it, or every datagram would stir it.
+        desk.parked_until = desk.parked_until.map(|_| Duration::ZERO);
+        self.alarm.set(desk.parked_until.unwrap_or(end));
     }
 
     /// Ends a call of the owner's. If it proves to be the last for a long time, the deputy must
     /// not sleep through what it has left to do.
     #[inline]
     pub(super) fn leave(&self, mut desk: MutexGuard<'_, Desk<C>>) {
-        let Some(until) = desk.parked_until else { return };
-        if desk.engine.deadline().is_some_and(|deadline| deadline < until) {
-            desk.parked_until = None;
-            drop(desk);
-            self.deputy_bell.ring();
+        if desk.parked_until.is_some() {
+            self.bring_forward(&mut desk);
+        }
+    }
+
+    #[cold]
+    fn bring_forward(&self, desk: &mut Desk<C>) {
+        if let Some(deadline) = desk.engine.deadline()
+            && Some(deadline) < desk.parked_until
+        {
+            desk.parked_until = Some(deadline);
+            self.alarm.set(deadline);
         }
     }
 
     pub(super) fn dismiss(&self) {
-        self.lock().dismissed = true;
-        self.deputy_bell.ring();
+        let mut desk = self.lock();
+        desk.dismissed = true;
+        self.alarm.set(Duration::ZERO);
     }
 
     /// Starts the deputy. It cannot wait for the first connection, because a peer tells a path that
     /// is broken from an owner that is busy by the deputy's answer. Until then it only sleeps.
     pub(super) fn appoint(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
-        let (shared, carrier) = (Arc::clone(self), {
-            let mut desk = self.lock();
-            desk.parked_until = Some(Duration::MAX);
-            desk.engine.carrier.as_fd().try_clone_to_owned()?
-        });
+        let carrier = self.lock().engine.carrier.as_fd().try_clone_to_owned()?;
+        let shared = Arc::clone(self);
         let builder = thread::Builder::new().name("usnic-deputy".into());
         with_signals_blocked(|| builder.spawn(move || shared.serve(carrier.as_fd())))
     }
 
     fn serve(&self, carrier: BorrowedFd<'_>) {
-        let (mut absence, mut tick) = (LINGER, TICK);
-        self.sleep(Some(carrier), None);
+        let (mut absence, mut parked) = (LINGER, true);
         loop {
-            if !self.knock.swap(true, Relaxed) {
-                absence = 0;
-                if self.sleep(None, Some(tick)) && self.lock().dismissed {
-                    return;
-                }
-                tick = (tick + tick / 8).min(LONGEST_TICK);
-                continue;
-            }
+            self.sleep(parked.then_some(carrier));
             let mut desk = self.lock();
             if desk.dismissed {
                 return;
             }
-            let before = desk.engine.core.datagrams();
-            desk.engine.turn();
-            desk.engine.transmit();
-            desk.turns += 1;
-            let active = desk.engine.core.datagrams() != before;
-            if desk.owner == Owner::Armed {
-                // The news stays for `arm` to take: a poll in between silences the bell.
-                let core = &desk.engine.core;
-                if core.has_event() || core.has_progress() {
-                    desk.owner = Owner::Called;
-                    self.owner_bell.ring();
-                }
-            }
-
-            (absence, tick) = (absence.saturating_add(1), TICK);
-            let deadline = desk.engine.deadline();
-            let time = deadline.map(|deadline| deadline.saturating_sub(desk.engine.now()));
-            let linger = absence < LINGER && desk.owner == Owner::Awake && !active;
-            desk.parked_until = (!linger).then(|| deadline.unwrap_or(Duration::MAX));
-            drop(desk);
-            if linger {
-                self.sleep(None, Some(time.map_or(TICK, |time| time.min(TICK))));
+            let now = now();
+            absence = if desk.is_lapsed() { absence.saturating_add(1) } else { 0 };
+            desk.lease = desk.lease.filter(|&end| now < end);
+            let until = if let Some(end) = desk.lease {
+                parked = false;
+                end
             } else {
-                self.sleep(Some(carrier), time);
-            }
+                let active = self.stand_in(&mut desk);
+                parked = active || absence >= LINGER || desk.owner != Owner::Awake;
+                let latest = if parked { Duration::MAX } else { now + TICK };
+                desk.engine.deadline().map_or(latest, |deadline| deadline.min(latest))
+            };
+            desk.parked_until = parked.then_some(until);
+            self.alarm.set(until);
         }
     }
 
-    /// Returns whether the bell has rung.
-    fn sleep(&self, carrier: Option<BorrowedFd<'_>>, time: Option<Duration>) -> bool {
-        let bell = self.deputy_bell.as_fd();
+    /// Takes a turn in the owner's place, and returns whether any datagram came or went.
+    fn stand_in(&self, desk: &mut Desk<C>) -> bool {
+        let before = desk.engine.core.datagrams();
+        desk.engine.turn();
+        desk.engine.transmit();
+        desk.turns += 1;
+        let core = &desk.engine.core;
+        // The news stays for `arm` to take: a poll in between silences the bell.
+        if desk.owner == Owner::Armed && (core.has_event() || core.has_progress()) {
+            desk.owner = Owner::Called;
+            self.bell.ring();
+        }
+        core.datagrams() != before
+    }
+
+    fn sleep(&self, carrier: Option<BorrowedFd<'_>>) {
+        let alarm = self.alarm.as_fd();
         let mut set =
-            [bell, carrier.unwrap_or(bell)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        let timeout = time.and_then(|time| Timespec::try_from(time).ok());
-        if rustix::event::poll(&mut set, timeout.as_ref()).is_err() {
+            [alarm, carrier.unwrap_or(alarm)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        if rustix::event::poll(&mut set, None).is_err() {
             // The kernel is short of memory. Looking in once a tick still does the job.
             thread::sleep(TICK);
-            return true;
         }
-        let rung = !set[0].revents().is_empty();
-        if rung {
-            self.deputy_bell.silence();
-        }
-        rung
     }
 }
 
@@ -188,32 +190,4 @@ fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: as above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
     result
-}
-
-/// A descriptor that is readable from when it is rung until it is silenced.
-#[derive(Debug)]
-pub(super) struct Bell(OwnedFd);
-
-impl Bell {
-    fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
-    }
-
-    #[cold]
-    fn ring(&self) {
-        // This fails only if the bell is already ringing as hard as it can.
-        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-    }
-
-    #[cold]
-    pub(super) fn silence(&self) {
-        // This fails only if the bell is silent.
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }

@@ -1,6 +1,8 @@
 //! Joins the protocol to a carrier and the clock. The owner and the deputy take turns running it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::carrier::{Arrival, Batch, Carrier};
 use crate::proto::{Endpoint, Transmit};
@@ -14,11 +16,17 @@ const ROUNDS: usize = 4;
 /// How soon a carrier that had no room is tried again.
 const RETRY: Duration = Duration::from_micros(100);
 
+/// The monotonic clock, for a third of the instructions that `Instant::elapsed` takes.
+#[inline]
+pub(super) fn now() -> Duration {
+    let time = clock_gettime(ClockId::Monotonic);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
 #[derive(Debug)]
 pub(super) struct Engine<C: Carrier> {
     pub(super) core: Endpoint<C::Address>,
     pub(super) carrier: C,
-    epoch: Instant,
     /// Datagrams for the carrier, back to back. Empty until first used.
     outbox: Vec<u8>,
     waiting: Vec<Transmit<C::Address>>,
@@ -30,29 +38,21 @@ pub(super) struct Engine<C: Carrier> {
 impl<C: Carrier> Engine<C> {
     pub(super) fn new(core: Endpoint<C::Address>, carrier: C) -> Self {
         let (outbox, waiting) = (Vec::new(), Vec::new());
-        Self { core, carrier, epoch: Instant::now(), outbox, waiting, filled: 0, taken: 0 }
-    }
-
-    #[inline]
-    pub(super) fn now(&self) -> Duration {
-        self.epoch.elapsed()
-    }
-
-    pub(super) fn instant(&self, time: Duration) -> Instant {
-        self.epoch + time
+        Self { core, carrier, outbox, waiting, filled: 0, taken: 0 }
     }
 
     /// One turn of the protocol's loop. What the datagrams received call for is left for the next
-    /// turn, so that it can ride on the owner's reply.
+    /// turn, so that it can ride on the owner's reply. Returns the time.
     #[inline]
-    pub(super) fn turn(&mut self) {
+    pub(super) fn turn(&mut self) -> Duration {
         self.flush();
-        let (now, core) = (self.now(), &mut self.core);
+        let (now, core) = (now(), &mut self.core);
         self.carrier.receive(|arrival| match arrival {
             Arrival::Datagrams(from, bytes) => core.receive(now, from, bytes),
             Arrival::Bounced(quoted, bounce) => core.bounced(quoted, bounce),
         });
         core.expire(now);
+        now
     }
 
     #[inline]
@@ -65,7 +65,7 @@ impl<C: Carrier> Engine<C> {
     #[inline]
     pub(super) fn transmit(&mut self) {
         if self.core.has_output() || self.filled > 0 {
-            self.transmit_at(self.now());
+            self.transmit_at(now());
         }
     }
 
@@ -125,7 +125,7 @@ impl<C: Carrier> Engine<C> {
         if self.carrier.has_pending() || self.filled == 0 && self.core.has_output() {
             Some(Duration::ZERO)
         } else if self.filled > 0 {
-            Some(self.now() + RETRY)
+            Some(now() + RETRY)
         } else {
             self.core.deadline()
         }

@@ -2,12 +2,14 @@
 
 mod deputy;
 mod engine;
+mod signals;
 mod watch;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::Poll;
 use std::thread::JoinHandle;
+use std::time::Instant;
 use std::{fmt, io, mem, process};
 
 use btl::{
@@ -20,7 +22,7 @@ use crate::proto::{Config, Endpoint, VERSION};
 use crate::reassembly::Message;
 use crate::udp::Udp;
 use deputy::{Owner, Shared};
-use engine::Engine;
+use engine::{Engine, now};
 use watch::Watch;
 
 btl::counters! {
@@ -62,7 +64,7 @@ impl<C: Carrier> Usnic<C> {
 
     fn start(engine: Engine<C>, address: Vec<u8>) -> io::Result<Self> {
         let shared = Arc::new(Shared::new(engine)?);
-        let watch = Watch::new(shared.owner_bell.as_fd())?;
+        let watch = Watch::new(shared.bell.as_fd())?;
         let deputy = Some(shared.appoint()?);
         Ok(Self { shared, deputy, process: process::id(), watch, address, lent: None })
     }
@@ -85,7 +87,7 @@ impl<C: Carrier> Usnic<C> {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
         self.call(|engine| {
-            let now = engine.now();
+            let now = now();
             engine.core.send(now, peer, kind, len, fill)?;
             engine.transmit_at(now);
             Ok(())
@@ -121,7 +123,7 @@ unsafe impl<C: Carrier> Btl for Usnic<C> {
         let (secret, location) = parse(address)?;
         self.call(|engine| {
             let (to, _) = engine.carrier.locate(location)?;
-            engine.core.connect(engine.now(), peer, to, secret)?;
+            engine.core.connect(now(), peer, to, secret)?;
             engine.transmit();
             Ok(())
         })
@@ -150,25 +152,21 @@ unsafe impl<C: Carrier> Btl for Usnic<C> {
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
-        let knocked = self.shared.knocked();
         let mut desk = self.shared.lock();
         if mem::replace(&mut desk.owner, Owner::Awake) == Owner::Called {
-            self.shared.owner_bell.silence();
+            self.shared.bell.silence();
+        }
+        if let Some(message) = self.lent.take() {
+            desk.engine.core.recycle(message);
+        }
+        if desk.is_lapsed() || !desk.engine.core.has_event() {
+            let now = desk.engine.turn();
+            self.watch.count_turn(&desk.engine.carrier);
+            self.shared.attend(&mut desk, now);
+        } else if desk.engine.core.is_bursting() {
+            desk.engine.flush();
         }
         let engine = &mut desk.engine;
-        if let Some(message) = self.lent.take() {
-            engine.core.recycle(message);
-        }
-        if knocked || !engine.core.has_event() {
-            engine.turn();
-            self.watch.count_turn(&engine.carrier);
-        } else if engine.core.is_bursting() {
-            engine.flush();
-        }
-        // Without connections nothing is urgent, and the deputy may as well stay asleep.
-        if knocked && !engine.core.is_idle() {
-            self.shared.answer();
-        }
         let delivery = engine.core.next_delivery();
         if delivery.is_none() {
             engine.transmit();
@@ -188,8 +186,10 @@ unsafe impl<C: Carrier> Btl for Usnic<C> {
         let armed = match engine.deadline() {
             _ if !self.watch.include(&engine.carrier) => Armed::Ready,
             _ if engine.core.has_event() || engine.core.take_progress() => Armed::Ready,
-            Some(deadline) if deadline <= engine.now() => Armed::Ready,
-            Some(deadline) => Armed::Until(engine.instant(deadline)),
+            Some(deadline) => match deadline.checked_sub(now()) {
+                Some(time) => Armed::Until(Instant::now() + time),
+                None => Armed::Ready,
+            },
             None => Armed::Idle,
         };
         if armed != Armed::Ready && desk.owner == Owner::Awake {

@@ -1,7 +1,7 @@
 //! Choosing one address on each device.
 
-use btl::Result;
 use btl::net::{self, Filter, Interface};
+use btl::{Error, ErrorKind, Result};
 
 use super::{Udp, location};
 
@@ -15,7 +15,7 @@ pub struct Config {
     pub port: u16,
     /// The receive buffer to ask the kernel for, which `net.core.rmem_max` limits. Default: 4 MiB.
     pub receive_buffer: usize,
-    /// Whether to use segmentation and receive offload where the kernel has them. Default: yes.
+    /// Whether the kernel may cut and merge batches, and begin a datagram ahead of time. Default: yes.
     pub offload: bool,
 }
 
@@ -36,21 +36,21 @@ impl Config {
 /// What [`open`] found.
 #[derive(Debug, Default)]
 #[non_exhaustive]
-pub struct Devices {
+pub struct Opened {
     /// One carrier for each usable device, with loopback last.
     pub carriers: Vec<Udp>,
     /// The other devices.
-    pub skipped: Vec<Skipped>,
+    pub unavailable: Vec<Unavailable>,
 }
 
 /// A device that is not used.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Skipped {
+pub struct Unavailable {
     /// As in `usnic_0,eth4,10.1.0.15/16`.
     pub device: String,
     /// Why not.
-    pub reason: String,
+    pub error: Error,
 }
 
 /// Opens a socket on each interface that is up, on its first address that the filter allows:
@@ -58,7 +58,7 @@ pub struct Skipped {
 ///
 /// A host that runs containers has a link-local address for each of them. Those are therefore
 /// used only when an include list selects them or there is no routable address.
-pub fn open(config: &Config) -> Result<Devices> {
+pub fn open(config: &Config) -> Result<Opened> {
     let host = net::host_id()?;
     let mut groups: Vec<Vec<Interface>> = Vec::new();
     for address in net::interfaces()? {
@@ -68,42 +68,43 @@ pub fn open(config: &Config) -> Result<Devices> {
         }
     }
 
-    let mut devices = Devices::default();
+    let mut opened = Opened::default();
     let mut routable = false;
     for (number, addresses) in groups.iter().enumerate() {
         let name = format!("usnic_{number}");
-        let mut skipped: Option<(bool, Skipped)> = None;
+        let mut skipped: Option<(bool, Unavailable)> = None;
         let carrier = addresses.iter().find_map(|interface| {
             let device = format!("{name},{interface}");
             let allowed = config.filter.check(&[&interface.name, &name], interface.address);
-            let reason = match &allowed {
-                Err(rejection) => rejection.to_string(),
+            let error = match &allowed {
+                Err(rejection) => Error::new(ErrorKind::Unsupported, rejection.to_string()),
                 Ok(())
                     if interface.is_link_local()
                         && routable
                         && config.filter.include.is_empty() =>
                 {
-                    "its address is link-local; include it to use it".to_owned()
+                    let words = "its address is link-local; include it to use it";
+                    Error::new(ErrorKind::Unsupported, words)
                 }
                 Ok(()) => match Udp::bind(device.clone(), interface, host, config) {
                     Ok(carrier) => {
                         routable |= !interface.is_link_local();
                         return Some(carrier);
                     }
-                    Err(error) => error.to_string(),
+                    Err(error) => error,
                 },
             };
             // Of a device's reasons, the first that is not the user's own choice says most.
             if skipped.as_ref().is_none_or(|(was_allowed, _)| allowed.is_ok() && !was_allowed) {
-                skipped = Some((allowed.is_ok(), Skipped { device, reason }));
+                skipped = Some((allowed.is_ok(), Unavailable { device, error }));
             }
             None
         });
         match carrier {
-            Some(carrier) => devices.carriers.push(carrier),
-            None => devices.skipped.extend(skipped.map(|(_, skipped)| skipped)),
+            Some(carrier) => opened.carriers.push(carrier),
+            None => opened.unavailable.extend(skipped.map(|(_, skipped)| skipped)),
         }
     }
-    location::introduce(devices.carriers.iter_mut().map(|carrier| &mut carrier.location).collect());
-    Ok(devices)
+    location::introduce(opened.carriers.iter_mut().map(|carrier| &mut carrier.location).collect());
+    Ok(opened)
 }

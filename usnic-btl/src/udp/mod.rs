@@ -7,5 +7,5 @@ mod location;
 mod socket;
 mod sys;
 
-pub use devices::{Config, Devices, Skipped, open};
+pub use devices::{Config, Opened, Unavailable, open};
 pub use socket::Udp;

@@ -78,8 +78,8 @@ pub struct Udp {
     batched_calls: bool,
     /// Empty until first used.
     inbox: Vec<u8>,
-    /// How many slots of the inbox the next call offers.
-    slots: usize,
+    /// How many calls in a row have filled every slot that they offered, with short batches.
+    backlog: u8,
     head_start: HeadStart,
     bounces: Bounces,
     counters: Counters,
@@ -129,7 +129,7 @@ impl Udp {
             segmentation,
             batched_calls: true,
             inbox: Vec::new(),
-            slots: 1,
+            backlog: 0,
             counters,
         })
     }
@@ -292,7 +292,10 @@ impl Carrier for Udp {
         if self.bounces.suspect {
             self.bounces.read_error_queue(self.socket.as_fd());
         }
-        let (slots, mut bytes) = (mem::replace(&mut self.slots, 1), 0);
+        // Waiting is quickest with one slot, and long batches stay in cache with one. A single
+        // arrival is no sign of more.
+        let (backlog, mut bytes) = (mem::take(&mut self.backlog), 0);
+        let slots = if backlog >= 2 && self.batched_calls { RECEIVE_SLOTS } else { 1 };
         let inbox = &mut self.inbox[..slots * SLOT];
         let outcome = sys::receive(self.socket.as_fd(), inbox, |from, batch| {
             bytes += batch.len();
@@ -305,9 +308,8 @@ impl Carrier for Udp {
             Ok(count) => {
                 self.counters.receive_calls += 1;
                 self.bounces.drain(count, bytes);
-                // Waiting is quickest with one slot, and long batches stay in cache with one.
-                if self.batched_calls && count == slots && bytes < count * SLOT / 4 {
-                    self.slots = RECEIVE_SLOTS;
+                if count == slots && bytes < count * SLOT / 4 {
+                    self.backlog = backlog.saturating_add(1);
                 }
             }
             // Any call may be the one that hears of a report.

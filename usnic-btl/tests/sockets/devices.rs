@@ -24,7 +24,8 @@ fn a_skipped_device_comes_with_its_reason() {
     let reason = |config: &udp::Config| {
         let devices = udp::open(config).unwrap();
         assert!(devices.carriers.is_empty());
-        devices.skipped.into_iter().find(|it| it.device.contains(",lo,")).unwrap().reason
+        let loopback = devices.unavailable.into_iter().find(|it| it.device.contains(",lo,"));
+        loopback.unwrap().error.to_string()
     };
     let mut config = udp::Config::loopback();
     let first = carrier(&config);

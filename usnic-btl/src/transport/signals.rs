@@ -1,0 +1,64 @@
+//! How the owner and the deputy wake each other.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
+
+/// A descriptor that is readable from when it is rung until it is silenced.
+#[derive(Debug)]
+pub(super) struct Bell(OwnedFd);
+
+impl Bell {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    #[cold]
+    pub(super) fn ring(&self) {
+        // This fails only if the bell is already ringing as hard as it can.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+
+    #[cold]
+    pub(super) fn silence(&self) {
+        // This fails only if the bell is silent.
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A descriptor that is readable from the time that it is set to until it is set again.
+#[derive(Debug)]
+pub(super) struct Alarm(OwnedFd);
+
+impl Alarm {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self(timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?))
+    }
+
+    /// `time` is on the [engine's clock](super::engine::now), and may be past or [`Duration::MAX`].
+    pub(super) fn set(&self, time: Duration) {
+        // To the kernel, zero means never.
+        let it_value = Timespec::try_from(time.max(Duration::from_nanos(1))).unwrap_or_default();
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+        // This fails only for a time that is not valid.
+        let _ = timerfd_settime(&self.0, TimerfdTimerFlags::ABSTIME, &setting);
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
