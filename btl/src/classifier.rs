@@ -28,6 +28,12 @@ impl Classifier {
         self.memory.as_ref()
     }
 
+    /// Whether every address is known to be ordinary.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        !self.worth_asking.load(Relaxed)
+    }
+
     /// Whether `address` lies in that memory.
     #[inline(always)]
     pub fn is_foreign(&self, address: *const u8) -> bool {

@@ -17,7 +17,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::group::Group;
 use crate::object::{Object, lock, pooled};
 use crate::runtime::is_threaded;
-use crate::transfer::Outcome;
+use crate::transfer::{Direct, Outcome};
 
 /// A member's two contexts: this even number for point-to-point, and the next for collectives.
 #[derive(Debug, Clone, Copy)]
@@ -177,6 +177,15 @@ impl Comm {
             Err(error) => return self.report_error(error, status),
         }
         Ok(())
+    }
+
+    /// Waits for a transfer, and tells the program how it went.
+    #[inline(always)]
+    pub(crate) fn report_wait(&self, transfer: Direct, status: Ptr<MPI_Status>) -> Result<()> {
+        match transfer.wait() {
+            Ok((done, _)) => self.report(Ok(Some(done)), status),
+            Err(failed) => self.report_error(failed.error, status),
+        }
     }
 
     #[cold]

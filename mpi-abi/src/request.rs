@@ -1,10 +1,15 @@
 //! What an `MPI_Request` stands for.
+//!
+//! Most are objects. A plain receive on `MPI_COMM_WORLD`, which needs no count of its users, can be
+//! a bare `pml` token instead, and a send that is over is a constant.
 
 use std::cell::{Cell, UnsafeCell};
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::sync::{Mutex, MutexGuard};
 use std::{mem, ptr};
 
-use pml::{Deadline, Dest, Pattern};
+use pml::{Deadline, Dest, Pattern, Token};
 
 use crate::abi::*;
 use crate::comm::CommRef;
@@ -13,7 +18,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::link::Link;
 use crate::mode::Mode;
 use crate::object::{FIRST_OBJECT, Object, Vacant, lock, pooled};
-use crate::runtime::is_threaded;
+use crate::runtime::{self, Runtime, is_threaded};
 use crate::transfer::Transfer;
 
 /// The handle of every send that was over as soon as it started, which needs no object.
@@ -59,14 +64,55 @@ impl Place<'_> {
     }
 }
 
-impl Request {
-    /// `None` for the handles that have no object.
-    #[inline(always)]
-    pub(crate) fn find(handle: MPI_Request) -> Result<Option<Object<Self>>> {
-        match Object::find(handle.0) {
-            None if handle != SENT && handle != MPI_REQUEST_NULL => Err(invalid(handle)),
-            found => Ok(found),
+/// The request behind a handle, which goes on if this is dropped.
+pub(crate) enum Found {
+    Object(Object<Request>),
+    Token(ManuallyDrop<Request>),
+}
+
+impl Found {
+    /// # Safety
+    ///
+    /// The handle is given up, and nothing else found through it is used again.
+    unsafe fn remove(self) -> Request {
+        match self {
+            // SAFETY: as the caller promises.
+            Self::Object(object) => unsafe { object.remove() },
+            Self::Token(request) => ManuallyDrop::into_inner(request),
         }
+    }
+}
+
+impl Deref for Found {
+    type Target = Request;
+
+    fn deref(&self) -> &Request {
+        match self {
+            Self::Object(object) => object,
+            Self::Token(request) => request,
+        }
+    }
+}
+
+impl Request {
+    /// `None` for the constants.
+    pub(crate) fn find(handle: MPI_Request) -> Result<Option<Found>> {
+        if handle == SENT || handle == MPI_REQUEST_NULL {
+            return Ok(None);
+        }
+        let found = match Token::from_bits(handle.0 as u64) {
+            Some(token) => Self::resume(token).map(|it| Found::Token(ManuallyDrop::new(it))),
+            None => Object::find(handle.0).map(Found::Object),
+        };
+        found.map(Some).ok_or_else(|| invalid(handle))
+    }
+
+    fn resume(token: Token) -> Option<Self> {
+        let (worker, world) = runtime::direct(MPI_COMM_WORLD)?;
+        // SAFETY: the C caller passes only handles that it was given, and of the requests found
+        // through one, only the last is taken out of its `ManuallyDrop`.
+        let transfer = Transfer::Direct(unsafe { worker.resume(token) }?);
+        Some(Self { transfer: Some(transfer).into(), comm: CommRef::share(world), plan: None })
     }
 
     pub(crate) fn transfer(&self) -> Option<&Transfer> {
@@ -123,13 +169,44 @@ fn invalid(handle: MPI_Request) -> Error {
 
 /// Waits for a request, fills in `status`, and frees the request unless it is persistent.
 #[inline(always)]
-pub(crate) fn complete(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
-    let Some(request) = Request::find(handle.get())? else {
-        match handle.replace(MPI_REQUEST_NULL) {
-            SENT => status.fill(|| MPI_Status::EMPTY),
-            _ => status.offer(MPI_Status::EMPTY),
+pub(crate) fn complete(
+    runtime: &'static Runtime,
+    handle: &Cell<MPI_Request>,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    let Some(token) = Token::from_bits(handle.get().0 as u64) else {
+        if handle.get() != SENT {
+            return complete_object(handle, status);
         }
+        handle.set(MPI_REQUEST_NULL);
+        status.fill(|| MPI_Status::EMPTY);
         return Ok(());
+    };
+    // SAFETY: as in `Request::resume`.
+    let done = runtime.link.exclusive().and_then(|worker| unsafe { worker.try_finish(token) });
+    let Some(done) = done else { return await_token(token, handle, status) };
+    handle.set(MPI_REQUEST_NULL);
+    status.fill(|| MPI_Status::new(done.rank.0 as c_int, done.tag.0 as c_int, done.len));
+    Ok(())
+}
+
+#[inline(never)]
+fn await_token(token: Token, handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
+    if let Some((worker, world)) = runtime::direct(MPI_COMM_WORLD)
+        // SAFETY: as in `Request::resume`.
+        && let Some(receive) = unsafe { worker.resume(token) }
+    {
+        handle.set(MPI_REQUEST_NULL);
+        return world.report_wait(receive, status);
+    }
+    Err(invalid(handle.get()))
+}
+
+#[inline(never)]
+fn complete_object(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
+    let Some(request) = Object::<Request>::find(handle.get().0) else {
+        status.offer(MPI_Status::EMPTY);
+        return if handle.get() == MPI_REQUEST_NULL { Ok(()) } else { Err(invalid(handle.get())) };
     };
     if let (Some(Transfer::Direct(direct)), None) = (request.transfer(), &request.plan) {
         handle.set(MPI_REQUEST_NULL);
@@ -140,20 +217,8 @@ pub(crate) fn complete(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> R
             request.forget();
             parts
         };
-        return match direct.wait() {
-            Ok((done, _)) => comm.report(Ok(Some(done)), status),
-            Err(failed) => comm.report(Err(failed.error), status),
-        };
+        return comm.report_wait(direct, status);
     }
-    complete_any_kind(handle, request, status)
-}
-
-#[inline(never)]
-fn complete_any_kind(
-    handle: &Cell<MPI_Request>,
-    request: Object<Request>,
-    status: Ptr<MPI_Status>,
-) -> Result<()> {
     // It stays in place while it waits, where another thread may cancel it.
     request.transfer().map(|transfer| transfer.wait_until(Deadline::Never));
     let Some(transfer) = request.replace_transfer(None) else {

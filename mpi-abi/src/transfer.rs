@@ -5,9 +5,11 @@ use pml::{Deadline, Holder, Raw, Status, Waitable, Worker};
 /// How a transfer went. There is no status if its peer was `MPI_PROC_NULL`.
 pub(crate) type Outcome = pml::Result<Option<Status>>;
 
+/// Contiguous data on the worker without a lock: the kind that must not allocate.
+pub(crate) type Direct = pml::Request<&'static Worker, Raw>;
+
 pub(crate) enum Transfer {
-    /// Contiguous data on the worker without a lock: the one that must not allocate.
-    Direct(pml::Request<&'static Worker, Raw>),
+    Direct(Direct),
     /// Any other kind of `pml` request.
     Boxed(Box<dyn Operation>),
     /// A send and a receive. The outcome is the receive's, unless the send fails.

@@ -22,6 +22,7 @@ mod scope;
 mod settings;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod token;
 mod variables;
 mod wait;
 mod worker;
@@ -46,6 +47,7 @@ pub use message::Message;
 pub use request::{Failed, Request};
 pub use scope::Scope;
 pub use settings::Setting;
+pub use token::Token;
 pub use variables::{Snapshot, Variable};
 pub use wait::Waitable;
 pub use worker::Worker;

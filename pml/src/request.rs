@@ -38,6 +38,11 @@ impl<H: Holder, B: Owned> Request<H, B> {
             #[inline(always)]
             |engine| start(engine, buf),
         );
+        Self::started(holder, ticket, loan)
+    }
+
+    #[inline(always)]
+    pub(crate) fn started(holder: H, ticket: Ticket, loan: Loan<B>) -> Self {
         Self { holder, ticket, loan: Some(loan), park: Some(|loan| Box::new(loan)) }
     }
 
@@ -132,13 +137,6 @@ impl<H: Holder, B> Request<H, B> {
             Some(id) => self.holder.with(|engine| engine.peek(id))?,
             None => self.has_buffer().then(|| self.ticket.outcome()),
         }
-    }
-
-    /// Whether the operation succeeded as it started, as a short send usually does. Unlike
-    /// [`test`](Self::test) this costs one comparison, and if so [`wait`](Self::wait) costs nothing.
-    #[inline]
-    pub fn was_immediate(&self) -> bool {
-        self.ticket.is_sent()
     }
 
     /// Ends a receive with [`Error::Cancelled`] unless a message has matched it, and says whether

@@ -13,8 +13,7 @@ type Handles<'call> = &'call [Cell<MPI_Request>];
 
 #[inline(always)]
 pub(crate) fn wait(request: Ptr<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
-    runtime::get()?;
-    complete(request.cell()?, status)
+    complete(runtime::get()?, request.cell()?, status)
 }
 
 #[inline(always)]
@@ -23,14 +22,13 @@ pub(crate) fn waitall(
     requests: Ptr<MPI_Request>,
     statuses: Ptr<MPI_Status>,
 ) -> Result<()> {
-    runtime::get()?;
     complete_each(requests.array(count)?.iter(), statuses)
 }
 
 /// For the calls that are not worth a copy of the fast path.
 #[inline(never)]
 fn complete_one(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
-    complete(handle, status)
+    complete(runtime::get()?, handle, status)
 }
 
 /// Completes requests into consecutive statuses.
@@ -39,9 +37,9 @@ fn complete_each<'call>(
     mut handles: impl Iterator<Item = &'call Cell<MPI_Request>>,
     statuses: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let mut done = 0;
+    let (runtime, mut done) = (runtime::get()?, 0);
     while let Some(handle) = handles.next() {
-        if let Err(error) = complete(handle, statuses.at(done)) {
+        if let Err(error) = complete(runtime, handle, statuses.at(done)) {
             return Err(complete_rest(error, done, handles, statuses));
         }
         done += 1;

@@ -56,6 +56,29 @@ pub(crate) fn irecv(
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
     let count = count.into();
+    if comm == MPI_COMM_WORLD
+        && let Some((worker, comm)) = runtime::direct(comm)
+        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
+        && let Some(from) = comm.member_pattern(source, tag)
+        && let Some(handle) = request.optional()
+        && let Some(token) = worker.try_post(from, bytes)
+    {
+        handle.set(MPI_Request(token.to_bits() as usize));
+        return Ok(());
+    }
+    irecv_with_object(buf, count, datatype, source, tag, comm, request)
+}
+
+#[inline(never)]
+fn irecv_with_object(
+    buf: Address,
+    count: i64,
+    datatype: MPI_Datatype,
+    source: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
     if let Some((worker, comm)) = runtime::direct(comm)
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(from) = comm.member_pattern(source, tag)

@@ -1,13 +1,11 @@
 //! Sending.
 
 use crate::abi::*;
-use crate::comm::CommRef;
 use crate::datatype::Buffer;
 use crate::error::Result;
 use crate::mode::{Attached, Mode};
 use crate::request::{Place, SENT};
 use crate::runtime;
-use crate::transfer::Transfer;
 
 pub(crate) use self::{isend as irsend, send as rsend};
 
@@ -45,25 +43,12 @@ pub(crate) fn isend(
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(dest) = comm.member_dest(dest, tag)
         && let Some(handle) = request.optional()
+        && worker.try_send(dest, &bytes)
     {
-        let send = worker.isend(dest, bytes);
-        if !send.was_immediate() {
-            return keep(Transfer::Direct(send), CommRef::share(comm), request);
-        }
         handle.set(SENT);
-        return Ok(send.wait().map(drop).map_err(pml::Error::from)?);
+        return Ok(());
     }
     start(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)
-}
-
-/// Gives a request to a send that has started. Failing that, it sees the send through.
-#[inline(never)]
-fn keep(send: Transfer, comm: CommRef, request: Ptr<MPI_Request>) -> Result<()> {
-    match Place::new(request) {
-        Ok(place) => place.put(comm, send),
-        Err(_) => request.set(send.wait().map(|_| SENT)?)?,
-    }
-    Ok(())
 }
 
 pub(crate) fn ssend(

@@ -27,6 +27,12 @@ impl Exclusive {
         self.engine.into_inner()
     }
 
+    /// As [`Driver::with`], for `work` that can neither panic nor end an operation that has an owner.
+    #[inline(always)]
+    pub(crate) fn briefly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        work(&mut *self.engine.try_borrow_mut().ok()?)
+    }
+
     pub(crate) fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         if let Some(descriptor) = self.descriptor.get() {
             return Ok(descriptor.as_fd());

@@ -89,6 +89,14 @@ impl Op {
 }
 
 impl Engine {
+    /// Finds out what kind of memory a raw buffer is in.
+    #[inline(always)]
+    pub(crate) fn locate(&self, buf: Buf) -> Buf {
+        let Place::Unknown(address) = buf.place else { return buf };
+        let foreign = self.state.classifier.is_foreign(address);
+        Buf { place: if foreign { Place::Foreign(address) } else { Place::Host(address) }, ..buf }
+    }
+
     /// Sends a send's next piece, and ends the send after the last. If the data cannot be
     /// produced, tells the receiver so, fails the send and returns `false`.
     pub(super) fn send_piece(&mut self, id: Id, piece: Piece<'_>) -> Result<bool, SendError> {
@@ -153,14 +161,6 @@ impl Engine {
 }
 
 impl State {
-    /// Finds out what kind of memory a raw buffer is in.
-    #[inline(always)]
-    pub(super) fn locate(&self, buf: Buf) -> Buf {
-        let Place::Unknown(address) = buf.place else { return buf };
-        let foreign = self.memory.as_ref().is_some_and(|memory| memory.classify(address).is_some());
-        Buf { place: if foreign { Place::Foreign(address) } else { Place::Host(address) }, ..buf }
-    }
-
     /// Checks that a buffer in foreign memory can be used from end to end.
     pub(super) fn check_buffer(&self, buf: Buf) -> Result<()> {
         let Place::Foreign(address) = buf.place else { return Ok(()) };

@@ -31,7 +31,7 @@ pub(crate) mod wire;
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
-use btl::{Memory, Staged};
+use btl::{Classifier, Memory, Staged};
 pub(crate) use op::{Id, Owner};
 pub(crate) use route::Directory;
 pub(crate) use ticket::Ticket;
@@ -81,6 +81,7 @@ struct State {
     counters: Counters,
     phase: Phase,
     memory: Option<Arc<dyn Memory>>,
+    classifier: Classifier,
     stash: Stash,
 
     /// Whether any of the lists below may need attention.
@@ -131,6 +132,7 @@ impl Engine {
             peers: Peers::new(rank, size, allowance(&settings, size)),
             counters: Counters::default(),
             phase: Phase::Open,
+            classifier: Classifier::new(memory.clone()),
             memory,
             stash: Stash::new()?,
             chores: false,

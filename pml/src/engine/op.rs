@@ -12,17 +12,30 @@ use bytemuck::{Pod, Zeroable};
 use super::ticket::Ticket;
 use super::transfer::Exposed;
 use super::{Engine, State};
-use crate::buffer::Buf;
+use crate::buffer::{Buf, Place};
 use crate::error::OutOfMemory;
 use crate::matching::Key;
 use crate::{Error, Result, Status};
 
-/// Names an operation, also on the wire. The generation tells it from later users of its slot.
+/// Names an operation, also on the wire. The generation tells it from later users of its slot,
+/// and is always odd.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Id {
-    pub(super) index: u32,
     generation: u32,
+    pub(super) index: u32,
+}
+
+impl Id {
+    #[inline(always)]
+    pub(crate) fn to_bits(self) -> u64 {
+        u64::from(self.index) << 32 | u64::from(self.generation)
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self { generation: bits as u32, index: (bits >> 32) as u32 }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -163,14 +176,23 @@ pub(super) struct Ops {
 impl Ops {
     #[inline(always)]
     pub(super) fn insert(&mut self, buf: Buf, key: Key, stage: Stage) -> Result<Id, OutOfMemory> {
+        self.make_room()?;
+        self.fill(buf, key, stage).ok_or(OutOfMemory)
+    }
+
+    #[inline(always)]
+    pub(super) fn make_room(&mut self) -> Result<(), OutOfMemory> {
+        if self.free < self.slots.len() { Ok(()) } else { self.grow() }
+    }
+
+    /// Takes a free slot, if there is one.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, buf: Buf, key: Key, stage: Stage) -> Option<Id> {
         let index = self.free;
-        if index >= self.slots.len() {
-            self.grow()?;
-        }
-        let op = &mut self.slots[index];
+        let op = self.slots.get_mut(index)?;
         self.free = op.moved;
         (op.buf, op.key, op.stage, op.len, op.moved) = (buf, key, stage, buf.len, 0);
-        Ok(Id { index: index as u32, generation: op.generation })
+        Some(Id { index: index as u32, generation: op.generation })
     }
 
     #[cold]
@@ -178,7 +200,7 @@ impl Ops {
         let moved = u32::try_from(self.slots.len() + 1).map_err(|_| OutOfMemory)? as usize;
         self.slots.try_reserve(1)?;
         let (buf, key, stage) = (Buf::EMPTY, Key::default(), Stage::Free);
-        self.slots.push(Op { buf, key, stage, generation: 0, len: 0, moved, extra: None });
+        self.slots.push(Op { buf, key, stage, generation: 1, len: 0, moved, extra: None });
         Ok(())
     }
 
@@ -187,7 +209,7 @@ impl Ops {
     fn remove(&mut self, id: Id) {
         let op = &mut self.slots[id.index as usize];
         op.stage = Stage::Free;
-        op.generation = op.generation.wrapping_add(1);
+        op.generation = op.generation.wrapping_add(2);
         op.moved = mem::replace(&mut self.free, id.index as usize);
     }
 
@@ -338,6 +360,22 @@ impl Engine {
     #[inline]
     pub(crate) fn is_over(&self, id: Id) -> bool {
         self.state.ops[id].stage == Stage::Done
+    }
+
+    /// The same for an id that may be stale or made up.
+    #[inline(always)]
+    pub(crate) fn is_delivered(&self, id: Id) -> bool {
+        let op = self.state.ops.slots.get(id.index as usize);
+        op.is_some_and(|op| op.generation == id.generation && op.stage == Stage::Done)
+    }
+
+    /// The buffer of such an id, if it is live and in host memory.
+    #[inline]
+    pub(crate) fn host_buffer(&mut self, id: Id) -> Option<(*mut u8, usize)> {
+        let Buf { len, place: Place::Host(address) } = self.state.ops.live(id)?.buf else {
+            return None;
+        };
+        Some((address, len))
     }
 
     /// The outcome, if there is one yet, in exchange for the ticket.

@@ -296,7 +296,7 @@ impl State {
         while let Some(event) = transport.poll() {
             let sequel = self.arrive(event);
             taken += 1;
-            if sequel.is_some() || self.posted.len() == 0 || self.chores || taken == RUN {
+            if sequel.is_some() || self.posted.is_empty() || self.chores || taken == RUN {
                 return Some(sequel);
             }
         }

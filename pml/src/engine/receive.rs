@@ -37,19 +37,42 @@ impl Engine {
     /// `buf` stays writable until the ticket's operation is over.
     #[inline(always)]
     pub(crate) unsafe fn receive(&mut self, pattern: Pattern, buf: Buf) -> Ticket {
-        if level_enabled!(Level::DEBUG) {
-            trace_receive(aside(pattern), buf.len);
-        }
-        let buf = self.state.locate(buf);
-        let watched = |rank| self.state.peers.get(rank).is_some_and(|peer| peer.watched);
-        if matches!(buf.place, Place::Host(_))
-            && self.state.unexpected.len() == 0
-            && pattern.source().is_some_and(watched)
-        {
-            return self.state.post(pattern, buf, Stage::Posted);
-        }
+        let buf = self.locate(buf);
         // SAFETY: as the caller promises.
-        unsafe { self.match_or_post(aside(pattern), aside(buf)) }
+        unsafe {
+            match self.post_at_once(pattern, buf) {
+                Some(id) => Ticket::in_flight(id),
+                None => self.match_or_post(aside(pattern), aside(buf)),
+            }
+        }
+    }
+
+    /// Posts a receive, if that is all there is to do. It calls nothing, and so saves no register.
+    ///
+    /// # Safety
+    ///
+    /// As for [`receive`](Self::receive).
+    #[inline(always)]
+    pub(crate) unsafe fn post_at_once(&mut self, pattern: Pattern, buf: Buf) -> Option<Id> {
+        let state = &mut self.state;
+        let address = match buf.place {
+            Place::Host(address) => address,
+            Place::Unknown(address) if state.classifier.is_idle() => address,
+            _ => return None,
+        };
+        let watched = match pattern.source() {
+            Some(rank) => state.peers.get(rank)?.watched,
+            None => {
+                state.wildcards_used
+                    && state.unreported.is_empty()
+                    && !state.is_alone()
+                    && state.phase.is_open()
+            }
+        };
+        if !watched || state.unexpected.len() > 0 || level_enabled!(Level::DEBUG) {
+            return None;
+        }
+        state.post(pattern, Buf::host(address, buf.len))
     }
 
     /// # Safety
@@ -57,6 +80,7 @@ impl Engine {
     /// As for [`receive`](Self::receive).
     #[inline(never)]
     unsafe fn match_or_post(&mut self, pattern: Pattern, buf: Buf) -> Ticket {
+        trace_receive(pattern, buf.len);
         let ticket = match self.state.check_buffer(buf).and_then(|()| self.find(pattern)) {
             Ok(Some(entry)) => match self.state.ops.insert(buf, pattern.key, Stage::Filling) {
                 Ok(id) => {
@@ -66,8 +90,11 @@ impl Engine {
                 }
                 Err(_) => Ticket::OUT_OF_MEMORY,
             },
-            Ok(None) if pattern.source().is_some() => self.state.post(pattern, buf, Stage::Posted),
-            Ok(None) => self.state.post(pattern, buf, Stage::PostedAny),
+            Ok(None) => {
+                let room = self.state.ops.make_room().and_then(|()| self.state.posted.make_room());
+                let id = room.ok().and_then(|()| self.state.post(pattern, buf));
+                id.map_or(Ticket::OUT_OF_MEMORY, Ticket::in_flight)
+            }
             Err(error) => self.state.refuse(error),
         };
         self.tidy();
@@ -112,7 +139,7 @@ impl Engine {
     ///
     /// As for [`receive`](Self::receive).
     pub(crate) unsafe fn receive_claimed(&mut self, entry: Entry, buf: Buf) -> Ticket {
-        let buf = self.state.locate(buf);
+        let buf = self.locate(buf);
         let (key, _) = self.state.unexpected.get(entry);
         let usable = match self.state.phase.is_open() {
             true => self.state.check_buffer(buf),
@@ -181,14 +208,14 @@ impl Engine {
 }
 
 impl State {
+    /// `None` unless there is room already.
     #[inline(always)]
-    fn post(&mut self, pattern: Pattern, buf: Buf, stage: Stage) -> Ticket {
-        let Ok(id) = self.ops.insert(buf, pattern.key, stage) else { return Ticket::OUT_OF_MEMORY };
-        if self.posted.push(pattern, id.index).is_err() {
-            self.ops[id].set_error(Error::OutOfMemory);
-            self.conclude(id);
-        }
-        Ticket::in_flight(id)
+    fn post(&mut self, pattern: Pattern, buf: Buf) -> Option<Id> {
+        let stage = if pattern.source().is_some() { Stage::Posted } else { Stage::PostedAny };
+        let place = self.posted.vacancy()?;
+        let id = self.ops.fill(buf, pattern.key, stage)?;
+        place.fill(pattern, id.index);
+        Some(id)
     }
 
     #[inline(always)]
@@ -365,8 +392,6 @@ impl State {
     }
 }
 
-#[cold]
-#[inline(never)]
 fn trace_receive(pattern: Pattern, capacity: usize) {
     let Key { context, tag, .. } = pattern.key;
     let (rank, tag) =

@@ -13,22 +13,37 @@ use super::wire::{self, Label, cost};
 use super::{Engine, State, aside};
 use crate::buffer::{Buf, Place};
 use crate::envelope::Mode;
+use crate::matching::Key;
 use crate::{Dest, Error, Rank, Result};
 
 impl Engine {
-    /// Starts a send. A short message to a peer with nothing queued leaves here, with no request.
+    /// Starts a send. Most short ones end here too, with no request.
     ///
     /// # Safety
     ///
     /// `buf` stays readable until the ticket's operation is over.
     #[inline(always)]
     pub(crate) unsafe fn send(&mut self, dest: Dest, buf: Buf) -> Ticket {
-        if level_enabled!(Level::DEBUG) {
-            trace_send(aside(dest), buf.len);
+        let buf = self.locate(buf);
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self.send_at_once(dest, buf) {
+                true => Ticket::sent(dest.key, buf.len),
+                false => self.send_slowly(aside(dest), aside(buf)),
+            }
         }
-        let buf = self.state.locate(buf);
+    }
+
+    /// Sends a short message to a peer with nothing queued, and says whether it was one.
+    ///
+    /// # Safety
+    ///
+    /// `buf` is readable.
+    #[inline(always)]
+    pub(crate) unsafe fn send_at_once(&mut self, dest: Dest, buf: Buf) -> bool {
         if let Place::Host(address) = buf.place
             && dest.mode == Mode::Standard
+            && !level_enabled!(Level::DEBUG)
             && let Some(peer) = self.state.peers.get_mut(Rank(dest.key.rank))
             && buf.len < peer.direct
             && let Some(credit) = peer.credit.checked_sub(cost(buf.len))
@@ -39,11 +54,10 @@ impl Engine {
             if self.transports.send(peer.primary, wire::EAGER, bytes_of(&label), data).is_ok() {
                 peer.credit = credit;
                 self.state.counters.eager_sends += 1;
-                return Ticket::sent(dest.key, buf.len);
+                return true;
             }
         }
-        // SAFETY: as the caller promises.
-        unsafe { self.send_slowly(aside(dest), aside(buf)) }
+        false
     }
 
     /// # Safety
@@ -51,6 +65,8 @@ impl Engine {
     /// As for [`send`](Self::send).
     #[inline(never)]
     unsafe fn send_slowly(&mut self, dest: Dest, buf: Buf) -> Ticket {
+        let Key { context, rank, tag } = dest.key;
+        tracing::debug!(rank, context, tag, len = buf.len, mode = ?dest.mode, "send");
         // SAFETY: as the caller promises.
         unsafe { self.queue_send(dest, buf) }.unwrap_or_else(|error| {
             let ticket = self.state.refuse(error);
@@ -107,11 +123,4 @@ impl State {
         peer.credit = peer.credit.saturating_add(wire::length(bytes)?);
         Ok(())
     }
-}
-
-#[cold]
-#[inline(never)]
-fn trace_send(dest: Dest, len: usize) {
-    let crate::matching::Key { context, rank, tag } = dest.key;
-    tracing::debug!(rank, context, tag, len, mode = ?dest.mode, "send");
 }

@@ -32,13 +32,13 @@ impl Ticket {
     }
 
     #[inline]
-    pub(super) fn in_flight(id: Id) -> Self {
-        Self { len: IN_FLIGHT, word: bytemuck::cast(id) }
+    pub(crate) fn in_flight(id: Id) -> Self {
+        Self { len: IN_FLIGHT, word: id.to_bits() }
     }
 
     #[inline]
     pub(crate) fn id(self) -> Option<Id> {
-        (self.len == IN_FLIGHT).then(|| bytemuck::cast(self.word))
+        (self.len == IN_FLIGHT).then(|| Id::from_bits(self.word))
     }
 
     #[inline]

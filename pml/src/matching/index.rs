@@ -1,16 +1,21 @@
 //! A first-in, first-out list for each key, threaded through nodes that someone else owns.
+//!
+//! The table is chained through those nodes too, rather than being a `hashbrown::HashTable`, which
+//! took twice as long over a deep queue.
 
-use hashbrown::HashTable;
-use hashbrown::hash_table::Entry;
+use std::mem;
 
-use super::Key;
+use super::{Key, NONE};
 use crate::error::OutOfMemory;
 
-/// A node's neighbours in a circular list, so that the oldest node also leads to the newest.
+/// A node's place in an index.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Links {
-    pub(super) older: u32,
-    pub(super) newer: u32,
+    /// Neighbours with the same key, in a circle, so that the oldest also leads to the newest.
+    older: u32,
+    newer: u32,
+    /// In the oldest node of a key: that of the next key in the bucket.
+    chain: u32,
 }
 
 /// The nodes as one index sees them.
@@ -19,60 +24,113 @@ pub(super) trait Nodes {
     fn links(&mut self, node: u32) -> &mut Links;
 }
 
-/// The oldest node of each key. The table holds node numbers alone, five bytes a slot.
 #[derive(Debug, Default)]
-pub(super) struct Index(HashTable<u32>);
+pub(super) struct Index {
+    /// A power of two of them, which grows when the keys would outnumber it.
+    buckets: Vec<u32>,
+    keys: usize,
+}
 
-#[inline]
-fn hash(key: Key) -> u64 {
+/// Where a key's list is, or would go.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Spot {
+    bucket: usize,
+    /// The oldest node of the key before it in the bucket.
+    before: u32,
+    pub(super) oldest: u32,
+}
+
+/// Programs count through their tags, so neighbouring tags get neighbouring buckets.
+#[inline(always)]
+fn hash(key: Key) -> usize {
     // Fractional digits of the golden ratio and of pi; folding the product mixes every bit.
-    let left = (u64::from(key.rank) << 32 | u64::from(key.tag)) ^ 0x243f_6a88_85a3_08d3;
+    let left = (u64::from(key.rank) << 32 | u64::from(key.tag >> 8)) ^ 0x243f_6a88_85a3_08d3;
     let right = u64::from(key.context) << 1 ^ 0x9e37_79b9_7f4a_7c15;
     let product = u128::from(left) * u128::from(right);
-    (product >> 64) as u64 ^ product as u64
+    (((product >> 64) ^ product) as usize).wrapping_add(key.tag as usize & 0xff)
 }
 
 impl Index {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.keys == 0
     }
 
-    #[inline]
-    pub(super) fn oldest(&self, nodes: &impl Nodes, key: Key) -> Option<u32> {
-        self.0.find(hash(key), |&node| nodes.key(node) == key).copied()
+    #[inline(always)]
+    pub(super) fn find(&self, nodes: &mut impl Nodes, key: Key) -> Option<Spot> {
+        Some(self.seek(nodes, key)).filter(|spot| spot.oldest != NONE)
     }
 
+    #[inline(always)]
+    fn seek(&self, nodes: &mut impl Nodes, key: Key) -> Spot {
+        let bucket = hash(key) & self.buckets.len().wrapping_sub(1);
+        let (mut before, mut oldest) = (NONE, *self.buckets.get(bucket).unwrap_or(&NONE));
+        while oldest != NONE && nodes.key(oldest) != key {
+            (before, oldest) = (oldest, nodes.links(oldest).chain);
+        }
+        Spot { bucket, before, oldest }
+    }
+
+    #[inline(always)]
     pub(super) fn push(&mut self, nodes: &mut impl Nodes, node: u32) -> Result<(), OutOfMemory> {
-        let key = nodes.key(node);
-        let rehash = |&node: &u32| hash(nodes.key(node));
-        self.0.try_reserve(1, rehash).map_err(|_| OutOfMemory)?;
-        match self.0.entry(hash(key), |&other| nodes.key(other) == key, rehash) {
-            Entry::Vacant(vacant) => {
-                vacant.insert(node);
-                *nodes.links(node) = Links { older: node, newer: node };
-            }
-            Entry::Occupied(occupied) => {
-                let oldest = *occupied.get();
-                let newest = std::mem::replace(&mut nodes.links(oldest).older, node);
-                nodes.links(newest).newer = node;
-                *nodes.links(node) = Links { older: newest, newer: oldest };
+        if self.keys == self.buckets.len() {
+            self.grow(nodes)?;
+        }
+        let Spot { bucket, oldest, .. } = self.seek(nodes, nodes.key(node));
+        if oldest == NONE {
+            let chain = mem::replace(&mut self.buckets[bucket], node);
+            *nodes.links(node) = Links { older: node, newer: node, chain };
+            self.keys += 1;
+        } else {
+            let newest = mem::replace(&mut nodes.links(oldest).older, node);
+            nodes.links(newest).newer = node;
+            *nodes.links(node) = Links { older: newest, newer: oldest, chain: NONE };
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn grow(&mut self, nodes: &mut impl Nodes) -> Result<(), OutOfMemory> {
+        let (mut buckets, len) = (Vec::new(), (2 * self.buckets.len()).max(16));
+        buckets.try_reserve_exact(len)?;
+        buckets.resize(len, NONE);
+        for mut node in mem::replace(&mut self.buckets, buckets) {
+            while node != NONE {
+                let bucket = &mut self.buckets[hash(nodes.key(node)) & (len - 1)];
+                node = mem::replace(&mut nodes.links(node).chain, mem::replace(bucket, node));
             }
         }
         Ok(())
     }
 
-    /// Unlinks `node`, which is in this index.
-    pub(super) fn remove(&mut self, nodes: &mut impl Nodes, node: u32) {
-        let Links { older, newer } = *nodes.links(node);
-        nodes.links(older).newer = newer;
-        nodes.links(newer).older = older;
-        if let Ok(mut oldest) = self.0.find_entry(hash(nodes.key(node)), |&other| other == node) {
-            if newer == node {
-                oldest.remove();
-            } else {
-                *oldest.get_mut() = newer;
-            }
+    /// Unlinks the oldest node of a key that has just been found.
+    #[inline(always)]
+    pub(super) fn pop(&mut self, nodes: &mut impl Nodes, spot: Spot) {
+        let Links { newer, mut chain, .. } = *nodes.links(spot.oldest);
+        if newer == spot.oldest {
+            self.keys -= 1;
+        } else {
+            bypass(nodes, spot.oldest);
+            nodes.links(newer).chain = mem::replace(&mut chain, newer);
+        }
+        match spot.before {
+            NONE => self.buckets[spot.bucket] = chain,
+            before => nodes.links(before).chain = chain,
         }
     }
+
+    /// Unlinks `node`, which is in this index.
+    pub(super) fn remove(&mut self, nodes: &mut impl Nodes, node: u32) {
+        match self.seek(nodes, nodes.key(node)) {
+            spot if spot.oldest == node => self.pop(nodes, spot),
+            _ => bypass(nodes, node),
+        }
+    }
+}
+
+#[inline]
+fn bypass(nodes: &mut impl Nodes, node: u32) {
+    let Links { older, newer, .. } = *nodes.links(node);
+    nodes.links(older).newer = newer;
+    nodes.links(newer).older = older;
 }

@@ -14,13 +14,17 @@ mod unexpected;
 pub(crate) use posted::Posted;
 pub(crate) use unexpected::{Entry, Unexpected};
 
-/// What matching compares.
+/// Ends a list of nodes.
+const NONE: u32 = u32::MAX;
+
+/// What matching compares. It starts like a packet's label, so that both move as one word.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
 pub(crate) struct Key {
     pub(crate) context: u32,
+    pub(crate) tag: u32,
     /// The other side.
     pub(crate) rank: u32,
-    pub(crate) tag: u32,
 }
 
 impl Key {
@@ -40,6 +44,7 @@ impl Key {
 pub(crate) struct Shape(u8);
 
 impl Shape {
+    const EXACT: Self = Self(0);
     const ALL: [Self; 4] = [Self(0), Self(1), Self(2), Self(3)];
 
     #[inline]

@@ -1,8 +1,6 @@
 //! Receives that wait for a message.
 
-use std::collections::VecDeque;
-
-use super::index::{Index, Links, Nodes};
+use super::index::{Index, Links, Nodes, Spot};
 use super::{Key, Shape};
 use crate::Pattern;
 use crate::error::OutOfMemory;
@@ -10,12 +8,15 @@ use crate::error::OutOfMemory;
 /// Posted receives, each known by a small number that the caller picks.
 #[derive(Debug, Default)]
 pub(crate) struct Posted {
-    /// The newest receives, in order. No search has passed them yet.
-    fresh: VecDeque<(Pattern, u32)>,
+    /// From `front` on: the newest receives, in order. No search has passed them yet.
+    fresh: Vec<(Pattern, u32)>,
+    front: usize,
     /// The older ones, each in the index for its shape.
     indexes: [Index; 4],
     nodes: Vec<Node>,
+    /// How many there are of those, and of those that have a wildcard.
     indexed: usize,
+    indexed_wild: usize,
     next_order: u64,
 }
 
@@ -29,70 +30,124 @@ struct Node {
     order: u64,
 }
 
-impl Nodes for Vec<Node> {
-    #[inline]
+impl Nodes for &mut [Node] {
+    #[inline(always)]
     fn key(&self, node: u32) -> Key {
         self[node as usize].key
     }
 
-    #[inline]
+    #[inline(always)]
     fn links(&mut self, node: u32) -> &mut Links {
         &mut self[node as usize].links
     }
 }
 
+/// Room at the back of the queue.
+pub(crate) struct Vacancy<'a>(&'a mut Vec<(Pattern, u32)>);
+
+impl Vacancy<'_> {
+    #[inline(always)]
+    pub(crate) fn fill(self, pattern: Pattern, receive: u32) {
+        // SAFETY: `Posted::vacancy` saw the room, and the vector has been borrowed since.
+        unsafe { std::hint::assert_unchecked(self.0.len() < self.0.capacity()) };
+        self.0.push((pattern, receive));
+    }
+}
+
 impl Posted {
-    #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.fresh.len() + self.indexed
+        self.fresh.len() - self.front + self.indexed
     }
 
     #[inline(always)]
-    pub(crate) fn push(&mut self, pattern: Pattern, receive: u32) -> Result<(), OutOfMemory> {
-        if self.fresh.len() == self.fresh.capacity() {
-            self.fresh.try_reserve(1)?;
+    pub(crate) fn is_empty(&self) -> bool {
+        self.fresh.is_empty() && self.indexed == 0
+    }
+
+    /// The place for one more, unless it has yet to be [made](Self::make_room).
+    #[inline(always)]
+    pub(crate) fn vacancy(&mut self) -> Option<Vacancy<'_>> {
+        (self.fresh.len() < self.fresh.capacity()).then_some(Vacancy(&mut self.fresh))
+    }
+
+    pub(crate) fn make_room(&mut self) -> Result<(), OutOfMemory> {
+        if self.vacancy().is_none() && self.front > self.fresh.len() / 2 {
+            self.fresh.drain(..std::mem::take(&mut self.front));
         }
-        self.fresh.push_back((pattern, receive));
-        Ok(())
+        Ok(self.fresh.try_reserve(1)?)
     }
 
     /// Removes the oldest receive that accepts `key`.
     #[inline(always)]
     pub(crate) fn take(&mut self, key: Key) -> Result<Option<u32>, OutOfMemory> {
         if self.indexed == 0 {
-            match self.fresh.front() {
+            match self.fresh.get(self.front) {
                 None => return Ok(None),
-                Some(&(pattern, receive)) if pattern.accepts(key) => {
-                    self.fresh.pop_front();
+                Some(&(pattern, receive)) if pattern.key == key || pattern.accepts(key) => {
+                    self.advance(self.front + 1);
                     return Ok(Some(receive));
                 }
                 Some(_) => {}
             }
+        } else if self.indexed_wild == 0
+            && let Some(spot) = self.indexes[0].find(&mut &mut *self.nodes, key)
+        {
+            return Ok(Some(self.pop(Shape::EXACT, spot)));
         }
         self.search(key.context, key.rank, key.tag)
+    }
+
+    /// Moves the front of `fresh`, which starts over whenever it is empty.
+    #[inline(always)]
+    fn advance(&mut self, front: usize) {
+        self.front = front;
+        if front == self.fresh.len() {
+            self.fresh.clear();
+            self.front = 0;
+        }
     }
 
     /// Takes the key in pieces, which go in registers.
     #[inline(never)]
     fn search(&mut self, context: u32, rank: u32, tag: u32) -> Result<Option<u32>, OutOfMemory> {
         let key = Key { context, rank, tag };
-        let candidates = Shape::ALL.into_iter().filter_map(|shape| {
-            let index = &self.indexes[shape.index()];
-            if index.is_empty() { None } else { index.oldest(&self.nodes, key.masked(shape)) }
+        let mut nodes = &mut *self.nodes;
+        let in_use = Shape::ALL.into_iter().zip(&self.indexes).filter(|(_, it)| !it.is_empty());
+        let candidates = in_use.filter_map(|(shape, index)| {
+            let spot = index.find(&mut nodes, key.masked(shape))?;
+            Some((nodes[spot.oldest as usize].order, shape, spot))
         });
-        if let Some(receive) = candidates.min_by_key(|&node| self.nodes[node as usize].order) {
-            self.unindex(receive);
-            return Ok(Some(receive));
+        match candidates.min_by_key(|&(order, ..)| order) {
+            Some((_, shape, spot)) => Ok(Some(self.pop(shape, spot))),
+            None => self.index_until(|pattern, _| pattern.accepts(key)),
         }
-        self.index_until(|pattern, _| pattern.accepts(key))
+    }
+
+    #[inline(always)]
+    fn pop(&mut self, shape: Shape, spot: Spot) -> u32 {
+        self.indexes[shape.index()].pop(&mut &mut *self.nodes, spot);
+        self.forget(shape, spot.oldest);
+        spot.oldest
+    }
+
+    #[inline(always)]
+    fn forget(&mut self, shape: Shape, receive: u32) {
+        self.nodes[receive as usize].shape = None;
+        self.indexed -= 1;
+        self.indexed_wild -= usize::from(shape != Shape::EXACT);
     }
 
     /// Removes `receive`, which is posted.
     pub(crate) fn remove(&mut self, receive: u32) {
-        if self.fresh.back().is_some_and(|&(_, newest)| newest == receive) {
-            self.fresh.pop_back();
-        } else if !self.unindex(receive) && self.index_until(|_, other| other == receive).is_err() {
-            self.fresh.retain(|&(_, other)| other != receive);
+        let is_it = |_, other| other == receive;
+        if let Some(shape) = self.nodes.get(receive as usize).and_then(|node| node.shape) {
+            self.indexes[shape.index()].remove(&mut &mut *self.nodes, receive);
+            self.forget(shape, receive);
+        } else if self.fresh.last().is_some_and(|&(_, newest)| newest == receive)
+            || self.index_until(is_it).is_err()
+        {
+            self.fresh.iter().rposition(|it| it.1 == receive).map(|at| self.fresh.remove(at));
+            self.advance(self.front);
         }
     }
 
@@ -101,12 +156,12 @@ impl Posted {
         &mut self,
         wanted: impl Fn(Pattern, u32) -> bool,
     ) -> Result<Option<u32>, OutOfMemory> {
-        while let Some(&(pattern, receive)) = self.fresh.front() {
+        while let Some(&(pattern, receive)) = self.fresh.get(self.front) {
             let found = wanted(pattern, receive);
             if !found {
                 self.index(pattern, receive)?;
             }
-            self.fresh.pop_front();
+            self.advance(self.front + 1);
             if found {
                 return Ok(Some(receive));
             }
@@ -114,26 +169,20 @@ impl Posted {
         Ok(None)
     }
 
-    fn index(&mut self, pattern: Pattern, receive: u32) -> Result<(), OutOfMemory> {
+    #[inline(always)]
+    fn index(&mut self, Pattern { key, shape }: Pattern, receive: u32) -> Result<(), OutOfMemory> {
         let at = receive as usize;
         if at >= self.nodes.len() {
             self.nodes.try_reserve(at + 1 - self.nodes.len())?;
             self.nodes.resize(at + 1, Node::default());
         }
-        self.nodes[at] = Node { key: pattern.key, order: self.next_order, ..Node::default() };
-        self.indexes[pattern.shape.index()].push(&mut self.nodes, receive)?;
-        self.nodes[at].shape = Some(pattern.shape);
+        let mut nodes = &mut *self.nodes;
+        (nodes[at].key, nodes[at].order) = (key, self.next_order);
+        self.indexes[shape.index()].push(&mut nodes, receive)?;
+        nodes[at].shape = Some(shape);
         self.next_order += 1;
         self.indexed += 1;
+        self.indexed_wild += usize::from(shape != Shape::EXACT);
         Ok(())
-    }
-
-    /// Takes `receive` out of its index, and says whether it was in one.
-    fn unindex(&mut self, receive: u32) -> bool {
-        let shape = self.nodes.get_mut(receive as usize).and_then(|node| node.shape.take());
-        let Some(shape) = shape else { return false };
-        self.indexes[shape.index()].remove(&mut self.nodes, receive);
-        self.indexed -= 1;
-        true
     }
 }

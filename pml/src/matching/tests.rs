@@ -83,7 +83,8 @@ proptest! {
                             // Numbers are reused, as the engine's are.
                             let id = (0..).find(|id| receives.iter().all(|r| r.1 != *id)).unwrap();
                             receives.push((wish, id));
-                            posted.push(wish.pattern(), id).unwrap();
+                            posted.make_room().unwrap();
+                            posted.vacancy().unwrap().fill(wish.pattern(), id);
                         }
                         _ => {}
                     }
@@ -99,6 +100,7 @@ proptest! {
                 }
                 Step::Cancel(_) | Step::Retract(_) => {}
             }
+            prop_assert_eq!(posted.is_empty(), receives.is_empty());
             prop_assert_eq!((posted.len(), unexpected.len()), (receives.len(), messages.len()));
         }
     }

@@ -3,11 +3,9 @@
 use std::mem;
 
 use super::index::{Index, Links, Nodes};
-use super::{Key, Shape};
+use super::{Key, NONE, Shape};
 use crate::Pattern;
 use crate::error::OutOfMemory;
-
-const NONE: u32 = u32::MAX;
 
 /// Nodes come in chunks, so that a deep queue has no doubled vector's slack and is never copied.
 const CHUNK: usize = 64;
@@ -38,9 +36,15 @@ struct Node<T> {
     /// A bit for each shape whose index holds this node.
     indexed: u8,
     /// In order of arrival, ending in `NONE`. A free node's `newer` is the next free one.
-    arrival: Links,
+    arrival: Neighbours,
     by_shape: [Links; 4],
     payload: T,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Neighbours {
+    older: u32,
+    newer: u32,
 }
 
 impl<T> Arena<T> {
@@ -84,9 +88,8 @@ impl<T> Default for Unexpected<T> {
 }
 
 impl<T: Default> Unexpected<T> {
-    /// What a message costs at worst: its node, and a slot in each index, whose tables are never
-    /// less than 7/16 full after growing.
-    pub(crate) const BYTES_PER_ENTRY: usize = size_of::<Node<T>>() + (4 * 5 * 16_usize).div_ceil(7);
+    /// What a message costs at worst: its node, and two buckets in each index.
+    pub(crate) const BYTES_PER_ENTRY: usize = size_of::<Node<T>>() + 4 * 2 * size_of::<u32>();
 
     #[inline]
     pub(crate) fn len(&self) -> usize {
@@ -101,7 +104,7 @@ impl<T: Default> Unexpected<T> {
         let node = self.arena.get_mut(at);
         self.free = node.arrival.newer;
         (node.key, node.payload) = (key, payload);
-        node.arrival = Links { older: self.newest, newer: NONE };
+        node.arrival = Neighbours { older: self.newest, newer: NONE };
         match mem::replace(&mut self.newest, at) {
             NONE => self.oldest = at,
             older => self.arena.get_mut(older).arrival.newer = at,
@@ -120,7 +123,7 @@ impl<T: Default> Unexpected<T> {
         chunk.extend(
             (first + 1..end)
                 .chain([NONE])
-                .map(|newer| Node { arrival: Links { older: NONE, newer }, ..Node::default() }),
+                .map(|newer| Node { arrival: Neighbours { older: NONE, newer }, ..Node::default() }),
         );
         self.arena.0.try_reserve(1)?;
         self.arena.0.push(chunk.try_into().map_err(|_| OutOfMemory)?);
@@ -143,8 +146,8 @@ impl<T: Default> Unexpected<T> {
         let shape = pattern.shape.index();
         let (index, next) = (&mut self.indexes[shape], &mut self.unindexed[shape]);
         let mut view = View(&mut self.arena, pattern.shape);
-        if let Some(node) = index.oldest(&view, pattern.key) {
-            return Ok(Some(Entry(node)));
+        if let Some(spot) = index.find(&mut view, pattern.key) {
+            return Ok(Some(Entry(spot.oldest)));
         }
         while *next != NONE {
             if view.key(*next) == pattern.key {
@@ -161,7 +164,7 @@ impl<T: Default> Unexpected<T> {
     /// Takes a message out of the queue, so that nothing matches it. Its entry stays valid.
     pub(crate) fn unlink(&mut self, Entry(at): Entry) {
         let node = self.arena.get_mut(at);
-        let (Links { older, newer }, indexed) = (node.arrival, mem::take(&mut node.indexed));
+        let (Neighbours { older, newer }, indexed) = (node.arrival, mem::take(&mut node.indexed));
         match older {
             NONE => self.oldest = newer,
             _ => self.arena.get_mut(older).arrival.newer = newer,

@@ -1,0 +1,87 @@
+//! The common cases alone, for layers above that count instructions.
+
+use crate::buffer::{Loan, Readable, Writable};
+use crate::driver::Driver;
+use crate::engine::{Id, Ticket};
+use crate::{Dest, Pattern, Raw, Request, Source, Status, Worker};
+
+/// A receive in flight as one word, for a foreign interface's handles.
+///
+/// Unlike a [`Request`], it does nothing when dropped. It ends in
+/// [`try_finish`](Worker::try_finish) or through [`resume`](Worker::resume), or else lasts until
+/// the worker closes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Token(Id);
+
+impl Token {
+    /// The token as a number. That is odd, so it is neither null nor an aligned pointer.
+    #[inline(always)]
+    pub fn to_bits(self) -> u64 {
+        self.0.to_bits()
+    }
+
+    /// The reverse of [`to_bits`](Self::to_bits); `None` for an even number.
+    #[inline(always)]
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        (bits % 2 == 1).then(|| Self(Id::from_bits(bits)))
+    }
+}
+
+impl Worker {
+    /// Sends `data` if that takes no request, as with a short message to a rank that has been sent
+    /// one before. On `false` nothing has happened: send it the usual way.
+    #[inline(always)]
+    #[must_use]
+    pub fn try_send<S: Source + ?Sized>(&self, dest: impl Into<Dest>, data: &S) -> bool {
+        let (dest, buf) = (dest.into(), Readable::readable(data));
+        // SAFETY: `data` is borrowed during the call, after which it is not used.
+        self.with(
+            #[inline(always)]
+            |engine| unsafe { engine.send_at_once(dest, engine.locate(buf)) },
+        ) == Some(true)
+    }
+
+    /// Posts a receive if that is all there is to do: no message waits, the source has been dealt
+    /// with before, and the buffer is known to be in host memory. On `None` nothing has happened:
+    /// use [`irecv`](Self::irecv).
+    #[inline(always)]
+    #[must_use]
+    pub fn try_post(&self, from: impl Into<Pattern>, mut buffer: Raw) -> Option<Token> {
+        let (from, buf) = (from.into(), buffer.writable());
+        // SAFETY: whoever made `buffer` promised that it lasts.
+        self.driver.briefly(
+            #[inline(always)]
+            |engine| unsafe { engine.post_at_once(from, buf) }.map(Token),
+        )
+    }
+
+    /// Ends the receive if it has succeeded. Makes no progress. On `None` nothing has happened:
+    /// [`resume`](Self::resume) tells why, or waits.
+    ///
+    /// # Safety
+    ///
+    /// `token` came from this worker's [`try_post`](Self::try_post). If its receive has ended, which
+    /// gives `None`, fewer than 2³¹ operations have started since. Once it has ended, no request
+    /// that `resume` gave for it is used or dropped.
+    #[inline(always)]
+    #[must_use]
+    pub unsafe fn try_finish(&self, token: Token) -> Option<Status> {
+        self.driver.briefly(
+            #[inline(always)]
+            |engine| engine.is_delivered(token.0).then(|| engine.redeem_plain(token.0))?,
+        )
+    }
+
+    /// The receive as a request, unless it has ended. Forgetting the request leaves the token good.
+    ///
+    /// # Safety
+    ///
+    /// As for [`try_finish`](Self::try_finish).
+    #[inline]
+    pub unsafe fn resume(&self, token: Token) -> Option<Request<&Self, Raw>> {
+        let (address, len) = self.driver.briefly(|engine| engine.host_buffer(token.0))?;
+        // SAFETY: these are the bytes that `try_post` was given, with the same promise.
+        let loan = Loan::new(unsafe { Raw::host(address, len) });
+        Some(Request::started(self, Ticket::in_flight(token.0), loan))
+    }
+}
