@@ -3,6 +3,7 @@
 mod classifier;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod copy;
 mod error;
 #[cfg(feature = "faulty")]
 pub mod faulty;
@@ -21,6 +22,7 @@ mod peer;
 mod rma;
 
 pub use classifier::Classifier;
+pub use copy::copy;
 pub use error::{Error, ErrorKind, Result, SendError};
 pub use inspect::{Class, Inspect, Reading};
 pub use memory::{Allocation, DmaBuf, Memory, Region, Staged};

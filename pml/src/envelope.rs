@@ -131,9 +131,11 @@ impl Pattern {
         (!self.shape.any_source()).then_some(Rank(self.key.rank))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn accepts(&self, key: Key) -> bool {
-        key.masked(self.shape) == self.key
+        self.key.context == key.context
+            && (self.key.tag == key.tag || self.shape.any_tag())
+            && (self.key.rank == key.rank || self.shape.any_source())
     }
 }
 

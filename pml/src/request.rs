@@ -132,6 +132,7 @@ impl<H: Holder, B> Request<H, B> {
     }
 
     /// What [`wait`](Self::wait) would say, if the operation is over. Makes no progress.
+    #[inline(always)]
     pub fn outcome(&self) -> Option<Result<Status>> {
         match self.ticket.id() {
             Some(id) => self.holder.with(|engine| engine.peek(id))?,

@@ -1,7 +1,6 @@
 //! The common cases alone, for layers above that count instructions.
 
 use crate::buffer::{Loan, Readable, Writable};
-use crate::driver::Driver;
 use crate::engine::{Id, Ticket};
 use crate::{Dest, Pattern, Raw, Request, Source, Status, Worker};
 
@@ -28,21 +27,21 @@ impl Token {
 }
 
 impl Worker {
-    /// Sends `data` if that takes no request, as with a short message to a rank that has been sent
-    /// one before. On `false` nothing has happened: send it the usual way.
+    /// Sends `data` if that takes no more than a few stores, as with a few words to a rank on this
+    /// host that has been sent a message before. On `false` nothing has happened: send it the usual way.
     #[inline(always)]
     #[must_use]
     pub fn try_send<S: Source + ?Sized>(&self, dest: impl Into<Dest>, data: &S) -> bool {
         let (dest, buf) = (dest.into(), Readable::readable(data));
         // SAFETY: `data` is borrowed during the call, after which it is not used.
-        self.with(
+        self.driver.briefly(
             #[inline(always)]
-            |engine| unsafe { engine.send_at_once(dest, engine.locate(buf)) },
+            |engine| Some(unsafe { engine.send_at_once(dest, buf) }),
         ) == Some(true)
     }
 
-    /// Posts a receive if that is all there is to do: no message waits, the source has been dealt
-    /// with before, and the buffer is known to be in host memory. On `None` nothing has happened:
+    /// Posts a receive if that is all there is to do: the source has been dealt with before, no
+    /// message waits but perhaps a few words that it can take at once, and the buffer is known to be in host memory. On `None` nothing has happened:
     /// use [`irecv`](Self::irecv).
     #[inline(always)]
     #[must_use]

@@ -3,18 +3,17 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::Poll;
-use std::{fmt, slice};
+use std::{fmt, mem, slice};
 
 use btl::{
     Armed, Btl, Error, Event, HostId, Identity, Inspect, Kind, Limits, Peer, PeerMap, Reading,
-    Result, Rma, Secret, SendError,
+    Result, Rma, Secret, SendError, copy,
 };
 use rustix::process::{Pid, getpid};
 use static_assertions::{assert_impl_all, assert_not_impl_any};
 
 use crate::config::Config;
 use crate::connect::Attempt;
-use crate::copy::copy;
 use crate::counters::Counters;
 use crate::doorbell::Doorbell;
 use crate::hello::{Address, VERSION};
@@ -141,31 +140,65 @@ impl SmBtl {
         self.rma.status()
     }
 
+    /// As [`Btl::send`], if there is known to be room. On `false` nothing has happened.
+    ///
+    /// This makes no call before the message is out, so a caller that inlines it saves no register.
+    #[inline(always)]
+    #[must_use]
+    pub fn try_send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> bool {
+        self.write(
+            peer,
+            kind,
+            head.len() + body.len(),
+            #[inline(always)]
+            |message| {
+                let (front, back) = message.split_at_mut(head.len());
+                copy(back, body);
+                copy(front, head);
+            },
+        )
+    }
+
+    /// After [`Btl::poll`] has given a message from `peer`: lends `take` those that have arrived
+    /// behind it, until it says `false`, which leaves that one for `poll`. This is quicker than
+    /// polling for each, but it stops whenever anything else is due.
+    #[inline(always)]
+    pub fn take_while(&mut self, peer: Peer, mut take: impl FnMut(Kind, &[u8]) -> bool) {
+        let Some(source) = self.inbox.current.as_mut().filter(|it| it.peer == peer) else { return };
+        let taken = source.reader.take_while(
+            self.pace.credit,
+            #[inline(always)]
+            |segment, position, header| {
+                // SAFETY: as in `poll`.
+                let data =
+                    unsafe { slice::from_raw_parts(segment.payload(position), header.len()) };
+                take(Kind(header.kind()), data)
+            },
+        );
+        self.pace.credit -= taken;
+        self.counters.receives += taken as u64;
+    }
+
     pub(crate) fn notify(&mut self, notice: Notice) {
         self.notices.push_back(notice);
         self.pace.credit = 0;
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        peer: Peer,
-        kind: Kind,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> Result<(), SendError> {
+    fn write(&mut self, peer: Peer, kind: Kind, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let writer = match self.writers.get_mut(peer) {
             Some(writer) if writer.fits(len) => writer,
-            _ => self.find_room(peer, len)?,
+            _ => return false,
         };
         let payload = writer.segment().payload(writer.position());
         // SAFETY: `len` bytes fit there, and the reader leaves them alone until they are published.
         fill(unsafe { slice::from_raw_parts_mut(payload, len) });
-        if writer.publish(kind.0, len) {
+        let announce = writer.publish(kind.0, len);
+        self.counters.sends += 1;
+        if announce {
             self.announce(peer);
         }
-        self.counters.sends += 1;
-        Ok(())
+        true
     }
 
     /// Cuts every peer off.
@@ -195,17 +228,10 @@ unsafe impl Btl for SmBtl {
 
     #[inline(always)]
     fn send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> Result<(), SendError> {
-        self.write(
-            peer,
-            kind,
-            head.len() + body.len(),
-            #[inline(always)]
-            |message| {
-                let (front, back) = message.split_at_mut(head.len());
-                copy(back, body);
-                copy(front, head);
-            },
-        )
+        while !self.try_send(peer, kind, head, body) {
+            self.find_room(peer, head.len() + body.len())?;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -216,7 +242,10 @@ unsafe impl Btl for SmBtl {
         len: usize,
         fill: &mut dyn FnMut(&mut [u8]),
     ) -> Result<(), SendError> {
-        self.write(peer, kind, len, fill)
+        while !self.write(peer, kind, len, &mut *fill) {
+            self.find_room(peer, len)?;
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -230,6 +259,7 @@ unsafe impl Btl for SmBtl {
             Some(header) => header,
             None => {
                 self.pace.credit -= EMPTY_POLL;
+                self.pace.waiting = true;
                 if self.inbox.is_quiet() && self.rma.is_idle() {
                     return None;
                 }
@@ -250,6 +280,11 @@ unsafe impl Btl for SmBtl {
         // SAFETY: the length is valid, and the writer leaves the bytes alone until we release
         // them. That, like unmapping them, takes another call, which ends this borrow.
         let data = unsafe { slice::from_raw_parts(payload, header.len()) };
+        if mem::take(&mut self.pace.waiting)
+            && let Some(writer) = self.writers.get(source.peer)
+        {
+            writer.expect_reply(header.len());
+        }
         self.pace.credit -= 1;
         self.counters.receives += 1;
         Some(Event::Message { peer: source.peer, kind: Kind(header.kind()), data })

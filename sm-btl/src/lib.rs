@@ -2,7 +2,6 @@
 
 mod config;
 mod connect;
-mod copy;
 mod counters;
 mod doorbell;
 mod endpoint;

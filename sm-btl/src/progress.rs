@@ -11,7 +11,7 @@ use crate::ring::{self, Header, Writer};
 use crate::switchboard::{Line, Switchboard};
 
 /// How many messages one ring may deliver before the chores are done and another has its turn.
-const CREDIT: i32 = 32;
+const CREDIT: i32 = 64;
 
 /// What an empty poll costs, so that a caller who polls seldom reaches the chores in four calls.
 pub(crate) const EMPTY_POLL: i32 = CREDIT / 4;
@@ -38,6 +38,8 @@ pub(crate) fn coarse_time() -> Duration {
 pub(crate) struct Pace {
     /// Polls use this up, and do the chores when none is left.
     pub(crate) credit: i32,
+    /// Whether the current ring has been found empty since the last message.
+    pub(crate) waiting: bool,
     /// When the sockets were last looked at; `None` to look at the next chance.
     looked: Option<Duration>,
     swept: Duration,
@@ -49,13 +51,13 @@ pub(crate) struct Pace {
 
 impl SmBtl {
     #[cold]
-    pub(crate) fn find_room(&mut self, peer: Peer, len: usize) -> Result<&mut Writer, SendError> {
+    pub(crate) fn find_room(&mut self, peer: Peer, len: usize) -> Result<(), SendError> {
         let writer = self.writers.get_mut(peer).ok_or(SendError::NotConnected)?;
         if len > ring::longest(writer.segment().capacity()) {
             return Err(SendError::TooLong);
         }
         if writer.reclaim(len) {
-            return Ok(writer);
+            return Ok(());
         }
         self.counters.ring_full += 1;
         if self.links.get_mut(peer).is_some_and(|link| link.refused.replace(len).is_none()) {

@@ -7,6 +7,8 @@
 //! Positions count bytes and never wrap. A record that starts near the end of the ring runs on
 //! into spare room behind it, and the bytes that it would have wrapped onto stay unused that lap.
 
+use std::ops::RangeInclusive;
+
 use super::segment::Segment;
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::{AtomicU64, fence, light_fence, prefetch_for_write};
@@ -15,10 +17,16 @@ use super::sync::{AtomicU64, fence, light_fence, prefetch_for_write};
 pub(crate) const SLOT: usize = 32;
 pub(crate) const HEADER: usize = 8;
 const LINE: usize = 64;
+/// The longest payload of a record that takes two lines.
+const TWO_LINES: usize = 2 * LINE - HEADER;
 
 /// How far ahead the writer asks for a line. Stores take effect in order, so without this a run of
 /// small records waits for one line at a time. Much further ahead, it does not help.
 const AHEAD: u64 = 4 * LINE as u64;
+
+/// After a record of such a length, the writer asks for all the lines of another. The copy of a
+/// longer one is quicker without.
+const MIDDLING: RangeInclusive<usize> = 512..=2048 + LINE;
 
 /// The longest payload: an eighth of the ring up to 1 MiB, and room for a caller's own header.
 pub(crate) const fn longest(capacity: usize) -> usize {
@@ -139,7 +147,18 @@ impl Writer {
     /// Whether there is known to be room for `len` bytes, and for the header after them.
     #[inline]
     pub(crate) fn fits(&self, len: usize) -> bool {
-        len <= self.longest && after(self.position, len) < self.limit
+        (len <= TWO_LINES || len <= self.longest) && after(self.position, len) < self.limit
+    }
+
+    /// Starts to take the lines for a short reply to a message of `len` bytes, so that they cross
+    /// while the caller is on its way to writing them. A longer reply would come too late: the
+    /// reader, which is polling, would have taken the first line back.
+    #[inline(always)]
+    pub(crate) fn expect_reply(&self, len: usize) {
+        if len <= TWO_LINES {
+            prefetch_for_write(self.segment.header(self.position));
+            prefetch_for_write(self.segment.header(after(self.position, len) - SLOT as u64));
+        }
     }
 
     /// Takes back the room that the reader has released, and says whether `len` bytes fit now.
@@ -167,7 +186,7 @@ impl Writer {
 
     /// Publishes the `len` bytes, which fit, at `position`. If the answer is true, call
     /// [`must_ring`](Self::must_ring).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(&mut self, kind: u8, len: usize) -> bool {
         self.publish_as(Header::new(self.position, kind, len), len)
     }
@@ -177,7 +196,7 @@ impl Writer {
         self.publish_as(Header(Header::new(self.position, 0, len).0 | PIECE), len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish_as(&mut self, word: Header, len: usize) -> bool {
         let (start, end) = (self.position, after(self.position, len));
         let (header, next) = (self.segment.header(start), self.segment.header(end));
@@ -191,6 +210,10 @@ impl Writer {
         header.store(word.0, Release);
         self.position = end;
         prefetch_for_write(self.segment.header(end + AHEAD));
+        if MIDDLING.contains(&len) {
+            let lines = (end + LINE as u64..=after(end, len)).step_by(LINE);
+            lines.for_each(|line| prefetch_for_write(self.segment.header(line)));
+        }
         // Pairs with the heavy fence after `park`: the reader sees the record, or we see the flag.
         light_fence();
         bell.load(Relaxed) != 0
@@ -290,6 +313,30 @@ impl Reader {
         let start = self.position;
         self.position = after(start, header.len());
         start
+    }
+
+    /// Steps over up to `most` valid records while `take` accepts them and no release is due, and
+    /// says how many. It is given each one's position.
+    #[inline(always)]
+    pub(crate) fn take_while(
+        &mut self,
+        most: i32,
+        mut take: impl FnMut(&Segment, u64, Header) -> bool,
+    ) -> i32 {
+        let (mut position, mut left) = (self.position, most);
+        while left > 0 && position < self.release_at {
+            // Pairs with the store in `publish`.
+            let header = Header(self.segment.header(position).load(Acquire));
+            if !(header.is_at(position)
+                && self.is_valid(header)
+                && take(&self.segment, position, header))
+            {
+                break;
+            }
+            (position, left) = (after(position, header.len()), left - 1);
+        }
+        self.position = position;
+        most - left
     }
 
     /// Asks to be told of the next record. Fence, heavily unless `fenced`, then `peek` once more.

@@ -69,6 +69,7 @@ pub(crate) fn irecv(
     irecv_with_object(buf, count, datatype, source, tag, comm, request)
 }
 
+#[cold]
 #[inline(never)]
 fn irecv_with_object(
     buf: Address,

@@ -1,11 +1,13 @@
 //! Sending.
 
 use crate::abi::*;
+use crate::comm::CommRef;
 use crate::datatype::Buffer;
 use crate::error::Result;
 use crate::mode::{Attached, Mode};
 use crate::request::{Place, SENT};
 use crate::runtime;
+use crate::transfer::Transfer;
 
 pub(crate) use self::{isend as irsend, send as rsend};
 
@@ -19,6 +21,27 @@ pub(crate) fn send(
     comm: MPI_Comm,
 ) -> Result<()> {
     let count = count.into();
+    if let Some((worker, comm)) = runtime::direct(comm)
+        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
+        && let Some(dest) = comm.member_dest(dest, tag)
+        && worker.try_send(dest, &bytes)
+    {
+        return Ok(());
+    }
+    send_longer(buf, count, datatype, dest, tag, comm)
+}
+
+/// This and its kin are cold only so that the shortest messages get the straightest code.
+#[cold]
+#[inline(never)]
+fn send_longer(
+    buf: Address,
+    count: i64,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+) -> Result<()> {
     if let Some((worker, comm)) = runtime::direct(comm)
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(dest) = comm.member_dest(dest, tag)
@@ -48,7 +71,43 @@ pub(crate) fn isend(
         handle.set(SENT);
         return Ok(());
     }
+    isend_longer(buf, count, datatype, dest, tag, comm, request)
+}
+
+#[cold]
+#[inline(never)]
+fn isend_longer(
+    buf: Address,
+    count: i64,
+    datatype: MPI_Datatype,
+    dest: c_int,
+    tag: c_int,
+    comm: MPI_Comm,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    if let Some((worker, comm)) = runtime::direct(comm)
+        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
+        && let Some(dest) = comm.member_dest(dest, tag)
+        && let Some(handle) = request.optional()
+    {
+        let send = worker.isend(dest, bytes);
+        if !matches!(send.outcome(), Some(Ok(_))) {
+            return keep(Transfer::Direct(send), CommRef::share(comm), request);
+        }
+        handle.set(SENT);
+        return Ok(send.wait().map(drop).map_err(pml::Error::from)?);
+    }
     start(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+}
+
+/// Gives a request to a send that has started. Failing that, it sees the send through.
+#[inline(never)]
+fn keep(send: Transfer, comm: CommRef, request: Ptr<MPI_Request>) -> Result<()> {
+    match Place::new(request) {
+        Ok(place) => place.put(comm, send),
+        Err(_) => request.set(send.wait().map(|_| SENT)?)?,
+    }
+    Ok(())
 }
 
 pub(crate) fn ssend(

@@ -8,6 +8,7 @@ mod strided;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::Arc;
 
+use btl::copy;
 use bytemuck::Pod;
 pub use convert::{Convert, ConvertError, Pack, Unpack};
 pub use pieces::Pieces;
@@ -184,22 +185,5 @@ impl<B> Drop for Loan<B> {
     fn drop(&mut self) {
         // SAFETY: it is initialised, and not used after this.
         unsafe { self.0.assume_init_drop() }
-    }
-}
-
-/// `to.copy_from_slice(from)`, without a call to `memcpy` for a few words.
-#[inline(always)]
-pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
-    #[inline(always)]
-    fn ends<const N: usize>(to: &mut [u8], from: &[u8]) {
-        let back = from.len() - N;
-        to[..N].copy_from_slice(&from[..N]);
-        to[back..][..N].copy_from_slice(&from[back..][..N]);
-    }
-    assert!(to.len() == from.len());
-    match from.len() {
-        8..=16 => ends::<8>(to, from),
-        4..8 => ends::<4>(to, from),
-        _ => to.copy_from_slice(from),
     }
 }

@@ -97,6 +97,18 @@ impl Engine {
         Buf { place: if foreign { Place::Foreign(address) } else { Place::Host(address) }, ..buf }
     }
 
+    /// The buffer, if it is known to be in host memory without asking a driver.
+    #[inline(always)]
+    pub(super) fn on_host(&self, buf: Buf) -> Option<Buf> {
+        match buf.place {
+            Place::Host(address) => Some(Buf::host(address, buf.len)),
+            Place::Unknown(address) if self.state.classifier.is_idle() => {
+                Some(Buf::host(address, buf.len))
+            }
+            _ => None,
+        }
+    }
+
     /// Sends a send's next piece, and ends the send after the last. If the data cannot be
     /// produced, tells the receiver so, fails the send and returns `false`.
     pub(super) fn send_piece(&mut self, id: Id, piece: Piece<'_>) -> Result<bool, SendError> {

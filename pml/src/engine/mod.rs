@@ -23,6 +23,7 @@ mod receive;
 mod rendezvous;
 mod route;
 mod send;
+mod short;
 mod ticket;
 mod transfer;
 mod transports;

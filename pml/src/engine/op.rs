@@ -218,6 +218,11 @@ impl Ops {
         Id { index, generation: self.slots[index as usize].generation }
     }
 
+    #[inline(always)]
+    pub(super) fn by_index(&mut self) -> &mut [Op] {
+        &mut self.slots
+    }
+
     /// The operation, unless `id` is stale or made up.
     pub(super) fn live(&mut self, id: Id) -> Option<&mut Op> {
         let op = self.slots.get_mut(id.index as usize)?;

@@ -294,10 +294,20 @@ impl State {
     fn poll_inlined(&mut self, transport: &mut Inlined) -> Option<Option<Box<Sequel>>> {
         let mut taken = 0;
         while let Some(event) = transport.poll() {
+            let short = match event {
+                Event::Message { peer, data, .. } if data.len() <= wire::SHORT => Some(peer),
+                _ => None,
+            };
             let sequel = self.arrive(event);
             taken += 1;
             if sequel.is_some() || self.posted.is_empty() || self.chores || taken == RUN {
                 return Some(sequel);
+            }
+            if let Some(peer) = short.filter(|_| !self.posted.in_order().is_empty()) {
+                self.take_short_run(transport, peer);
+                if self.posted.is_empty() {
+                    break;
+                }
             }
         }
         (taken > 0).then_some(None)

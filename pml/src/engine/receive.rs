@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use btl::copy;
 use tracing::{Level, level_enabled};
 
 use super::kept::{Kept, Loss, Offered};
@@ -10,7 +11,7 @@ use super::outbox::Out;
 use super::ticket::Ticket;
 use super::wire::{self, BROKEN, First, INLINE, cost, violation};
 use super::{Engine, State, aside};
-use crate::buffer::{Buf, Place, copy};
+use crate::buffer::{Buf, Place};
 use crate::matching::{Entry, Key};
 use crate::{Error, Pattern, Rank, Result, Status};
 
@@ -47,19 +48,14 @@ impl Engine {
         }
     }
 
-    /// Posts a receive, if that is all there is to do. It calls nothing, and so saves no register.
+    /// Posts a receive, or gives it a few words that wait, if that is all there is to do.
     ///
     /// # Safety
     ///
     /// As for [`receive`](Self::receive).
     #[inline(always)]
     pub(crate) unsafe fn post_at_once(&mut self, pattern: Pattern, buf: Buf) -> Option<Id> {
-        let state = &mut self.state;
-        let address = match buf.place {
-            Place::Host(address) => address,
-            Place::Unknown(address) if state.classifier.is_idle() => address,
-            _ => return None,
-        };
+        let (buf, state) = (self.on_host(buf)?, &mut self.state);
         let watched = match pattern.source() {
             Some(rank) => state.peers.get(rank)?.watched,
             None => {
@@ -69,10 +65,19 @@ impl Engine {
                     && state.phase.is_open()
             }
         };
-        if !watched || state.unexpected.len() > 0 || level_enabled!(Level::DEBUG) {
+        if !watched || level_enabled!(Level::DEBUG) {
             return None;
         }
-        state.post(pattern, Buf::host(address, buf.len))
+        match (state.unexpected.len(), buf.place) {
+            (0, _) => state.post(pattern, buf),
+            (_, Place::Host(address)) => {
+                let Pattern { key: Key { context, tag, rank }, shape } = pattern;
+                let label = u64::from(tag) << 32 | u64::from(context);
+                // SAFETY: as the caller promises.
+                unsafe { state.adopt_short(label, rank, shape, address, buf.len) }
+            }
+            _ => None,
+        }
     }
 
     /// # Safety
@@ -224,7 +229,7 @@ impl State {
             trace_arrival(aside(key), data.len());
         }
         let Some(index) = self.posted.take(key)? else {
-            return self.keep_payload(aside(key), data.len(), data).map(drop);
+            return self.keep_whole(key.context, key.rank, key.tag, data);
         };
         let id = self.ops.id(index);
         let op = &mut self.ops[id];
@@ -313,6 +318,21 @@ impl State {
         }
     }
 
+    /// Takes the key in pieces, which go in registers.
+    #[inline(never)]
+    fn keep_whole(&mut self, context: u32, rank: u32, tag: u32, data: &[u8]) -> btl::Result<()> {
+        let key = Key { context, rank, tag };
+        if data.len() > INLINE || !self.phase.is_open() || self.peers.get(Rank(rank)).is_none() {
+            return self.keep_payload(key, data.len(), data).map(drop);
+        }
+        // Filled in place, since moving bytes that have just been stored piecemeal stalls.
+        let entry = self.keep(key, Kept::Inline { len: data.len() as u8, bytes: [0; INLINE] })?;
+        if let Kept::Inline { bytes, .. } = self.unexpected.payload_mut(entry) {
+            copy(&mut bytes[..data.len()], data);
+        }
+        Ok(())
+    }
+
     /// Keeps a message of `len` bytes that starts with `data`, and says where the rest goes.
     #[inline(never)]
     fn keep_payload(&mut self, key: Key, len: usize, data: &[u8]) -> btl::Result<Target> {
@@ -320,11 +340,7 @@ impl State {
             return Ok(Target::Nowhere);
         }
         self.charge(Rank(key.rank), cost(len))?;
-        let kept = if len <= INLINE && len == data.len() {
-            let mut bytes = [0; INLINE];
-            copy(&mut bytes[..len], data);
-            Kept::Inline { len: len as u8, bytes }
-        } else if let Ok(mut stored) = self.stash.take(len) {
+        let kept = if let Ok(mut stored) = self.stash.take(len) {
             stored.append(0, data);
             Kept::Stored(stored)
         } else {
@@ -343,6 +359,7 @@ impl State {
         Ok(())
     }
 
+    #[inline(always)]
     pub(super) fn keep(&mut self, key: Key, kept: Kept) -> btl::Result<Entry> {
         let entry = self.unexpected.push(key, kept)?;
         let counters = &mut self.counters;

@@ -9,7 +9,7 @@ use super::op::Stage;
 use super::outbox::Out;
 use super::peer::Route;
 use super::ticket::Ticket;
-use super::wire::{self, Label, cost};
+use super::wire::{self, INLINE, Label, cost};
 use super::{Engine, State, aside};
 use crate::buffer::{Buf, Place};
 use crate::envelope::Mode;
@@ -27,20 +27,33 @@ impl Engine {
         let buf = self.locate(buf);
         // SAFETY: as the caller promises.
         unsafe {
-            match self.send_at_once(dest, buf) {
+            match self.send_whole::<false>(dest, buf) {
                 true => Ticket::sent(dest.key, buf.len),
                 false => self.send_slowly(aside(dest), aside(buf)),
             }
         }
     }
 
-    /// Sends a short message to a peer with nothing queued, and says whether it was one.
+    /// Sends a few words through shared memory, and says whether it could. It calls nothing before
+    /// they have left, and so saves no register.
     ///
     /// # Safety
     ///
     /// `buf` is readable.
     #[inline(always)]
     pub(crate) unsafe fn send_at_once(&mut self, dest: Dest, buf: Buf) -> bool {
+        let Some(buf) = self.on_host(buf).filter(|buf| buf.len <= INLINE) else { return false };
+        // SAFETY: as the caller promises.
+        unsafe { self.send_whole::<true>(dest, buf) }
+    }
+
+    /// Sends a message if it fits one packet and nothing is queued for its peer.
+    ///
+    /// # Safety
+    ///
+    /// `buf` is readable.
+    #[inline(always)]
+    unsafe fn send_whole<const AT_ONCE: bool>(&mut self, dest: Dest, buf: Buf) -> bool {
         if let Place::Host(address) = buf.place
             && dest.mode == Mode::Standard
             && !level_enabled!(Level::DEBUG)
@@ -50,8 +63,12 @@ impl Engine {
         {
             // SAFETY: the caller promises that the bytes are readable.
             let data = unsafe { slice::from_raw_parts(address, buf.len) };
-            let label = Label::of(dest.key);
-            if self.transports.send(peer.primary, wire::EAGER, bytes_of(&label), data).is_ok() {
+            let (link, label) = (peer.primary, Label::of(dest.key));
+            let sent = match AT_ONCE {
+                true => self.transports.try_send(link, wire::EAGER, bytes_of(&label), data),
+                false => self.transports.send(link, wire::EAGER, bytes_of(&label), data).is_ok(),
+            };
+            if sent {
                 peer.credit = credit;
                 self.state.counters.eager_sends += 1;
                 return true;

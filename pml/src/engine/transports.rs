@@ -99,6 +99,15 @@ impl Transports {
         }
     }
 
+    /// Sends if that takes no call, and says whether it did.
+    #[inline(always)]
+    pub(super) fn try_send(&mut self, link: LinkId, kind: Kind, head: &[u8], body: &[u8]) -> bool {
+        match self.slots.get_mut(link.slot as usize).map(|slot| &mut slot.transport) {
+            Some(Transport::Inlined(transport)) => transport.try_send(link.peer, kind, head, body),
+            _ => false,
+        }
+    }
+
     pub(super) fn send_with(
         &mut self,
         link: LinkId,

@@ -38,6 +38,9 @@ pub(super) const PIECE_HEAD: usize = 16;
 /// Payload up to this long fits in its envelope at the receiver, so it needs no allowance.
 pub(super) const INLINE: usize = 16;
 
+/// The length of an `EAGER` packet with that much payload.
+pub(super) const SHORT: usize = size_of::<Label>() + INLINE;
+
 /// The allowance that `len` bytes use while they wait: their size class, and its bookkeeping.
 #[inline]
 pub(super) fn cost(len: usize) -> usize {

@@ -8,7 +8,8 @@ use crate::error::OutOfMemory;
 /// Posted receives, each known by a small number that the caller picks.
 #[derive(Debug, Default)]
 pub(crate) struct Posted {
-    /// From `front` on: the newest receives, in order. No search has passed them yet.
+    /// From `front` on: the newest receives, in order. No search has passed them yet. It starts
+    /// over whenever there are none.
     fresh: Vec<(Pattern, u32)>,
     front: usize,
     /// The older ones, each in the index for its shape.
@@ -77,34 +78,41 @@ impl Posted {
         Ok(self.fresh.try_reserve(1)?)
     }
 
+    /// All the receives, oldest first; or none if a message has overtaken one that still waits.
+    #[inline(always)]
+    pub(crate) fn in_order(&self) -> &[(Pattern, u32)] {
+        self.fresh.get(self.front..).filter(|_| self.indexed == 0).unwrap_or_default()
+    }
+
+    /// Removes the first `count` of [those](Self::in_order).
+    #[inline(always)]
+    pub(crate) fn skip(&mut self, count: usize) {
+        self.front += count;
+        if self.front == self.fresh.len() {
+            self.fresh.clear();
+            self.front = 0;
+        }
+    }
+
     /// Removes the oldest receive that accepts `key`.
     #[inline(always)]
     pub(crate) fn take(&mut self, key: Key) -> Result<Option<u32>, OutOfMemory> {
         if self.indexed == 0 {
-            match self.fresh.get(self.front) {
-                None => return Ok(None),
-                Some(&(pattern, receive)) if pattern.key == key || pattern.accepts(key) => {
-                    self.advance(self.front + 1);
-                    return Ok(Some(receive));
-                }
-                Some(_) => {}
+            if let Some(&(pattern, receive)) = self.fresh.get(self.front)
+                && pattern.accepts(key)
+            {
+                self.skip(1);
+                return Ok(Some(receive));
             }
         } else if self.indexed_wild == 0
             && let Some(spot) = self.indexes[0].find(&mut &mut *self.nodes, key)
         {
             return Ok(Some(self.pop(Shape::EXACT, spot)));
         }
-        self.search(key.context, key.rank, key.tag)
-    }
-
-    /// Moves the front of `fresh`, which starts over whenever it is empty.
-    #[inline(always)]
-    fn advance(&mut self, front: usize) {
-        self.front = front;
-        if front == self.fresh.len() {
-            self.fresh.clear();
-            self.front = 0;
+        if self.fresh.is_empty() && self.indexed_wild == 0 {
+            return Ok(None);
         }
+        self.search(key.context, key.rank, key.tag)
     }
 
     /// Takes the key in pieces, which go in registers.
@@ -147,7 +155,7 @@ impl Posted {
             || self.index_until(is_it).is_err()
         {
             self.fresh.iter().rposition(|it| it.1 == receive).map(|at| self.fresh.remove(at));
-            self.advance(self.front);
+            self.skip(0);
         }
     }
 
@@ -161,7 +169,7 @@ impl Posted {
             if !found {
                 self.index(pattern, receive)?;
             }
-            self.advance(self.front + 1);
+            self.skip(1);
             if found {
                 return Ok(Some(receive));
             }

@@ -96,6 +96,7 @@ impl<T: Default> Unexpected<T> {
         self.len
     }
 
+    #[inline(always)]
     pub(crate) fn push(&mut self, key: Key, payload: T) -> Result<Entry, OutOfMemory> {
         if self.free == NONE {
             self.grow()?;
@@ -121,9 +122,10 @@ impl<T: Default> Unexpected<T> {
         let mut chunk = Vec::new();
         chunk.try_reserve_exact(CHUNK)?;
         chunk.extend(
-            (first + 1..end)
-                .chain([NONE])
-                .map(|newer| Node { arrival: Neighbours { older: NONE, newer }, ..Node::default() }),
+            (first + 1..end).chain([NONE]).map(|newer| Node {
+                arrival: Neighbours { older: NONE, newer },
+                ..Node::default()
+            }),
         );
         self.arena.0.try_reserve(1)?;
         self.arena.0.push(chunk.try_into().map_err(|_| OutOfMemory)?);
@@ -134,10 +136,10 @@ impl<T: Default> Unexpected<T> {
     /// The oldest message that `pattern` accepts. It stays in the queue.
     #[inline]
     pub(crate) fn find(&mut self, pattern: Pattern) -> Result<Option<Entry>, OutOfMemory> {
-        match self.oldest {
-            NONE => Ok(None),
-            oldest if pattern.accepts(self.arena.get(oldest).key) => Ok(Some(Entry(oldest))),
-            _ => self.search(pattern),
+        match self.next_for(pattern) {
+            Some((entry, ..)) => Ok(Some(entry)),
+            None if self.len == 0 => Ok(None),
+            None => self.search(pattern),
         }
     }
 
@@ -161,7 +163,15 @@ impl<T: Default> Unexpected<T> {
         Ok(None)
     }
 
+    /// The oldest message of all, if `pattern` accepts it.
+    #[inline(always)]
+    pub(crate) fn next_for(&self, pattern: Pattern) -> Option<(Entry, Key, &T)> {
+        let Node { key, payload, .. } = (self.len > 0).then(|| self.arena.get(self.oldest))?;
+        pattern.accepts(*key).then_some((Entry(self.oldest), *key, payload))
+    }
+
     /// Takes a message out of the queue, so that nothing matches it. Its entry stays valid.
+    #[inline(always)]
     pub(crate) fn unlink(&mut self, Entry(at): Entry) {
         let node = self.arena.get_mut(at);
         let (Neighbours { older, newer }, indexed) = (node.arrival, mem::take(&mut node.indexed));
@@ -174,13 +184,21 @@ impl<T: Default> Unexpected<T> {
             _ => self.arena.get_mut(newer).arrival.older = older,
         }
         self.unindexed = self.unindexed.map(|first| if first == at { newer } else { first });
-        for shape in Shape::ALL.into_iter().filter(|shape| indexed & 1 << shape.index() != 0) {
-            self.indexes[shape.index()].remove(&mut View(&mut self.arena, shape), at);
-        }
         self.len -= 1;
+        if indexed != 0 {
+            self.unindex(at, indexed);
+        }
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, node: u32, indexed: u8) {
+        for shape in Shape::ALL.into_iter().filter(|shape| indexed & 1 << shape.index() != 0) {
+            self.indexes[shape.index()].remove(&mut View(&mut self.arena, shape), node);
+        }
     }
 
     /// Ends an entry that has been unlinked.
+    #[inline(always)]
     pub(crate) fn free(&mut self, Entry(at): Entry) -> (Key, T) {
         let node = self.arena.get_mut(at);
         node.arrival.newer = mem::replace(&mut self.free, at);
