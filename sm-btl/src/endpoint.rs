@@ -1,6 +1,7 @@
 //! The endpoint, and the fast paths of sending and polling.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::Poll;
 use std::{fmt, mem, slice};
@@ -24,6 +25,10 @@ use crate::ring::Writer;
 use crate::rma::Provider;
 use crate::switchboard::Switchboard;
 
+/// A message of such a length is filled in private and then copied. Scattered stores would wait for
+/// each of the ring's lines to come from the reader, which a plain copy need not.
+const DRAFTED: RangeInclusive<usize> = 2 << 10..=32 << 10;
+
 /// A shared-memory endpoint. Its methods are those of [`Btl`] and [`Rma`].
 ///
 /// It belongs to the process that opened it: a forked child may drop it, and nothing else.
@@ -35,6 +40,7 @@ pub struct SmBtl {
     pub(crate) rma: Provider,
     pub(crate) counters: Counters,
     pub(crate) notices: VecDeque<Notice>,
+    draft: Vec<u8>,
 
     pub(crate) links: PeerMap<Link>,
     /// Peers to which a send has been refused for lack of room.
@@ -114,6 +120,7 @@ impl SmBtl {
             rma: Provider::new(config)?,
             counters: Counters::default(),
             notices: VecDeque::new(),
+            draft: Vec::new(),
             links: PeerMap::default(),
             blocked: Vec::new(),
             ending: Vec::new(),
@@ -242,6 +249,18 @@ unsafe impl Btl for SmBtl {
         len: usize,
         fill: &mut dyn FnMut(&mut [u8]),
     ) -> Result<(), SendError> {
+        if DRAFTED.contains(&len) {
+            self.find_room(peer, len)?;
+            let mut draft = mem::take(&mut self.draft);
+            let _ = draft.try_reserve(len.saturating_sub(draft.len()));
+            if draft.capacity() >= len {
+                draft.resize(len.max(draft.len()), 0);
+                fill(&mut draft[..len]);
+                let sent = self.send(peer, kind, &[], &draft[..len]);
+                self.draft = draft;
+                return sent;
+            }
+        }
         while !self.write(peer, kind, len, &mut *fill) {
             self.find_room(peer, len)?;
         }

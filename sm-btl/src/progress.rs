@@ -56,7 +56,7 @@ impl SmBtl {
         if len > ring::longest(writer.segment().capacity()) {
             return Err(SendError::TooLong);
         }
-        if writer.reclaim(len) {
+        if writer.fits(len) || writer.reclaim(len) {
             return Ok(());
         }
         self.counters.ring_full += 1;

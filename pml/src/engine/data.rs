@@ -4,6 +4,7 @@
 //! Every `unsafe` block here rests on the promise made when the operation started: its [`Buf`] is
 //! valid until it is over.
 
+use std::hint::black_box;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -225,6 +226,9 @@ impl State {
                 Ok(())
             }
             Place::Unpack { convertor, .. } => {
+                // The packet may be in another core's cache. These loads fetch its lines side by
+                // side, where a convertor would wait for each in turn.
+                black_box(data.iter().step_by(64).fold(0, |seen, byte| seen | byte));
                 // SAFETY: the convertor is valid, and ours alone, while the receive lasts.
                 convert(|| unsafe { &mut *convertor }.unpack(offset, data))
             }
