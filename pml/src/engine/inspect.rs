@@ -61,7 +61,7 @@ impl Engine {
         let ops = state.ops.select(|op| op.stage != Stage::Done);
         writeln!(out, "operations in flight: {}", ops.len())?;
         for op in ops.iter().take(LISTED).map(|&id| &state.ops[id]) {
-            writeln!(out, "  {:?} {:?}, {} of {} bytes", op.stage, op.key, op.moved, op.len)?;
+            writeln!(out, "  {:?}: {}, {} of {} bytes", op.stage, op.key, op.moved, op.len)?;
         }
 
         writeln!(out, "messages waiting for a receive: {}", state.unexpected.len())?;
@@ -69,7 +69,7 @@ impl Engine {
             state.unexpected.entries().take(LISTED).map(|at| state.unexpected.get(at))
         {
             let form = if kept.offered_send().is_some() { "offered" } else { "here" };
-            writeln!(out, "  {key:?}, {} bytes {form}", kept.len())?;
+            writeln!(out, "  {key}, {} bytes {form}", kept.len())?;
         }
 
         for (rank, peer) in state.peers.iter() {

@@ -11,6 +11,8 @@ mod posted;
 mod tests;
 mod unexpected;
 
+use std::fmt;
+
 pub(crate) use posted::Posted;
 pub(crate) use unexpected::{Entry, Unexpected};
 
@@ -36,6 +38,12 @@ impl Key {
             rank: if shape.any_source() { 0 } else { self.rank },
             tag: if shape.any_tag() { 0 } else { self.tag },
         }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "context {}, rank {}, tag {}", self.context, self.rank, self.tag)
     }
 }
 

@@ -31,11 +31,17 @@ enum Step {
     Retract(usize),
 }
 
-fn step() -> impl Strategy<Value = Step> {
+/// With few tags the lists of one key grow long, and with many the tables grow.
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let mixes = proptest::sample::select(vec![(4, 0.8), (40, 0.98)]);
+    mixes.prop_flat_map(|(tags, exact)| proptest::collection::vec(step(tags, exact), 0..400))
+}
+
+fn step(tags: u32, exact: f64) -> impl Strategy<Value = Step> {
     let key =
-        (0..2_u32, 0..3_u32, 0..4_u32).prop_map(|(context, rank, tag)| Key { context, rank, tag });
-    let mostly = |values| proptest::option::weighted(0.8, values);
-    let wish = (0..2_u32, mostly(0..3_u32), mostly(0..4_u32)).prop_map(|(a, b, c)| Wish(a, b, c));
+        (0..2_u32, 0..3_u32, 0..tags).prop_map(|(context, rank, tag)| Key { context, rank, tag });
+    let mostly = |values| proptest::option::weighted(exact, values);
+    let wish = (0..2_u32, mostly(0..3_u32), mostly(0..tags)).prop_map(|(a, b, c)| Wish(a, b, c));
     prop_oneof![
         6 => key.prop_map(Step::Arrive),
         6 => wish.clone().prop_map(Step::Post),
@@ -53,7 +59,7 @@ proptest! {
     })]
 
     #[test]
-    fn the_queues_match_as_plain_lists_do(steps in proptest::collection::vec(step(), 0..400)) {
+    fn the_queues_match_as_plain_lists_do(steps in steps()) {
         let (mut posted, mut unexpected) = (Posted::default(), Unexpected::<usize>::default());
         let mut receives: Vec<(Wish, u32)> = Vec::new();
         let mut messages: Vec<(Key, usize)> = Vec::new();

@@ -11,6 +11,7 @@ mod operations;
 mod shared_memory;
 mod stack;
 mod threads;
+mod tokens;
 mod variables;
 #[cfg(feature = "verbs")]
 mod verbs;

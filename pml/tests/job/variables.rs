@@ -73,9 +73,7 @@ fn a_dump_shows_what_is_waiting(stack: Stack) {
         // SAFETY: this process has one worker, and it is not running.
         let printed = stderr_of(|| unsafe { pml::tagwire_dump() });
         for dump in [worker.dump()?, printed] {
-            for part in
-                ["Posted", "tag: 41 }, 0 of 17 bytes", "tag: 42 }, 5 bytes here", stack.family]
-            {
+            for part in ["Posted", "tag 41, 0 of 17 bytes", "tag 42, 5 bytes here", stack.family] {
                 assert!(dump.contains(part), "no {part:?} in {dump}");
             }
         }

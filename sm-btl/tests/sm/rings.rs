@@ -26,6 +26,30 @@ fn old_payload_that_looks_like_a_header_is_not_delivered() {
 }
 
 #[test]
+fn a_run_takes_messages_in_order_and_leaves_the_one_that_is_turned_down() {
+    let _watchdog = watchdog();
+    let (mut hub, mut spoke) = Node::pair();
+    let mut in_runs = 0;
+    for round in 0..1000_u32 {
+        let message = |at: u32| (round * 8 + at).to_ne_bytes();
+        (0..8).for_each(|at| spoke.send(0, &message(at)));
+        assert_eq!(hub.receive(1), message(0));
+        hub.btl.take_while(Peer(2), |_, _| panic!("another peer's message was lent"));
+        let mut next = 1;
+        hub.btl.take_while(Peer(1), |kind, data| {
+            assert_eq!((kind, data), (KIND, &message(next)[..]));
+            let wanted = next < 5;
+            next += u32::from(wanted);
+            wanted
+        });
+        in_runs += next - 1;
+        (next..8).for_each(|at| assert_eq!(hub.receive(1), message(at)));
+    }
+    assert!(in_runs > 2000, "only {in_runs} of 4000 came in runs");
+    assert_eq!(hub.counter("receives"), 8000);
+}
+
+#[test]
 fn any_mix_of_lengths_and_pauses_survives_many_laps() {
     let _watchdog = watchdog();
     let (mut hub, mut spoke) = Node::pair();
