@@ -17,10 +17,11 @@ fn ranks_use_the_terminal_directly_and_control_c_ends_them() {
     unlockpt(&keyboard).unwrap();
     let terminal = || ioctl_tiocgptpeer(&keyboard, flags).unwrap();
 
-    // `tail` prints its own name and waits. A shell could lose a signal just before its `exec`.
+    // A shell could lose a signal just before its `exec`, so `tail` speaks for the rank. It may
+    // print the file more than once, hence an argument that differs between the ranks.
     let text = r#"[ -t 1 ] && [ -t 2 ] || exit 1
         [ $PMI_RANK = 0 ] && read -r word && echo "read $word"
-        exec tail -f /proc/self/comm"#;
+        exec tail --lines=1$PMI_RANK -f /proc/self/cmdline"#;
     let mut command = script("-n 2", text);
     command.stdin(terminal()).stdout(terminal()).stderr(terminal());
     let controlling = terminal();
@@ -35,7 +36,7 @@ fn ranks_use_the_terminal_directly_and_control_c_ends_them() {
 
     keyboard.write_all(b"hello\n").unwrap();
     let mut screen = String::new();
-    while screen.matches("tail").count() < 2 {
+    while !screen.contains("--lines=10") || !screen.contains("--lines=11") {
         let mut text = [0; 256];
         let len = keyboard.read(&mut text).unwrap();
         screen += str::from_utf8(&text[..len]).unwrap();

@@ -78,7 +78,7 @@ fn panel(
         .caption(title, (FONT, 20))
         .margin(14)
         .x_label_area_size(40)
-        .y_label_area_size(54)
+        .y_label_area_size(70)
         .build_cartesian_2d(sizes.log_scale().with_key_points(ticks), figures.log_scale())?;
     chart
         .configure_mesh()
@@ -98,7 +98,7 @@ fn panel(
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
     }
     let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::LowerRight).background_style(WHITE.mix(0.8));
+    legend.position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.8));
     Ok(legend.label_font((FONT, 15)).draw()?)
 }
 
