@@ -154,6 +154,7 @@ macro_rules! __conformance_suite {
             a_dropped_peer_fails_and_no_other
             the_death_of_an_idle_peer_is_noticed
             disconnect_silences_one_peer_and_fails_it
+            a_peer_that_is_cut_off_before_it_is_connected_stays_out
         }
     };
     (@rma $metas:tt $how:ident $open:expr) => {
@@ -170,6 +171,8 @@ macro_rules! __conformance_suite {
             transfers_complete_after_a_disconnect
             a_region_comes_back_after_the_peers_death
             a_region_comes_back_from_a_peer_that_is_cut_off
+            a_region_comes_back_when_its_provider_is_dropped
+            a_dropped_provider_writes_no_target
         }
     };
     (@cases $metas:tt $how:ident $open:expr; $($case:ident)+) => {

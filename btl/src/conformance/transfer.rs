@@ -11,7 +11,7 @@ const GUARD: usize = 61;
 const GUARD_BYTE: u8 = 0x5a;
 
 /// How often a step is tried before it counts as one that the provider always declines.
-const TRIES: usize = 64;
+pub(super) const TRIES: usize = 64;
 
 /// A provider may decline every transfer that is shorter than this.
 pub(super) const LARGE: usize = 16 << 10;

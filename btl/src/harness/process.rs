@@ -15,9 +15,11 @@ use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_sig
 /// Tells a copy which call of [`processes`] it serves, and as which rank.
 const ROLE: &str = "TEST_PROCESS_ROLE";
 
-/// What a copy tells the parent: its share of a gather, or that it may end now without fault.
+/// What a copy tells the parent: its share of a gather, that it may be killed, or that its body has
+/// returned.
 const GATHER: u8 = 0;
-const MAY_END: u8 = 1;
+const MAY_DIE: u8 = 1;
+const RETURNED: u8 = 2;
 
 /// Runs `body` in `size` new processes, and panics unless it returns in all of them in time.
 ///
@@ -35,7 +37,7 @@ pub fn processes(size: u32, body: impl FnOnce(&Process)) {
         let parent = io::stdin().as_fd().try_clone_to_owned().expect("a link to the parent").into();
         let me = Process { rank: rank.parse().expect("a rank"), size, parent };
         body(&me);
-        me.expect_death();
+        write_frame(&me.parent, RETURNED, &[]).expect("the parent is listening");
         std::process::exit(0);
     }
 }
@@ -73,7 +75,7 @@ impl Process {
 
     /// From now on, being killed does not fail the test. A panic still does.
     pub fn expect_death(&self) {
-        write_frame(&self.parent, MAY_END, &[]).expect("the parent is listening");
+        write_frame(&self.parent, MAY_DIE, &[]).expect("the parent is listening");
     }
 
     /// Ends this process by SIGKILL, without failing the test.
@@ -90,7 +92,8 @@ struct Rank {
     link: UnixStream,
     echo: Option<thread::JoinHandle<()>>,
     share: Option<Vec<u8>>,
-    may_end: bool,
+    may_die: bool,
+    returned: bool,
     ended: bool,
 }
 
@@ -111,7 +114,7 @@ impl Rank {
                 eprintln!("[{rank}] {}", String::from_utf8_lossy(&line));
             }
         }));
-        Ok(Self { child, link, echo, share: None, may_end: false, ended: false })
+        Ok(Self { child, link, echo, share: None, may_die: false, returned: false, ended: false })
     }
 }
 
@@ -148,11 +151,16 @@ fn supervise(call: u32, size: u32) {
         let rank = &mut ranks[index];
         match frame {
             Some((GATHER, share)) => rank.share = Some(share),
-            Some(_) => rank.may_end = true,
+            Some((MAY_DIE, _)) => rank.may_die = true,
+            Some(_) => rank.returned = true,
             None => {
                 let status = rank.child.wait().expect("our own child");
-                let clean = status.success() || status.code().is_none();
-                assert!(rank.may_end && clean, "rank {index} failed: {status}");
+                // A crash in a destructor or an exit handler comes after the body has returned.
+                let clean = match status.code() {
+                    Some(code) => code == 0 && (rank.returned || rank.may_die),
+                    None => rank.may_die,
+                };
+                assert!(clean, "rank {index} failed: {status}");
                 rank.ended = true;
             }
         }

@@ -1,5 +1,6 @@
 //! The suite fails a transport that breaks the contract, and says how.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 use std::task::Poll;
 use std::time::Duration;
@@ -28,14 +29,16 @@ enum Flaw {
     CallsDeathAGoodbye,
     NeverSaysGoodbye,
     IgnoresDisconnect,
+    CutsOnlyWhatIsUp,
     IgnoresOffsets,
     CopiesOneByteLess,
     ClampsRanges,
     LosesCompletions,
+    OutlivesItsDrop,
 }
 
 struct Broken {
-    inner: Local,
+    inner: ManuallyDrop<Local>,
     flaw: Flaw,
     accepted: u32,
     kept: Option<(Peer, Kind, Vec<u8>)>,
@@ -58,13 +61,22 @@ impl Broken {
     }
 }
 
+impl Drop for Broken {
+    fn drop(&mut self) {
+        if self.flaw != Flaw::OutlivesItsDrop {
+            // SAFETY: this is its last use.
+            unsafe { ManuallyDrop::drop(&mut self.inner) }
+        }
+    }
+}
+
 impl Inspect for Broken {
     fn family(&self) -> &'static str {
         "broken"
     }
 }
 
-// SAFETY: it is its own `Rma`. The suite frees no memory on the word of a message.
+// SAFETY: it is its own `Rma`. The suite frees no memory before every rank has finished with it.
 unsafe impl Btl for Broken {
     fn address(&self) -> &[u8] {
         self.inner.address()
@@ -139,8 +151,11 @@ unsafe impl Btl for Broken {
     }
 
     fn disconnect(&mut self, peer: Peer) {
-        if self.flaw != Flaw::IgnoresDisconnect {
-            self.inner.disconnect(peer);
+        let probe = self.inner.send_with(peer, Kind(0), usize::MAX, &mut |_| ());
+        match self.flaw {
+            Flaw::IgnoresDisconnect => {}
+            Flaw::CutsOnlyWhatIsUp if probe == Err(SendError::NotConnected) => {}
+            _ => self.inner.disconnect(peer),
         }
     }
 
@@ -203,7 +218,7 @@ unsafe impl Rma for Broken {
 fn run(flaw: Flaw, case: Case) {
     let network = network(|_| ());
     case.threads(|identity| Broken {
-        inner: network.open(identity).unwrap(),
+        inner: ManuallyDrop::new(network.open(identity).unwrap()),
         flaw,
         accepted: 0,
         kept: None,
@@ -253,6 +268,10 @@ caught! {
         cases::close_delivers_all_that_was_accepted() => "the end of peer 0";
     an_ignored_disconnect_is_caught: IgnoresDisconnect,
         cases::disconnect_silences_one_peer_and_fails_it() => "a send after the end";
+    a_disconnect_that_needs_a_connection_is_caught: CutsOnlyWhatIsUp,
+        cases::a_peer_that_is_cut_off_before_it_is_connected_stays_out() => "was Disconnected";
+    an_exposure_that_outlives_its_provider_is_caught: OutlivesItsDrop,
+        cases::a_region_comes_back_when_its_provider_is_dropped() => "a withdrawn region";
     an_ignored_offset_is_caught: IgnoresOffsets, cases::a_get_reads_exactly_its_range()
         => "the first wrong byte of a get";
     a_short_put_is_caught: CopiesOneByteLess, cases::a_put_writes_exactly_its_range()

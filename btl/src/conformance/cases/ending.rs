@@ -173,3 +173,22 @@ pub fn disconnect_silences_one_peer_and_fails_it() -> Case {
         }
     })
 }
+
+pub fn a_peer_that_is_cut_off_before_it_is_connected_stays_out() -> Case {
+    Case::new(3, |rank| {
+        if rank.me == 0 {
+            // One is a stranger so far, and the other is being dialled.
+            rank.disconnect(1);
+            rank.dial(2);
+            rank.disconnect(2);
+        }
+        rank.silent_barrier();
+        if rank.me != 0 {
+            rank.dial(0);
+            let end = rank.state_after(0, &[State::Connecting, State::Up]);
+            assert_ne!(end, State::Closed, "being cut off looks like a goodbye");
+        }
+        // Rank 0 polls here, and fails on any event that names either.
+        rank.barrier();
+    })
+}

@@ -2,7 +2,7 @@
 
 use crate::conformance::Case;
 use crate::conformance::rank::{Rank, State, noise};
-use crate::conformance::transfer::{LARGE, Transfer, assert_bytes};
+use crate::conformance::transfer::{LARGE, TRIES, Transfer, assert_bytes};
 use crate::opaque::{self, OpaqueMemory};
 use crate::{Access, Exposure, Note, Outcome, Token};
 
@@ -283,9 +283,17 @@ pub fn transfers_complete_after_a_disconnect() -> Case {
     })
 }
 
+/// How the owner of a region comes to take it back.
+#[derive(Clone, Copy, PartialEq)]
+enum Parting {
+    PeerDies,
+    OwnerDisconnects,
+    OwnerDropsItsEndpoint,
+}
+
 /// Rank 1 starts puts and then makes no call, and perhaps dies. Rank 0 must get its region back
 /// without a word from it, and nothing may write the region afterwards.
-fn abandon(rank: &mut Rank<'_>, death: bool) {
+fn abandon(rank: &mut Rank<'_>, parting: Parting) {
     const PIECE: usize = SIZE / 4;
     rank.star();
     let block = rank.block(if rank.me == 0 { EXPOSED } else { LOCAL }, SIZE);
@@ -293,16 +301,23 @@ fn abandon(rank: &mut Rank<'_>, death: bool) {
         let exposure = rank.lend(1, block, Access::Put);
         rank.barrier();
         rank.silent_barrier();
-        if death {
-            rank.expect_end(1, State::Failed);
-        } else {
-            rank.disconnect(1);
+        match parting {
+            Parting::PeerDies => rank.expect_end(1, State::Failed),
+            Parting::OwnerDisconnects => rank.disconnect(1),
+            Parting::OwnerDropsItsEndpoint => rank.vanish(),
         }
-        rank.withdraw(exposure, Outcome::Abandoned);
+        let has_endpoint = parting != Parting::OwnerDropsItsEndpoint;
+        if has_endpoint {
+            rank.withdraw(exposure, Outcome::Abandoned);
+        }
         block.fill(EXPOSED);
         rank.silent_barrier();
-        rank.barrier();
-        rank.linger();
+        if has_endpoint {
+            rank.barrier();
+            rank.linger();
+        } else {
+            rank.silent_barrier();
+        }
         return assert_bytes(&block.read(), &noise(EXPOSED, SIZE), "a withdrawn region");
     }
     let key = &rank.borrow(0);
@@ -320,7 +335,7 @@ fn abandon(rank: &mut Rank<'_>, death: bool) {
     let tokens = (0..).map(Token).zip(puts);
     let started: Vec<_> = tokens.filter(|&(token, put)| rank.start(put, token).is_ok()).collect();
     rank.silent_barrier();
-    if death {
+    if parting == Parting::PeerDies {
         return rank.die();
     }
     rank.silent_barrier();
@@ -331,9 +346,40 @@ fn abandon(rank: &mut Rank<'_>, death: bool) {
 }
 
 pub fn a_region_comes_back_after_the_peers_death() -> Case {
-    Case::new(2, |rank| abandon(rank, true))
+    Case::new(2, |rank| abandon(rank, Parting::PeerDies))
 }
 
 pub fn a_region_comes_back_from_a_peer_that_is_cut_off() -> Case {
-    Case::new(2, |rank| abandon(rank, false))
+    Case::new(2, |rank| abandon(rank, Parting::OwnerDisconnects))
+}
+
+pub fn a_region_comes_back_when_its_provider_is_dropped() -> Case {
+    Case::new(2, |rank| abandon(rank, Parting::OwnerDropsItsEndpoint))
+}
+
+pub fn a_dropped_provider_writes_no_target() -> Case {
+    Case::new(2, |rank| {
+        rank.star();
+        let block = rank.block(if rank.me == 0 { EXPOSED } else { LOCAL }, SIZE);
+        if rank.me == 0 {
+            let exposure = rank.lend(1, block, Access::Get);
+            rank.barrier();
+            // The owner, which may be the one that copies, polls only once the target is gone.
+            rank.silent_barrier();
+            rank.expect_end(1, State::Failed);
+            rank.linger();
+            rank.withdraw(exposure, Outcome::Abandoned);
+            return rank.silent_barrier();
+        }
+        let key = &rank.borrow(0);
+        let get = Transfer { access: Access::Get, key, offset: 0, local: block.0 };
+        rank.carry_out(&[get]);
+        rank.barrier();
+        assert!((0..TRIES).any(|_| rank.start(get, Token(0)).is_ok()), "every get was declined");
+        rank.vanish();
+        block.fill(LOCAL);
+        rank.silent_barrier();
+        rank.silent_barrier();
+        assert_bytes(&block.read(), &noise(LOCAL, SIZE), "the target of a dropped get");
+    })
 }
