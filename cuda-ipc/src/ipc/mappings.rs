@@ -16,15 +16,27 @@ use super::key::{Extent, Key};
 use crate::Config;
 use crate::context::Primary;
 use crate::driver::{Failure, code};
+use crate::pointer::Located;
 
-const SPACE: u64 = 1 << 49;
+pub(super) const SPACE: u64 = 1 << 49;
 
 /// An open handle.
 #[derive(Debug)]
 pub(super) struct Mapping {
     context: Arc<Primary>,
     /// The allocation's first byte, at our addresses.
-    pub(super) base: usize,
+    base: usize,
+    /// The bytes that the driver has mapped from there on, if it says.
+    len: Option<usize>,
+}
+
+impl Mapping {
+    /// Our address for the `len` bytes at `offset`. The allocation's length in a key is only the
+    /// peer's word, and beyond the mapping lies memory of our own.
+    pub(super) fn address(&self, offset: usize, len: usize) -> Option<usize> {
+        let end = offset.checked_add(len)?;
+        self.base.checked_add(offset).filter(|_| self.len.is_none_or(|mapped| end <= mapped))
+    }
 }
 
 impl Drop for Mapping {
@@ -56,7 +68,10 @@ impl Registrar for Opener {
         let mut base = 0;
         // SAFETY: the call checks the handle, and writes one address.
         unsafe { context.driver.cuIpcOpenMemHandle_v2(&mut base, handle, flags) }?;
-        Ok(Mapping { context: Arc::clone(context), base: base as usize })
+        let base = base as usize;
+        let around = Located::at(context.driver, base).ok().filter(|found| found.holds(base, 1));
+        let len = around.map(|found| found.allocation.len - (base - found.allocation.base));
+        Ok(Mapping { context: Arc::clone(context), base, len })
     }
 
     fn is_exhausted(&self, failure: &Failure) -> bool {
@@ -168,7 +183,7 @@ impl Mappings {
 const EVERYTHING: Extent = Extent { start: 0, len: SPACE };
 
 /// The cache's address and length for an exporter's `extent`.
-fn place(space: u64, extent: Extent) -> Option<(usize, usize)> {
+pub(super) fn place(space: u64, extent: Extent) -> Option<(usize, usize)> {
     let start = space + extent.within(SPACE)?.start.min(SPACE - 1);
     Some((start.try_into().ok()?, extent.len.try_into().ok()?))
 }

@@ -142,7 +142,8 @@ impl Ipc {
         };
         self.negotiator.opened(get.peer, &get.offer, get.gpu, outcome, get.gpus)?;
         let mapping = mapped.map_err(|_| Refusal::ThisBuffer)?;
-        Ok(Some((mapping.base + offset, Some(mapping))))
+        let from = mapping.address(*offset, get.target.len).ok_or(Refusal::ThisBuffer)?;
+        Ok(Some((from, Some(mapping))))
     }
 
     /// Collects the copies that have ended, and starts those that waited for them.

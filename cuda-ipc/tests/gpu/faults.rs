@@ -220,6 +220,27 @@ fn damaged_keys_are_refused_or_harmless() {
 }
 
 #[test]
+fn a_key_that_overstates_its_allocation_reaches_nothing_beyond_the_mapping() {
+    processes(2, |me| {
+        let (sim, gpu, mut side) = (Simulator::load(), gpu(0), Side::new(me));
+        let buffer = Buffer::new(&gpu, Kind::Plain, 4096);
+        let mut key = side.share(&buffer);
+        if !side.sends() {
+            // The lengths of the allocation and of the region.
+            for at in [114, 138] {
+                assert_eq!(key[at..][..8], 4096_u64.to_ne_bytes());
+                key[at..][..8].copy_from_slice(&(1_u64 << 40).to_ne_bytes());
+            }
+            for offset in [1, 2 * MIB as u64, 1 << 39] {
+                assert_eq!(side.get(&key, offset, &buffer), Err(Refusal::ThisBuffer));
+            }
+            assert_eq!(sim.count("cuMemcpyAsync"), 0);
+        }
+        me.barrier();
+    });
+}
+
+#[test]
 fn a_dead_peer_is_refused_and_its_memory_let_go() {
     processes(2, |me| {
         let (_, gpu, mut side) = (Simulator::load(), gpu(0), Side::new(me));
