@@ -18,6 +18,8 @@ mod staging;
 pub use btl;
 pub use config::Config;
 pub use driver::driver_version;
+#[cfg(fuzzing)]
+pub use ipc::fuzzing;
 pub use ipc::{Ipc, IpcCounters};
 pub use memory::{Cuda, CudaCounters};
 

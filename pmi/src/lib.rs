@@ -4,6 +4,8 @@ mod ancestors;
 mod client;
 mod detect;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod manager;
 mod pmi1;
 mod pmix;

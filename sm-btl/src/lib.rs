@@ -5,6 +5,8 @@ mod connect;
 mod counters;
 mod doorbell;
 mod endpoint;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod hello;
 mod inbox;
 mod link;

@@ -8,6 +8,8 @@ mod counters;
 mod credits;
 mod discover;
 mod endpoint;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handshake;
 mod ib;
 mod memlock;

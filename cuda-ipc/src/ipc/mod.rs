@@ -2,6 +2,8 @@
 
 mod counters;
 mod exports;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod key;
 mod mappings;
 mod receive;

@@ -47,6 +47,8 @@ mod congestion;
 mod connection;
 mod counters;
 mod endpoint;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handshake;
 mod input;
 mod receiver;

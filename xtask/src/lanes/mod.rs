@@ -2,6 +2,7 @@
 
 mod counts;
 mod cuda;
+mod fuzz;
 mod gpu;
 mod install;
 mod launchers;
@@ -18,6 +19,8 @@ mod soak;
 pub(crate) enum Lane {
     /// Programs that pick their own CUDA version of cudarc, on the simulated driver
     Cuda,
+    /// Every parser under cargo-fuzz and AddressSanitizer
+    Fuzz(fuzz::Options),
     /// The CUDA tests on a real GPU, here or packed for a machine without Rust
     Gpu(gpu::Options),
     /// Instructions and system calls for each message, against their budgets
@@ -46,6 +49,7 @@ impl Lane {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Cuda => cuda::run(),
+            Self::Fuzz(options) => options.run(),
             Self::Gpu(options) => options.run(),
             Self::Counts => counts::run(),
             Self::Install => install::run(),

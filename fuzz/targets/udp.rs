@@ -1,0 +1,258 @@
+//! Datagrams into a live connection of the UDP protocol's core, on virtual time.
+//!
+//! The fuzzer is the network between two endpoints, and their users. While it only loses, repeats
+//! and reorders, every message must arrive. Once it has forged a datagram, the endpoints must still
+//! keep to the life of a connection and to their windows, and end when the network does.
+
+#![no_main]
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use arbitrary::Arbitrary;
+use btl::{Event, Identity, Kind, Peer, Secret};
+use fuzz::{Edit, Len, Life, Steps, edited, pattern};
+use usnic_btl::proto::fuzzing::reseal;
+use usnic_btl::proto::{Bounce, Config, Endpoint, MAX_MESSAGE, Medium};
+
+const SECRETS: [Secret; 2] = [Secret(*b"the first secret"), Secret(*b"and a second one")];
+const DATAGRAMS: [usize; 3] = [Medium::MIN_DATAGRAM, 1472, 8972];
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The bytes that one run may send, which keeps it short.
+const BUDGET: usize = 3 * Config::MIN_WINDOW;
+
+#[derive(Debug, Arbitrary)]
+struct Input {
+    datagrams: [u8; 2],
+    starts_connected: bool,
+    steps: Steps<(bool, Step)>,
+}
+
+/// Something that happens at one endpoint, or to the datagrams on their way to it.
+#[derive(Debug, Arbitrary)]
+enum Step {
+    Connect,
+    Send(Len),
+    Poll,
+    Close,
+    Wait {
+        log2_micros: u8,
+    },
+    /// The network and both users do their jobs for some rounds.
+    Run(u8),
+    Deliver {
+        skip: u8,
+    },
+    Lose(u8),
+    /// One of the datagrams sent so far arrives, altered, with a good checksum.
+    Forge {
+        age: u8,
+        edits: Vec<Edit>,
+    },
+    /// The same without the checksum.
+    Corrupt {
+        age: u8,
+        byte: u16,
+        mask: u8,
+    },
+    Bounce {
+        age: u8,
+        why: u8,
+        edit: Option<Edit>,
+    },
+}
+
+struct Node {
+    endpoint: Endpoint<usize>,
+    life: Life,
+    /// Every datagram that was ever sent to this node, and those of them that are on their way.
+    history: Vec<Vec<u8>>,
+    arriving: VecDeque<usize>,
+    /// The lengths of the messages that were accepted for this node, and how many it has had.
+    owed: Vec<usize>,
+    received: usize,
+}
+
+struct World {
+    nodes: [Node; 2],
+    now: Duration,
+    buffer: Vec<u8>,
+    budget: usize,
+    /// Nothing has been forged.
+    is_honest: bool,
+    is_closing: bool,
+}
+
+impl World {
+    fn new(datagrams: [u8; 2]) -> Self {
+        let nodes = [0, 1].map(|me| {
+            let mut medium = Medium::new(DATAGRAMS[usize::from(datagrams[me]) % DATAGRAMS.len()]);
+            medium.max_batch = 4 * medium.max_datagram;
+            let mut config = Config::default();
+            (config.timeout, config.connect_timeout) = (TIMEOUT, TIMEOUT);
+            config.window = Config::MIN_WINDOW;
+            let identity = Identity { me: Peer(me as u32), peers: 2 };
+            Node {
+                endpoint: Endpoint::new(identity, SECRETS[me], medium, config).unwrap(),
+                life: Life::Down,
+                history: Vec::new(),
+                arriving: VecDeque::new(),
+                owed: Vec::new(),
+                received: 0,
+            }
+        });
+        let (now, buffer) = (Duration::ZERO, vec![0; 4 * DATAGRAMS[2]]);
+        Self { nodes, now, buffer, budget: BUDGET, is_honest: true, is_closing: false }
+    }
+
+    /// A datagram that was sent to `me`, counting from the newest.
+    fn recall(&self, me: usize, age: u8) -> Vec<u8> {
+        self.nodes[me].history.iter().rev().cycle().nth(age.into()).cloned().unwrap_or_default()
+    }
+
+    fn take(&mut self, me: usize, step: Step) {
+        let (now, other) = (self.now, 1 - me);
+        let peer = Peer(other as u32);
+        match step {
+            Step::Connect => _ = self.nodes[me].endpoint.connect(now, peer, other, SECRETS[other]),
+            Step::Send(len) if len.get() <= self.budget => {
+                let (len, number) = (len.get(), self.nodes[other].owed.len() as u8);
+                let fill = |room: &mut [u8]| room.copy_from_slice(&pattern(number, len));
+                if self.nodes[me].endpoint.send(now, peer, Kind(number), len, fill).is_ok() {
+                    self.nodes[other].owed.push(len);
+                    self.budget -= len;
+                }
+            }
+            Step::Send(_) => {}
+            Step::Poll => self.poll(me),
+            Step::Close => {
+                self.is_closing = true;
+                let _ = self.nodes[me].endpoint.close();
+            }
+            Step::Wait { log2_micros } => self.wait(Duration::from_micros(1 << (log2_micros % 19))),
+            Step::Run(rounds) => {
+                (0..=rounds % 4).for_each(|_| self.round(Duration::from_millis(1)))
+            }
+            Step::Deliver { skip } => self.deliver(me, skip.into()),
+            Step::Lose(count) => (0..=count).for_each(|_| _ = self.nodes[me].arriving.pop_front()),
+            Step::Forge { age, edits } => {
+                let mut datagram = edited(&self.recall(me, age), &edits);
+                self.is_honest &= edits.is_empty();
+                reseal(&mut datagram);
+                self.nodes[me].endpoint.receive(now, &other, &datagram);
+            }
+            Step::Corrupt { age, byte, mask } => {
+                let mut datagram = self.recall(me, age);
+                datagram.get_mut(usize::from(byte)).into_iter().for_each(|byte| *byte ^= mask);
+                self.nodes[me].endpoint.receive(now, &other, &datagram);
+            }
+            Step::Bounce { age, why, edit } => {
+                let quoted = edited(&self.recall(other, age), edit.as_slice());
+                let why = [Bounce::Refused, Bounce::NoRoute, Bounce::TooBig][usize::from(why) % 3];
+                self.is_honest = false;
+                self.nodes[me].endpoint.bounced(&quoted, why);
+            }
+        }
+        self.transmit(me);
+    }
+
+    fn transmit(&mut self, me: usize) {
+        let mut batches = 0..10_000;
+        while let Some(batch) = self.nodes[me].endpoint.transmit(self.now, &mut self.buffer) {
+            batches.next().expect("an end to the datagrams");
+            let to = &mut self.nodes[batch.to];
+            for datagram in self.buffer[..batch.len].chunks(batch.stride) {
+                to.arriving.push_back(to.history.len());
+                to.history.push(datagram.to_vec());
+            }
+        }
+    }
+
+    fn deliver(&mut self, me: usize, skip: usize) {
+        let node = &mut self.nodes[me];
+        if let Some(index) = node.arriving.remove(skip % node.arriving.len().max(1)) {
+            node.endpoint.receive(self.now, &(1 - me), &node.history[index]);
+        }
+    }
+
+    fn poll(&mut self, me: usize) {
+        let node = &mut self.nodes[me];
+        while let Some(event) = node.endpoint.poll() {
+            node.life.note(&event);
+            match event {
+                Event::Message { kind, data, .. } if self.is_honest => {
+                    let (number, len) = (node.received as u8, node.owed[node.received]);
+                    assert!(kind == Kind(number) && data == pattern(number, len), "{number}");
+                    node.received += 1;
+                }
+                Event::Message { data, .. } => assert!(data.len() <= MAX_MESSAGE),
+                Event::Closed { .. } if self.is_honest => {
+                    assert_eq!(node.received, node.owed.len(), "a goodbye overtook a message");
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn wait(&mut self, time: Duration) {
+        self.now += time;
+        for me in [0, 1] {
+            self.nodes[me].endpoint.expire(self.now);
+            self.transmit(me);
+        }
+    }
+
+    fn round(&mut self, time: Duration) {
+        for me in [0, 1] {
+            (0..self.nodes[me].arriving.len()).for_each(|_| self.deliver(me, 0));
+            self.poll(me);
+            self.transmit(me);
+        }
+        self.wait(time);
+    }
+
+    /// On a mended network, a connection that lasts delivers everything.
+    fn check_delivery(&mut self) {
+        let is_done = |node: &Node| node.life == Life::Over || node.received == node.owed.len();
+        let delivered = (0..500).any(|_| {
+            self.round(Duration::from_millis(5));
+            self.nodes.iter().all(is_done) || self.nodes.iter().any(|node| node.life == Life::Over)
+        });
+        assert!(delivered, "messages are stuck\n{}", self.dump());
+    }
+
+    /// Without a network, every connection ends and gives its buffers back.
+    fn check_ending(&mut self) {
+        (0..24).for_each(|_| self.wait(TIMEOUT / 8));
+        for me in [0, 1] {
+            self.poll(me);
+            let counters = self.nodes[me].endpoint.counters();
+            assert!(counters.receive_window as usize <= Config::MIN_WINDOW + MAX_MESSAGE + 128);
+            let left = (counters.connections, counters.send_buffers, counters.reassembly_buffers);
+            assert_eq!(left, (0, 0, 0), "{}", self.dump());
+        }
+    }
+
+    fn dump(&self) -> String {
+        let mut text = String::new();
+        self.nodes.iter().for_each(|node| node.endpoint.dump(&mut text).unwrap());
+        text
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|input: Input| {
+    let mut world = World::new(input.datagrams);
+    if input.starts_connected {
+        world.take(0, Step::Connect);
+        world.take(0, Step::Run(3));
+        assert!(world.nodes.iter().all(|node| matches!(node.life, Life::Up(_))));
+    }
+    for (me, step) in input.steps.0 {
+        world.take(me.into(), step);
+    }
+    if world.is_honest && !world.is_closing {
+        world.check_delivery();
+    }
+    world.check_ending();
+});
