@@ -121,6 +121,9 @@ pub enum Event<'a> {
         /// The bytes, at any alignment.
         data: &'a [u8],
     },
+    /// No news, but the call copied part of a transfer. A caller that gives way when it is idle
+    /// should not yet.
+    Progress,
     /// Messages can now be sent to `peer`, whichever side asked.
     Connected {
         /// The other side.

@@ -282,13 +282,15 @@ unsafe impl Btl for SmBtl {
                 if self.inbox.is_quiet() && self.rma.is_idle() {
                     return None;
                 }
-                self.search()?
+                match self.search() {
+                    Ok(header) => header,
+                    Err(copied) => return copied.then_some(Event::Progress),
+                }
             }
         };
         let reader = &self.inbox.current.as_ref()?.reader;
         if !reader.is_valid(header) {
-            self.take_unusual(header);
-            return None;
+            return self.take_unusual(header).then_some(Event::Progress);
         }
         if reader.should_release() {
             self.release_current();

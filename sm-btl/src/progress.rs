@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use btl::{Armed, ErrorKind, Peer, SendError};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::counters::Counters;
 use crate::endpoint::{Notice, SmBtl};
 use crate::link::blame;
 use crate::ring::{self, Header, Writer};
@@ -79,14 +80,17 @@ impl SmBtl {
         }
     }
 
-    /// With the current ring empty: finds a record in another, or else works on a transfer.
+    /// With the current ring empty: finds a record in another, or else works on a transfer and
+    /// says whether that copied anything.
     #[inline(never)]
-    pub(crate) fn search(&mut self) -> Option<Header> {
-        let header = self.inbox.pass_turn().or_else(|| self.inbox.peek());
-        if header.is_none() {
+    pub(crate) fn search(&mut self) -> Result<Header, bool> {
+        self.inbox.pass_turn().or_else(|| self.inbox.peek()).ok_or_else(|| {
+            let copied =
+                |it: &Counters| it.bytes_read + it.bytes_staged + it.bytes_helped + it.bytes_put;
+            let before = copied(&self.counters);
             self.advance_transfers();
-        }
-        header
+            copied(&self.counters) > before
+        })
     }
 
     #[cold]
@@ -100,16 +104,19 @@ impl SmBtl {
     }
 
     /// Deals with a record that is no message: a piece of a get, or else a sign of corruption.
+    /// Says whether it was a piece.
     #[cold]
-    pub(crate) fn take_unusual(&mut self, header: Header) {
-        let Some(source) = &self.inbox.current else { return };
+    pub(crate) fn take_unusual(&mut self, header: Header) -> bool {
+        let Some(source) = &self.inbox.current else { return false };
         let peer = source.peer;
         let piece = header.as_piece().filter(|&piece| source.reader.is_valid(piece));
         if !piece.is_some_and(|piece| self.unstage(piece)) {
-            return self.fail(peer, blame(peer, ErrorKind::Protocol, "its ring is corrupt"));
+            self.fail(peer, blame(peer, ErrorKind::Protocol, "its ring is corrupt"));
+            return false;
         }
         self.release_current();
         self.pace.credit -= EMPTY_POLL;
+        true
     }
 
     /// Does the chores, which traffic must not starve. Notices go before any further message.

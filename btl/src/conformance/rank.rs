@@ -430,6 +430,7 @@ pub(super) fn numbered(sender: u32, number: u64, len: usize) -> Vec<u8> {
 fn record(links: &mut BTreeMap<u32, Link>, identity: Identity, event: Event<'_>) {
     use State::{Closed, Connecting, Failed, Unknown, Unreachable, Up};
     let (name, peer, allowed, next): (_, _, &[State], _) = match event {
+        Event::Progress => return,
         Event::Message { peer, .. } => ("a message", peer, &[Up], Up),
         Event::Connected { peer, .. } => {
             ("Connected", peer, &[Unknown, Connecting, Unreachable], Up)
@@ -454,7 +455,7 @@ fn record(links: &mut BTreeMap<u32, Link>, identity: Identity, event: Event<'_>)
             link.error = error.to_string();
             assert!(!link.error.is_empty(), "{name} gives no reason");
         }
-        Event::Closed { .. } => {}
+        Event::Closed { .. } | Event::Progress => {}
     }
 }
 

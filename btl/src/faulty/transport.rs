@@ -213,7 +213,7 @@ unsafe impl<B: Btl> Btl for Faulty<B> {
         }
         let Some(event) = self.inner.poll() else { return refuse(&mut self.refusals) };
         match event {
-            Event::Message { .. } => {}
+            Event::Message { .. } | Event::Progress => {}
             Event::Connected { peer, limits } => {
                 self.refusals.remove(&peer);
                 self.links.insert(peer, Link::Up { max_message: limits.max_message });

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// Polls before the first thought of yielding.
-const FIRST_POLLS: u32 = 16;
+const FIRST_POLLS: u32 = 3;
 /// Polls between readings of the clock, which would delay a message that arrived meanwhile.
 const POLLS: u32 = 256;
 /// How long to spin before trying a yield: several round trips on any fast link.

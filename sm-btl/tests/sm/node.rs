@@ -95,6 +95,7 @@ impl Node {
             Some(Event::Failed { peer, error } | Event::Unreachable { peer, error }) => {
                 self.heard(peer.0).end = Some(Err(error));
             }
+            Some(Event::Progress) => {}
             Some(event) => panic!("unexpected {event:?}"),
         }
         true
