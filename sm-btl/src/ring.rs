@@ -24,9 +24,9 @@ const TWO_LINES: usize = 2 * LINE - HEADER;
 /// small records waits for one line at a time. Much further ahead, it does not help.
 const AHEAD: u64 = 4 * LINE as u64;
 
-/// After a record of such a length, the writer asks for all the lines of another. The copy of a
+/// After a record of such a length, the writer asks for the lines of another too. The copy of a
 /// longer one is quicker without.
-const MIDDLING: RangeInclusive<usize> = 512..=2048 + LINE;
+const MIDDLING: RangeInclusive<usize> = LINE - HEADER + 1..=2048 + LINE;
 
 /// The longest payload: an eighth of the ring up to 1 MiB, and room for a caller's own header.
 pub(crate) const fn longest(capacity: usize) -> usize {
@@ -211,7 +211,7 @@ impl Writer {
         self.position = end;
         prefetch_for_write(self.segment.header(end + AHEAD));
         if MIDDLING.contains(&len) {
-            let lines = (end + LINE as u64..=after(end, len)).step_by(LINE);
+            let lines = (end + LINE as u64..=after(end, len) + AHEAD).step_by(LINE);
             lines.for_each(|line| prefetch_for_write(self.segment.header(line)));
         }
         // Pairs with the heavy fence after `park`: the reader sees the record, or we see the flag.

@@ -24,27 +24,6 @@ pub(crate) fn send(
     if let Some((worker, comm)) = runtime::direct(comm)
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(dest) = comm.member_dest(dest, tag)
-        && worker.try_send(dest, &bytes)
-    {
-        return Ok(());
-    }
-    send_longer(buf, count, datatype, dest, tag, comm)
-}
-
-/// This and its kin are cold only so that the shortest messages get the straightest code.
-#[cold]
-#[inline(never)]
-fn send_longer(
-    buf: Address,
-    count: i64,
-    datatype: MPI_Datatype,
-    dest: c_int,
-    tag: c_int,
-    comm: MPI_Comm,
-) -> Result<()> {
-    if let Some((worker, comm)) = runtime::direct(comm)
-        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
-        && let Some(dest) = comm.member_dest(dest, tag)
     {
         return Ok(worker.send(dest, &bytes)?);
     }
@@ -74,6 +53,7 @@ pub(crate) fn isend(
     isend_longer(buf, count, datatype, dest, tag, comm, request)
 }
 
+/// This is cold only so that the shortest messages get the straightest code.
 #[cold]
 #[inline(never)]
 fn isend_longer(
