@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -32,6 +33,23 @@ pub(crate) fn cargo() -> Command {
 pub(crate) fn unoptimised<'a>(cargo: &'a mut Command, folder: &str) -> &'a mut Command {
     cargo.env("CARGO_TARGET_DIR", target_dir().join(folder)).env("CARGO_INCREMENTAL", "0");
     cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0").env("CARGO_PROFILE_DEV_DEBUG", "false")
+}
+
+/// `command`, to be killed with its process group once it has run for `limit`.
+pub(crate) fn limited(command: &Command, limit: Duration) -> Command {
+    let mut timeout = Command::new("timeout");
+    timeout.args(["--signal=KILL", &limit.as_secs().to_string()]);
+    timeout.arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => timeout.env(name, value),
+            None => timeout.env_remove(name),
+        };
+    }
+    if let Some(folder) = command.get_current_dir() {
+        timeout.current_dir(folder);
+    }
+    timeout
 }
 
 /// Runs `command` on our own terminal and requires it to succeed.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -13,8 +14,8 @@ use crate::shell;
 /// The features that a README tells its reader to turn on.
 const FEATURES: &[(&str, &[&str])] = &[("tagwire-btl", &["conformance", "local"])];
 
-/// Ends a program that hangs. The time includes compiling.
-const WATCHDOG: [&str; 3] = ["timeout", "--kill-after=10", "600"];
+/// How long a program may take before it counts as hung. That includes compiling it.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy)]
 enum Source<'a> {
@@ -90,10 +91,9 @@ impl User<'_> {
         };
         shell::run(&mut install)?;
 
-        let mut perf = Command::new(WATCHDOG[0]);
-        perf.args(&WATCHDOG[1..]).arg(self.home.join("bin/tagwire"));
+        let mut perf = Command::new(self.home.join("bin/tagwire"));
         perf.args(["perf", "--rows", "lat-8,bw-64K"]).env("TAGWIRE_IF_INCLUDE", "lo");
-        let table = shell::read(perf.current_dir(self.home))?;
+        let table = shell::read(&mut shell::limited(&perf, PATIENCE))?;
         ensure!(table.contains("lat-8") && table.contains("bw-64K"), "it printed:\n{table}");
         Ok(())
     }
@@ -105,8 +105,8 @@ impl User<'_> {
         fs::write(project.join("src/lib.rs"), format!("#![doc = include_str!({readme:?})]\n"))?;
 
         let mut test = self.cargo(&project, "test");
-        test.args(["--doc", "--config", &format!("target.'cfg(all())'.runner = {WATCHDOG:?}")]);
-        let output = test.env("TAGWIRE_IF_INCLUDE", "lo").output()?;
+        test.arg("--doc").env("TAGWIRE_IF_INCLUDE", "lo");
+        let output = shell::limited(&test, PATIENCE).output()?;
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         let ran = |line: &str| line.starts_with("test result: ok.") && !line.contains(" 0 passed");
         ensure!(output.status.success() && said.lines().any(ran), "cargo test said:\n{said}");

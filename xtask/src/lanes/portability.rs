@@ -29,7 +29,8 @@ impl Options {
         let check = |target: &str, selection: &[&str]| {
             let mut cargo = Command::new(bin.join("cargo"));
             shell::unoptimised(&mut cargo, "portability").current_dir(shell::root());
-            cargo.env("RUSTC", bin.join("rustc")).env("RUSTFLAGS", "-Dwarnings");
+            // Lints are for the current compiler: this one has false alarms.
+            cargo.env("RUSTC", bin.join("rustc")).env("RUSTFLAGS", "-Awarnings");
             shell::run(cargo.args(["check", "--quiet", "--target", target]).args(selection))
         };
         check(AARCH64, &["--workspace", "--all-features"])?;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use crate::peers::Peer;
+use crate::shell;
 
 /// Far longer than anything here takes.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -96,13 +97,11 @@ pub(super) struct Finished {
 }
 
 impl Finished {
-    /// Runs the program and arguments of `command`, and fails if they hang.
+    /// Runs `command`, and fails if it hangs.
     pub(super) fn run(command: &Command) -> Result<Self> {
         // A file, since a daemon may hold a pipe open for ever.
         let log = tempfile::NamedTempFile::new()?;
-        let mut timed = Command::new("timeout");
-        timed.args(["--signal=KILL", &PATIENCE.as_secs().to_string()]);
-        timed.arg(command.get_program()).args(command.get_args());
+        let mut timed = shell::limited(command, PATIENCE);
         timed.stdin(Stdio::null()).stdout(log.as_file().try_clone()?);
         let start = Instant::now();
         let status = timed.stderr(log.as_file().try_clone()?).status()?.code();
