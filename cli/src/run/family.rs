@@ -55,7 +55,10 @@ pub(super) fn kill_all(spared: &[Pid]) {
 fn children_by_parent() -> HashMap<Pid, Vec<Pid>> {
     let mut tree = HashMap::<_, Vec<_>>::new();
     // A `/proc` mounted for another PID namespace would name the wrong processes.
-    let ours = || fs::read_link("/proc/self").is_ok_and(|me| me == *std::process::id().to_string());
+    let ours = || {
+        fs::read_link("/proc/self")
+            .is_ok_and(|me| me.as_os_str() == &*std::process::id().to_string())
+    };
     if !has_children() || !ours() {
         return tree;
     }
