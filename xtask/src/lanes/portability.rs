@@ -31,7 +31,11 @@ impl Options {
             shell::unoptimised(&mut cargo, "portability").current_dir(shell::root());
             // Lints are for the current compiler: this one has false alarms.
             cargo.env("RUSTC", bin.join("rustc")).env("RUSTFLAGS", "-Awarnings");
-            shell::run(cargo.args(["check", "--quiet", "--target", target]).args(selection))
+            shell::run(
+                cargo
+                    .args(["check", "--quiet", "--keep-going", "--target", target])
+                    .args(selection),
+            )
         };
         check(AARCH64, &["--workspace", "--all-features"])?;
         println!("ok: the workspace, for aarch64 with Rust {OLDEST}");
