@@ -1,6 +1,7 @@
 //! A dissemination barrier that fails instead of hanging.
 
-use crate::{Context, Dest, Error, Pattern, Rank, Result, Sharing, Tag, Worker};
+use crate::driver::Driver;
+use crate::{Context, Dest, Error, Failed, Pattern, Rank, Result, Sharing, Tag, Worker};
 
 impl<M: Sharing> Worker<M> {
     /// Returns once every rank has called it, after a logarithmic number of messages.
@@ -8,9 +9,12 @@ impl<M: Sharing> Worker<M> {
     /// # Errors
     ///
     /// A rank ended without calling it. Every other rank then gets an error that names one such.
+    /// Or this rank could not do its part, which the others see as its failure. Once a barrier has
+    /// failed, so does every later one.
     pub fn barrier(&self) -> Result<()> {
         let (me, size) = (self.rank.0, self.size);
-        let mut failure: Option<Error> = None;
+        // A failed barrier can leave a message behind, which must not let a later one pass.
+        let mut failure = self.try_with(|engine| engine.broken_barrier.clone())?;
         // A rank that knows of a failure goes through the remaining rounds all the same, and passes
         // the culprit on: others are waiting for it, and may have no way to find out themselves.
         for distance in (0..u32::BITS).map(|round| 1 << round).take_while(|&step| step < size) {
@@ -23,7 +27,11 @@ impl<M: Sharing> Worker<M> {
             let received = self.scope(|scope| {
                 let receive = scope.irecv(from, &mut heard);
                 // If `next` is gone without having taken part, the ranks that wait for it say so.
-                let _ = scope.isend(dest, blamed.as_slice()).wait();
+                if let Err(Failed { error, .. }) = scope.isend(dest, blamed.as_slice()).wait()
+                    && self.try_with(|engine| engine.forsake(Rank(next), &error))?
+                {
+                    return Err(error);
+                }
                 Ok(receive.wait()?.0)
             });
             failure = failure.or(match received {
@@ -31,6 +39,8 @@ impl<M: Sharing> Worker<M> {
                 Err(error) => Some(error),
             });
         }
-        failure.map_or(Ok(()), Err)
+        let Some(error) = failure else { return Ok(()) };
+        self.with(|engine| engine.broken_barrier = Some(error.clone()));
+        Err(error)
     }
 }

@@ -152,9 +152,9 @@ impl Builder {
         }
         // A job of one has nobody to reach.
         if size > 1 {
-            stack.open_transports(site);
+            stack.open_transports(site)?;
         }
-        stack.open_memory(site);
+        stack.open_memory(site)?;
 
         let endpoints = stack.transports.iter().map(|(peer, transport)| Endpoint {
             family: Family::named(transport.get().family()),
@@ -200,8 +200,12 @@ impl Unconnected {
         self.connect_with(move |rank| Ok(std::mem::take(&mut addresses[rank.0 as usize])))
     }
 
-    /// Makes the worker, given a way to find a rank's address. That is called at most once for
-    /// each, when the rank is first used, and must not call the worker.
+    /// Makes the worker, given a way to find a rank's address.
+    ///
+    /// `lookup` runs when a rank is first used, and for a receive from any source while there is no
+    /// connection. No deadline bounds it, and it must not call the worker. Its error ends the
+    /// operations that wait with [`Error::Unreachable`], and the next one asks again. It is never
+    /// asked for an address that it has given.
     pub fn connect_with(
         self,
         lookup: impl FnMut(Rank) -> io::Result<Vec<u8>> + Send + 'static,

@@ -67,7 +67,8 @@ pub enum Error {
         rank: Rank,
     },
 
-    /// No transport reaches the peer, perhaps because it ended before the first contact.
+    /// No transport reaches the peer, perhaps because it ended before the first contact. That is
+    /// final, unless its address could not be looked up or this process lacked a resource.
     #[error("cannot reach {rank}: {attempts}")]
     #[non_exhaustive]
     Unreachable {

@@ -1,5 +1,6 @@
 //! The worker, and the operations that it shares with its handle.
 
+use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ use crate::{
 /// not be shared; for that, [turn it into](Self::into_handle) a [`Handle`](crate::Handle).
 ///
 /// Dropping it is [`close`](Self::close) without the result, except during a panic, when peers
-/// see it fail.
+/// see it fail. A forked child may drop its copy, which leaves the parent's as it is.
 #[derive(Debug)]
 pub struct Worker<M: Sharing = Exclusive> {
     pub(crate) driver: M,
@@ -138,14 +139,15 @@ impl<M: Sharing> Worker<M> {
     /// message stays where it is.
     pub fn recv_vec<T: Pod>(&self, from: impl Into<Pattern>) -> Result<(Status, Vec<T>)> {
         let from = from.into();
-        let start = |engine: &mut Engine, entry| {
-            let mut vec: Vec<T> = vec_for(engine.status_of(entry))?;
+        // Out here, so that after a panic inside the engine it outlives the transfer.
+        let mut vec = Vec::new();
+        let mut start = |engine: &mut Engine, entry| -> Result<Ticket> {
+            vec = vec_for(engine.status_of(entry))?;
             engine.claim(entry);
-            // SAFETY: the elements stay in place, and the vector is kept until the receive has
-            // finished.
-            Ok((unsafe { engine.receive_claimed(entry, vec.writable()) }, vec))
+            // SAFETY: the vector is left alone until the receive has finished.
+            Ok(unsafe { engine.receive_claimed(entry, vec.writable()) })
         };
-        let (ticket, vec) = self.block(Deadline::Never, |engine| {
+        let ticket = self.block(Deadline::Never, |engine| {
             Some(engine.find(from).transpose()?.and_then(|entry| start(engine, entry)))
         })??;
         self.finish(ticket).map(|status| (status, vec))
@@ -245,15 +247,21 @@ impl<M: Sharing> Worker<M> {
         Ok(text)
     }
 
-    /// Asks the launcher to end the whole job with `status`, and exits.
+    /// Asks the launcher to end the whole job with `status`, and exits. Without a launcher it prints
+    /// `message` to standard error, and the other ranks see this one fail.
     pub fn abort(&self, status: i32, message: &str) -> ! {
-        self.with(|engine| engine.abort(status, message));
+        let passed_on = self.with(|engine| engine.abort(status, message)) == Some(true);
+        if !passed_on && !message.is_empty() {
+            let line = format!("tagwire: {} aborted with status {status}: {message}\n", self.rank);
+            let _ = io::stderr().write_all(line.as_bytes());
+        }
         std::process::exit(status)
     }
 
     /// Leaves the job, once everything sent has been handed to its receiver's host. It does not
     /// wait for the other ranks to close, but a long message needs its receive. Receives that have
-    /// not matched, and messages that nothing has received, are dropped.
+    /// not matched, and messages that nothing has received, are dropped. From the start, other ranks
+    /// that wait for a new message from this one get [`Error::PeerClosed`].
     ///
     /// # Errors
     ///

@@ -11,6 +11,9 @@ pub type ConvertError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// It runs in whichever call makes progress, and must not call the worker. If it fails or panics
 /// after a part has left, the receiver gets [`Error::Aborted`](crate::Error).
+///
+/// Dropping one of the worker's requests or messages is such a call. Here it only leaks them: a
+/// receive stays posted, and a message's sender may wait until the worker closes.
 pub trait Pack: Sync {
     /// The message's length in bytes.
     fn packed_len(&self) -> usize;
@@ -22,8 +25,8 @@ pub trait Pack: Sync {
 
 /// Takes a message straight from the transport's buffers. Receive into it inside a [`Convert`].
 ///
-/// It runs in whichever call makes progress, and must not call the worker. If it fails or panics,
-/// the rest of the message is discarded.
+/// It runs in whichever call makes progress, and like a [`Pack`] must not call the worker. If it
+/// fails or panics, the rest of the message is discarded.
 pub trait Unpack: Send {
     /// The most bytes that it takes.
     fn capacity(&self) -> usize;

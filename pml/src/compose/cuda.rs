@@ -6,10 +6,11 @@ use btl::HostId;
 use cuda_ipc::{Config, Cuda, Ipc};
 
 use super::{Component, DEVICE_MEMORY, Site, Stack};
+use crate::Result;
 
 const FAMILY: &str = "cuda";
 
-pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
+pub(super) fn open(stack: &mut Stack, site: Site<'_>) -> Result<()> {
     let (settings, mut config) = (site.settings, Config::default());
     config.ipc = settings.cuda_ipc;
     config.gpudirect = settings.cuda_gpudirect;
@@ -19,7 +20,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
 
     let cuda = match Cuda::new(config) {
         Ok(cuda) => Arc::new(cuda),
-        Err(error) => return stack.off(FAMILY, DEVICE_MEMORY, error),
+        Err(error) => return stack.failed(FAMILY, DEVICE_MEMORY, error),
     };
     stack.on(FAMILY, DEVICE_MEMORY, "");
     // With IPC turned off it is still there, to tell peers so.
@@ -34,6 +35,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
         stack.off(FAMILY, "GPUDirect RDMA", "turned off by TAGWIRE_CUDA_GPUDIRECT");
     }
     stack.memory = Some(cuda);
+    Ok(())
 }
 
 /// Adds what only the driver can say. Loading that takes time, so it waits until somebody asks.

@@ -10,10 +10,10 @@ mod verbs;
 
 use std::sync::Arc;
 
-use btl::{Btl, Identity, Inspect, Memory, Peer, Rma};
+use btl::{Btl, ErrorKind, Identity, Inspect, Memory, Peer, Rma};
 
-use crate::Rank;
 use crate::settings::Settings;
+use crate::{Error, Rank, Result};
 
 /// The built-in transports, the most preferred first.
 pub(crate) const FAMILIES: &[&str] = &["sm", "verbs", "usnic"];
@@ -50,6 +50,17 @@ pub(crate) fn probed(components: &[Component]) -> Vec<Component> {
     #[cfg(feature = "cuda")]
     let components = components.map(cuda::probed);
     components.collect()
+}
+
+/// Why each built-in transport that has no endpoint has none.
+pub(crate) fn why_off(components: &[Component]) -> impl Iterator<Item = String> {
+    let is_on = |family| components.iter().any(|it| it.family == family && it.enabled);
+    let off =
+        components.iter().filter(move |it| FAMILIES.contains(&it.family) && !is_on(it.family));
+    off.map(|Component { family, name, note, .. }| {
+        let place = if name == family { "here" } else { &format!("on {name}") };
+        format!("{family} is off {place}: {note}")
+    })
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would add a load to every message")]
@@ -89,32 +100,34 @@ pub(crate) struct Stack {
 
 impl Stack {
     /// Opens every built-in transport that is allowed and works here, and notes why others do not.
-    pub(crate) fn open_transports(&mut self, site: Site<'_>) {
+    pub(crate) fn open_transports(&mut self, site: Site<'_>) -> Result<()> {
         for &family in FAMILIES {
             match family {
                 _ if !site.settings.btl.allows(family) => {
                     self.off(family, family, "excluded by TAGWIRE_BTL");
                 }
-                "sm" => sm::open(self, site),
+                "sm" => sm::open(self, site)?,
                 #[cfg(feature = "verbs")]
-                "verbs" => verbs::open(self, site),
+                "verbs" => verbs::open(self, site)?,
                 #[cfg(feature = "usnic")]
-                "usnic" => usnic::open(self, site),
+                "usnic" => usnic::open(self, site)?,
                 _ => self.off(family, family, "not compiled in"),
             }
         }
+        Ok(())
     }
 
     /// Adds the built-in kind of device memory, unless the user has given one.
-    pub(crate) fn open_memory(&mut self, site: Site<'_>) {
+    pub(crate) fn open_memory(&mut self, site: Site<'_>) -> Result<()> {
         match site.settings.cuda {
             _ if self.memory.is_some() => {}
             false => self.off("cuda", DEVICE_MEMORY, "turned off by TAGWIRE_CUDA"),
             #[cfg(feature = "cuda")]
-            true => cuda::open(self, site),
+            true => cuda::open(self, site)?,
             #[cfg(not(feature = "cuda"))]
             true => self.off("cuda", DEVICE_MEMORY, "not compiled in"),
         }
+        Ok(())
     }
 
     pub(crate) fn add(&mut self, identity: Identity, transport: Transport) {
@@ -133,6 +146,22 @@ impl Stack {
     fn surplus(&mut self, family: &'static str, device: String) {
         let why = format!("only {MAX_RAILS} devices are used; choose with TAGWIRE_IF_INCLUDE");
         self.off(family, device, why);
+    }
+
+    /// Notes a part that did not open. If its settings are to blame, that fails the whole start:
+    /// going on without it would hide the mistake, or take device addresses for the host's.
+    fn failed(
+        &mut self,
+        family: &'static str,
+        name: impl ToString,
+        error: btl::Error,
+    ) -> Result<()> {
+        if error.kind() == ErrorKind::Invalid {
+            let family = family.to_ascii_uppercase();
+            return Err(Error::setting(format!("a TAGWIRE_{family}_* setting is wrong: {error}")));
+        }
+        self.off(family, name, error);
+        Ok(())
     }
 
     fn off(&mut self, family: &'static str, name: impl ToString, why: impl ToString) {

@@ -5,10 +5,11 @@ use btl::net::Filter;
 use usnic_btl::{Config, Usnic, udp};
 
 use super::{MAX_RAILS, Site, Stack, Transport};
+use crate::Result;
 
 const FAMILY: &str = "usnic";
 
-pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
+pub(super) fn open(stack: &mut Stack, site: Site<'_>) -> Result<()> {
     let settings = site.settings;
     let mut sockets = udp::Config::default();
     sockets.filter = Filter::new(settings.if_include.clone(), settings.if_exclude.clone());
@@ -21,7 +22,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
 
     let devices = match udp::open(&sockets) {
         Ok(devices) => devices,
-        Err(error) => return stack.off(FAMILY, FAMILY, error),
+        Err(error) => return stack.failed(FAMILY, FAMILY, error),
     };
     if devices.carriers.is_empty() && devices.unavailable.is_empty() {
         stack.off(FAMILY, FAMILY, "no network interface is up");
@@ -35,10 +36,11 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
         let identity = site.identity(rail);
         match Usnic::new(carrier, identity, config) {
             Ok(transport) => stack.add(identity, Transport::Boxed(Box::new(transport))),
-            Err(error) => stack.off(FAMILY, device, error),
+            Err(error) => stack.failed(FAMILY, device, error)?,
         }
     }
     for skipped in devices.unavailable {
         stack.off(FAMILY, skipped.device, skipped.error);
     }
+    Ok(())
 }

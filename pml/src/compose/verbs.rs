@@ -5,10 +5,11 @@ use btl::net::Filter;
 use verbs_btl::Config;
 
 use super::{MAX_RAILS, Site, Stack, Transport};
+use crate::Result;
 
 const FAMILY: &str = "verbs";
 
-pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
+pub(super) fn open(stack: &mut Stack, site: Site<'_>) -> Result<()> {
     let settings = site.settings;
     let mut config = Config::default();
     config.filter = Filter::new(settings.if_include.clone(), settings.if_exclude.clone());
@@ -26,7 +27,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
     let identity = |rail: usize| site.identity((rail as u32).min(MAX_RAILS - 1));
     let opened = match verbs_btl::open(&config, identity) {
         Ok(opened) => opened,
-        Err(error) => return stack.off(FAMILY, FAMILY, error),
+        Err(error) => return stack.failed(FAMILY, FAMILY, error),
     };
     let ports = opened.endpoints.len();
     for (rail, endpoint) in opened.endpoints.into_iter().enumerate() {
@@ -50,4 +51,5 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) {
         );
         stack.on(FAMILY, "zero-copy", note);
     }
+    Ok(())
 }

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use btl::Memory;
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::process::{Pid, getpid};
 
 use super::{Backoff, Driver, Keeper, sleep_on};
 use crate::engine::{Engine, Owner};
@@ -31,6 +32,7 @@ struct Users {
     common: Arc<Common>,
     background: Mutex<Option<JoinHandle<()>>>,
     memory: Option<Arc<dyn Memory>>,
+    process: Pid,
 }
 
 struct Common {
@@ -203,7 +205,12 @@ impl Shared {
             sleeper_woke: Condvar::new(),
             unused: AtomicBool::new(false),
         };
-        Ok(Self(Arc::new(Users { common: Arc::new(common), background: Mutex::new(None), memory })))
+        Ok(Self(Arc::new(Users {
+            common: Arc::new(common),
+            background: Mutex::new(None),
+            memory,
+            process: getpid(),
+        })))
     }
 
     /// Has the background thread make progress, now that a future waits. Says whether it exists.
@@ -223,6 +230,10 @@ impl Drop for Users {
         self.common.unused.store(true, Ordering::Release);
         let background = self.background.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         let Some(background) = background else { return };
+        // A forked child has no such thread. Its share of the engine leaks with it.
+        if getpid() != self.process {
+            return std::mem::forget(background);
+        }
         background.thread().unpark();
         // It may be asleep on the transports instead.
         drop(self.common.visit());

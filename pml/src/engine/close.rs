@@ -1,14 +1,21 @@
 //! Leaving the job.
 
-use super::Engine;
+use std::mem;
+
+use rustix::process::getpid;
+
 use super::op::{Id, Stage};
 use super::outbox::Out;
 use super::peer::Route;
 use super::route::Directory;
 use super::transports::Transports;
-use super::wire::{FIN, Fin};
+use super::wire::{FIN, Fin, LEAVING};
+use super::{Engine, State};
 use crate::matching::Posted;
 use crate::{Error, Rank, Result};
+
+/// The "few calls" in which a transport that is seldom polled must report a peer's death.
+const LAST_POLLS: usize = 8;
 
 #[derive(Debug)]
 pub(super) enum Phase {
@@ -31,10 +38,23 @@ impl Phase {
     }
 }
 
+impl State {
+    /// Tells `rank` to expect no further message, if the close is being held up. A rank that waits
+    /// for one may be what holds it up, by never getting to the receive that a send here needs.
+    pub(super) fn give_notice(&mut self, rank: Rank) {
+        if matches!(self.phase, Phase::Finishing(_)) {
+            self.enqueue(rank, Out::Reply(LEAVING, Vec::new()));
+        }
+    }
+}
+
 impl Engine {
     /// Stops taking operations. Messages that nothing has received are turned down, so that two
     /// ranks that close with offers to each other do not wait for ever.
     pub(crate) fn begin_close(&mut self) {
+        if self.is_inherited() {
+            return self.shut_down();
+        }
         let state = &mut self.state;
         if !state.phase.is_open() {
             return;
@@ -52,14 +72,24 @@ impl Engine {
             state.discard(entry, Fin::CLOSING);
         }
         // These entries are their messages' to free, but no longer stand for anything.
-        for entry in std::mem::take(&mut state.claimed) {
+        for entry in mem::take(&mut state.claimed) {
             let rank = Rank(state.unexpected.get(entry).0.rank);
-            if let Some(send) = std::mem::take(state.unexpected.payload_mut(entry)).offered_send() {
+            if let Some(send) = mem::take(state.unexpected.payload_mut(entry)).offered_send() {
                 state.reply(rank, FIN, Fin { send, verdict: Fin::CLOSING });
             }
         }
         state.phase = Phase::Finishing(state.ops.select(|op| op.stage != Stage::Done));
         self.chores();
+
+        // Ranks that connect later are told then.
+        let peers = &self.state.peers;
+        let linked = peers
+            .iter()
+            .filter(|(rank, peer)| *rank != peers.me && peer.links_up().next().is_some());
+        for rank in linked.map(|(rank, _)| rank).collect::<Vec<_>>() {
+            self.state.give_notice(rank);
+        }
+        self.tidy();
     }
 
     pub(super) fn advance_close(&mut self) {
@@ -67,14 +97,18 @@ impl Engine {
         if let Phase::Finishing(ids) = &mut state.phase {
             let mut is_over = |id| state.ops.live(id).is_none_or(|op| op.stage == Stage::Done);
             while ids.pop_if(|id| is_over(*id)).is_some() {}
-            if ids.is_empty() && state.peers.iter().all(|(_, peer)| peer.queue.is_empty()) {
+            // A notice is not worth waiting for: the transport's goodbye says as much.
+            let is_notice = |out: &Out| matches!(out, Out::Reply(LEAVING, _));
+            if ids.is_empty() && state.peers.iter().all(|(_, it)| it.queue.iter().all(is_notice)) {
+                state.peers.iter_mut().for_each(|peer| peer.queue.clear());
                 state.phase = Phase::Parting;
+                self.hear_of_deaths();
             }
         }
-        if !matches!(state.phase, Phase::Parting) {
+        if !matches!(self.state.phase, Phase::Parting) {
             return;
         }
-        let mut pending = !state.endings.is_empty();
+        let mut pending = !self.state.endings.is_empty();
         for slot in &mut self.transports.slots {
             pending |= slot.transport.get_mut().close().is_pending();
         }
@@ -86,11 +120,30 @@ impl Engine {
         }
         let delivered = self.state.undelivered.take().map_or(Ok(()), Err);
         self.shut_down();
-        let left = match std::mem::replace(&mut self.directory, Directory::None) {
+        let left = match mem::replace(&mut self.directory, Directory::None) {
             Directory::Launcher(client) => client.finalize().map_err(Error::setup),
             _ => Ok(()),
         };
         self.state.phase = Phase::Closed(delivered.and(left));
+    }
+
+    /// Short sends do not poll, so a peer that they went to may have died long ago unnoticed. A
+    /// transport that has been told to close need not say so any more.
+    fn hear_of_deaths(&mut self) {
+        if !self.state.peers.iter().any(|(_, peer)| peer.sent_to) {
+            return;
+        }
+        self.drain_transports();
+        // After this a poll looks at everything, however recently it last did.
+        for slot in self.transports.slots.iter_mut().filter(|slot| slot.links > 0) {
+            let _ = slot.transport.get_mut().arm();
+        }
+        (0..LAST_POLLS).for_each(|_| self.drain_transports());
+    }
+
+    /// Whether this is a copy in a forked child.
+    fn is_inherited(&self) -> bool {
+        getpid() != self.process
     }
 
     /// How the close went, once it is over.
@@ -100,6 +153,21 @@ impl Engine {
 
     /// Lets go of every buffer now, whatever is in flight.
     pub(super) fn shut_down(&mut self) {
+        if self.is_inherited() {
+            // Connections, threads and devices are still the parent's, and none can reach a buffer
+            // of this process.
+            let directory = mem::replace(&mut self.directory, Directory::None);
+            let (transports, state) = (mem::take(&mut self.transports), &mut self.state);
+            mem::forget((
+                transports,
+                directory,
+                state.memory.clone(),
+                mem::take(&mut state.writes),
+            ));
+            for id in state.ops.select(|op| op.extra.is_some()) {
+                mem::forget(mem::take(&mut state.ops[id].extra().reads));
+            }
+        }
         self.transports = Transports::default();
         let state = &mut self.state;
         (state.phase, state.stirred) = (Phase::Closed(Err(Error::Closed)), true);
@@ -117,10 +185,10 @@ impl Engine {
         }
     }
 
-    /// Asks the process manager, if there is one, to end the whole job.
-    pub(crate) fn abort(&mut self, status: i32, message: &str) {
-        if let Directory::Launcher(client) = &mut self.directory {
-            client.abort(status, message);
-        }
+    /// Asks the process manager to end the whole job, and says whether there is one.
+    pub(crate) fn abort(&mut self, status: i32, message: &str) -> bool {
+        let Directory::Launcher(client) = &mut self.directory else { return false };
+        client.abort(status, message);
+        true
     }
 }

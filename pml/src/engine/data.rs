@@ -203,7 +203,11 @@ impl State {
                 for (index, out) in out.chunks_mut(piece).enumerate() {
                     // SAFETY: the range is inside the buffer, and the read ends in this turn.
                     let read = unsafe { memory.read(base.wrapping_add(index * piece), out.len()) };
-                    out.copy_from_slice(wait_for(&mut *read.map_err(Error::buffer)?)?);
+                    let mut read = read.map_err(Error::buffer)?;
+                    let bytes = wait_for(&mut *read)?.get(..out.len());
+                    out.copy_from_slice(
+                        bytes.ok_or_else(|| Error::buffer("a staged copy came up short"))?,
+                    );
                 }
             }
             _ => unreachable!("the buffer was checked when the send started"),

@@ -1,7 +1,7 @@
 //! The end of a peer: noticing it, and failing what depended on it and nothing else.
 
-use super::op::Stage;
-use super::peer::Route;
+use super::op::{Op, Stage};
+use super::peer::{Peer, Route};
 use super::transfer::Ending;
 use super::transports::LinkId;
 use super::{Engine, State};
@@ -31,13 +31,36 @@ impl State {
     pub(super) fn is_alone(&self) -> bool {
         self.peers.size > 1 && self.peers.gone >= self.peers.size - 1
     }
+
+    /// Ends the receives from any source that are posted, and says whether there were any.
+    fn fail_wildcards(&mut self, error: &Error) -> bool {
+        let wildcards = self.ops.select(|op| op.stage == Stage::PostedAny);
+        wildcards.iter().for_each(|&id| self.fail(id, error.clone()));
+        !wildcards.is_empty()
+    }
+
+    /// The same, but if there are none the next one is told.
+    fn tell_wildcards(&mut self, error: Error) {
+        if !self.fail_wildcards(&error) {
+            self.unreported.push_back(error);
+        }
+    }
 }
 
 impl Engine {
     /// Makes sure that the end of `rank` would be noticed, or says that it has been.
     pub(super) fn watch(&mut self, rank: Rank) -> Result<()> {
         self.state.peers.check(rank)?;
-        if !self.state.peers.meet(rank).watched {
+        let peer = self.state.peers.meet(rank);
+        if let Route::Thwarted(error) = &peer.route {
+            let error = error.clone();
+            peer.route = Route::Unknown;
+            return Err(error);
+        }
+        if peer.leaving && peer.gone().is_none() {
+            return Err(Error::PeerClosed { rank });
+        }
+        if !peer.watched {
             self.contact(rank);
         }
         self.state.peers[rank].gone().cloned().map_or(Ok(()), Err)
@@ -47,15 +70,50 @@ impl Engine {
     /// notice that every rank had ended without a word to it. Says whether it made one now.
     pub(super) fn seek_a_sender(&mut self) -> bool {
         let state = &self.state;
-        if !state.wildcards_used || self.transports.links > 0 || !state.phase.is_open() {
+        let wanted = state.wildcards_used && state.phase.is_open() && state.endings.is_empty();
+        if !wanted || self.has_a_sender() {
             return false;
         }
-        let (me, size) = (state.peers.me.0, state.peers.size);
-        let unknown = |&rank: &Rank| {
-            state.peers.get(rank).is_none_or(|peer| matches!(peer.route, Route::Unknown))
+        // In turn, so that one rank that cannot be found does not hide the others.
+        let peers = &mut self.state.peers;
+        let ranks = (peers.sought.0 + 1..peers.size).chain(0..=peers.sought.0).map(Rank);
+        let unknown = |peer: &Peer| peer.route.is_unknown() && !peer.leaving;
+        let Some(rank) = ranks
+            .filter(|&rank| rank != peers.me)
+            .find(|&rank| peers.get(rank).is_none_or(unknown))
+        else {
+            return false;
         };
-        let next = (me + 1..size).chain(0..me).map(Rank).find(unknown);
-        next.inspect(|&rank| self.contact(rank)).is_some()
+        peers.sought = rank;
+        self.contact(rank);
+        true
+    }
+
+    /// Whether there is a connection, up or being made, to another rank that may still send.
+    fn has_a_sender(&self) -> bool {
+        let peers = &self.state.peers;
+        let may_send =
+            |(rank, peer): (_, &Peer)| rank != peers.me && !peer.leaving && !peer.links.is_empty();
+        self.transports.links > 0 && (peers.gone == 0 || peers.iter().any(may_send))
+    }
+
+    /// Ends the receives that wait for a new message from `rank`. Its offers can still be taken.
+    pub(super) fn on_leaving(&mut self, rank: Rank) -> btl::Result<()> {
+        let state = &mut self.state;
+        let peer = &mut state.peers[rank];
+        if peer.leaving || peer.gone().is_some() {
+            return Ok(());
+        }
+        (peer.leaving, peer.watched) = (true, false);
+        state.peers.gone += 1;
+        for id in state.ops.select(|op| op.stage == Stage::Posted && op.key.rank == rank.0) {
+            state.fail(id, Error::PeerClosed { rank });
+        }
+        if state.is_alone() {
+            self.drain_own_messages();
+            self.state.fail_wildcards(&Error::NoPeers);
+        }
+        Ok(())
     }
 
     /// A connection closed, or failed for `cause`.
@@ -90,9 +148,58 @@ impl Engine {
                 (Error::Unreachable { .. }, Some((link, limits))) => {
                     self.choose(rank, link, limits)
                 }
+                (error @ Error::Unreachable { .. }, None) => self.end_search(rank, error),
                 (error, _) => self.lose(rank, error),
             }
         }
+    }
+
+    /// Gives up on reaching `rank`: for good, or for now if the fault may be ours or may pass.
+    fn end_search(&mut self, rank: Rank, error: Error) {
+        let state = &mut self.state;
+        let peer = &mut state.peers[rank];
+        peer.candidates = match &mut peer.route {
+            Route::Trying(search) if search.is_inconclusive() => {
+                std::mem::take(&mut search.postponed).into()
+            }
+            _ => return self.lose(rank, error),
+        };
+        (peer.route, peer.watched, peer.in_backlog) = (Route::Unknown, false, false);
+        peer.queue.clear();
+        state.backlog.retain(|&waiting| waiting != rank);
+
+        let told = self.fail_operations_with(rank, &error);
+        let state = &self.state;
+        if state.wildcards_used && state.peers.sought == rank && !self.has_a_sender() {
+            // The next receive from any source takes the search up again.
+            self.state.wildcards_used = false;
+            self.state.tell_wildcards(error);
+        } else if !told {
+            self.state.peers[rank].route = Route::Thwarted(error);
+        }
+    }
+
+    /// Says whether there were any.
+    fn fail_operations_with(&mut self, rank: Rank, error: &Error) -> bool {
+        let with_peer = |op: &Op| op.stage != Stage::PostedAny && op.key.rank == rank.0;
+        let ids = self.state.ops.select(|op| op.is_active() && with_peer(op));
+        for &id in &ids {
+            self.withdraw(id, Ending::Abandoned);
+            self.state.fail(id, error.clone());
+        }
+        !ids.is_empty()
+    }
+
+    /// Drops a peer that would wait for ever for a message that could not be sent because of
+    /// `cause`, so that it sees this rank fail. Says whether it was still there to wait.
+    pub(crate) fn forsake(&mut self, rank: Rank, cause: &Error) -> bool {
+        let peer = self.state.peers.meet(rank);
+        let waiting = peer.gone().is_none() && !peer.leaving;
+        if waiting {
+            let attempts = format!("a barrier's message to it could not be sent: {cause}");
+            self.lose(rank, Error::Unreachable { rank, attempts });
+        }
+        waiting
     }
 
     /// Drops a peer that has broken the protocol, or whose messages cannot be kept.
@@ -120,26 +227,17 @@ impl Engine {
         if failed && peer.sent_to {
             self.state.undelivered.get_or_insert_with(|| error.clone());
         }
-        self.state.peers.gone += u32::from(!is_me);
+        self.state.peers.gone += u32::from(!is_me && !peer.leaving);
         self.state.counters.failed_peers += u64::from(failed);
 
         self.state.break_inflow(rank, error.clone());
-        let with_peer = |op: &super::op::Op| op.stage != Stage::PostedAny && op.key.rank == rank.0;
-        for id in self.state.ops.select(|op| op.is_active() && with_peer(op)) {
-            self.withdraw(id, Ending::Abandoned);
-            self.state.fail(id, error.clone());
-        }
+        self.fail_operations_with(rank, &error);
 
         // The awaited message may have been this peer's to send, so wildcards hear of it, once.
-        if failed || self.state.is_alone() {
-            let error = if failed { error } else { Error::NoPeers };
-            let wildcards = self.state.ops.select(|op| op.stage == Stage::PostedAny);
-            for &id in &wildcards {
-                self.state.fail(id, error.clone());
-            }
-            if failed && wildcards.is_empty() {
-                self.state.unreported.push_back(error);
-            }
+        if failed {
+            self.state.tell_wildcards(error);
+        } else if self.state.is_alone() {
+            self.state.fail_wildcards(&Error::NoPeers);
         }
     }
 }

@@ -66,10 +66,14 @@ pub(crate) struct Engine {
     next_report: Deadline,
     attached: Option<Attached>,
     directory: Directory,
+    /// The process that opened it.
+    process: rustix::process::Pid,
     settings: Settings,
     components: Vec<Component>,
     /// The last scope's list, kept so that the next one need not allocate.
     pub(crate) spare_tickets: Vec<Ticket>,
+    /// Why a barrier has failed, if one has.
+    pub(crate) broken_barrier: Option<Error>,
 }
 
 struct State {
@@ -162,9 +166,11 @@ impl Engine {
             next_report: inspect::next_report(&settings),
             attached: None,
             directory,
+            process: rustix::process::getpid(),
             settings,
             components,
             spare_tickets: Vec::new(),
+            broken_barrier: None,
         });
         debugger::register(&engine);
         Ok(engine)

@@ -8,7 +8,7 @@ use btl::{Limits, PeerMap};
 use super::op::Id;
 use super::outbox::Out;
 use super::receive::Inflow;
-use super::route::Candidate;
+use super::route::{Candidate, Search};
 use super::transports::LinkId;
 use crate::{Error, Rank};
 
@@ -47,15 +47,27 @@ pub(super) struct Peer {
     /// Why the peer is about to be declared gone.
     pub(super) ending: Option<Error>,
     pub(super) said_goodbye: bool,
+    /// Whether it has said that it starts no further message.
+    pub(super) leaving: bool,
 }
 
 #[derive(Debug)]
 pub(super) enum Route {
     Unknown,
-    /// `primary` is connecting. The text says what has failed so far.
-    Trying(String),
+    /// `primary` is connecting.
+    Trying(Box<Search>),
+    /// Unknown again, after a search that failed for a reason that may pass. No operation was
+    /// there to be told, so the next one that would wait for the peer is.
+    Thwarted(Error),
     Up,
     Gone(Error),
+}
+
+impl Route {
+    #[inline]
+    pub(super) fn is_unknown(&self) -> bool {
+        matches!(self, Self::Unknown | Self::Thwarted(_))
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -88,6 +100,7 @@ impl Peer {
             sent_to: false,
             ending: None,
             said_goodbye: false,
+            leaving: false,
         }
     }
 
@@ -105,13 +118,15 @@ pub(super) struct Peers {
     pub(super) me: Rank,
     pub(super) size: u32,
     allowance: usize,
-    /// How many have ended.
+    /// How many are gone or leaving.
     pub(super) gone: u32,
+    /// The last rank that was contacted only for the sake of receives from any source.
+    pub(super) sought: Rank,
 }
 
 impl Peers {
     pub(super) fn new(me: Rank, size: u32, allowance: usize) -> Self {
-        Self { map: PeerMap::default(), me, size, allowance, gone: 0 }
+        Self { map: PeerMap::default(), me, size, allowance, gone: 0, sought: me }
     }
 
     /// The rank that owns a transport's endpoint.

@@ -155,6 +155,7 @@ impl Engine {
             Control::Pull { head, note, grants } => self.on_pull(rank, head, note, &grants),
             Control::Fin(fin) => self.on_fin(rank, fin),
             Control::Put(receive) => self.state.on_put(rank, receive),
+            Control::Leaving => self.on_leaving(rank),
         }
     }
 

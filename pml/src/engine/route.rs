@@ -1,9 +1,9 @@
 //! Finding a way to a peer, the first time that one is needed.
 
 use std::cmp::Reverse;
-use std::fmt::Write;
+use std::fmt::{self, Write};
 
-use btl::Limits;
+use btl::{ErrorKind, Limits};
 
 use super::Engine;
 use super::loopback::Loopback;
@@ -11,6 +11,7 @@ use super::peer::{Link, Route};
 use super::transports::LinkId;
 use super::wire::PIECE_HEAD;
 use crate::card::Card;
+use crate::compose::why_off;
 use crate::{Error, Rank, Result};
 
 /// Where peers' addresses come from.
@@ -36,40 +37,91 @@ impl Directory {
 }
 
 /// A connection that could be tried.
-#[derive(Debug)]
 pub(super) struct Candidate {
     link: LinkId,
     address: Vec<u8>,
+}
+
+/// How the search for a route has gone so far.
+#[derive(Default)]
+pub(super) struct Search {
+    /// What has failed, in words.
+    attempts: String,
+    /// Whether the directory had no answer.
+    unlisted: bool,
+    /// Candidates that this process lacked the resources to try.
+    pub(super) postponed: Vec<Candidate>,
+}
+
+impl Search {
+    /// Whether its failure says nothing about the peer, so that a later search may succeed.
+    pub(super) fn is_inconclusive(&self) -> bool {
+        self.unlisted || !self.postponed.is_empty()
+    }
+
+    fn note(&mut self, what: impl fmt::Display) {
+        let separator = if self.attempts.is_empty() { "" } else { "; " };
+        let _ = write!(self.attempts, "{separator}{what}");
+    }
+}
+
+// Without the addresses, which hold secrets.
+impl fmt::Debug for Search {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.attempts.fmt(f)
+    }
 }
 
 impl Engine {
     /// Starts looking for a route to a peer, unless that has been done.
     #[inline]
     pub(super) fn contact(&mut self, rank: Rank) {
-        if matches!(self.state.peers.meet(rank).route, Route::Unknown) {
+        if self.state.peers.meet(rank).route.is_unknown() {
             self.first_contact(rank);
         }
     }
 
     #[cold]
     fn first_contact(&mut self, rank: Rank) {
-        let (me, size) = (self.state.peers.me, self.state.peers.size);
+        let me = self.state.peers.me;
         let peer = &mut self.state.peers[rank];
-        (peer.route, peer.watched) = (Route::Trying(String::new()), self.state.phase.is_open());
+        peer.route = Route::Trying(Box::default());
+        peer.watched = self.state.phase.is_open() && !peer.leaving;
         if rank == me {
             peer.credit = usize::MAX;
             let limits = Some(Loopback::limits());
             peer.links.push(Link { id: LinkId::LOOPBACK, limits, load: 0.0 });
             return self.choose(rank, LinkId::LOOPBACK, Loopback::limits());
         }
-        match self.directory.fetch(rank).and_then(|bytes| Card::decode(&bytes, rank, size)) {
+        // Otherwise an earlier search has left some to try again.
+        if peer.candidates.is_empty() {
+            self.look_up(rank);
+        }
+        self.try_next(rank);
+    }
+
+    fn look_up(&mut self, rank: Rank) {
+        let address = self.directory.fetch(rank);
+        let unlisted = address.is_err();
+        match address.and_then(|bytes| Card::decode(&bytes, rank, self.state.peers.size)) {
             Ok(card) => {
                 self.state.peers[rank].credit = card.allowance;
                 self.state.peers[rank].candidates = self.candidates(rank, &card).into();
             }
-            Err(why) => self.note_attempt(rank, why),
+            Err(why) => {
+                let Some(search) = self.search(rank) else { return };
+                search.unlisted = unlisted;
+                search.note(why);
+            }
         }
-        self.try_next(rank);
+    }
+
+    fn search(&mut self, rank: Rank) -> Option<&mut Search> {
+        if let Route::Trying(search) = &mut self.state.peers[rank].route {
+            Some(search)
+        } else {
+            None
+        }
     }
 
     /// Every pairing of our endpoints with the peer's that might work, the best first.
@@ -101,27 +153,34 @@ impl Engine {
                 return self.choose(rank, link, limits);
             }
             peer.primary = link;
-            if self.connect(rank, &candidate) {
+            if self.connect(rank, candidate) {
                 return;
             }
         }
-        for off in self.components.clone().iter().filter(|it| !it.enabled && it.name == it.family) {
-            self.note_attempt(rank, format_args!("{} is off here: {}", off.name, off.note));
+        let Route::Trying(search) = &mut self.state.peers[rank].route else { return };
+        if !search.unlisted {
+            why_off(&self.components).for_each(|why| search.note(why));
         }
-        let Route::Trying(attempts) = &self.state.peers[rank].route else { return };
-        let attempts = if attempts.is_empty() { "no transport has a path" } else { attempts };
-        self.state.end_soon(rank, Error::Unreachable { rank, attempts: attempts.to_owned() });
+        if search.attempts.is_empty() {
+            search.note("no transport has a path");
+        }
+        let attempts = search.attempts.clone();
+        self.state.end_soon(rank, Error::Unreachable { rank, attempts });
     }
 
-    fn connect(&mut self, rank: Rank, Candidate { link, address }: &Candidate) -> bool {
-        let transport = self.transports.btl(*link).expect("candidates are real transports");
+    fn connect(&mut self, rank: Rank, candidate: Candidate) -> bool {
+        let link = candidate.link;
+        let transport = self.transports.btl(link).expect("candidates are real transports");
         tracing::debug!(rank = rank.0, device = transport.device(), "connect");
-        if let Err(error) = transport.connect(link.peer, address) {
-            self.note_failure(rank, *link, &error);
+        if let Err(error) = transport.connect(link.peer, &candidate.address) {
+            self.note_failure(rank, link, &error);
+            if let (ErrorKind::Exhausted, Some(search)) = (error.kind(), self.search(rank)) {
+                search.postponed.push(candidate);
+            }
             return false;
         }
-        self.state.peers[rank].links.push(Link { id: *link, limits: None, load: 0.0 });
-        self.transports.count_link(*link, 1);
+        self.state.peers[rank].links.push(Link { id: link, limits: None, load: 0.0 });
+        self.transports.count_link(link, 1);
         true
     }
 
@@ -130,12 +189,8 @@ impl Engine {
             self.transports.btl(link).map(|transport| transport.device()).unwrap_or_default();
         tracing::debug!(rank = rank.0, device, %error, "no path");
         self.state.counters.unreachable_paths += 1;
-        self.note_attempt(rank, format_args!("{device}: {error}"));
-    }
-
-    fn note_attempt(&mut self, rank: Rank, what: impl std::fmt::Display) {
-        if let Route::Trying(attempts) = &mut self.state.peers[rank].route {
-            let _ = write!(attempts, "{}{what}", if attempts.is_empty() { "" } else { "; " });
+        if let Some(search) = self.search(rank) {
+            search.note(format_args!("{device}: {error}"));
         }
     }
 
@@ -164,7 +219,7 @@ impl Engine {
             };
             let at = peer.candidates.iter().position(unused);
             let Some(candidate) = at.and_then(|at| peer.candidates.remove(at)) else { return };
-            self.connect(rank, &candidate);
+            self.connect(rank, candidate);
         }
     }
 
@@ -186,10 +241,15 @@ impl Engine {
                 self.transports.count_link(id, 1);
             }
         }
-        peer.watched = self.state.phase.is_open();
-        if matches!(peer.route, Route::Trying(_)) && peer.primary == id {
-            self.choose(rank, id, limits);
+        peer.watched = self.state.phase.is_open() && !peer.leaving;
+        match peer.route {
+            Route::Trying(_) if peer.primary == id => self.choose(rank, id, limits),
+            Route::Thwarted(_) => peer.route = Route::Unknown,
+            _ => {}
         }
+        // Receives from any source now have the connection that they lacked.
+        self.state.unreported.retain(|error| !matches!(error, Error::Unreachable { .. }));
+        self.state.give_notice(rank);
     }
 
     #[cold]

@@ -27,6 +27,9 @@ pub(super) const PUT: Kind = Kind(7);
 pub(super) const CREDIT: Kind = Kind(8);
 /// The send's [`Id`]: the sender wants its offer back, unless it has been matched.
 pub(super) const RETRACT: Kind = Kind(9);
+/// Nothing more: the sender is closing and starts no further message, but has yet to see some
+/// operations through.
+pub(super) const LEAVING: Kind = Kind(10);
 
 /// The head of every piece ends in a length or an offset. This value there says that the sender
 /// could not produce the piece, and has given the message up.
@@ -166,6 +169,7 @@ pub(super) enum Control {
     Pull { head: Pull, note: Vec<u8>, grants: Vec<u8> },
     Fin(Fin),
     Put(Id),
+    Leaving,
 }
 
 impl Control {
@@ -182,6 +186,7 @@ impl Control {
             }
             FIN => whole(bytes).map(Self::Fin),
             PUT => whole(bytes).map(Self::Put),
+            LEAVING => bytes.is_empty().then_some(Self::Leaving),
             _ => None,
         }
     }

@@ -6,6 +6,7 @@ mod failure;
 mod foreign;
 #[cfg(feature = "usnic")]
 mod hosts;
+mod leaving;
 mod lifetimes;
 mod operations;
 mod shared_memory;

@@ -1,9 +1,11 @@
 //! Real workers on a simulated network, driven by one thread so that every run is the same.
 
 mod awkward;
+mod mistakes;
 mod network;
 mod routes;
 mod scale;
+mod setbacks;
 mod strangers;
 
 #[global_allocator]
