@@ -8,6 +8,7 @@ use std::task::Poll;
 
 use pml::btl::{Armed, Btl, Error, Event, Identity, Inspect, Kind, Limits, Peer, SendError};
 use pml::{Builder, Rank, Tag};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
@@ -60,7 +61,9 @@ unsafe impl Btl for Cable {
         len: usize,
         fill: &mut dyn FnMut(&mut [u8]),
     ) -> Result<(), SendError> {
-        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        if self.state != State::Up {
+            return Err(SendError::NotConnected);
+        }
         let packet = self.packet.get_mut(..=len).ok_or(SendError::TooLong)?;
         // `fill` may run only for a message that is accepted, so look for room first.
         let room =
@@ -110,6 +113,7 @@ unsafe impl Btl for Cable {
     }
 
     fn close(&mut self) -> Poll<()> {
+        self.state = State::Over;
         // What the kernel has accepted outlives us.
         Poll::Ready(())
     }

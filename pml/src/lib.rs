@@ -7,6 +7,7 @@ mod card;
 mod compose;
 #[cfg(feature = "cudarc-0_19")]
 pub mod cudarc_0_19;
+mod deadline;
 mod debugger;
 mod driver;
 mod engine;
@@ -38,9 +39,10 @@ pub use bytemuck;
 /// Plain data, which can be sent as bytes and made from any bytes.
 pub use bytemuck::Pod;
 pub use compose::Component;
+pub use deadline::Deadline;
 pub use debugger::tagwire_dump;
 pub use driver::{Exclusive, Holder, Shared, Sharing};
-pub use envelope::{Any, Context, Deadline, Dest, Pattern, Rank, Status, Tag};
+pub use envelope::{Any, Context, Dest, Pattern, Rank, Status, Tag};
 pub use error::{Error, Result};
 pub use handle::Handle;
 pub use message::Message;

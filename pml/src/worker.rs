@@ -74,6 +74,29 @@ impl Worker {
     ///
     /// On [`Deadline::Now`] something may have completed: look, then arm again. Any other call
     /// that makes progress or starts an operation also calls for arming again.
+    ///
+    /// ```
+    /// use std::time::Instant;
+    ///
+    /// use pml::{Any, Deadline, Tag, Worker};
+    /// use rustix::event::{PollFd, PollFlags, poll};
+    ///
+    /// let worker = Worker::join()?;
+    /// let receive = worker.irecv((Any, Any), vec![0_u8; 4]);
+    /// worker.send((worker.rank(), Tag(0)), "ping")?;
+    /// while receive.outcome().is_none() {
+    ///     let timeout = match worker.arm() {
+    ///         Deadline::Now => continue,
+    ///         Deadline::At(time) => time.saturating_duration_since(Instant::now()).try_into().ok(),
+    ///         Deadline::Never => None,
+    ///     };
+    ///     // Your own descriptors go beside it.
+    ///     let descriptor = worker.descriptor()?;
+    ///     poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref())?;
+    /// }
+    /// assert_eq!(receive.wait()?.1, b"ping");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn arm(&self) -> Deadline {
         self.driver.with(Engine::arm).unwrap_or(Deadline::Now)
     }

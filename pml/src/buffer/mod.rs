@@ -1,16 +1,17 @@
 //! What can be sent, and what can be received into.
 
 mod convert;
+mod loan;
 mod pieces;
 mod raw;
 mod strided;
 
-use std::mem::{ManuallyDrop, MaybeUninit};
 use std::sync::Arc;
 
 use btl::copy;
 use bytemuck::Pod;
 pub use convert::{Convert, ConvertError, Pack, Unpack};
+pub(crate) use loan::Loan;
 pub use pieces::Pieces;
 pub use raw::Raw;
 pub use strided::{Stride, Strided};
@@ -154,36 +155,4 @@ forward! { Stable:
     [S: ?Sized] &'static mut S;
     [S: ?Sized] Box<S>;
     [S: ?Sized] Arc<S>;
-}
-
-/// Holds a buffer whose data the engine is using.
-///
-/// Moving a `Box` or `&mut` asserts that nothing else points into it. Inside a `MaybeUninit` it
-/// asserts nothing.
-pub(crate) struct Loan<B>(MaybeUninit<B>);
-
-impl<B> Loan<B> {
-    #[inline]
-    pub(crate) fn new(buffer: B) -> Self {
-        Self(MaybeUninit::new(buffer))
-    }
-
-    #[inline]
-    pub(crate) fn get_mut(&mut self) -> &mut B {
-        // SAFETY: a `Loan` is initialised for its whole life.
-        unsafe { self.0.assume_init_mut() }
-    }
-
-    #[inline]
-    pub(crate) fn into_inner(self) -> B {
-        // SAFETY: it is initialised, and `ManuallyDrop` keeps it from being dropped again.
-        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
-    }
-}
-
-impl<B> Drop for Loan<B> {
-    fn drop(&mut self) {
-        // SAFETY: it is initialised, and not used after this.
-        unsafe { self.0.assume_init_drop() }
-    }
 }

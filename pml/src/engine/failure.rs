@@ -1,11 +1,11 @@
 //! The end of a peer: noticing it, and failing what depended on it and nothing else.
 
 use super::op::{Op, Stage};
-use super::peer::{Peer, Route};
+use super::peer::Route;
 use super::transfer::Ending;
 use super::transports::LinkId;
 use super::{Engine, State};
-use crate::{Error, Rank, Result};
+use crate::{Error, Rank};
 
 impl State {
     /// Has `rank` declared gone, once what it sent on other links has been taken in.
@@ -17,86 +17,9 @@ impl State {
         self.endings.push(rank);
         self.chores = true;
     }
-
-    /// Says why a receive from any source should not wait.
-    pub(super) fn watch_all(&mut self) -> Result<()> {
-        self.wildcards_used = true;
-        match self.unreported.pop_front() {
-            Some(failure) => Err(failure),
-            None if self.is_alone() => Err(Error::NoPeers),
-            None => Ok(()),
-        }
-    }
-
-    pub(super) fn is_alone(&self) -> bool {
-        self.peers.size > 1 && self.peers.gone >= self.peers.size - 1
-    }
-
-    /// Ends the receives from any source that are posted, and says whether there were any.
-    fn fail_wildcards(&mut self, error: &Error) -> bool {
-        let wildcards = self.ops.select(|op| op.stage == Stage::PostedAny);
-        wildcards.iter().for_each(|&id| self.fail(id, error.clone()));
-        !wildcards.is_empty()
-    }
-
-    /// The same, but if there are none the next one is told.
-    fn tell_wildcards(&mut self, error: Error) {
-        if !self.fail_wildcards(&error) {
-            self.unreported.push_back(error);
-        }
-    }
 }
 
 impl Engine {
-    /// Makes sure that the end of `rank` would be noticed, or says that it has been.
-    pub(super) fn watch(&mut self, rank: Rank) -> Result<()> {
-        self.state.peers.check(rank)?;
-        let peer = self.state.peers.meet(rank);
-        if let Route::Thwarted(error) = &peer.route {
-            let error = error.clone();
-            peer.route = Route::Unknown;
-            return Err(error);
-        }
-        if peer.leaving && peer.gone().is_none() {
-            return Err(Error::PeerClosed { rank });
-        }
-        if !peer.watched {
-            self.contact(rank);
-        }
-        self.state.peers[rank].gone().cloned().map_or(Ok(()), Err)
-    }
-
-    /// A worker that waits for any source keeps a connection to someone. Otherwise it could not
-    /// notice that every rank had ended without a word to it. Says whether it made one now.
-    pub(super) fn seek_a_sender(&mut self) -> bool {
-        let state = &self.state;
-        let wanted = state.wildcards_used && state.phase.is_open() && state.endings.is_empty();
-        if !wanted || self.has_a_sender() {
-            return false;
-        }
-        // In turn, so that one rank that cannot be found does not hide the others.
-        let peers = &mut self.state.peers;
-        let ranks = (peers.sought.0 + 1..peers.size).chain(0..=peers.sought.0).map(Rank);
-        let unknown = |peer: &Peer| peer.route.is_unknown() && !peer.leaving;
-        let Some(rank) = ranks
-            .filter(|&rank| rank != peers.me)
-            .find(|&rank| peers.get(rank).is_none_or(unknown))
-        else {
-            return false;
-        };
-        peers.sought = rank;
-        self.contact(rank);
-        true
-    }
-
-    /// Whether there is a connection, up or being made, to another rank that may still send.
-    fn has_a_sender(&self) -> bool {
-        let peers = &self.state.peers;
-        let may_send =
-            |(rank, peer): (_, &Peer)| rank != peers.me && !peer.leaving && !peer.links.is_empty();
-        self.transports.links > 0 && (peers.gone == 0 || peers.iter().any(may_send))
-    }
-
     /// Ends the receives that wait for a new message from `rank`. Its offers can still be taken.
     pub(super) fn on_leaving(&mut self, rank: Rank) -> btl::Result<()> {
         let state = &mut self.state;

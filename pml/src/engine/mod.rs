@@ -27,6 +27,7 @@ mod short;
 mod ticket;
 mod transfer;
 mod transports;
+mod watch;
 pub(crate) mod wire;
 
 use std::collections::{HashSet, VecDeque};
@@ -109,9 +110,9 @@ struct State {
     transfers: usize,
     memory_transfers: usize,
 
-    /// Failures that no receive from any source has heard of.
+    /// Failures, of a peer or of the search for one, that no receive from any source has heard of.
     unreported: VecDeque<Error>,
-    /// Whether anything has ever waited for any source.
+    /// Whether anything has waited for any source, since the last search for a sender that failed.
     wildcards_used: bool,
     /// The first reason why a send that nobody waits for may not have arrived.
     undelivered: Option<Error>,
