@@ -29,7 +29,7 @@ pub enum Reason {
         /// Its error number.
         errno: i32,
     },
-    /// The kernel did not report a trial unmapping in the order that the cache relies on.
+    /// The kernel did not report trial unmappings in the way that the cache relies on.
     SelfTest,
     /// The cache was inherited through `fork`.
     Forked,

@@ -66,7 +66,7 @@ impl Monitor {
             return Err(Reason::Valgrind);
         }
         let monitor = Arc::new(Self {
-            uffd: self_test::run(Uffd::open()?)?,
+            uffd: self_test::run(Uffd::open()?, &maps)?,
             maps,
             log: Log::new(),
             discards: Discards::new(),
@@ -88,7 +88,7 @@ impl Monitor {
         // Only a descriptor closed behind our back ends this, and then every probe fails too.
         while self.uffd.wait(None) != Err(Errno::BADF) {
             self.log.write(|publish| {
-                self.uffd.read(|event| {
+                self.uffd.read::<16>(|event| {
                     self.discards.note(event);
                     let (Event::Unmapped(span) | Event::Moved(span) | Event::Discarding(span)) =
                         event;

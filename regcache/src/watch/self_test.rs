@@ -1,46 +1,90 @@
 //! Checks that this kernel reports changes the way the cache relies on.
 
+use std::ffi::c_void;
 use std::ptr;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rustix::event::Timespec;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
+use super::maps::Maps;
 use super::uffd::{Event, Uffd};
 use super::{failed, spawn};
 use crate::Reason;
 use crate::span::Span;
 
-/// Has another thread discard and unmap a watched page, and returns `uffd` if both were reported
-/// and the probe failed for as long as each report was unread.
-pub(super) fn run(uffd: Uffd) -> Result<Uffd, Reason> {
-    let page = Page::map()?;
-    let span = page.0;
-    let watched = uffd.watch(span).map_err(failed("UFFDIO_REGISTER"));
-    let changer = match watched.and_then(|()| spawn(move || page.discard_and_unmap())) {
-        Ok(changer) => changer,
-        Err(reason) => {
-            // Closed first, since nobody would read the event.
-            drop(uffd);
-            page.discard_and_unmap();
-            return Err(reason);
-        }
-    };
+/// Has other threads discard and unmap watched pages, and returns `uffd` if each change was
+/// reported and the probe failed for as long as any report was unread.
+///
+/// On failure, closing `uffd` lets the threads finish.
+pub(super) fn run(uffd: Uffd, maps: &Maps) -> Result<Uffd, Reason> {
+    let first = Changer::start(&uffd, Page::discard)?;
+    first.expect(Event::Discarding)?;
+    first.wait_for_report()?;
+    // Before Linux 5.15, the first of two changes to finish made the probe succeed.
+    let second = Changer::start(&uffd, |_| ())?;
+    second.wait_for_hole(maps);
+    for changer in [first, second] {
+        changer.expect(Event::Unmapped)?;
+        require(changer.thread.join().is_ok())?;
+    }
+    require(uffd.probe().is_ok()).map(|()| uffd)
+}
 
-    let mut events = Vec::new();
-    let mut probes_failed = true;
-    while events.len() < 2 && !changer.is_finished() {
-        if uffd.wait(Some(&Timespec { tv_sec: 0, tv_nsec: 1_000_000 })) == Ok(true) {
-            probes_failed &= uffd.probe() == Err(Reason::Changing);
-            uffd.read(|event| events.push(event));
+fn require(condition: bool) -> Result<(), Reason> {
+    condition.then_some(()).ok_or(Reason::SelfTest)
+}
+
+/// A thread that changes a watched page, and then unmaps it.
+struct Changer<'a> {
+    uffd: &'a Uffd,
+    span: Span,
+    thread: JoinHandle<()>,
+}
+
+impl<'a> Changer<'a> {
+    fn start(uffd: &'a Uffd, change: fn(&Page)) -> Result<Self, Reason> {
+        // The thread comes first: if this one dropped a watched page, nobody would read the event.
+        let (sender, pages) = mpsc::channel();
+        let thread = spawn(move || pages.iter().for_each(|page| change(&page)))?;
+        let page = Page::map()?;
+        let span = page.0;
+        uffd.watch(span).map_err(failed("UFFDIO_REGISTER"))?;
+        sender.send(page).expect("the thread listens until the sender is gone");
+        Ok(Self { uffd, span, thread })
+    }
+
+    fn wait_for_report(&self) -> Result<(), Reason> {
+        while self.uffd.wait(Some(&Timespec { tv_sec: 0, tv_nsec: 1_000_000 })) != Ok(true) {
+            require(!self.thread.is_finished())?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the unmapping is under way. It gives up before long, since another thread
+    /// may have mapped the address again; that can only make the test easier to pass.
+    fn wait_for_hole(&self, maps: &Maps) {
+        for _ in 0..10_000 {
+            if maps.private_anonymous(self.span.start) != Some(self.span) {
+                return;
+            }
+            thread::sleep(Duration::from_micros(50));
         }
     }
-    let reported = events == [Event::Discarding(span), Event::Unmapped(span)];
-    let passed = reported && probes_failed && changer.join().is_ok() && uffd.probe().is_ok();
-    if passed { Ok(uffd) } else { Err(Reason::SelfTest) }
+
+    /// Requires the oldest report to be this `event`, and the probe to fail until it is read.
+    fn expect(&self, event: fn(Span) -> Event) -> Result<(), Reason> {
+        self.wait_for_report()?;
+        require(self.uffd.probe() == Err(Reason::Changing))?;
+        let mut reported = None;
+        self.uffd.read::<1>(|event| reported = Some(event));
+        require(reported == Some(event(self.span)))
+    }
 }
 
 /// A page that nothing else refers to.
-#[derive(Clone, Copy)]
 struct Page(Span);
 
 impl Page {
@@ -56,12 +100,20 @@ impl Page {
         Ok(Self(Span::saturating(start.expose_provenance(), len)))
     }
 
-    fn discard_and_unmap(self) {
-        let start = ptr::with_exposed_provenance_mut(self.0.start);
-        // SAFETY: The page is ours, and `run` calls this once. A failure shows as a missing event.
-        unsafe {
-            let _ = madvise(start, self.0.len(), Advice::LinuxDontNeed);
-            let _ = munmap(start, self.0.len());
-        }
+    fn start(&self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.0.start)
+    }
+
+    /// A failure shows as a missing event.
+    fn discard(&self) {
+        // SAFETY: The page is ours.
+        let _ = unsafe { madvise(self.start(), self.0.len(), Advice::LinuxDontNeed) };
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        // SAFETY: The page is ours, and is not used again.
+        let _ = unsafe { munmap(self.start(), self.0.len()) };
     }
 }

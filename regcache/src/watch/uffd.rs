@@ -79,9 +79,9 @@ impl Uffd {
         if ready.contains(PollFlags::NVAL) { Err(Errno::BADF) } else { Ok(!ready.is_empty()) }
     }
 
-    /// Reads some of the waiting events, which lets the calls that caused them go on.
-    pub(super) fn read(&self, mut each: impl FnMut(Event)) {
-        let mut messages = [Message::default(); 16];
+    /// Reads up to `N` of the waiting events, oldest first. The calls that caused them go on.
+    pub(super) fn read<const N: usize>(&self, mut each: impl FnMut(Event)) {
+        let mut messages = [Message::default(); N];
         let bytes = messages.as_flattened_mut().as_flattened_mut();
         let len = rustix::io::read(&self.0, bytes).unwrap_or(0);
         for [[code, ..], words @ ..] in &messages[..len / size_of::<Message>()] {
