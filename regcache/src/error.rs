@@ -6,6 +6,7 @@
 pub enum Error<E> {
     /// The range is empty, or runs past the end of the address space.
     #[error("cannot register {len} bytes at {address:#x}: the range is empty or wraps around")]
+    #[non_exhaustive]
     InvalidRange {
         /// The first address asked for.
         address: usize,
@@ -16,6 +17,7 @@ pub enum Error<E> {
     #[error(
         "registering {len} bytes would exceed max_bytes ({limit}); raise it or hold fewer guards"
     )]
+    #[non_exhaustive]
     MaxBytes {
         /// The length to register.
         len: usize,
@@ -24,6 +26,7 @@ pub enum Error<E> {
     },
     /// [`Config::max_registrations`](crate::Config::max_registrations) are all in use.
     #[error("all max_registrations ({limit}) are in use; raise it or hold fewer guards")]
+    #[non_exhaustive]
     MaxRegistrations {
         /// The configured limit.
         limit: usize,
@@ -33,6 +36,7 @@ pub enum Error<E> {
         "no room to register {len} bytes beside the {in_use} in use; if they are pinned, \
          check RLIMIT_MEMLOCK (ulimit -l)"
     )]
+    #[non_exhaustive]
     Exhausted {
         /// The length to register.
         len: usize,
@@ -46,6 +50,7 @@ pub enum Error<E> {
     Registrar(E),
     /// The memory of an owned buffer could not be allocated.
     #[error("cannot allocate a buffer of {len} bytes")]
+    #[non_exhaustive]
     OutOfMemory {
         /// The length asked for.
         len: usize,

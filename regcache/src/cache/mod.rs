@@ -88,6 +88,12 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// Finds or makes a registration that covers `request`.
+    ///
+    /// # Errors
+    ///
+    /// If the range is empty or wraps around, if the limits leave no room even with every idle
+    /// registration released, or if the registrar fails. Memory that cannot be cached is no error:
+    /// see [`Guard::uncached`].
     #[inline(always)]
     pub fn get(&self, request: Request) -> Result<Guard<R>, Error<R::Error>>
     where
@@ -107,6 +113,10 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// Allocates `len` zeroed bytes, and registers them until they are dropped.
+    ///
+    /// # Errors
+    ///
+    /// If there is no memory, or registering fails as in [`get`](Self::get).
     pub fn alloc(&self, len: usize, access: Access) -> Result<Buffer<R>, Error<R::Error>>
     where
         R: Registrar<Argument = ()>,

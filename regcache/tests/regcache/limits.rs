@@ -30,7 +30,8 @@ fn a_limit_that_cannot_be_met_is_named() {
     let _held = [cache.get(at(0..1)).unwrap(), cache.get(at(1..2)).unwrap()];
     assert!(cache.get(at(5..8)).unwrap_err().to_string().contains("max_bytes"));
     assert!(cache.get(at(5..6)).unwrap_err().to_string().contains("max_registrations (2)"));
-    assert!(matches!(cache.alloc(1, Access::empty()), Err(Error::MaxRegistrations { limit: 2 })));
+    let refusal = cache.alloc(1, Access::empty());
+    assert!(matches!(refusal, Err(Error::MaxRegistrations { limit: 2, .. })));
 }
 
 #[test]
