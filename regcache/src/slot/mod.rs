@@ -1,6 +1,6 @@
 //! Reference-counted entries that a hit can reach without a lock.
 //!
-//! A [`Ref`] is an `Arc` whose memory is recycled, not freed, while its [`Shortcuts`] exist. A
+//! A [`Ref`] is an `Arc` whose memory stays a slot, filled or not, while its [`Shortcuts`] exist. A
 //! shortcut can therefore be followed however old it is: it leads to some slot, which is checked.
 //! A hit costs one atomic read-modify-write, and its release another.
 

@@ -2,6 +2,9 @@
 //!
 //! A slot is placed by the hash of its key, so that a look-up can guess which cache line it will
 //! need before it has read the shortcut. Nothing but speed depends on the guess.
+//!
+//! Slots of older chunks are not used again. Memory is bounded all the same: a chunk is added only
+//! when half of the newest is in use at once, so there are under eight slots for each one that was.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -70,6 +73,11 @@ impl<R: Registrar> Pool<R> {
         if order == self.newest.load(Relaxed) {
             (taken[at], *count) = (false, *count - 1);
         }
+    }
+
+    #[cfg(test)]
+    pub(super) fn capacity(&self) -> usize {
+        self.chunks.iter().filter_map(OnceLock::get).map(|chunk| chunk.len()).sum()
     }
 
     /// The slots that were most likely taken with `hash`.

@@ -14,7 +14,8 @@ use crate::entry::Entry;
 use crate::key::Key;
 
 /// The slots that last served addresses with one hash, newest first. With a bucket for each
-/// listing, under one look-up in a hundred finds its shortcut pushed out, and searches under the lock.
+/// listing, under one look-up in a hundred finds its shortcut pushed out, and searches under the
+/// lock.
 type Bucket<R> = [AtomicPtr<Slot<R>>; 4];
 
 /// The bits of a pointer that a slot's alignment leaves free. They hold more of the hash.
@@ -235,6 +236,7 @@ fn prefetch<T>(address: *const T) {
 
 #[cfg(test)]
 mod tests {
+    use std::mem;
     use std::ops::Range;
 
     use super::*;
@@ -254,6 +256,19 @@ mod tests {
 
         fn is_exhausted(&self, _: &()) -> bool {
             false
+        }
+    }
+
+    #[test]
+    fn churn_does_not_grow_the_pool_beyond_eight_slots_for_each_in_use() {
+        for live in [5, 16, 17, 100, 1024] {
+            let (pool, mut random) = (Pool::<Null>::new(), fastrand::Rng::with_seed(1));
+            let mut spots: Vec<_> = (0..live).map(|_| pool.take(random.u64(..)).1).collect();
+            for _ in 0..100 * live {
+                let fresh = pool.take(random.u64(..)).1;
+                pool.give(mem::replace(&mut spots[random.usize(..live)], fresh));
+            }
+            assert!(pool.capacity() < 8 * (live + 1), "{} for {live}", pool.capacity());
         }
     }
 

@@ -45,7 +45,8 @@ impl Log {
     /// Waits until the events that have been taken from the kernel so far are published.
     #[inline]
     pub(crate) fn settle(&self) {
-        // Keeps the load below after the kernel's, in the probe that comes before this.
+        // Pairs with the fence in `write`, through the kernel: a probe before this loaded a count
+        // that fell after the writer's read. Only loads need ordering here, so this is enough.
         fence(Acquire);
         let phase = self.phase.load(Acquire);
         while phase % 2 == 1 && self.phase.load(Acquire) == phase {

@@ -6,9 +6,12 @@ use crate::alone;
 use crate::mock::{EXPLICIT, Mock, at, mocked};
 use crate::support::{Area, pages, watching};
 
-const WINDOW: usize = 64 << 10;
-const STEP: usize = 4 << 10;
 const GIB: usize = 1 << 30;
+
+/// 64 KiB, with the usual pages.
+fn window() -> usize {
+    pages(16)
+}
 
 /// Looks up a window at each offset, and requires every registration to stay small.
 fn visit(
@@ -17,13 +20,13 @@ fn visit(
     request: impl Fn(usize) -> Request,
 ) -> Stats {
     for offset in offsets {
-        assert!(cache.get(request(offset)).unwrap().range().len() <= 16 * WINDOW);
+        assert!(cache.get(request(offset)).unwrap().range().len() <= 16 * window());
     }
     cache.stats()
 }
 
 fn sliding(len: usize) -> impl DoubleEndedIterator<Item = usize> {
-    (0..len - WINDOW + 1).step_by(STEP)
+    (0..len - window() + 1).step_by(pages(1))
 }
 
 #[track_caller]
@@ -35,7 +38,7 @@ fn assert_mostly_hits_and_is_linear(stats: Stats, len: usize) {
 fn a_window_sliding_over_a_gibibyte_mostly_hits_and_registers_linearly() {
     alone(|| {
         let area = Area::new(GIB);
-        let request = |offset| area.request(offset, WINDOW);
+        let request = |offset| area.request(offset, window());
         let up = visit(&watching(Mock::default()), sliding(GIB), request);
         let down = visit(&watching(Mock::default()), sliding(GIB).rev(), request);
         eprintln!("{up:?}");
@@ -47,26 +50,26 @@ fn a_window_sliding_over_a_gibibyte_mostly_hits_and_registers_linearly() {
 #[test]
 fn windows_at_random_offsets_mostly_hit() {
     alone(|| {
-        let (area, mut random) = (Area::new(16 << 20), fastrand::Rng::with_seed(1));
-        let offsets = (0..20_000).map(|_| random.usize(..area.len - WINDOW));
-        let stats = visit(&watching(Mock::default()), offsets, |at| area.request(at, WINDOW));
+        let (area, mut random) = (Area::new(pages(4096)), fastrand::Rng::with_seed(1));
+        let offsets = (0..20_000).map(|_| random.usize(..area.len - window()));
+        let stats = visit(&watching(Mock::default()), offsets, |at| area.request(at, window()));
         assert!(stats.hits > 50 * stats.misses && stats.bytes <= 4 * area.len, "{stats:?}");
     });
 }
 
 #[test]
 fn without_the_kernel_a_window_widens_only_within_its_allocation() {
-    let area = Area::new(8 << 20);
+    let area = Area::new(pages(2048));
     let allocation = area.start..area.start + area.len;
     let (cache, mock) = mocked(EXPLICIT);
-    let request = |offset| area.request(offset, WINDOW);
+    let request = |offset| area.request(offset, window());
     let stats = visit(&cache, sliding(area.len), |at| request(at).within(allocation.clone()));
     assert_mostly_hits_and_is_linear(stats, area.len);
     let inside = |address| allocation.contains(&address);
     assert!(mock.books().live.values().all(|range| inside(range.start) && inside(range.end - 1)));
 
     let stats = visit(&mocked(EXPLICIT).0, sliding(area.len), request);
-    assert!(stats.total_bytes <= stats.misses * (WINDOW + pages(1)) as u64, "{stats:?}");
+    assert!(stats.total_bytes <= stats.misses * (window() + pages(1)) as u64, "{stats:?}");
 }
 
 #[test]
