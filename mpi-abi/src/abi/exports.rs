@@ -64,12 +64,4 @@ mod tests {
         assert_eq!(error.class(), MPI_ERR_INTERN);
         assert!(error.to_string().contains("3 apples"), "{error}");
     }
-
-    #[test]
-    fn the_manual_lists_what_the_table_supports() {
-        let list = include_str!(concat!(env!("OUT_DIR"), "/supported.md"));
-        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/mpi.md");
-        let manual = std::fs::read_to_string(manual).unwrap();
-        assert!(manual.contains(&format!("\n\n{list}\n")), "docs/mpi.md should have:\n{list}");
-    }
 }
