@@ -32,7 +32,17 @@ fn supported(sections: &[Section<Function>]) -> String {
     let mut text = String::from("| Group | Functions, without `MPI_` |\n|---|---|\n");
     for section in sections.iter().filter(|section| section.module().is_some()) {
         let names: Vec<_> = section.rows.iter().map(|it| &it.name["MPI_".len()..]).collect();
-        text += &format!("| {} | {} |\n", section.title, names.join(", "));
+        text +=
+            &format!("| {} | {} |\n", section.title, with_large_forms_marked(&names).join(", "));
     }
     text
+}
+
+/// `Send` and `Send_c` become `Send(_c)`.
+fn with_large_forms_marked(names: &[&str]) -> Vec<String> {
+    let marked = |name: &&str| {
+        let has_large_form = names.contains(&&*format!("{name}_c"));
+        format!("{name}{}", if has_large_form { "(_c)" } else { "" })
+    };
+    names.iter().filter(|name| !name.ends_with("_c")).map(marked).collect()
 }

@@ -54,6 +54,8 @@ fn export(function: &Function, module: Option<&str>) -> String {
 fn rust_type(&Parameter { base, pointers }: &Parameter) -> String {
     match (base, pointers) {
         ("void", 1) => "Address".into(),
+        ("MPI_User_function", 1) => "Option<UserFunction<c_int>>".into(),
+        ("MPI_User_function_c", 1) => "Option<UserFunction<MPI_Count>>".into(),
         (_, 0 | 1) if base.ends_with("_function") => "Address".into(),
         ("int", 0) => "c_int".into(),
         ("char", 0) => "u8".into(),

@@ -18,9 +18,23 @@ mod constants {
     include!(concat!(env!("OUT_DIR"), "/constants.rs"));
 }
 
-pub(crate) type MPI_Aint = isize;
+pub(crate) type MPI_Aint = i64;
 pub(crate) type MPI_Count = i64;
 pub(crate) type MPI_Offset = i64;
+
+/// What is an `int` in a function, and 64 bits wide in its large-count form.
+pub(crate) trait Count: Copy + From<c_int> + TryFrom<usize> + Into<i64> {
+    /// `MPI_UNDEFINED` if there is no number, or it does not fit.
+    fn or_undefined(number: Option<usize>) -> Self {
+        number.and_then(|number| number.try_into().ok()).unwrap_or(MPI_UNDEFINED.into())
+    }
+}
+
+impl Count for c_int {}
+impl Count for MPI_Count {}
+
+/// `MPI_User_function`, or its large-count form.
+pub(crate) type UserFunction<N> = unsafe extern "C" fn(Address, Address, &mut N, &mut MPI_Datatype);
 
 macro_rules! handles {
     ($($name:ident)+) => {$(
@@ -50,7 +64,7 @@ pub(crate) struct MPI_Status {
 const_assert_eq!(size_of::<MPI_Status>(), 32);
 const_assert_eq!(align_of::<MPI_Status>(), 4);
 const_assert_eq!(offset_of!(MPI_Status, error), 8);
-// Only on 64-bit systems does a count fit an address.
+// Only on 64-bit systems does a count fit an address, and is `MPI_Aint` as defined above.
 const_assert_eq!(size_of::<MPI_Count>(), size_of::<usize>());
 
 impl MPI_Status {

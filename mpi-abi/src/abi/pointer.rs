@@ -74,11 +74,12 @@ impl<T: Copy> Ptr<T> {
 
     /// The array, given the length that the function's definition gives it.
     #[inline]
-    pub(crate) fn array<'call>(self, len: c_int) -> Result<&'call [Cell<T>]> {
-        match usize::try_from(len) {
-            Err(_) => Err(error!(MPI_ERR_COUNT, "an array cannot have {len} elements")),
-            Ok(0) => Ok(&[]),
-            Ok(len) => {
+    pub(crate) fn array<'call>(self, len: impl Into<i64>) -> Result<&'call [Cell<T>]> {
+        let len = len.into();
+        match usize::try_from(len).ok().filter(|&len| len <= isize::MAX as usize / size_of::<T>()) {
+            None => Err(error!(MPI_ERR_COUNT, "an array cannot have {len} elements")),
+            Some(0) => Ok(&[]),
+            Some(len) => {
                 self.cell()?;
                 // SAFETY: it is not null, and the C caller promises that many elements.
                 Ok(unsafe { std::slice::from_raw_parts(self.0.cast(), len) })

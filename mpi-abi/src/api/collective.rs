@@ -8,15 +8,16 @@ use crate::error::Result;
 /// One block for each rank, one after another.
 fn equal(team: &Team, Buffer { address, count, datatype }: Buffer) -> Result<Vec<Data>> {
     let datatype = Datatype::committed(datatype)?;
-    (0..team.size as i64).map(|rank| datatype.elements(address, rank * count, count)).collect()
+    let block = |rank: i64| datatype.elements(address, rank.saturating_mul(count), count);
+    (0..team.size as i64).map(block).collect()
 }
 
 /// One block for each rank, each with a length and a place of its own.
 fn unequal(
     team: &Team,
     buffer: Address,
-    counts: Ptr<c_int>,
-    places: Ptr<c_int>,
+    counts: Ptr<impl Count>,
+    places: Ptr<impl Count>,
     datatype: MPI_Datatype,
 ) -> Result<Vec<Data>> {
     let (size, datatype) = (team.size as c_int, Datatype::committed(datatype)?);
@@ -67,10 +68,10 @@ pub(crate) fn bcast(
 
 pub(crate) fn gather(
     sendbuf: Address,
-    sendcount: c_int,
+    sendcount: impl Into<i64>,
     sendtype: MPI_Datatype,
     recvbuf: Address,
-    recvcount: c_int,
+    recvcount: impl Into<i64>,
     recvtype: MPI_Datatype,
     root: c_int,
     comm: MPI_Comm,
@@ -83,11 +84,11 @@ pub(crate) fn gather(
 
 pub(crate) fn gatherv(
     sendbuf: Address,
-    sendcount: c_int,
+    sendcount: impl Into<i64>,
     sendtype: MPI_Datatype,
     recvbuf: Address,
-    recvcounts: Ptr<c_int>,
-    displs: Ptr<c_int>,
+    recvcounts: Ptr<impl Count>,
+    displs: Ptr<impl Count>,
     recvtype: MPI_Datatype,
     root: c_int,
     comm: MPI_Comm,
@@ -100,10 +101,10 @@ pub(crate) fn gatherv(
 
 pub(crate) fn scatter(
     sendbuf: Address,
-    sendcount: c_int,
+    sendcount: impl Into<i64>,
     sendtype: MPI_Datatype,
     recvbuf: Address,
-    recvcount: c_int,
+    recvcount: impl Into<i64>,
     recvtype: MPI_Datatype,
     root: c_int,
     comm: MPI_Comm,
@@ -116,11 +117,11 @@ pub(crate) fn scatter(
 
 pub(crate) fn scatterv(
     sendbuf: Address,
-    sendcounts: Ptr<c_int>,
-    displs: Ptr<c_int>,
+    sendcounts: Ptr<impl Count>,
+    displs: Ptr<impl Count>,
     sendtype: MPI_Datatype,
     recvbuf: Address,
-    recvcount: c_int,
+    recvcount: impl Into<i64>,
     recvtype: MPI_Datatype,
     root: c_int,
     comm: MPI_Comm,
@@ -133,10 +134,10 @@ pub(crate) fn scatterv(
 
 pub(crate) fn allgather(
     sendbuf: Address,
-    sendcount: c_int,
+    sendcount: impl Into<i64>,
     sendtype: MPI_Datatype,
     recvbuf: Address,
-    recvcount: c_int,
+    recvcount: impl Into<i64>,
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
@@ -147,11 +148,11 @@ pub(crate) fn allgather(
 
 pub(crate) fn allgatherv(
     sendbuf: Address,
-    sendcount: c_int,
+    sendcount: impl Into<i64>,
     sendtype: MPI_Datatype,
     recvbuf: Address,
-    recvcounts: Ptr<c_int>,
-    displs: Ptr<c_int>,
+    recvcounts: Ptr<impl Count>,
+    displs: Ptr<impl Count>,
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
@@ -162,10 +163,10 @@ pub(crate) fn allgatherv(
 
 pub(crate) fn alltoall(
     sendbuf: Address,
-    sendcount: c_int,
+    sendcount: impl Into<i64>,
     sendtype: MPI_Datatype,
     recvbuf: Address,
-    recvcount: c_int,
+    recvcount: impl Into<i64>,
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
@@ -177,12 +178,12 @@ pub(crate) fn alltoall(
 
 pub(crate) fn alltoallv(
     sendbuf: Address,
-    sendcounts: Ptr<c_int>,
-    sdispls: Ptr<c_int>,
+    sendcounts: Ptr<impl Count>,
+    sdispls: Ptr<impl Count>,
     sendtype: MPI_Datatype,
     recvbuf: Address,
-    recvcounts: Ptr<c_int>,
-    rdispls: Ptr<c_int>,
+    recvcounts: Ptr<impl Count>,
+    rdispls: Ptr<impl Count>,
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use crate::abi::*;
 use crate::datatype::{Block, Datatype, Derived, Layout, non_negative};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::object::Object;
 use crate::runtime;
 
@@ -18,8 +18,8 @@ fn derive(
 }
 
 /// `len` elements that start `at` elements in.
-fn block(of: &Layout, at: c_int, len: c_int) -> Result<Block<'_>> {
-    Ok(Block { at: i128::from(at) * of.extent() as i128, count: non_negative(len)?, of })
+fn block(of: &Layout, at: impl Count, len: impl Count) -> Result<Block<'_>> {
+    Ok(Block { at: i128::from(at.into()) * of.extent() as i128, count: non_negative(len)?, of })
 }
 
 fn of_blocks<'a>(blocks: impl Iterator<Item = Result<Block<'a>>>) -> Result<Layout> {
@@ -27,7 +27,7 @@ fn of_blocks<'a>(blocks: impl Iterator<Item = Result<Block<'a>>>) -> Result<Layo
 }
 
 pub(crate) fn type_contiguous(
-    count: c_int,
+    count: impl Count,
     old: MPI_Datatype,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
@@ -35,22 +35,22 @@ pub(crate) fn type_contiguous(
 }
 
 pub(crate) fn type_vector(
-    count: c_int,
-    len: c_int,
-    stride: c_int,
+    count: impl Count,
+    len: impl Count,
+    stride: impl Count,
     old: MPI_Datatype,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
     derive(old, new, |old| {
-        let stride = i128::from(stride) * old.extent() as i128;
+        let stride = i128::from(stride.into()) * old.extent() as i128;
         Layout::of_blocks([block(old, 0, len)?])?.repeated(0, non_negative(count)?, stride)
     })
 }
 
 pub(crate) fn type_indexed(
-    count: c_int,
-    lens: Ptr<c_int>,
-    places: Ptr<c_int>,
+    count: impl Count,
+    lens: Ptr<impl Count>,
+    places: Ptr<impl Count>,
     old: MPI_Datatype,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
@@ -59,9 +59,9 @@ pub(crate) fn type_indexed(
 }
 
 pub(crate) fn type_create_indexed_block(
-    count: c_int,
-    len: c_int,
-    places: Ptr<c_int>,
+    count: impl Count,
+    len: impl Count,
+    places: Ptr<impl Count>,
     old: MPI_Datatype,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
@@ -71,8 +71,8 @@ pub(crate) fn type_create_indexed_block(
 }
 
 pub(crate) fn type_create_struct(
-    count: c_int,
-    lens: Ptr<c_int>,
+    count: impl Count,
+    lens: Ptr<impl Count>,
     places: Ptr<MPI_Aint>,
     types: Ptr<MPI_Datatype>,
     new: Ptr<MPI_Datatype>,
@@ -82,7 +82,7 @@ pub(crate) fn type_create_struct(
     let types = types.collect::<Result<Vec<_>>>()?;
     let fields = types.iter().zip(places.array(count)?).zip(lens.array(count)?);
     let layout = of_blocks(fields.map(|((datatype, at), len)| {
-        Ok(Block { at: at.get() as i128, ..block(datatype.layout(), 0, len.get())? })
+        Ok(Block { at: at.get().into(), ..block(datatype.layout(), 0, len.get())? })
     }))?;
     new.cell()?.set(Datatype::create(layout, false)?);
     Ok(())
@@ -114,8 +114,8 @@ pub(crate) fn type_free(datatype: Ptr<MPI_Datatype>) -> Result<()> {
     datatype.set(MPI_DATATYPE_NULL)
 }
 
-pub(crate) fn type_size(datatype: MPI_Datatype, size: Ptr<c_int>) -> Result<()> {
-    size.set(Datatype::find(datatype)?.layout().size().try_into().unwrap_or(MPI_UNDEFINED))
+pub(crate) fn type_size(datatype: MPI_Datatype, size: Ptr<impl Count>) -> Result<()> {
+    size.set(Count::or_undefined(Some(Datatype::find(datatype)?.layout().size())))
 }
 
 pub(crate) fn type_get_name(datatype: MPI_Datatype, name: Ptr<u8>, len: Ptr<c_int>) -> Result<()> {
@@ -128,26 +128,25 @@ pub(crate) fn type_get_name(datatype: MPI_Datatype, name: Ptr<u8>, len: Ptr<c_in
     len.set(name.write_text(text.as_bytes(), MPI_MAX_OBJECT_NAME)?)
 }
 
-pub(crate) fn type_get_extent<N>(datatype: MPI_Datatype, lb: Ptr<N>, extent: Ptr<N>) -> Result<()>
-where
-    N: Copy + TryFrom<MPI_Aint>,
-{
+pub(crate) fn type_get_extent(
+    datatype: MPI_Datatype,
+    lb: Ptr<MPI_Aint>,
+    extent: Ptr<MPI_Aint>,
+) -> Result<()> {
     let datatype = Datatype::find(datatype)?;
-    let convert =
-        |at| N::try_from(at).map_err(|_| error!(MPI_ERR_VALUE_TOO_LARGE, "{at} is too large"));
-    lb.set(convert(datatype.layout().lower_bound())?)?;
-    extent.set(convert(datatype.layout().extent())?)
+    lb.set(datatype.layout().lower_bound() as MPI_Aint)?;
+    extent.set(datatype.layout().extent() as MPI_Aint)
 }
 
 pub(crate) fn pack_size(
-    count: c_int,
+    count: impl Count,
     datatype: MPI_Datatype,
     comm: MPI_Comm,
-    size: Ptr<c_int>,
+    size: Ptr<impl Count>,
 ) -> Result<()> {
     runtime::get()?.comm(comm)?;
     let len = Datatype::find(datatype)?.layout().size().checked_mul(non_negative(count)?);
-    size.set(len.and_then(|len| len.try_into().ok()).unwrap_or(MPI_UNDEFINED))
+    size.set(Count::or_undefined(len))
 }
 
 pub(crate) fn get_address(location: Address, address: Ptr<MPI_Aint>) -> Result<()> {

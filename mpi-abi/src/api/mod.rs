@@ -1,5 +1,5 @@
 //! The functions of the standard, under the names that `abi/functions.txt` gives them. Each checks
-//! its arguments and hands on; a count that is `impl Into<i64>` serves the large-count form too.
+//! its arguments and hands on; a count of a generic type serves the large-count form too.
 
 #![expect(clippy::too_many_arguments, reason = "the standard chose them")]
 

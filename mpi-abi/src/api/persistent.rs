@@ -11,7 +11,7 @@ pub(crate) use self::send_init as rsend_init;
 
 pub(crate) fn send_init(
     buf: Address,
-    count: c_int,
+    count: impl Into<i64>,
     datatype: MPI_Datatype,
     dest: c_int,
     tag: c_int,
@@ -23,7 +23,7 @@ pub(crate) fn send_init(
 
 pub(crate) fn ssend_init(
     buf: Address,
-    count: c_int,
+    count: impl Into<i64>,
     datatype: MPI_Datatype,
     dest: c_int,
     tag: c_int,
@@ -35,7 +35,7 @@ pub(crate) fn ssend_init(
 
 pub(crate) fn bsend_init(
     buf: Address,
-    count: c_int,
+    count: impl Into<i64>,
     datatype: MPI_Datatype,
     dest: c_int,
     tag: c_int,
@@ -60,7 +60,7 @@ fn plan_send(
 
 pub(crate) fn recv_init(
     buf: Address,
-    count: c_int,
+    count: impl Into<i64>,
     datatype: MPI_Datatype,
     source: c_int,
     tag: c_int,

@@ -2,9 +2,10 @@
 
 use crate::abi::*;
 use crate::collective::Team;
-use crate::error::{Result, ensure};
+use crate::datatype::too_large;
+use crate::error::{Result, ensure, error};
 use crate::object::Object;
-use crate::op::{Reduction, UserOp};
+use crate::op::{Callback, Reduction, UserOp};
 use crate::runtime;
 
 /// Checks both buffers of a rank that gets a whole result, and says where its input is.
@@ -18,7 +19,7 @@ fn input(op: &Reduction, sendbuf: Address, recvbuf: Address) -> Result<Address> 
 pub(crate) fn reduce(
     sendbuf: Address,
     recvbuf: Address,
-    count: c_int,
+    count: impl Into<i64>,
     datatype: MPI_Datatype,
     op: MPI_Op,
     root: c_int,
@@ -45,48 +46,51 @@ pub(crate) fn allreduce(
 pub(crate) fn reduce_scatter(
     sendbuf: Address,
     recvbuf: Address,
-    recvcounts: Ptr<c_int>,
+    recvcounts: Ptr<impl Count>,
     datatype: MPI_Datatype,
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
     let team = Team::new(comm)?;
-    let counts: Vec<_> = recvcounts.array(team.size as c_int)?.iter().map(|it| it.get()).collect();
+    let counts = recvcounts.array(team.size as c_int)?;
+    let counts: Vec<_> = counts.iter().map(|count| count.get().into()).collect();
     reduce_in_parts(&team, sendbuf, recvbuf, &counts, datatype, op)
 }
 
 pub(crate) fn reduce_scatter_block(
     sendbuf: Address,
     recvbuf: Address,
-    recvcount: c_int,
+    recvcount: impl Into<i64>,
     datatype: MPI_Datatype,
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
     let team = Team::new(comm)?;
-    reduce_in_parts(&team, sendbuf, recvbuf, &vec![recvcount; team.size], datatype, op)
+    reduce_in_parts(&team, sendbuf, recvbuf, &vec![recvcount.into(); team.size], datatype, op)
 }
 
 fn reduce_in_parts(
     team: &Team,
     sendbuf: Address,
     recvbuf: Address,
-    counts: &[c_int],
+    counts: &[i64],
     datatype: MPI_Datatype,
     op: MPI_Op,
 ) -> Result<()> {
     ensure!(counts.iter().all(|&count| count >= 0), MPI_ERR_COUNT, "a count is negative");
-    let mut starts = vec![0];
-    counts.iter().for_each(|&count| starts.push(starts[starts.len() - 1] + i64::from(count)));
+    let mut starts = vec![0_i64];
+    for (rank, &count) in counts.iter().enumerate() {
+        starts.push(starts[rank].checked_add(count).ok_or_else(too_large)?);
+    }
     let op = Reduction::new(op, datatype, starts[team.size])?;
-    let own = op.datatype.elements(recvbuf, 0, counts[team.rank].into())?;
+    let own = op.datatype.elements(recvbuf, 0, counts[team.rank])?;
     team.reduce_scatter(&op, if sendbuf == MPI_IN_PLACE { recvbuf } else { sendbuf }, &starts, &own)
 }
 
 pub(crate) fn reduce_local(
     inbuf: Address,
     inoutbuf: Address,
-    count: c_int,
+    count: impl Into<i64>,
     datatype: MPI_Datatype,
     op: MPI_Op,
 ) -> Result<()> {
@@ -98,9 +102,13 @@ pub(crate) fn reduce_local(
     op.copy(link, right.address, inoutbuf)
 }
 
-pub(crate) fn op_create(function: Address, commute: c_int, op: Ptr<MPI_Op>) -> Result<()> {
+pub(crate) fn op_create(
+    function: Option<impl Into<Callback>>,
+    commute: c_int,
+    op: Ptr<MPI_Op>,
+) -> Result<()> {
     runtime::get()?;
-    ensure!(function.0 != 0, MPI_ERR_ARG, "the function is null");
+    let function = function.ok_or_else(|| error!(MPI_ERR_ARG, "the function is null"))?.into();
     op.cell()?.set(MPI_Op(Object::new(UserOp { function, commutes: commute != 0 })?.handle()));
     Ok(())
 }

@@ -46,12 +46,12 @@ impl Exchange {
 
 pub(crate) fn sendrecv(
     sendbuf: Address,
-    sendcount: c_int,
+    sendcount: impl Into<i64>,
     sendtype: MPI_Datatype,
     dest: c_int,
     sendtag: c_int,
     recvbuf: Address,
-    recvcount: c_int,
+    recvcount: impl Into<i64>,
     recvtype: MPI_Datatype,
     source: c_int,
     recvtag: c_int,
@@ -74,12 +74,12 @@ pub(crate) fn sendrecv(
 
 pub(crate) fn isendrecv(
     sendbuf: Address,
-    sendcount: c_int,
+    sendcount: impl Into<i64>,
     sendtype: MPI_Datatype,
     dest: c_int,
     sendtag: c_int,
     recvbuf: Address,
-    recvcount: c_int,
+    recvcount: impl Into<i64>,
     recvtype: MPI_Datatype,
     source: c_int,
     recvtag: c_int,
@@ -97,7 +97,7 @@ pub(crate) fn isendrecv(
 
 pub(crate) fn sendrecv_replace(
     buf: Address,
-    count: c_int,
+    count: impl Into<i64>,
     datatype: MPI_Datatype,
     dest: c_int,
     sendtag: c_int,
@@ -113,7 +113,7 @@ pub(crate) fn sendrecv_replace(
 
 pub(crate) fn isendrecv_replace(
     buf: Address,
-    count: c_int,
+    count: impl Into<i64>,
     datatype: MPI_Datatype,
     dest: c_int,
     sendtag: c_int,

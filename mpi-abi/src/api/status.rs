@@ -4,17 +4,14 @@ use crate::abi::*;
 use crate::datatype::Datatype;
 use crate::error::Result;
 
-pub(crate) fn get_count<N>(
+pub(crate) fn get_count(
     status: Ptr<MPI_Status>,
     datatype: MPI_Datatype,
-    count: Ptr<N>,
-) -> Result<()>
-where
-    N: Copy + TryFrom<usize> + From<c_int>,
-{
+    count: Ptr<impl Count>,
+) -> Result<()> {
     let (size, len) = (Datatype::find(datatype)?.layout().size(), status.get()?.len());
     let whole = len.is_multiple_of(size).then(|| len.checked_div(size).unwrap_or(0));
-    count.set(whole.and_then(|whole| whole.try_into().ok()).unwrap_or(MPI_UNDEFINED.into()))
+    count.set(Count::or_undefined(whole))
 }
 
 pub(crate) fn test_cancelled(status: Ptr<MPI_Status>, flag: Ptr<c_int>) -> Result<()> {

@@ -24,7 +24,7 @@ struct Span {
 impl Span {
     /// Keeps far enough from the ends of `isize` that extents cannot overflow.
     fn new(low: i128, high: i128) -> Option<Self> {
-        let bound = |at: i128| (at.abs() < 1 << 61).then_some(at as isize);
+        let bound = |at: i128| (at.unsigned_abs() < 1 << 61).then_some(at as isize);
         Some(Self { low: bound(low)?, high: bound(high)? })
     }
 
@@ -91,7 +91,8 @@ impl Layout {
     /// `count` copies, the first at `at`, and `stride` bytes apart.
     pub(crate) fn repeated(&self, at: i128, count: usize, stride: i128) -> Result<Self> {
         let Some(later) = count.checked_sub(1) else { return Ok(Self::EMPTY) };
-        let last = at + later as i128 * stride;
+        // Far enough to be refused by a span, and not so far as to overflow in one.
+        let last = at + stride.saturating_mul(later as i128).clamp(-1 << 100, 1 << 100);
         let swept = |span: Span| span.swept(at, last).ok_or_else(too_large);
         let shape = self.shape.repeated(count, stride as isize).ok_or_else(too_large)?;
         Ok(Self {
@@ -113,7 +114,7 @@ impl Layout {
         })
     }
 
-    pub(crate) fn resized(&self, low: isize, extent: isize) -> Result<Self> {
+    pub(crate) fn resized(&self, low: i64, extent: i64) -> Result<Self> {
         let marks = Span::new(low as i128, low as i128 + extent as i128).ok_or_else(too_large)?;
         Ok(Self { marks: Some(marks), ..self.clone() })
     }

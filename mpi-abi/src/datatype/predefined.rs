@@ -74,7 +74,7 @@ predefined! {
         MPI_CHAR: c_char,
     }
     address {
-        MPI_AINT: i64,
+        MPI_AINT: MPI_Aint,
         MPI_COUNT: MPI_Count,
         MPI_OFFSET: MPI_Offset,
     }

@@ -3,8 +3,6 @@
 pub(crate) mod kernels;
 mod number;
 
-use std::mem::transmute;
-
 pub(crate) use kernels::{Kernel, Pair};
 pub(crate) use number::LongDouble;
 
@@ -14,12 +12,29 @@ use crate::error::{Result, error};
 use crate::link::{Link, zeroed};
 use crate::object::{Object, pooled};
 
-type UserFn = unsafe extern "C" fn(Address, Address, &mut c_int, &mut MPI_Datatype);
+/// The function of an operation that the program has made.
+#[derive(Clone, Copy)]
+pub(crate) enum Callback {
+    Int(UserFunction<c_int>),
+    Large(UserFunction<MPI_Count>),
+}
+
+impl From<UserFunction<c_int>> for Callback {
+    fn from(function: UserFunction<c_int>) -> Self {
+        Self::Int(function)
+    }
+}
+
+impl From<UserFunction<MPI_Count>> for Callback {
+    fn from(function: UserFunction<MPI_Count>) -> Self {
+        Self::Large(function)
+    }
+}
 
 /// An operation that the program has made.
 #[derive(Clone, Copy)]
 pub(crate) struct UserOp {
-    pub(crate) function: Address,
+    pub(crate) function: Callback,
     pub(crate) commutes: bool,
 }
 
@@ -109,14 +124,14 @@ impl Reduction {
                     let (left, right) = (left.address.offset(offset), right.address.offset(offset));
                     let (mut len, mut handle) =
                         (most.min(self.count - first) as c_int, self.handle);
-                    // SAFETY: the program gave this as an `MPI_User_function`.
+                    // SAFETY: the program gave the function for this, and both hold `len` elements.
                     unsafe {
-                        transmute::<*mut u8, UserFn>(function.as_ptr())(
-                            left,
-                            right,
-                            &mut len,
-                            &mut handle,
-                        );
+                        match function {
+                            Callback::Int(call) => call(left, right, &mut len, &mut handle),
+                            Callback::Large(call) => {
+                                call(left, right, &mut len.into(), &mut handle)
+                            }
+                        }
                     }
                 }
             }

@@ -33,6 +33,12 @@ static void bad_handles(void) {
     EQ(MPI_Send(MPI_IN_PLACE, 1, MPI_INT, 0, 0, WORLD), MPI_ERR_BUFFER);
     EQ(MPI_Send_c(&rank, INT64_MAX, MPI_INT, 0, 0, WORLD), MPI_ERR_COUNT);
     EQ(MPI_Type_contiguous(INT32_MAX, type, &huge), MPI_ERR_COUNT);
+    EQ(MPI_Type_vector_c(INT64_MAX, 0, INT64_MIN, type, &huge), MPI_SUCCESS);
+    MPI_Type_free(&huge);
+    EQ(MPI_Type_vector_c(1 << 20, 1, INT64_MIN, type, &huge), MPI_ERR_COUNT);
+    EQ(MPI_Type_indexed_c(INT64_MAX, &(MPI_Count){1}, &(MPI_Count){0}, type, &huge), MPI_ERR_COUNT);
+    EQ(MPI_Reduce_scatter_block_c(&rank, &next, INT64_MAX, MPI_INT, MPI_SUM, WORLD), MPI_ERR_COUNT);
+    EQ(MPI_Op_create_c(NULL, 0, &(MPI_Op){0}), MPI_ERR_ARG);
     EQ(MPI_Alloc_mem(INT64_MAX, MPI_INFO_NULL, &huge), MPI_ERR_NO_MEM);
     EQ(MPI_Comm_set_errhandler(WORLD, MPI_ERRHANDLER_NULL), MPI_ERR_ERRHANDLER);
     EQ(MPI_Init(NULL, NULL), MPI_ERR_OTHER);
