@@ -278,7 +278,9 @@ unsafe impl Btl for SmBtl {
             Some(header) => header,
             None => {
                 self.pace.credit -= EMPTY_POLL;
-                self.pace.waiting = true;
+                if !mem::replace(&mut self.pace.waiting, true) {
+                    self.release_if_due();
+                }
                 if self.inbox.is_quiet() && self.rma.is_idle() {
                     return None;
                 }
@@ -292,9 +294,7 @@ unsafe impl Btl for SmBtl {
         if !reader.is_valid(header) {
             return self.take_unusual(header).then_some(Event::Progress);
         }
-        if reader.should_release() {
-            self.release_current();
-        }
+        self.release_if_due();
         let source = self.inbox.current.as_mut()?;
         let position = source.reader.take(header);
         let payload = source.reader.segment().payload(position);

@@ -93,8 +93,16 @@ impl SmBtl {
         })
     }
 
+    /// A release takes a crossing, which delays nothing if it is done while the ring is empty.
+    #[inline(always)]
+    pub(crate) fn release_if_due(&mut self) {
+        if self.inbox.current.as_ref().is_some_and(|source| source.reader.should_release()) {
+            self.release_current();
+        }
+    }
+
     #[cold]
-    pub(crate) fn release_current(&mut self) {
+    fn release_current(&mut self) {
         if let Some(source) = &mut self.inbox.current
             && source.reader.release()
             && let Some(link) = self.links.get(source.peer)

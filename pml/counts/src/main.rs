@@ -2,10 +2,11 @@
 //!
 //! Usage: `counts CASE MESSAGES`. One thread plays both ranks, so no wait depends on timing.
 
+use std::array;
 use std::sync::Arc;
 
 use btl::local::{Config, Network};
-use pml::{Builder, Rank, Tag, Unconnected, Worker};
+use pml::{Builder, Rank, Raw, Tag, Unconnected, Worker};
 
 const WINDOW: usize = 16;
 
@@ -54,6 +55,8 @@ fn main() {
 
     let mut buffers: Vec<&'static mut [u64; 1]> =
         (0..WINDOW).map(|_| Box::leak(Box::new([0]))).collect();
+    // Makes room for a window of receives.
+    drop([(); WINDOW].map(|()| receiver.irecv(from(0), Vec::<u8>::new())));
     let mut receives = Vec::with_capacity(WINDOW);
     let mut window = || match case.as_str() {
         "blocking" | "2-peers" | "4096-peers" => {
@@ -70,6 +73,27 @@ fn main() {
             (0..WINDOW as u32)
                 .for_each(|tag| _ = sender.isend(to(tag ^ flip), &[1_u64]).wait().unwrap());
             buffers.extend(receives.drain(..).map(|receive| receive.wait().unwrap().1));
+        }
+        // As the MPI library does it.
+        "tokens" => {
+            // SAFETY: the buffers are leaked, and each receive ends below.
+            let raw =
+                |buffer: &mut &mut [u64; 1]| unsafe { Raw::host(buffer.as_mut_ptr().cast(), 8) };
+            let tokens: [_; WINDOW] =
+                array::from_fn(|at| receiver.try_post(from(0), raw(&mut buffers[at])).unwrap());
+            (0..WINDOW).for_each(|_| {
+                if !sender.try_send(to(0), &[1_u64]) {
+                    sender.send(to(0), &[1_u64]).unwrap();
+                }
+            });
+            for token in tokens {
+                // SAFETY: the token is this worker's, and ends in one of the two calls.
+                unsafe {
+                    if receiver.try_finish(token).is_none() {
+                        receiver.resume(token).unwrap().wait().unwrap();
+                    }
+                }
+            }
         }
         "unexpected" => {
             (0..WINDOW as u32).for_each(|tag| sender.send(to(tag), &[1_u64]).unwrap());

@@ -135,7 +135,8 @@ impl Gets {
     }
 
     /// Reads the data and then, in the same call, each key's seal. A matching seal proves that the
-    /// pid was still the peer's, and that the region was exposed throughout.
+    /// pid was still the peer's, and that the region was exposed throughout. The kernel unpins one
+    /// range's pages before it pins the next, with full barriers, which orders the reads on ARM too.
     fn try_read(
         &self,
         pid: Pid,

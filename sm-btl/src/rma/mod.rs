@@ -4,31 +4,27 @@ mod board;
 mod exposures;
 mod gets;
 mod help;
+mod reason;
 mod remote;
+mod start;
 mod steps;
 mod strategy;
+mod transfers;
 mod valgrind;
 
 use std::collections::VecDeque;
-use std::fmt;
-use std::task::Poll;
 
-use btl::{
-    Access, Completion, Declined, Error, ErrorKind, Exposure, Note, Outcome, Peer, Region, Result,
-    Rma, Secret, Token,
-};
+use btl::{Completion, Error, ErrorKind, Peer, Region, Result, Secret, Token};
 use rustix::process::Pid;
 
 pub(crate) use self::board::Board;
-use self::exposures::{Exposures, Key};
-use self::gets::{Gets, Scratch};
+use self::exposures::Exposures;
+use self::gets::Scratch;
+use self::reason::Reason;
 pub(crate) use self::remote::Beacon;
-use self::remote::Identification;
-use self::strategy::Patience;
+pub(crate) use self::transfers::Transfers;
 use crate::config::Config;
 use crate::counters::Counters;
-use crate::endpoint::SmBtl;
-use crate::hello::Hello;
 use crate::link::{Link, Phase};
 use crate::{ring, sync};
 
@@ -37,41 +33,6 @@ const LONGEST_SHARE: u64 = 1 << 20;
 
 /// A staged piece starts with its position in the stream, padded so that its data starts a line.
 const PIECE_HEAD: usize = 64 - ring::HEADER;
-
-/// A get of this length outlasts a wake-up, so a sleeping helper is worth its system call.
-const WORTH_WAKING: usize = 512 << 10;
-
-/// Why a transfer did not happen.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Reason {
-    Off = 1,
-    Denied,
-    Namespace,
-    Memory,
-    Key,
-    Fault,
-    Gone,
-}
-
-impl Reason {
-    /// The reasons that hold for every later transfer too. They are told to the peer.
-    const LASTING: [Self; 3] = [Self::Off, Self::Denied, Self::Namespace];
-
-    #[cold]
-    fn decline(self, counters: &mut Counters) -> Declined {
-        *match self {
-            Self::Off => &mut counters.declined_off,
-            Self::Denied => &mut counters.declined_denied,
-            Self::Namespace => &mut counters.declined_namespace,
-            Self::Memory => &mut counters.declined_memory,
-            Self::Key => &mut counters.declined_key,
-            Self::Fault => &mut counters.declined_fault,
-            Self::Gone => &mut counters.declined_gone,
-        } += 1;
-        let note = Note::new(&[self as u8]).filter(|_| Self::LASTING.contains(&self));
-        note.as_ref().map(Declined::with_note).unwrap_or_default()
-    }
-}
 
 /// An endpoint's state for transfers with all its peers.
 #[derive(Debug)]
@@ -162,182 +123,5 @@ impl Provider {
         self.off.map_or(Ok(()), Err)?;
         region.memory.map_or(Ok(()), |_| Err(Reason::Memory))?;
         link.filter(|link| link.phase == Phase::Up).ok_or(Reason::Gone)
-    }
-}
-
-/// The state of transfers with one peer.
-#[derive(Debug)]
-pub(crate) struct Transfers {
-    /// The peer's number in our PID namespace, as the kernel gave it.
-    pid: Option<Pid>,
-    /// Present if we may help with the peer's gets by writing to its memory.
-    identification: Option<Identification>,
-    /// Why we cannot access the peer's memory, and why it cannot access ours.
-    we_cannot: Option<Reason>,
-    it_cannot: Option<Reason>,
-    gets: Gets,
-    puts: VecDeque<Put>,
-    /// The regions that the peer may get.
-    offered: usize,
-    patience_for_room: Patience,
-    /// Whether the peer is in [`Provider::active`].
-    listed: bool,
-}
-
-/// What is left of a put.
-#[derive(Debug)]
-struct Put {
-    key: Key,
-    from: u64,
-    to: u64,
-    len: u64,
-    token: Token,
-}
-
-impl Transfers {
-    pub(crate) fn new(pid: Option<Pid>) -> Self {
-        Self {
-            pid,
-            identification: None,
-            we_cannot: pid.is_none().then_some(Reason::Namespace),
-            it_cannot: None,
-            gets: Gets::default(),
-            puts: VecDeque::new(),
-            offered: 0,
-            patience_for_room: Patience::default(),
-            listed: false,
-        }
-    }
-
-    pub(crate) fn meet(&mut self, hello: &Hello) {
-        if hello.cross_memory == 0 {
-            (self.we_cannot, self.it_cannot) = (Some(Reason::Off), Some(Reason::Off));
-        } else if self.pid.is_some() {
-            self.identification = Some(Identification::new(hello.beacon));
-        }
-    }
-
-    fn learn(&mut self, outcome: Result<(), Reason>) {
-        if outcome == Err(Reason::Denied) {
-            self.we_cannot = outcome.err();
-        }
-    }
-
-    fn is_idle(&self) -> bool {
-        self.gets.len() == 0 && self.puts.is_empty() && self.offered == 0
-    }
-}
-
-impl fmt::Display for Transfers {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (gets, puts) = (self.gets.len(), self.puts.len());
-        write!(f, "{gets} gets, {puts} puts, {} regions on offer", self.offered)?;
-        let reason = self.we_cannot.or(self.it_cannot);
-        reason.map_or(Ok(()), |reason| write!(f, ", no single copy ({reason:?})"))
-    }
-}
-
-impl SmBtl {
-    /// Checks a get or a put, and lists its peer as active.
-    fn begin(
-        &mut self,
-        peer: Peer,
-        key: &[u8],
-        access: Access,
-        offset: u64,
-        region: Region<'_>,
-    ) -> Result<(&mut Link, Key, &mut Counters), Declined> {
-        let me = self.identity.me;
-        let checked = self.rma.usable(self.links.get_mut(peer), region).and_then(|link| {
-            link.transfers.we_cannot.map_or(Ok(()), Err)?;
-            let key: Key = bytemuck::try_pod_read_unaligned(key).map_err(|_| Reason::Key)?;
-            let valid = region.len > 0 && key.covers(me, access, offset, region.len as u64);
-            valid.then_some((link, key)).ok_or(Reason::Key)
-        });
-        let (link, key) = checked.map_err(|reason| reason.decline(&mut self.counters))?;
-        self.rma.activate(peer, &mut link.transfers);
-        Ok((link, key, &mut self.counters))
-    }
-}
-
-// SAFETY: a peer's provider writes only what a sealed key or a posted get names, and only from
-// inside the door. A get completes once the helper has finished its share and its staged pieces are
-// in place; a withdrawal, a cut link and `drop` wait until the peer is out of the door or dead.
-// This process reads an exposed region only within `poll`, after checking that it is still exposed.
-unsafe impl Rma for SmBtl {
-    unsafe fn expose(
-        &mut self,
-        peer: Peer,
-        region: Region<'_>,
-        access: Access,
-    ) -> Result<(Exposure, Note), Declined> {
-        let link = (self.rma.usable(self.links.get_mut(peer), region))
-            .and_then(|link| link.transfers.it_cannot.map_or(Ok(link), Err))
-            .map_err(|reason| reason.decline(&mut self.counters))?;
-        let key = self.rma.exposures.insert(*self.rma.beacon, peer, region, access);
-        if access == Access::Get {
-            link.transfers.offered += 1;
-            self.rma.activate(peer, &mut link.transfers);
-        }
-        let note = Note::new(bytemuck::bytes_of(&key)).expect("a key fits in a note");
-        Ok((Exposure(key.exposure), note))
-    }
-
-    fn withdraw(&mut self, exposure: Exposure, outcome: Outcome<'_>) -> Poll<()> {
-        let Some(key) = self.rma.exposures.revoke(exposure) else { return Poll::Ready(()) };
-        if let Some(link) = self.links.get_mut(key.peer()) {
-            if key.access() == Access::Get {
-                link.transfers.offered -= 1;
-            } else if link.ours.board().door.is_inside(key.errand()) && !link.gone {
-                return Poll::Pending;
-            }
-            if let Outcome::Refused(&[told]) = outcome
-                && let Some(reason) = Reason::LASTING.into_iter().find(|&r| r as u8 == told)
-            {
-                link.transfers.it_cannot = Some(reason);
-            }
-        }
-        if key.access() == Access::Put && outcome == Outcome::Released {
-            valgrind::mark_defined(key.address, key.len);
-        }
-        self.rma.exposures.remove(&key);
-        Poll::Ready(())
-    }
-
-    unsafe fn get(
-        &mut self,
-        peer: Peer,
-        key: &[u8],
-        offset: u64,
-        into: Region<'_>,
-        token: Token,
-    ) -> Result<(), Declined> {
-        let (link, key, counters) = self.begin(peer, key, Access::Get, offset, into)?;
-        let address = into.address.expose_provenance() as u64;
-        link.transfers.gets.push(key, offset, address, into.len as u64, token);
-        link.transfers.gets.post(link.ours.board());
-        if into.len >= WORTH_WAKING {
-            link.nudge(counters);
-        }
-        Ok(())
-    }
-
-    unsafe fn put(
-        &mut self,
-        peer: Peer,
-        key: &[u8],
-        offset: u64,
-        from: Region<'_>,
-        token: Token,
-    ) -> Result<(), Declined> {
-        let (link, key, _) = self.begin(peer, key, Access::Put, offset, from)?;
-        let (len, from) = (from.len as u64, from.address.expose_provenance() as u64);
-        link.transfers.puts.push_back(Put { key, from, to: key.address + offset, len, token });
-        Ok(())
-    }
-
-    #[inline]
-    fn completed(&mut self) -> Option<Completion> {
-        self.rma.completions.pop_front()
     }
 }

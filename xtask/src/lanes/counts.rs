@@ -16,6 +16,7 @@ const MESSAGES: u32 = 16_000;
 const BUDGETS: &[(&str, f64)] = &[
     ("blocking", 590.0),
     ("non-blocking", 520.0),
+    ("tokens", 520.0),
     ("out-of-order", 920.0),
     ("unexpected", 1250.0),
 ];

@@ -1,0 +1,120 @@
+//! The calls of [`Rma`], which start and end transfers and exposures.
+
+use std::task::Poll;
+
+use btl::{Access, Completion, Declined, Exposure, Note, Outcome, Peer, Region, Rma, Token};
+
+use super::exposures::Key;
+use super::transfers::Put;
+use super::{Reason, valgrind};
+use crate::counters::Counters;
+use crate::endpoint::SmBtl;
+use crate::link::Link;
+
+/// A get of this length outlasts a wake-up, so a sleeping helper is worth its system call.
+const WORTH_WAKING: usize = 512 << 10;
+
+impl SmBtl {
+    /// Checks a get or a put, and lists its peer as active.
+    fn begin(
+        &mut self,
+        peer: Peer,
+        key: &[u8],
+        access: Access,
+        offset: u64,
+        region: Region<'_>,
+    ) -> Result<(&mut Link, Key, &mut Counters), Declined> {
+        let me = self.identity.me;
+        let checked = self.rma.usable(self.links.get_mut(peer), region).and_then(|link| {
+            link.transfers.we_cannot.map_or(Ok(()), Err)?;
+            let key: Key = bytemuck::try_pod_read_unaligned(key).map_err(|_| Reason::Key)?;
+            let valid = region.len > 0 && key.covers(me, access, offset, region.len as u64);
+            valid.then_some((link, key)).ok_or(Reason::Key)
+        });
+        let (link, key) = checked.map_err(|reason| reason.decline(&mut self.counters))?;
+        self.rma.activate(peer, &mut link.transfers);
+        Ok((link, key, &mut self.counters))
+    }
+}
+
+// SAFETY: a peer's provider writes only what a sealed key or a posted get names, and only from
+// inside the door. A get completes once the helper has finished its share and its staged pieces are
+// in place; a withdrawal, a cut link and `drop` wait until the peer is out of the door or dead.
+// This process reads an exposed region only within `poll`, after checking that it is still exposed.
+unsafe impl Rma for SmBtl {
+    unsafe fn expose(
+        &mut self,
+        peer: Peer,
+        region: Region<'_>,
+        access: Access,
+    ) -> Result<(Exposure, Note), Declined> {
+        let link = (self.rma.usable(self.links.get_mut(peer), region))
+            .and_then(|link| link.transfers.it_cannot.map_or(Ok(link), Err))
+            .map_err(|reason| reason.decline(&mut self.counters))?;
+        let key = self.rma.exposures.insert(*self.rma.beacon, peer, region, access);
+        if access == Access::Get {
+            link.transfers.offered += 1;
+            self.rma.activate(peer, &mut link.transfers);
+        }
+        let note = Note::new(bytemuck::bytes_of(&key)).expect("a key fits in a note");
+        Ok((Exposure(key.exposure), note))
+    }
+
+    fn withdraw(&mut self, exposure: Exposure, outcome: Outcome<'_>) -> Poll<()> {
+        let Some(key) = self.rma.exposures.revoke(exposure) else { return Poll::Ready(()) };
+        if let Some(link) = self.links.get_mut(key.peer()) {
+            if key.access() == Access::Get {
+                link.transfers.offered -= 1;
+            } else if link.ours.board().door.is_inside(key.errand()) && !link.gone {
+                return Poll::Pending;
+            }
+            if let Outcome::Refused(&[told]) = outcome
+                && let Some(reason) = Reason::LASTING.into_iter().find(|&r| r as u8 == told)
+            {
+                link.transfers.it_cannot = Some(reason);
+            }
+        }
+        if key.access() == Access::Put && outcome == Outcome::Released {
+            valgrind::mark_defined(key.address, key.len);
+        }
+        self.rma.exposures.remove(&key);
+        Poll::Ready(())
+    }
+
+    unsafe fn get(
+        &mut self,
+        peer: Peer,
+        key: &[u8],
+        offset: u64,
+        into: Region<'_>,
+        token: Token,
+    ) -> Result<(), Declined> {
+        let (link, key, counters) = self.begin(peer, key, Access::Get, offset, into)?;
+        let address = into.address.expose_provenance() as u64;
+        link.transfers.gets.push(key, offset, address, into.len as u64, token);
+        link.transfers.gets.post(link.ours.board());
+        if into.len >= WORTH_WAKING {
+            link.nudge(counters);
+        }
+        Ok(())
+    }
+
+    unsafe fn put(
+        &mut self,
+        peer: Peer,
+        key: &[u8],
+        offset: u64,
+        from: Region<'_>,
+        token: Token,
+    ) -> Result<(), Declined> {
+        let (link, key, _) = self.begin(peer, key, Access::Put, offset, from)?;
+        let (len, from) = (from.len as u64, from.address.expose_provenance() as u64);
+        link.transfers.puts.push_back(Put { key, from, to: key.address + offset, len, token });
+        Ok(())
+    }
+
+    #[inline]
+    fn completed(&mut self) -> Option<Completion> {
+        self.rma.completions.pop_front()
+    }
+}
