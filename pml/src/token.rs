@@ -40,9 +40,9 @@ impl Worker {
         ) == Some(true)
     }
 
-    /// Posts a receive if that is all there is to do: the source has been dealt with before, no
-    /// message waits but perhaps a few words that it can take at once, and the buffer is known to be in host memory. On `None` nothing has happened:
-    /// use [`irecv`](Self::irecv).
+    /// Posts a receive if that is all there is to do: the source has been dealt with before, the
+    /// buffer is known to be in host memory, and no message waits but perhaps a few words that it
+    /// can take at once. On `None` nothing has happened: use [`irecv`](Self::irecv).
     #[inline(always)]
     #[must_use]
     pub fn try_post(&self, from: impl Into<Pattern>, mut buffer: Raw) -> Option<Token> {

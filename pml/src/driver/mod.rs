@@ -56,7 +56,7 @@ pub(crate) trait Driver {
     /// [`redeem`](Self::redeem); keeping errors out of here keeps the status in registers.
     #[inline(always)]
     fn wait_plain(&self, id: Id) -> Option<Status> {
-        let over = move |engine: &mut Engine| engine.is_over(id).then_some(());
+        let over = move |engine: &mut Engine| engine.has_outcome(id).then_some(());
         self.block(Deadline::Never, over).ok()?;
         self.with(
             #[inline(always)]

@@ -12,6 +12,7 @@ mod close;
 mod counters;
 mod data;
 mod failure;
+mod finish;
 mod inspect;
 mod kept;
 mod loopback;
@@ -27,6 +28,7 @@ mod short;
 mod ticket;
 mod transfer;
 mod transports;
+mod wait;
 mod watch;
 pub(crate) mod wire;
 

@@ -1,4 +1,4 @@
-//! Sends and receives in flight, and how they end.
+//! The table of sends and receives in flight.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -9,10 +9,8 @@ use std::task::Waker;
 use btl::{Declined, Staged};
 use bytemuck::{Pod, Zeroable};
 
-use super::ticket::Ticket;
 use super::transfer::Exposed;
-use super::{Engine, State};
-use crate::buffer::{Buf, Place};
+use crate::buffer::Buf;
 use crate::error::OutOfMemory;
 use crate::matching::Key;
 use crate::{Error, Result, Status};
@@ -152,7 +150,7 @@ impl Op {
         !matches!(self.stage, Stage::Free | Stage::Settling | Stage::Done)
     }
 
-    fn outcome(&self) -> Result<Status> {
+    pub(super) fn outcome(&self) -> Result<Status> {
         let status = Status::new(self.key, self.len);
         match self.error() {
             Some(error) => Err(error.clone()),
@@ -170,7 +168,7 @@ pub(super) struct Ops {
     /// The first free slot, or the number of slots.
     free: usize,
     /// Operations that a task waits for.
-    awaited: usize,
+    pub(super) awaited: usize,
 }
 
 impl Ops {
@@ -206,7 +204,7 @@ impl Ops {
 
     /// Frees the slot of an operation that has no `extra` any more.
     #[inline(always)]
-    fn remove(&mut self, id: Id) {
+    pub(super) fn remove(&mut self, id: Id) {
         let op = &mut self.slots[id.index as usize];
         op.stage = Stage::Free;
         op.generation = op.generation.wrapping_add(2);
@@ -221,6 +219,12 @@ impl Ops {
     #[inline(always)]
     pub(super) fn by_index(&mut self) -> &mut [Op] {
         &mut self.slots
+    }
+
+    /// Whether the slot of `id` has not been freed since.
+    #[inline(always)]
+    pub(super) fn holds(&self, id: Id) -> bool {
+        self.slots.get(id.index as usize).is_some_and(|op| op.generation == id.generation)
     }
 
     /// The operation, unless `id` is stale or made up.
@@ -252,180 +256,5 @@ impl IndexMut<Id> for Ops {
     #[inline]
     fn index_mut(&mut self, id: Id) -> &mut Op {
         &mut self.slots[id.index as usize]
-    }
-}
-
-impl State {
-    /// Ends an operation whose buffer nothing else can be using.
-    #[inline(always)]
-    pub(super) fn complete(&mut self, id: Id) {
-        self.counters.completions += 1;
-        let op = &mut self.ops[id];
-        op.stage = Stage::Done;
-        if op.extra.is_some() {
-            self.tell_owner(id);
-        }
-    }
-
-    #[inline(never)]
-    fn tell_owner(&mut self, id: Id) {
-        let op = &mut self.ops[id];
-        let Some(owner) = op.extra().owner.take() else { return };
-        match owner {
-            Owner::Task(_) => self.ops.awaited -= 1,
-            Owner::Parked(_) => {
-                op.extra = None;
-                self.ops.remove(id);
-            }
-        }
-        self.released.push(owner);
-    }
-
-    /// Ends an operation as soon as peers and devices have let go of its buffer.
-    pub(super) fn conclude(&mut self, id: Id) {
-        self.stirred = true;
-        let op = &mut self.ops[id];
-        if let Some(extra) = &mut op.extra {
-            extra.reads.clear();
-            if extra.pending > 0 || !extra.exposed.is_empty() {
-                op.stage = Stage::Settling;
-                self.settling.push(id);
-                self.chores = true;
-                return;
-            }
-        }
-        self.complete(id);
-    }
-
-    /// Ends an active operation with `error`.
-    #[cold]
-    pub(super) fn fail(&mut self, id: Id, error: Error) {
-        let op = &mut self.ops[id];
-        match op.stage {
-            Stage::Posted | Stage::PostedAny => self.posted.remove(id.index),
-            Stage::Filling | Stage::Getting | Stage::Pulling => {}
-            _ => op.extra().undelivered = error != Error::Cancelled,
-        }
-        op.set_error(error);
-        if op.extra().unwatched {
-            self.stop_watching(id);
-        }
-        self.conclude(id);
-    }
-
-    /// Leaves it to `close` to report the failure of a send, now or later.
-    pub(super) fn stop_watching(&mut self, id: Id) {
-        let extra = self.ops[id].extra();
-        extra.unwatched = true;
-        if extra.undelivered && self.undelivered.is_none() {
-            self.undelivered = extra.error.clone();
-        }
-    }
-
-    /// A ticket for an operation that could not start.
-    #[cold]
-    pub(super) fn refuse(&mut self, error: Error) -> Ticket {
-        let Ok(id) = self.ops.insert(Buf::EMPTY, Key::default(), Stage::Done) else {
-            return Ticket::OUT_OF_MEMORY;
-        };
-        self.ops[id].set_error(error);
-        Ticket::in_flight(id)
-    }
-
-    fn set_owner(&mut self, id: Id, owner: Owner) {
-        self.ops.awaited += usize::from(matches!(owner, Owner::Task(_)));
-        if let Some(earlier) = self.ops[id].extra().owner.replace(owner) {
-            self.ops.awaited -= 1;
-            // Dropped, not woken.
-            self.released.push(Owner::Parked(Box::new(earlier)));
-        }
-    }
-}
-
-impl Engine {
-    /// Whether the operation is over. One that has been redeemed is.
-    #[inline]
-    pub(crate) fn is_done(&self, ticket: Ticket) -> bool {
-        let Some(id) = ticket.id() else { return true };
-        let op = &self.state.ops[id];
-        op.stage == Stage::Done || op.generation != id.generation
-    }
-
-    /// False only for an operation that has been redeemed.
-    pub(crate) fn is_outstanding(&self, ticket: Ticket) -> bool {
-        ticket.id().is_none_or(|id| self.state.ops[id].generation == id.generation)
-    }
-
-    /// The outcome, if there is one yet. The ticket stays good.
-    pub(crate) fn peek(&self, id: Id) -> Option<Result<Status>> {
-        let op = &self.state.ops[id];
-        (op.stage == Stage::Done).then(|| op.outcome())
-    }
-
-    #[inline]
-    pub(crate) fn is_over(&self, id: Id) -> bool {
-        self.state.ops[id].stage == Stage::Done
-    }
-
-    /// The same for an id that may be stale or made up.
-    #[inline(always)]
-    pub(crate) fn is_delivered(&self, id: Id) -> bool {
-        let op = self.state.ops.slots.get(id.index as usize);
-        op.is_some_and(|op| op.generation == id.generation && op.stage == Stage::Done)
-    }
-
-    /// The buffer of such an id, if it is live and in host memory.
-    #[inline]
-    pub(crate) fn host_buffer(&mut self, id: Id) -> Option<(*mut u8, usize)> {
-        let Buf { len, place: Place::Host(address) } = self.state.ops.live(id)?.buf else {
-            return None;
-        };
-        Some((address, len))
-    }
-
-    /// The outcome, if there is one yet, in exchange for the ticket.
-    pub(crate) fn redeem(&mut self, id: Id) -> Option<Result<Status>> {
-        let outcome = self.peek(id)?;
-        self.state.ops[id].extra = None;
-        self.state.ops.remove(id);
-        Some(outcome)
-    }
-
-    /// The same for an operation that is over, if it was a plain success.
-    #[inline(always)]
-    pub(crate) fn redeem_plain(&mut self, id: Id) -> Option<Status> {
-        let op = &self.state.ops[id];
-        if op.extra.is_some() || op.len > op.buf.len {
-            return None;
-        }
-        let status = Status::new(op.key, op.len);
-        self.state.ops.remove(id);
-        Some(status)
-    }
-
-    /// Gives up a ticket. An unmatched receive is cancelled; anything else that is not over takes
-    /// `buffer` along and goes on.
-    pub(crate) fn abandon(&mut self, id: Id, buffer: impl FnOnce() -> Box<dyn Send>) {
-        self.cancel(Ticket::in_flight(id));
-        self.state.stop_watching(id);
-        if self.redeem(id).is_none() {
-            self.state.set_owner(id, Owner::Parked(buffer()));
-        }
-    }
-
-    /// Has `waker` woken when the operation, which is not over, ends.
-    pub(crate) fn wake_on(&mut self, id: Id, waker: Waker) {
-        self.state.set_owner(id, Owner::Task(waker));
-    }
-
-    /// Whether a task waits for an operation, or a peer for something that has not left.
-    pub(crate) fn has_errands(&self) -> bool {
-        self.state.ops.awaited > 0 || !self.state.backlog.is_empty()
-    }
-
-    /// Changes whenever an operation ends.
-    #[inline]
-    pub(crate) fn completions(&self) -> u64 {
-        self.state.counters.completions
     }
 }

@@ -1,6 +1,10 @@
-//! What starting an operation gives.
+//! What starting an operation gives, and what can be done with that.
 
-use super::op::Id;
+use std::task::Waker;
+
+use super::Engine;
+use super::op::{Id, Owner, Stage};
+use crate::buffer::{Buf, Place};
 use crate::matching::Key;
 use crate::{Error, Rank, Result, Status, Tag};
 
@@ -57,5 +61,91 @@ impl Ticket {
             OUT_OF_MEMORY => Err(Error::OutOfMemory),
             _ => Err(Error::Reentered),
         }
+    }
+}
+
+impl Engine {
+    /// Whether the operation is over. One that has been redeemed is.
+    #[inline]
+    pub(crate) fn is_done(&self, ticket: Ticket) -> bool {
+        ticket.id().is_none_or(|id| !self.state.ops.holds(id) || self.has_outcome(id))
+    }
+
+    /// False only for an operation that has been redeemed.
+    pub(crate) fn is_outstanding(&self, ticket: Ticket) -> bool {
+        ticket.id().is_none_or(|id| self.state.ops.holds(id))
+    }
+
+    /// The outcome, if there is one yet. The ticket stays good.
+    pub(crate) fn peek(&self, id: Id) -> Option<Result<Status>> {
+        let op = &self.state.ops[id];
+        (op.stage == Stage::Done).then(|| op.outcome())
+    }
+
+    /// Whether an operation that has not been redeemed is over.
+    #[inline]
+    pub(crate) fn has_outcome(&self, id: Id) -> bool {
+        self.state.ops[id].stage == Stage::Done
+    }
+
+    /// The same for an id that may be stale or made up.
+    #[inline(always)]
+    pub(crate) fn is_delivered(&self, id: Id) -> bool {
+        self.state.ops.holds(id) && self.has_outcome(id)
+    }
+
+    /// The buffer of such an id, if it is live and in host memory.
+    #[inline]
+    pub(crate) fn host_buffer(&mut self, id: Id) -> Option<(*mut u8, usize)> {
+        let Buf { len, place: Place::Host(address) } = self.state.ops.live(id)?.buf else {
+            return None;
+        };
+        Some((address, len))
+    }
+
+    /// The outcome, if there is one yet, in exchange for the ticket.
+    pub(crate) fn redeem(&mut self, id: Id) -> Option<Result<Status>> {
+        let outcome = self.peek(id)?;
+        self.state.ops[id].extra = None;
+        self.state.ops.remove(id);
+        Some(outcome)
+    }
+
+    /// The same for an operation that is over, if it was a plain success.
+    #[inline(always)]
+    pub(crate) fn redeem_plain(&mut self, id: Id) -> Option<Status> {
+        let op = &self.state.ops[id];
+        if op.extra.is_some() || op.len > op.buf.len {
+            return None;
+        }
+        let status = Status::new(op.key, op.len);
+        self.state.ops.remove(id);
+        Some(status)
+    }
+
+    /// Gives up a ticket. An unmatched receive is cancelled; anything else that is not over takes
+    /// `buffer` along and goes on.
+    pub(crate) fn abandon(&mut self, id: Id, buffer: impl FnOnce() -> Box<dyn Send>) {
+        self.cancel(Ticket::in_flight(id));
+        self.state.stop_watching(id);
+        if self.redeem(id).is_none() {
+            self.state.set_owner(id, Owner::Parked(buffer()));
+        }
+    }
+
+    /// Has `waker` woken when the operation, which is not over, ends.
+    pub(crate) fn wake_on(&mut self, id: Id, waker: Waker) {
+        self.state.set_owner(id, Owner::Task(waker));
+    }
+
+    /// Whether a task waits for an operation, or a peer for something that has not left.
+    pub(crate) fn has_errands(&self) -> bool {
+        self.state.ops.awaited > 0 || !self.state.backlog.is_empty()
+    }
+
+    /// Changes whenever an operation ends.
+    #[inline]
+    pub(crate) fn completions(&self) -> u64 {
+        self.state.counters.completions
     }
 }
