@@ -68,7 +68,7 @@ impl Schedule {
         self.enter(connection, due);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter<A>(&mut self, connection: &mut Connection<A>, queues: Queues) {
         let (new, peer) = (queues - connection.queues, connection.peer);
         if new.is_empty() {

@@ -43,7 +43,8 @@ impl<C: Carrier> Engine<C> {
 
     /// One turn of the protocol's loop. What the datagrams received call for is left for the next
     /// turn, so that it can ride on the owner's reply. Returns the time.
-    #[inline]
+    // After a system call, every return to an older frame is mispredicted.
+    #[inline(always)]
     pub(super) fn turn(&mut self) -> Duration {
         self.flush();
         let (now, core) = (now(), &mut self.core);
@@ -91,7 +92,7 @@ impl<C: Carrier> Engine<C> {
         if self.outbox.is_empty() {
             self.outbox = vec![0; SPARE + self.carrier.medium().max_batch];
         }
-        while self.filled <= SPARE && self.waiting.len() < MOST_WAITING {
+        while self.core.has_output() && self.filled <= SPARE && self.waiting.len() < MOST_WAITING {
             let Some(transmit) = self.core.transmit(now, &mut self.outbox[self.filled..]) else {
                 break;
             };

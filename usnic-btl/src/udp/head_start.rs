@@ -2,7 +2,7 @@
 //!
 //! The kernel spends half a microsecond on finding a route and making a buffer before it looks at
 //! the data. An empty send with `MSG_MORE` has it do that ahead of time, and the next send then
-//! finishes that datagram, *whatever address it names*. A connected socket would save less, and
+//! finishes that datagram, *whatever address it names*. A connected socket would save no more, and
 //! would send from a port that the handshake has not shown to pass the firewalls.
 
 use std::net::SocketAddr;
@@ -17,10 +17,11 @@ use super::sys;
 /// costs a send, which is about four times what a right one saves.
 pub(super) const RUN: u32 = 16;
 
+/// Every send on the socket is either [`send`](Self::send), or follows [`reset`](Self::reset).
 #[derive(Debug)]
 pub(super) struct HeadStart {
     allowed: bool,
-    /// Where the latest send went if it was a lone datagram, and how many in a row went there.
+    /// Where the latest lone datagram went, and how many sends in a row were such.
     to: Option<SocketAddr>,
     run: u32,
     /// A datagram has been sent since the last attempt to begin one.
@@ -51,34 +52,38 @@ impl HeadStart {
         Ok(())
     }
 
-    /// Runs `send`, which every send on `socket` must go through. `lone` is the address if it
-    /// sends just one datagram.
+    /// Sends one datagram.
     #[inline]
-    pub(super) fn around<T>(
+    pub(super) fn send(
         &mut self,
         socket: BorrowedFd<'_>,
-        lone: Option<&SocketAddr>,
-        send: impl FnOnce() -> Result<T, Errno>,
-    ) -> Result<T, Errno> {
-        if lone != self.to.as_ref() {
-            self.abandon(socket)?;
-            (self.to, self.run) = (lone.copied(), 0);
+        to: &SocketAddr,
+        datagram: &[u8],
+    ) -> Result<(), Errno> {
+        if self.to.as_ref() != Some(to) {
+            self.reset(socket)?;
+            self.to = Some(*to);
         }
-        let outcome = send();
-        if outcome.is_ok() {
-            self.hits += u64::from(self.begun);
-            self.run = RUN.min(self.run + 1);
-            (self.begun, self.due) = (false, self.allowed && self.run == RUN);
-        } else {
+        let outcome = match self.begun {
+            true => rustix::net::send(socket, datagram, SendFlags::empty()),
+            false => rustix::net::sendto(socket, datagram, SendFlags::empty(), to),
+        };
+        if let Err(errno) = outcome {
+            // A sandbox that imitates the kernel may take no notice of `MSG_MORE`.
+            self.allowed &= errno != Errno::DESTADDRREQ;
             // Some failures discard what was begun, and some do not.
-            self.abandon(socket)?;
+            return self.reset(socket).and(Err(errno));
         }
-        outcome
+        self.hits += u64::from(self.begun);
+        self.run = RUN.min(self.run + 1);
+        (self.begun, self.due) = (false, self.allowed && self.run == RUN);
+        Ok(())
     }
 
-    /// The kernel cannot take a datagram back, so it leaves empty and its receiver ignores it.
-    fn abandon(&mut self, socket: BorrowedFd<'_>) -> Result<(), Errno> {
-        self.due = false;
+    /// Ends the run. The kernel cannot take back a datagram that was begun, so that leaves empty,
+    /// and its receiver ignores it.
+    pub(super) fn reset(&mut self, socket: BorrowedFd<'_>) -> Result<(), Errno> {
+        (self.run, self.due) = (0, false);
         if self.begun {
             sys::uncork(socket).inspect_err(|_| self.allowed = false)?;
             self.begun = false;

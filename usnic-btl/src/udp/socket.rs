@@ -7,7 +7,6 @@ use std::{array, io, mem, slice};
 use btl::net::Interface;
 use btl::{Error, ErrorKind, HostId, Inspect, Reading, Result};
 use rustix::io::Errno;
-use rustix::net::SendFlags;
 use socket2::{Domain, Socket, Type};
 
 use super::Config;
@@ -166,10 +165,9 @@ impl Udp {
         let socket = self.socket.as_fd();
         let count = match batches {
             [Batch { to, bytes, stride }] if bytes.len() <= *stride => {
-                let send = || rustix::net::sendto(socket, bytes, SendFlags::empty(), *to);
-                self.head_start.around(socket, Some(to), send).map(|_| 1)?
+                self.head_start.send(socket, to, bytes).map(|()| 1)?
             }
-            _ => self.head_start.around(socket, None, || sys::send(socket, batches))?,
+            _ => self.head_start.reset(socket).and_then(|()| sys::send(socket, batches))?,
         };
         // The error that cuts a call short is not returned.
         self.bounces.suspect |= count < batches.len();
@@ -284,7 +282,7 @@ impl Carrier for Udp {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, mut sink: impl FnMut(Arrival<'_, SocketAddr>)) {
         if self.inbox.is_empty() {
             self.inbox = vec![0; RECEIVE_SLOTS * SLOT];

@@ -186,21 +186,30 @@ pub(super) fn send(
 
 /// Receives a batch into each [`SLOT`] of `buffer`, at most, in one system call. Gives each to
 /// `sink` with its source, and returns how many there were.
-#[inline]
+#[inline(always)]
 pub(super) fn receive(
     socket: BorrowedFd<'_>,
     buffer: &mut [u8],
     mut sink: impl FnMut(&SocketAddr, &[u8]),
 ) -> Result<usize, Errno> {
-    let slots = (buffer.len() / SLOT).min(RECEIVE_SLOTS);
-    if slots == 1 {
-        // This has the kernel copy no header in and out, which shows in the latency.
-        let (len, _, from) = rustix::net::recvfrom(socket, &mut *buffer, RecvFlags::empty())?;
-        if let Some(Ok(from)) = from.map(SocketAddr::try_from) {
-            sink(&from, &buffer[..len]);
-        }
-        return Ok(1);
+    if buffer.len() > SLOT {
+        return receive_several(socket, buffer, sink);
     }
+    // This has the kernel copy no header in and out, which shows in the latency.
+    let (len, _, from) = rustix::net::recvfrom(socket, &mut *buffer, RecvFlags::empty())?;
+    if let Some(Ok(from)) = from.map(SocketAddr::try_from) {
+        sink(&from, &buffer[..len]);
+    }
+    Ok(1)
+}
+
+#[inline(never)]
+fn receive_several(
+    socket: BorrowedFd<'_>,
+    buffer: &mut [u8],
+    mut sink: impl FnMut(&SocketAddr, &[u8]),
+) -> Result<usize, Errno> {
+    let slots = (buffer.len() / SLOT).min(RECEIVE_SLOTS);
     let mut parts = [const { MaybeUninit::<Parts<0>>::uninit() }; RECEIVE_SLOTS];
     let mut headers = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; RECEIVE_SLOTS];
     for ((slot, parts), header) in buffer.chunks_exact_mut(SLOT).zip(&mut parts).zip(&mut headers) {

@@ -107,11 +107,16 @@ fn a_ping_pong_has_head_starts_over_either_version_of_ip_and_across_a_new_route(
                     btl.flush();
                 }
             }
+            // A batch cannot finish the datagram that these polls begin.
+            if me.rank() == 0 {
+                (0..3).for_each(|_| assert!(btl.poll().is_none()));
+                send(&mut btl, 1, 0, 9000);
+                assert!(counter(&btl, "head_starts") > 0);
+            } else {
+                receive(&mut btl, 0, 9000);
+            }
             me.barrier();
-            exchange(me, &mut btl);
             assert_eq!(counter(&btl, "corrupt_datagrams"), 0);
-            let starts = ["head_starts", "false_starts"].map(|name| counter(&btl, name));
-            assert!(me.rank() == 1 || starts[0] > 0 && starts[1] > 0, "{starts:?}");
         });
     }
 }
