@@ -52,13 +52,13 @@ impl Mode {
 
 pub(crate) enum Attached {
     /// The program's buffer, which is only kept to be given back: `pml` owns one as long.
-    Fixed(Address, c_int),
+    Fixed(Address, usize),
     /// Each message has a copy of its own.
     Automatic(Orphans),
 }
 
 impl Attached {
-    pub(crate) fn attach(link: &Link, buffer: Address, size: c_int) -> Result<()> {
+    pub(crate) fn attach(link: &Link, buffer: Address, size: i64) -> Result<()> {
         let mut attached = lock(&link.attached);
         ensure!(attached.is_none(), MPI_ERR_BUFFER, "a buffer is attached already");
         if buffer == MPI_BUFFER_AUTOMATIC {
@@ -69,12 +69,12 @@ impl Attached {
         ensure!(size == 0 || buffer != MPI_BOTTOM, MPI_ERR_BUFFER, "the buffer is null");
         let taken = link.attach_buffer(zeroed(size as usize)?);
         ensure!(taken, MPI_ERR_BUFFER, "the last buffer is still being detached");
-        *attached = Some(Self::Fixed(buffer, size));
+        *attached = Some(Self::Fixed(buffer, size as usize));
         Ok(())
     }
 
     /// Waits until the buffered messages have left, and returns what was attached.
-    pub(crate) fn detach(link: &Link) -> Result<(Address, c_int)> {
+    pub(crate) fn detach(link: &Link) -> Result<(Address, usize)> {
         let attached = lock(&link.attached).take();
         match attached {
             Some(Self::Fixed(buffer, size)) => link.detach_buffer().map(|()| (buffer, size)),

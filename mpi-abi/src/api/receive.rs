@@ -204,7 +204,7 @@ pub(crate) fn mrecv(
 
 pub(crate) fn imrecv(
     buf: Address,
-    count: c_int,
+    count: impl Into<i64>,
     datatype: MPI_Datatype,
     message: Ptr<MPI_Message>,
     request: Ptr<MPI_Request>,

@@ -157,14 +157,14 @@ fn start(
     Ok(())
 }
 
-pub(crate) fn buffer_attach(buffer: Address, size: c_int) -> Result<()> {
-    Attached::attach(&runtime::get()?.link, buffer, size)
+pub(crate) fn buffer_attach(buffer: Address, size: impl Count) -> Result<()> {
+    Attached::attach(&runtime::get()?.link, buffer, size.into())
 }
 
-pub(crate) fn buffer_detach(buffer: Address, size: Ptr<c_int>) -> Result<()> {
+pub(crate) fn buffer_detach(buffer: Address, size: Ptr<impl Count>) -> Result<()> {
     let (buffer, size) = (buffer.cast().cell()?, size.cell()?);
     let (address, len) = Attached::detach(&runtime::get()?.link)?;
     buffer.set(address);
-    size.set(len);
+    size.set(Count::or_undefined(Some(len)));
     Ok(())
 }

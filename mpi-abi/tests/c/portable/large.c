@@ -9,7 +9,7 @@ TEST(large_count_sends) {
     MPI_Recv_init_c(in[0], 3, MPI_INT, prev, 0, WORLD, receives);
     MPI_Start(receives);
     FOR(i, SENDS - 1) MPI_Irecv_c(in[i + 1], 3, MPI_INT, prev, 0, WORLD, receives + i + 1);
-    MPI_Buffer_attach(room, sizeof room);
+    MPI_Buffer_attach_c(room, sizeof room);
     MPI_Barrier(WORLD);
     MPI_Ssend_c(out, 3, MPI_INT, next, 0, WORLD);
     MPI_Rsend_c(out, 3, MPI_INT, next, 0, WORLD);
@@ -26,7 +26,9 @@ TEST(large_count_sends) {
     FOR(i, SENDS) MPI_Wait(receives + i, IGNORE), CHECK(is_pattern(in[i], prev, 3));
     FOR(i, 4) MPI_Request_free(sends + i);
     MPI_Request_free(receives);
-    MPI_Buffer_detach(&(void *){0}, &(int){0});
+    MPI_Count len = -1;
+    MPI_Buffer_detach_c(&(void *){0}, &len);
+    EQ(len, sizeof room);
     free(out);
 }
 
@@ -42,6 +44,17 @@ TEST(large_count_exchanges) {
         CHECK(is_pattern(in, prev, 3));
         free(out), free(in);
     }
+}
+
+TEST(a_large_count_receive_of_a_probed_message) {
+    int got = -1;
+    MPI_Message message;
+    MPI_Request requests[2];
+    MPI_Isend(&rank, 1, MPI_INT, next, 0, WORLD, requests);
+    MPI_Mprobe(prev, 0, WORLD, &message, IGNORE);
+    MPI_Imrecv_c(&got, 1, MPI_INT, &message, requests + 1);
+    FOR(i, 2) MPI_Wait(requests + i, IGNORE);
+    EQ(got, prev);
 }
 
 TEST(large_count_collectives) {
