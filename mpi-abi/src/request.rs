@@ -9,7 +9,7 @@ use std::ops::Deref;
 use std::sync::{Mutex, MutexGuard};
 use std::{mem, ptr};
 
-use pml::{Deadline, Dest, Pattern, Token};
+use pml::{Deadline, Dest, Pattern, ReceiveToken};
 
 use crate::abi::*;
 use crate::comm::CommRef;
@@ -100,14 +100,14 @@ impl Request {
         if handle == SENT || handle == MPI_REQUEST_NULL {
             return Ok(None);
         }
-        let found = match Token::from_bits(handle.0 as u64) {
+        let found = match ReceiveToken::from_bits(handle.0 as u64) {
             Some(token) => Self::resume(token).map(|it| Found::Token(ManuallyDrop::new(it))),
             None => Object::find(handle.0).map(Found::Object),
         };
         found.map(Some).ok_or_else(|| invalid(handle))
     }
 
-    fn resume(token: Token) -> Option<Self> {
+    fn resume(token: ReceiveToken) -> Option<Self> {
         let (worker, world) = runtime::direct(MPI_COMM_WORLD)?;
         // SAFETY: the C caller passes only handles that it was given, and of the requests found
         // through one, only the last is taken out of its `ManuallyDrop`.
@@ -174,7 +174,7 @@ pub(crate) fn complete(
     handle: &Cell<MPI_Request>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let Some(token) = Token::from_bits(handle.get().0 as u64) else {
+    let Some(token) = ReceiveToken::from_bits(handle.get().0 as u64) else {
         if handle.get() != SENT {
             return complete_object(handle, status);
         }
@@ -191,7 +191,11 @@ pub(crate) fn complete(
 }
 
 #[inline(never)]
-fn await_token(token: Token, handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
+fn await_token(
+    token: ReceiveToken,
+    handle: &Cell<MPI_Request>,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
     if let Some((worker, world)) = runtime::direct(MPI_COMM_WORLD)
         // SAFETY: as in `Request::resume`.
         && let Some(receive) = unsafe { worker.resume(token) }

@@ -49,7 +49,7 @@ pub use message::Message;
 pub use request::{Failed, Request};
 pub use scope::Scope;
 pub use settings::Setting;
-pub use token::Token;
+pub use token::ReceiveToken;
 pub use variables::{Snapshot, Variable};
 pub use wait::Waitable;
 pub use worker::Worker;

@@ -10,9 +10,9 @@ use crate::{Dest, Pattern, Raw, Request, Source, Status, Worker};
 /// [`try_finish`](Worker::try_finish) or through [`resume`](Worker::resume), or else lasts until
 /// the worker closes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Token(Id);
+pub struct ReceiveToken(Id);
 
-impl Token {
+impl ReceiveToken {
     /// The token as a number. That is odd, so it is neither null nor an aligned pointer.
     #[inline(always)]
     pub fn to_bits(self) -> u64 {
@@ -45,12 +45,12 @@ impl Worker {
     /// can take at once. On `None` nothing has happened: use [`irecv`](Self::irecv).
     #[inline(always)]
     #[must_use]
-    pub fn try_post(&self, from: impl Into<Pattern>, mut buffer: Raw) -> Option<Token> {
+    pub fn try_post(&self, from: impl Into<Pattern>, mut buffer: Raw) -> Option<ReceiveToken> {
         let (from, buf) = (from.into(), buffer.writable());
         // SAFETY: whoever made `buffer` promised that it lasts.
         self.driver.briefly(
             #[inline(always)]
-            |engine| unsafe { engine.post_at_once(from, buf) }.map(Token),
+            |engine| unsafe { engine.post_at_once(from, buf) }.map(ReceiveToken),
         )
     }
 
@@ -64,7 +64,7 @@ impl Worker {
     /// that `resume` gave for it is used or dropped.
     #[inline(always)]
     #[must_use]
-    pub unsafe fn try_finish(&self, token: Token) -> Option<Status> {
+    pub unsafe fn try_finish(&self, token: ReceiveToken) -> Option<Status> {
         self.driver.briefly(
             #[inline(always)]
             |engine| engine.is_delivered(token.0).then(|| engine.redeem_plain(token.0))?,
@@ -77,7 +77,7 @@ impl Worker {
     ///
     /// As for [`try_finish`](Self::try_finish).
     #[inline]
-    pub unsafe fn resume(&self, token: Token) -> Option<Request<&Self, Raw>> {
+    pub unsafe fn resume(&self, token: ReceiveToken) -> Option<Request<&Self, Raw>> {
         let (address, len) = self.driver.briefly(|engine| engine.host_buffer(token.0))?;
         // SAFETY: these are the bytes that `try_post` was given, with the same promise.
         let loan = Loan::new(unsafe { Raw::host(address, len) });

@@ -68,26 +68,16 @@ fn isend_longer(
     if let Some((worker, comm)) = runtime::direct(comm)
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(dest) = comm.member_dest(dest, tag)
-        && let Some(handle) = request.optional()
     {
+        let place = Place::new(request)?;
         let send = worker.isend(dest, bytes);
-        if !matches!(send.outcome(), Some(Ok(_))) {
-            return keep(Transfer::Direct(send), CommRef::share(comm), request);
+        match send.outcome() {
+            Some(Ok(_)) => request.set(SENT)?,
+            _ => place.put(CommRef::share(comm), Transfer::Direct(send)),
         }
-        handle.set(SENT);
-        return Ok(send.wait().map(drop).map_err(pml::Error::from)?);
+        return Ok(());
     }
     start(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)
-}
-
-/// Gives a request to a send that has started. Failing that, it sees the send through.
-#[inline(never)]
-fn keep(send: Transfer, comm: CommRef, request: Ptr<MPI_Request>) -> Result<()> {
-    match Place::new(request) {
-        Ok(place) => place.put(comm, send),
-        Err(_) => request.set(send.wait().map(|_| SENT)?)?,
-    }
-    Ok(())
 }
 
 pub(crate) fn ssend(

@@ -1,6 +1,6 @@
 //! The calls that do the common case or nothing, and the runs of short messages behind them.
 
-use pml::{Any, Deadline, Error, Rank, Raw, Tag, Token, Worker};
+use pml::{Any, Deadline, Error, Rank, Raw, ReceiveToken, Tag, Worker};
 
 use crate::stack::{Stack, other};
 
@@ -37,7 +37,9 @@ fn a_token_ends_once_whether_its_message_comes_early_late_or_not_at_all() {
             post(3, raw(&mut small, 4)),
             post(4, raw(&mut never, 8)),
         ];
-        assert!(tokens.iter().all(|&token| Token::from_bits(token.to_bits()) == Some(token)));
+        assert!(
+            tokens.iter().all(|&token| ReceiveToken::from_bits(token.to_bits()) == Some(token))
+        );
 
         // SAFETY: the tokens are this worker's, and each is resumed once.
         unsafe {
