@@ -13,7 +13,7 @@ const LONG: usize = 1 << 20;
 
 on_every_stack!(
     nobody_waits_for_a_new_message_from_a_rank_that_is_closing,
-    close_fails_if_a_message_went_to_a_rank_that_had_died_unnoticed
+    a_forked_child_that_drops_its_worker_leaves_the_parent_connected
 );
 
 fn nobody_waits_for_a_new_message_from_a_rank_that_is_closing(stack: Stack) {
@@ -46,7 +46,15 @@ fn nobody_waits_for_a_new_message_from_a_rank_that_is_closing(stack: Stack) {
     });
 }
 
-fn close_fails_if_a_message_went_to_a_rank_that_had_died_unnoticed(stack: Stack) {
+// Not over verbs, which reports no death that the device learns of only once it is closing.
+#[test]
+fn close_fails_if_a_message_went_to_a_rank_that_had_died_unnoticed() {
+    send_to_the_dead_and_close(Stack::new("sm"));
+    #[cfg(feature = "usnic")]
+    send_to_the_dead_and_close(Stack::new("usnic").with("if_include", "127.0.0.1"));
+}
+
+fn send_to_the_dead_and_close(stack: Stack) {
     stack.start(2, |worker, me| {
         let peer = (other(&worker), Tag(0));
         worker.send_recv(peer, "hello", peer, &mut [0_u8; 5])?;
@@ -98,8 +106,6 @@ fn fork_with<T>(value: T, child: impl FnOnce(T)) -> (T, Option<i32>) {
     };
     (value, waitpid(Some(pid), WaitOptions::empty()).unwrap().unwrap().1.exit_status())
 }
-
-on_every_stack!(a_forked_child_that_drops_its_worker_leaves_the_parent_connected);
 
 fn a_forked_child_that_drops_its_worker_leaves_the_parent_connected(stack: Stack) {
     stack.start(2, |worker, _| {
