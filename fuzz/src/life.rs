@@ -22,6 +22,7 @@ impl Life {
             }
             (Self::Up(limits), Event::Message { .. }) => Self::Up(limits),
             (Self::Up(_), Event::Closed { .. } | Event::Failed { .. }) => Self::Over,
+            (life, Event::Progress) => life,
             (life, event) => panic!("{event:?} came while the connection was {life:?}"),
         };
     }

@@ -70,19 +70,6 @@ pub(crate) enum Found {
     Token(ManuallyDrop<Request>),
 }
 
-impl Found {
-    /// # Safety
-    ///
-    /// The handle is given up, and nothing else found through it is used again.
-    unsafe fn remove(self) -> Request {
-        match self {
-            // SAFETY: as the caller promises.
-            Self::Object(object) => unsafe { object.remove() },
-            Self::Token(request) => ManuallyDrop::into_inner(request),
-        }
-    }
-}
-
 impl Deref for Found {
     type Target = Request;
 
@@ -109,8 +96,8 @@ impl Request {
 
     fn resume(token: ReceiveToken) -> Option<Self> {
         let (worker, world) = runtime::direct(MPI_COMM_WORLD)?;
-        // SAFETY: the C caller passes only handles that it was given, and of the requests found
-        // through one, only the last is taken out of its `ManuallyDrop`.
+        // SAFETY: the C caller passes only handles that it was given, and this request is
+        // neither dropped nor used beyond the call that found it.
         let transfer = Transfer::Direct(unsafe { worker.resume(token) }?);
         Some(Self { transfer: Some(transfer).into(), comm: CommRef::share(world), plan: None })
     }
@@ -277,10 +264,16 @@ impl Orphans {
 /// Frees a request. Its transfer goes on.
 pub(crate) fn free(handle: &Cell<MPI_Request>) -> Result<()> {
     ensure!(handle.get() != MPI_REQUEST_NULL, MPI_ERR_REQUEST, "the request is null");
-    let request = Request::find(handle.get())?;
+    let transfer = match Request::find(handle.get())? {
+        // SAFETY: the handle is given up below.
+        Some(Found::Object(object)) => unsafe { object.remove() }.transfer.into_inner(),
+        _ => ReceiveToken::from_bits(handle.get().0 as u64).and_then(|token| {
+            // SAFETY: as in `Request::resume`.
+            unsafe { runtime::direct(MPI_COMM_WORLD)?.0.take_over(token) }.map(Transfer::Direct)
+        }),
+    };
     handle.set(MPI_REQUEST_NULL);
-    // SAFETY: the handle is gone.
-    if let Some(transfer) = request.and_then(|it| unsafe { it.remove() }.transfer.into_inner()) {
+    if let Some(transfer) = transfer {
         lock(&ORPHANS).get_or_insert_default().adopt(transfer);
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! The common cases alone, for layers above that count instructions.
 
 use crate::buffer::{Loan, Readable, Writable};
+use crate::driver::Driver;
 use crate::engine::{Id, Ticket};
 use crate::{Dest, Pattern, Raw, Request, Source, Status, Worker};
 
@@ -12,17 +13,21 @@ use crate::{Dest, Pattern, Raw, Request, Source, Status, Worker};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ReceiveToken(Id);
 
+/// The half that holds the index, which is never all ones.
+const INVERTED: u64 = u64::MAX << 32;
+
 impl ReceiveToken {
-    /// The token as a number. That is odd, so it is neither null nor an aligned pointer.
+    /// The token as a number. That is odd and above 2³², so it is neither an aligned pointer nor a
+    /// small constant.
     #[inline(always)]
     pub fn to_bits(self) -> u64 {
-        self.0.to_bits()
+        self.0.to_bits() ^ INVERTED
     }
 
     /// The reverse of [`to_bits`](Self::to_bits); `None` for an even number.
     #[inline(always)]
     pub fn from_bits(bits: u64) -> Option<Self> {
-        (bits % 2 == 1).then(|| Self(Id::from_bits(bits)))
+        (bits % 2 == 1).then(|| Self(Id::from_bits(bits ^ INVERTED)))
     }
 }
 
@@ -82,5 +87,17 @@ impl Worker {
         // SAFETY: these are the bytes that `try_post` was given, with the same promise.
         let loan = Loan::new(unsafe { Raw::host(address, len) });
         Some(Request::started(self, Ticket::in_flight(token.0), loan))
+    }
+
+    /// As [`resume`](Self::resume), but the token ends here, for a request that outlives its handle.
+    ///
+    /// # Safety
+    ///
+    /// As for [`try_finish`](Self::try_finish).
+    pub unsafe fn take_over(&self, token: ReceiveToken) -> Option<Request<&Self, Raw>> {
+        // SAFETY: as the caller promises.
+        let request = unsafe { self.resume(token) }?;
+        self.driver.with(|engine| engine.disown_token(token.0));
+        Some(request)
     }
 }

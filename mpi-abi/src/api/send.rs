@@ -72,7 +72,7 @@ fn isend_longer(
         let place = Place::new(request)?;
         let send = worker.isend(dest, bytes);
         match send.outcome() {
-            Some(Ok(_)) => request.set(SENT)?,
+            Some(Ok(_)) => request.set(send.wait().map(|_| SENT).map_err(pml::Error::from)?)?,
             _ => place.put(CommRef::share(comm), Transfer::Direct(send)),
         }
         return Ok(());

@@ -49,6 +49,18 @@ static void bad_handles(void) {
     EQ(MPI_Barrier(stale), MPI_ERR_COMM);
     EQ(MPI_Wait(&request, IGNORE), MPI_SUCCESS);
     EQ(MPI_Wait(&done, IGNORE), MPI_ERR_REQUEST);
+
+    /* Once there is room for them, receives on the world have handles of another kind. */
+    for (int round = 0; round < 3; round++) {
+        MPI_Irecv(NULL, 0, MPI_INT, rank, 77, WORLD, &request);
+        EQ((uintptr_t)request >= 4096, 1);
+        done = request;
+        if (round == 2) EQ(MPI_Request_free(&request), MPI_SUCCESS);
+        if (round == 2) EQ(MPI_Wait(&done, IGNORE), MPI_ERR_REQUEST);
+        MPI_Send(NULL, 0, MPI_INT, rank, 77, WORLD);
+        EQ(MPI_Wait(&request, IGNORE), MPI_SUCCESS);
+        EQ(MPI_Wait(&done, IGNORE), MPI_ERR_REQUEST);
+    }
 }
 
 static void control_variables(void) {

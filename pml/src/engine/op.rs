@@ -89,6 +89,8 @@ pub(super) struct Extra {
     pub(super) owner: Option<Owner>,
     /// Whether nobody will look at the outcome.
     pub(super) unwatched: bool,
+    /// Whether its token has ended, though it has not.
+    pub(super) taken_over: bool,
     /// Whether it is a send that has failed.
     pub(super) undelivered: bool,
     /// The operation at the other end.

@@ -94,13 +94,19 @@ impl Engine {
         self.state.ops.holds(id) && self.has_outcome(id)
     }
 
-    /// The buffer of such an id, if it is live and in host memory.
+    /// The buffer of such an id, if it is in host memory and a token may still stand for it.
     #[inline]
     pub(crate) fn host_buffer(&mut self, id: Id) -> Option<(*mut u8, usize)> {
-        let Buf { len, place: Place::Host(address) } = self.state.ops.live(id)?.buf else {
-            return None;
-        };
-        Some((address, len))
+        let op = self.state.ops.live(id)?;
+        let ended = op.extra.as_ref().is_some_and(|extra| extra.taken_over || extra.unwatched);
+        match op.buf {
+            Buf { len, place: Place::Host(address) } if !ended => Some((address, len)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn disown_token(&mut self, id: Id) {
+        self.state.ops[id].extra().taken_over = true;
     }
 
     /// The outcome, if there is one yet, in exchange for the ticket.

@@ -40,6 +40,7 @@ fn a_token_ends_once_whether_its_message_comes_early_late_or_not_at_all() {
         assert!(
             tokens.iter().all(|&token| ReceiveToken::from_bits(token.to_bits()) == Some(token))
         );
+        assert!(tokens.iter().all(|token| token.to_bits() > 1 << 32));
 
         // SAFETY: the tokens are this worker's, and each is resumed once.
         unsafe {
@@ -52,9 +53,10 @@ fn a_token_ends_once_whether_its_message_comes_early_late_or_not_at_all() {
             assert_eq!(tokens.map(tag), [Some(1), Some(2), None, None]);
             let truncated = worker.resume(tokens[2]).unwrap().wait().unwrap_err().error;
             assert!(matches!(truncated, Error::Truncated { capacity: 4, .. }), "{truncated}");
-            drop(worker.resume(tokens[3]).unwrap());
+            let request = worker.take_over(tokens[3]).unwrap();
             assert_eq!(tokens.map(tag), [None; 4]);
             assert!(tokens.iter().all(|&token| worker.resume(token).is_none()));
+            assert!(request.cancel());
         }
         assert_eq!((early, late, never), (11, 22, 0));
         Ok(())
