@@ -6,14 +6,21 @@ use std::ptr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Smaller allocations never fail: as in any Rust program, a `Box` that cannot be had aborts.
-const SMALL: usize = 1024;
+/// No other allocations than a pool's slabs are zeroed and aligned to this.
+const SLAB_ALIGN: usize = 64;
+
+/// Which allocations may fail. As in any Rust program, a `Box` that cannot be had aborts.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Famine {
+    pub(crate) seed: u64,
+    /// One in this many fails.
+    pub(crate) odds: u32,
+}
 
 static HELD: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    /// While allocations fail: the state of the dice, and one in how many does.
-    static FAMINE: Cell<Option<(u64, u32)>> = const { Cell::new(None) };
+    static FAMINE: Cell<Option<Famine>> = const { Cell::new(None) };
     static FAILED: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -24,9 +31,9 @@ pub(crate) fn held() -> usize {
     HELD.load(Relaxed)
 }
 
-/// Runs `work` while one in `odds` of this thread's allocations fails, and says how many did.
-pub(crate) fn starve(seed: u64, odds: u32, work: impl FnOnce()) -> u64 {
-    FAMINE.set(Some((seed, odds)));
+/// Runs `work` while this thread suffers `famine`, and says how many allocations failed.
+pub(crate) fn starve(famine: Famine, work: impl FnOnce()) -> u64 {
+    FAMINE.set(Some(famine));
     work();
     FAMINE.set(None);
     FAILED.take()
@@ -40,18 +47,18 @@ pub(crate) fn spare<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-fn fails(size: usize) -> bool {
-    let Some((seed, odds)) = FAMINE.get().filter(|_| size >= SMALL) else { return false };
-    let mut dice = fastrand::Rng::with_seed(seed);
-    let fails = dice.u32(..odds) == 0;
-    FAMINE.set(Some((dice.get_seed(), odds)));
+fn fails(is_slab: bool) -> bool {
+    let Some(famine) = FAMINE.get().filter(|_| is_slab) else { return false };
+    let mut dice = fastrand::Rng::with_seed(famine.seed);
+    let fails = dice.u32(..famine.odds) == 0;
+    FAMINE.set(Some(Famine { seed: dice.get_seed(), ..famine }));
     FAILED.set(FAILED.get() + u64::from(fails));
     fails
 }
 
 /// Replaces a block of `old` bytes by one of `new`, unless that is to fail.
-fn weigh(old: usize, new: usize, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
-    let block = if new > old && fails(new) { ptr::null_mut() } else { allocate() };
+fn weigh(old: usize, new: usize, is_slab: bool, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
+    let block = if new > old && fails(is_slab) { ptr::null_mut() } else { allocate() };
     if !block.is_null() {
         HELD.fetch_add(new.wrapping_sub(old), Relaxed);
     }
@@ -62,17 +69,18 @@ fn weigh(old: usize, new: usize, allocate: impl FnOnce() -> *mut u8) -> *mut u8 
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: our caller's promises are the ones required.
-        weigh(0, layout.size(), || unsafe { System.alloc(layout) })
+        weigh(0, layout.size(), false, || unsafe { System.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        let is_slab = layout.align() >= SLAB_ALIGN;
         // SAFETY: as in `alloc`.
-        weigh(0, layout.size(), || unsafe { System.alloc_zeroed(layout) })
+        weigh(0, layout.size(), is_slab, || unsafe { System.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: as in `alloc`.
-        weigh(layout.size(), size, || unsafe { System.realloc(block, layout, size) })
+        weigh(layout.size(), size, false, || unsafe { System.realloc(block, layout, size) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use pml::{Deadline, Dest, Error, Pattern, Rank, Status, Tag, Waitable, Worker};
 
-use crate::allocator::{self, spare};
+use crate::allocator::{self, Famine, spare};
 use crate::audit::{self, Account, Entry, Outcome, Verdicts, Wanted};
 use crate::buffer::{Buffer, Flight};
 use crate::orders::Job;
@@ -20,6 +20,9 @@ use crate::stack::Devices;
 
 /// The context in which ranks tell each other how their sends went.
 const REPORTS: usize = 3;
+
+/// In a report, stands for a send that broke off, and which the receiver may or may not have met.
+const IN_DOUBT: u32 = u32::MAX;
 
 btl::counters! {
     pub(crate) struct Deeds {
@@ -98,6 +101,8 @@ pub(crate) fn is_expected(job: Job, error: &Error) -> bool {
     let starved = job.scenario.trouble == Trouble::Starved;
     let victim = job.victim.filter(|victim| error.rank() == Some(Rank(victim.rank)));
     match error {
+        // There was no buffer to stage device memory in, here or at the sender.
+        Error::Buffer { .. } | Error::Aborted { .. } => starved && job.scenario.cuda,
         // A rank that cannot keep a peer's messages cuts that peer off.
         Error::OutOfMemory | Error::NoPeers => starved,
         Error::PeerFailed { .. } => starved || victim.is_some_and(|victim| victim.killed),
@@ -105,6 +110,12 @@ pub(crate) fn is_expected(job: Job, error: &Error) -> bool {
         Error::PeerClosed { .. } => victim.is_some_and(|victim| !victim.killed),
         _ => false,
     }
+}
+
+/// Whether `error` says that a peer has gone for good.
+fn is_lasting(error: &Error) -> bool {
+    use Error::{NoPeers, PeerClosed, PeerFailed, Unreachable};
+    matches!(error, PeerFailed { .. } | PeerClosed { .. } | Unreachable { .. } | NoPeers)
 }
 
 impl<'a> Round<'a> {
@@ -140,8 +151,8 @@ impl<'a> Round<'a> {
             self.devices.sabotage(&mut self.dice);
         }
         if self.job.scenario.trouble == Trouble::Starved {
-            let (seed, odds) = (self.dice.u64(..), 2 << self.dice.u32(..6));
-            self.deeds.allocations_failed += allocator::starve(seed, odds, || self.exchange());
+            let famine = Famine { seed: self.dice.u64(..), odds: 2 << self.dice.u32(..4) };
+            self.deeds.allocations_failed += allocator::starve(famine, || self.exchange());
         } else {
             self.exchange();
         }
@@ -251,19 +262,20 @@ impl<'a> Round<'a> {
 
     fn note_send(&mut self, to: Rank, at: usize, outcome: pml::Result<()>, buffer: Buffer) {
         buffer.spoil();
+        let at = if matches!(outcome, Err(Error::Buffer { .. })) { IN_DOUBT } else { at as u32 };
         match outcome {
             Ok(()) => return,
             Err(Error::Cancelled) => self.deeds.sends_retracted += 1,
             Err(error) => self.note_error(&error),
         }
-        spare(|| self.unsent[to.0 as usize].push(at as u32));
+        spare(|| self.unsent[to.0 as usize].push(at));
     }
 
     fn note_error(&mut self, error: &Error) {
         assert!(is_expected(self.job, error), "nothing explains this error: {error}");
         match error {
-            Error::OutOfMemory => self.deeds.errors_out_of_memory += 1,
-            _ => self.deeds.errors_peer_gone += 1,
+            _ if is_lasting(error) => self.deeds.errors_peer_gone += 1,
+            _ => self.deeds.errors_out_of_memory += 1,
         }
         if let Error::PeerFailed { rank, .. } | Error::Unreachable { rank, .. } = error {
             self.accounts[rank.0 as usize].failed = true;
@@ -353,7 +365,7 @@ impl<'a> Round<'a> {
             Err(Error::Cancelled) => return self.deeds.receives_cancelled += 1,
             Err(error) => {
                 let outcome = &mut self.log[entry].outcome;
-                if error == Error::OutOfMemory && matches!(outcome, Outcome::Nothing) {
+                if !is_lasting(&error) && matches!(outcome, Outcome::Nothing) {
                     *outcome = Outcome::OutOfMemory;
                 }
                 return self.note_error(&error);
@@ -373,7 +385,7 @@ impl<'a> Round<'a> {
             && sweeps
             && let sweep @ Sweep::Posted = &mut self.sweeps[source.0 as usize][context]
         {
-            let is_gone = outcome.as_ref().is_err_and(|error| error.rank().is_some());
+            let is_gone = outcome.as_ref().is_err_and(is_lasting);
             *sweep = if is_gone { Sweep::Over } else { Sweep::Idle };
         }
         self.note_receive(entry, outcome, buffer);
@@ -469,7 +481,11 @@ impl<'a> Round<'a> {
             }
             for source in ranks(worker) {
                 match worker.recv_vec(Pattern::from((source, Tag(0))).context(context)) {
-                    Ok((_, unsent)) => self.accounts[source.0 as usize].unsent = Some(unsent),
+                    Ok((_, mut unsent)) => {
+                        let account = &mut self.accounts[source.0 as usize];
+                        account.failed |= unsent.extract_if(.., |at| *at == IN_DOUBT).count() > 0;
+                        account.unsent = Some(unsent);
+                    }
                     Err(error) => self.note_error(&error),
                 }
             }
