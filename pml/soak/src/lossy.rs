@@ -14,11 +14,11 @@ use crate::allocator::spare;
 /// What fits Ethernet's usual frame.
 const DATAGRAM: usize = 1472;
 
-/// Of every 200 datagrams that arrive, two are lost, and one each repeated, delayed and corrupted.
+/// Of every 200 arrivals, two are lost, and one each repeated, delayed and corrupted.
 pub(crate) struct Lossy {
     udp: Udp,
     dice: Rng,
-    /// A datagram that waits until another takes its place.
+    /// An arrival that waits until another takes its place.
     delayed: Option<(SocketAddr, Vec<u8>)>,
 }
 
@@ -52,18 +52,18 @@ impl Carrier for Lossy {
 
     fn receive(&mut self, mut sink: impl FnMut(Arrival<'_, SocketAddr>)) {
         self.udp.receive(|arrival| {
-            let Arrival::Datagram(from, bytes) = arrival else { return sink(arrival) };
+            let Arrival::Datagrams(from, bytes) = arrival else { return sink(arrival) };
             match self.dice.u8(..200) {
                 0 | 1 => {}
-                2 => (0..2).for_each(|_| sink(Arrival::Datagram(from, bytes))),
+                2 => (0..2).for_each(|_| sink(Arrival::Datagrams(from, bytes))),
                 3 => {
                     let earlier = self.delayed.replace((*from, spare(|| bytes.to_vec())));
-                    earlier.iter().for_each(|(from, bytes)| sink(Arrival::Datagram(from, bytes)));
+                    earlier.iter().for_each(|(from, bytes)| sink(Arrival::Datagrams(from, bytes)));
                 }
                 4 => {
                     let mut bytes = spare(|| bytes.to_vec());
                     self.dice.choice(&mut bytes).into_iter().for_each(|byte| *byte ^= 0x10);
-                    sink(Arrival::Datagram(from, &bytes));
+                    sink(Arrival::Datagrams(from, &bytes));
                 }
                 _ => sink(arrival),
             }
