@@ -57,10 +57,9 @@ impl Scenario {
     pub(crate) fn weight(self) -> u64 {
         let way = match self.link {
             _ if self.cuda => 1,
-            Link::Sm => 40,
-            Link::Udp => 15,
-            Link::Faulty => 8,
-            Link::Lossy | Link::Verbs => 3,
+            Link::Sm => 150,
+            Link::Faulty | Link::Udp => 25,
+            Link::Lossy | Link::Verbs => 6,
         };
         if self.trouble == Trouble::Steady { 2 * way } else { way }
     }
