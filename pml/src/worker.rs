@@ -284,7 +284,7 @@ impl<M: Sharing> Worker<M> {
     /// Leaves the job, once everything sent has been handed to its receiver's host. It does not
     /// wait for the other ranks to close, but a long message needs its receive. Receives that have
     /// not matched, and messages that nothing has received, are dropped. From the start, other ranks
-    /// that wait for a new message from this one get [`Error::PeerClosed`].
+    /// get [`Error::PeerClosed`] for new messages to or from this one, as soon as they hear of it.
     ///
     /// # Errors
     ///

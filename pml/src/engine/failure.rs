@@ -20,16 +20,20 @@ impl State {
 }
 
 impl Engine {
-    /// Ends the receives that wait for a new message from `rank`. Its offers can still be taken.
+    /// Ends the receives that wait for a new message from `rank`, and the sends that it would
+    /// discard. Its offers can still be taken.
     pub(super) fn on_leaving(&mut self, rank: Rank) -> btl::Result<()> {
         let state = &mut self.state;
         let peer = &mut state.peers[rank];
         if peer.leaving || peer.gone().is_some() {
             return Ok(());
         }
-        (peer.leaving, peer.watched) = (true, false);
+        (peer.leaving, peer.watched, peer.direct) = (true, false, 0);
         state.peers.gone += 1;
-        for id in state.ops.select(|op| op.stage == Stage::Posted && op.key.rank == rank.0) {
+        for id in state
+            .ops
+            .select(|op| matches!(op.stage, Stage::Posted | Stage::Queued) && op.key.rank == rank.0)
+        {
             state.fail(id, Error::PeerClosed { rank });
         }
         if state.is_alone() {
@@ -116,6 +120,10 @@ impl Engine {
     /// Drops a peer that would wait for ever for a message that could not be sent because of
     /// `cause`, so that it sees this rank fail. Says whether it was still there to wait.
     pub(crate) fn forsake(&mut self, rank: Rank, cause: &Error) -> bool {
+        // The close tells the peer, and may still have messages to see through to it.
+        if !self.state.phase.is_open() {
+            return true;
+        }
         let peer = self.state.peers.meet(rank);
         let waiting = peer.gone().is_none() && !peer.leaving;
         if waiting {

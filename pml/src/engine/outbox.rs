@@ -76,7 +76,7 @@ impl Engine {
             }
         }
         self.state.stirred |= stirred;
-        if peer.queue.is_empty() && peer.sent_to && self.state.phase.is_open() {
+        if peer.queue.is_empty() && peer.sent_to && !peer.leaving && self.state.phase.is_open() {
             peer.direct = peer.limits.eager.min(peer.limits.fragment) + 1;
         }
         match outcome {

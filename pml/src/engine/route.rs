@@ -49,6 +49,8 @@ pub(super) struct Search {
     attempts: String,
     /// Whether the directory had no answer.
     unlisted: bool,
+    /// The candidate that is connecting.
+    current: Option<Candidate>,
     /// Candidates that this process lacked the resources to try.
     pub(super) postponed: Vec<Candidate>,
 }
@@ -172,11 +174,12 @@ impl Engine {
         let link = candidate.link;
         let transport = self.transports.btl(link).expect("candidates are real transports");
         tracing::debug!(rank = rank.0, device = transport.device(), "connect");
-        if let Err(error) = transport.connect(link.peer, &candidate.address) {
+        let started = transport.connect(link.peer, &candidate.address);
+        if let Some(search) = self.search(rank) {
+            search.current = Some(candidate);
+        }
+        if let Err(error) = started {
             self.note_failure(rank, link, &error);
-            if let (ErrorKind::Exhausted, Some(search)) = (error.kind(), self.search(rank)) {
-                search.postponed.push(candidate);
-            }
             return false;
         }
         self.state.peers[rank].links.push(Link { id: link, limits: None, load: 0.0 });
@@ -191,6 +194,8 @@ impl Engine {
         self.state.counters.unreachable_paths += 1;
         if let Some(search) = self.search(rank) {
             search.note(format_args!("{device}: {error}"));
+            let failed = search.current.take_if(|current| current.link == link);
+            search.postponed.extend(failed.filter(|_| error.kind() == ErrorKind::Exhausted));
         }
     }
 

@@ -112,6 +112,9 @@ impl Engine {
         if let Some(error) = self.state.peers[rank].gone() {
             return Err(error.clone());
         }
+        if self.state.peers[rank].leaving {
+            return Err(Error::PeerClosed { rank });
+        }
         let stage = match dest.mode {
             Mode::Standard => Stage::Queued,
             Mode::Synchronous => Stage::Offering,

@@ -19,7 +19,12 @@ use crate::network::{bare, drive, job, network, plain};
 type Fault = Arc<AtomicBool>;
 
 /// During the fault it has no descriptor for a connection, and panics at the start of a transfer.
-struct Troubled(Local, Fault);
+/// Given a list, it keeps the peers that it refuses there, and refuses them by an event.
+struct Troubled(Local, Fault, Option<Vec<Peer>>);
+
+fn exhausted() -> btl::Error {
+    btl::Error::new(ErrorKind::Exhausted, "not now")
+}
 
 impl Inspect for Troubled {
     fn family(&self) -> &'static str {
@@ -31,7 +36,7 @@ impl Inspect for Troubled {
 unsafe impl Btl for Troubled {
     fn connect(&mut self, peer: Peer, address: &[u8]) -> btl::Result<()> {
         if self.1.load(Relaxed) {
-            return Err(btl::Error::new(ErrorKind::Exhausted, "not now"));
+            return self.2.as_mut().map(|refused| refused.push(peer)).ok_or_else(exhausted);
         }
         self.0.connect(peer, address)
     }
@@ -54,11 +59,18 @@ unsafe impl Btl for Troubled {
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
-        self.0.poll()
+        match self.2.as_mut().and_then(Vec::pop) {
+            Some(peer) => Some(Event::Unreachable { peer, error: exhausted() }),
+            None => self.0.poll(),
+        }
     }
 
     fn arm(&mut self) -> Armed {
-        self.0.arm()
+        if self.2.as_ref().is_some_and(|refused| !refused.is_empty()) {
+            Armed::Ready
+        } else {
+            self.0.arm()
+        }
     }
 
     fn close(&mut self) -> Poll<()> {
@@ -85,18 +97,20 @@ impl Drop for Troubled {
     }
 }
 
-fn troubled(network: &Network, fault: &Fault) -> Builder {
+fn troubled(network: &Network, fault: &Fault, by_event: bool) -> Builder {
     let (network, fault) = (network.clone(), Arc::clone(fault));
-    bare().transport(move |identity| Ok(Troubled(network.open(identity)?, fault)))
+    bare().transport(move |identity| {
+        Ok(Troubled(network.open(identity)?, fault, by_event.then(Vec::new)))
+    })
 }
 
 /// Runs `body` on jobs of three in which rank 0 can contact nobody until the fault is cleared:
-/// once for want of addresses, and once for want of descriptors.
+/// once for want of addresses, and for want of descriptors, said at once and said later.
 fn with_each_fault(body: impl Fn(&[Worker], &Fault)) {
     let _watchdog = testkit::watchdog();
-    for in_lookup in [true, false] {
+    for (in_lookup, by_event) in [(true, false), (false, false), (false, true)] {
         let (net, fault) = (network(|config| config.rma = false), Arc::new(AtomicBool::new(true)));
-        let first = if in_lookup { plain(bare(), &net) } else { troubled(&net, &fault) };
+        let first = if in_lookup { plain(bare(), &net) } else { troubled(&net, &fault, by_event) };
         let builders = [first, plain(bare(), &net), plain(bare(), &net)];
         let opened = (0..).zip(builders).map(|(rank, it)| it.open(Rank(rank), 3).unwrap());
         let opened: Vec<_> = opened.collect();
@@ -175,11 +189,30 @@ fn a_barrier_whose_message_cannot_be_sent_fails_for_those_who_wait_for_it_and_st
 }
 
 #[test]
+fn a_close_that_waits_refuses_new_traffic_both_ways_and_still_delivers() {
+    let (_watchdog, net) = (testkit::watchdog(), network(|_| {}));
+    let mut workers = job(2, |_| plain(bare(), &net));
+    // This opens the short cut for later sends.
+    assert_passes(&workers, 1, 0);
+    let (other, closer) = (workers.remove(1), workers.remove(0).into_handle().unwrap());
+    drop(closer.isend((Rank(1), Tag(0)), vec![7_u8; 1 << 20]));
+    std::thread::scope(|scope| {
+        let close = scope.spawn(|| closer.clone().close());
+        let is_closed = |error| matches!(error, Error::PeerClosed { rank: Rank(0), .. });
+        assert!(is_closed(other.recv((Rank(0), Tag(1)), &mut [0_u8]).unwrap_err()));
+        assert!(is_closed(other.send((Rank(0), Tag(1)), "too late").unwrap_err()));
+        assert_eq!(closer.barrier(), Err(Error::Closed));
+        assert!(other.recv_vec::<u8>((Rank(0), Tag(0))).unwrap().1 == vec![7; 1 << 20]);
+        assert_eq!(close.join().unwrap(), Ok(()));
+    });
+}
+
+#[test]
 fn a_new_vector_outlives_a_transport_that_panics_while_filling_it() {
     const LEN: usize = 4 << 20;
     let (net, fault) = (network(|_| {}), Fault::default());
     let workers =
-        job(2, |rank| if rank == 0 { troubled(&net, &fault) } else { plain(bare(), &net) });
+        job(2, |rank| if rank == 0 { troubled(&net, &fault, false) } else { plain(bare(), &net) });
     let send = workers[1].isend((Rank(0), Tag(0)), vec![1_u8; LEN]);
     drive(&workers, || workers[0].probe((Rank(1), Tag(0)), Deadline::Now).is_ok());
 
