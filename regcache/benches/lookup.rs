@@ -38,8 +38,8 @@ impl Registrar for Null {
 /// Registers `addresses`, and returns a hit and its release at each of them in turn.
 fn hits<'a>(cache: &'a Cache<Null>, addresses: &[usize]) -> impl FnMut() -> usize + use<'a> {
     let request = |address| Request::new(address, black_box(REGION), Access::LOCAL_WRITE);
-    // The first round misses, and the second leaves the shortcuts.
-    for &address in addresses.iter().chain(addresses) {
+    // The first round misses, and the cache has finished growing after two more.
+    for &address in [addresses; 3].into_iter().flatten() {
         cache.get(request(address)).unwrap();
     }
     let mut shuffled = addresses.to_vec();

@@ -36,10 +36,11 @@ impl<R: Registrar> Index<R> {
 
     /// Finds an entry that serves `need`, counts the hit, and leaves a shortcut for the next.
     pub(crate) fn find(&mut self, need: &Key, shortcuts: &Shortcuts<R>) -> Option<Ref<R>> {
-        let fitting = self.classes.iter().filter(|&(&class, _)| need.accepts_class(class));
-        let (_, Record { listing, .. }) = fitting
-            .filter_map(|(_, records)| records.range(..=need.span.start).next_back())
+        let fitting = self.classes.iter_mut().filter(|&(&class, _)| need.accepts_class(class));
+        let (_, Record { key, listing, .. }) = fitting
+            .filter_map(|(_, records)| records.range_mut(..=need.span.start).next_back())
             .find(|(_, record)| record.key.serves(need))?;
+        shortcuts.rehouse(key, listing);
         self.hits += 1 + listing.collect_hits();
         shortcuts.touch(listing);
         shortcuts.remember(need, listing);
@@ -55,7 +56,7 @@ impl<R: Registrar> Index<R> {
         shortcuts: &Shortcuts<R>,
     ) -> (Ref<R>, Vec<Listing<R>>) {
         let redundant = self.remove(key.span, |old| old.kind == key.kind && key.serves(old));
-        let listing = shortcuts.list(&key, entry, self.ages.len() + 1);
+        let listing = shortcuts.list(&key, entry);
         let (shared, queued) = (listing.share(), listing.used());
         self.ages.insert((queued, (key.class(), key.span.start)));
         let records = self.classes.entry(key.class()).or_default();

@@ -31,12 +31,11 @@ impl<R: Registrar> Shared<R> {
     /// is inlined because a return just after the call is mispredicted.
     #[inline(always)]
     fn take_watched(&self, need: &Key) -> Option<Ref<R>> {
-        let monitor = self.monitor()?;
-        let lead = if self.shortcuts.guess(need) { None } else { Some(self.shortcuts.lead(need)?) };
-        lead.as_ref().inspect(|lead| lead.prefetch());
+        let (monitor, lead) = (self.monitor()?, self.shortcuts.lead(need)?);
+        lead.prefetch();
         monitor.synchronize().ok()?;
         self.catch_up(monitor.log());
-        lead.or_else(|| self.shortcuts.lead(need))?.take(need)
+        lead.take(need)
     }
 
     /// Serves a request that no shortcut did.

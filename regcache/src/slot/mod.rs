@@ -13,7 +13,7 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::{mem, process};
 
 use self::pool::{Pool, Spot};
@@ -59,7 +59,13 @@ impl<R: Registrar> Slot<R> {
         }
     }
 
-    #[inline]
+    /// Whether a hit is worth trying. Until there is a reference, the answer may be out of date.
+    #[inline(always)]
+    fn offers(&self, need: &Key) -> bool {
+        self.serves(need) && self.state.load(Relaxed) & LISTED != 0
+    }
+
+    #[inline(always)]
     fn serves(&self, need: &Key) -> bool {
         need.accepts(self.span.load(), self.class.load(Relaxed), self.id.load(Relaxed))
     }
@@ -98,6 +104,23 @@ impl<R: Registrar> Ref<R> {
             slot.as_ref().state.store(1, Relaxed);
         }
         Self(slot)
+    }
+
+    /// Moves the entry and its counts to `slot`, which is at `spot` in the same pool.
+    ///
+    /// # Safety
+    ///
+    /// This is the only reference, and its slot is not listed. `slot` is as for [`fill`](Self::fill).
+    unsafe fn relocate(&mut self, slot: &Slot<R>, spot: Spot) {
+        // Pairs with the subtraction in `drop`: every other holder has finished with the entry.
+        slot.state.store(self.slot().state.swap(0, Acquire), Relaxed);
+        // SAFETY: Nobody else can reach either entry, and the old one is not used again.
+        let entry =
+            unsafe { (*slot.entry.get()).write((*self.slot().entry.get()).assume_init_read()) };
+        if let Some(home) = &mut entry.details.home {
+            home.pool.give(mem::replace(&mut home.spot, spot));
+        }
+        self.0 = slot.into();
     }
 
     #[inline]

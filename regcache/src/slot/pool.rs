@@ -1,10 +1,11 @@
 //! Where listed slots live, allocated for as long as any may be reached.
 //!
-//! A slot is placed by the hash of its key, so that a look-up can guess which cache line it will
-//! need before it has read the shortcut. Nothing but speed depends on the guess.
+//! A slot is placed by the hash of its key, so that most look-ups find it without a shortcut, and
+//! know which cache line they need before they have read any.
 //!
 //! Slots of older chunks are not used again. Memory is bounded all the same: a chunk is added only
-//! when half of the newest is in use at once, so there are under eight slots for each one that was.
+//! when half of the newest is in use at once, so there are under eight slots for each one that was, or
+//! sixteen while the pool is small.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,13 +16,17 @@ use super::Slot;
 use crate::Registrar;
 use crate::lock::lock;
 
-const MIN_ORDER: u32 = 5;
+const MIN_ORDER: u32 = 7;
 
-/// How many of the newest chunks to guess in. The older ones hold under a quarter of the slots.
-const GUESSES: u32 = 3;
+/// Shorter chunks than this cost little, and are kept emptier so that fewer keys collide.
+const SMALL: usize = 1 << 13;
+
+/// How many slots a look-up tries, from the one that its hash points to.
+pub(super) const NEAR: usize = 2;
 
 pub(super) struct Pool<R: Registrar> {
-    /// Chunk `n` has `2^n` slots. Only the newest is taken from, until it is half full.
+    /// Chunk `n` has `2^n` slots, and spares so that the last has neighbours. Only the newest is
+    /// taken from, until it is half full at most.
     chunks: [OnceLock<Box<[Slot<R>]>>; u64::BITS as usize],
     newest: AtomicU32,
     usage: Mutex<Usage>,
@@ -38,6 +43,12 @@ struct Usage {
 #[derive(Clone, Copy)]
 pub(super) struct Spot(u32, usize);
 
+impl Spot {
+    pub(super) fn order(self) -> u32 {
+        self.0
+    }
+}
+
 // SAFETY: The pool touches no slot's entry, and the rest of a slot is atomic.
 unsafe impl<R: Registrar> Send for Pool<R> {}
 // SAFETY: As above.
@@ -52,7 +63,7 @@ impl<R: Registrar> Pool<R> {
     /// A vacant slot, as near as can be to where `hash` points.
     pub(super) fn take(&self, hash: u64) -> (&Slot<R>, Spot) {
         let Usage { taken, count } = &mut *lock(&self.usage);
-        if *count == taken.len() / 2 {
+        if *count == taken.len() / if taken.len() < SMALL { 4 } else { 2 } {
             let order = MIN_ORDER.max(self.newest.load(Relaxed) + 1);
             (*taken, *count) = (vec![false; 1 << order], 0);
             self.newest.store(order, Relaxed);
@@ -63,7 +74,7 @@ impl<R: Registrar> Pool<R> {
             at = (at + 1) % taken.len();
         }
         (taken[at], *count) = (true, *count + 1);
-        let make = || iter::repeat_with(Slot::vacant).take(taken.len()).collect();
+        let make = || iter::repeat_with(Slot::vacant).take(taken.len() + NEAR - 1).collect();
         (&self.chunks[order as usize].get_or_init(make)[at], Spot(order, at))
     }
 
@@ -80,14 +91,15 @@ impl<R: Registrar> Pool<R> {
         self.chunks.iter().filter_map(OnceLock::get).map(|chunk| chunk.len()).sum()
     }
 
+    pub(super) fn is_outgrown(&self, Spot(order, _): Spot) -> bool {
+        order != self.newest.load(Relaxed)
+    }
+
     /// The slots that were most likely taken with `hash`.
-    #[inline]
-    pub(super) fn guesses(&self, hash: u64) -> impl Iterator<Item = &Slot<R>> {
-        let newest = self.newest.load(Relaxed);
-        (0..GUESSES).filter_map(move |age| {
-            let order = newest.wrapping_sub(age);
-            self.chunks.get(order as usize)?.get()?.get(index(hash, order))
-        })
+    #[inline(always)]
+    pub(super) fn near(&self, hash: u64) -> Option<&[Slot<R>; NEAR]> {
+        let order = self.newest.load(Relaxed);
+        self.chunks.get(order as usize)?.get()?.get(index(hash, order)..)?.first_chunk()
     }
 }
 

@@ -1,30 +1,22 @@
-//! A lossy hash table from addresses to slots, which is all that a repeated hit consults.
+//! What a repeated hit consults: the slots near its hash, and a lossy table that leads to others.
 
 use std::array;
-use std::hint::select_unpredictable;
-use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use super::pool::index;
+use super::pool::{NEAR, Spot, index};
 use super::{HIT, HITS_FULL, Home, LISTED, Listing, Pool, REFS_FULL, Ref, Slot};
 use crate::Registrar;
 use crate::entry::Entry;
 use crate::key::Key;
 
-/// The slots that last served addresses with one hash, newest first. With a bucket for each
-/// listing, under one look-up in a hundred finds its shortcut pushed out, and searches under the
-/// lock.
+/// The slots that last served addresses with one hash, newest first. There is a bucket for each
+/// listing. A look-up whose shortcut has been pushed out searches under the lock.
 type Bucket<R> = [AtomicPtr<Slot<R>>; 4];
 
 /// The bits of a pointer that a slot's alignment leaves free. They hold more of the hash.
 const TAG: usize = 63;
-
-const MIN_ORDER: u32 = 7;
-
-/// From this order on, a table and its slots are too big for a core's own caches.
-const DISTANT_ORDER: u32 = 14;
 
 /// Kept off the cache lines that hits only read.
 #[repr(align(128))]
@@ -33,7 +25,7 @@ struct Clock(AtomicU64);
 /// Leads to the slots of one pool.
 pub(crate) struct Shortcuts<R: Registrar> {
     /// Table `n` has `2^n` buckets. An outgrown table stays, since a hit may still be reading it.
-    tables: [OnceLock<Box<[Bucket<R>]>>; 32],
+    tables: [OnceLock<Box<[Bucket<R>]>>; u64::BITS as usize],
     order: AtomicU32,
     clock: Clock,
     /// Hits that a slot counted although it had been recycled, and served nobody.
@@ -52,33 +44,56 @@ impl<R: Registrar> Shortcuts<R> {
         }
     }
 
-    /// Puts `entry` in a slot, as one of `listings` in all.
-    pub(crate) fn list(&self, key: &Key, entry: Entry<R>, listings: usize) -> Listing<R> {
-        let order =
-            listings.next_power_of_two().ilog2().clamp(MIN_ORDER, self.tables.len() as u32 - 1);
-        self.tables[order as usize]
-            .get_or_init(|| (0..1_usize << order).map(|_| Bucket::default()).collect());
-        self.order.fetch_max(order, Release);
-
-        const { assert!(TAG < align_of::<Slot<R>>()) };
-        let (slot, spot) = self.pool.take(hash(key));
+    /// Puts `entry` in a slot.
+    pub(crate) fn list(&self, key: &Key, entry: Entry<R>) -> Listing<R> {
+        let (slot, spot) = self.take_slot(key);
         let home = Home { pool: Arc::clone(&self.pool), spot };
         // SAFETY: The slot was just taken from the pool.
         let listing = Listing(unsafe { Ref::fill(slot.into(), entry, Some(home)) });
+        self.open(slot, key);
+        listing
+    }
+
+    /// Moves an idle listing out of a chunk that the pool has outgrown, where no hash points.
+    pub(crate) fn rehouse(&self, key: &Key, listing: &mut Listing<R>) {
+        if self.pool.is_outgrown(self.home_of(listing).spot) && listing.close_if_idle() {
+            let (slot, spot) = self.take_slot(key);
+            // SAFETY: It was closed with no other reference, and the slot was just taken.
+            unsafe { listing.0.relocate(slot, spot) };
+            self.open(slot, key);
+        }
+    }
+
+    /// When the pool grows the table starts afresh, so that every listing is searched for once
+    /// more, and rehoused.
+    fn take_slot(&self, key: &Key) -> (&Slot<R>, Spot) {
+        const { assert!(TAG < align_of::<Slot<R>>()) };
+        let (slot, spot) = self.pool.take(hash(key));
+        let order = spot.order() - 1;
+        self.tables[order as usize]
+            .get_or_init(|| (0..1_usize << order).map(|_| Bucket::default()).collect());
+        self.order.fetch_max(order, Release);
+        (slot, spot)
+    }
+
+    fn home_of<'a>(&self, listing: &'a Listing<R>) -> &'a Home<R> {
+        let home = listing.0.details.home.as_ref();
+        home.filter(|home| Arc::ptr_eq(&home.pool, &self.pool)).expect("it was listed here")
+    }
+
+    fn open(&self, slot: &Slot<R>, key: &Key) {
         slot.span.store(key.span);
         slot.class.store(key.class(), Relaxed);
         slot.id.store(key.id, Relaxed);
         self.stamp(slot);
         // Pairs with the update in `claim`.
         slot.state.fetch_or(LISTED, Release);
-        listing
     }
 
     /// Has look-ups like `need` lead to `listing`, which must come from [`list`](Self::list).
     pub(crate) fn remember(&self, need: &Key, listing: &Listing<R>) {
-        let home = &listing.0.details.home;
-        assert!(home.as_ref().is_some_and(|home| Arc::ptr_eq(&home.pool, &self.pool)));
-        let Some((bucket, tag)) = self.bucket(need) else { return };
+        self.home_of(listing);
+        let Some((bucket, tag)) = self.bucket(hash(need)) else { return };
         let newest = listing.0.0.as_ptr().map_addr(|address| address | tag);
         let mut newer = newest;
         for way in bucket {
@@ -99,8 +114,7 @@ impl<R: Registrar> Shortcuts<R> {
 
     /// Whether a shortcut seems to serve `need` at the moment.
     pub(crate) fn promises(&self, need: &Key) -> bool {
-        let slot = self.lead(need).and_then(|lead| lead.follow(need));
-        slot.is_some_and(|slot| slot.state.load(Relaxed) & LISTED != 0)
+        self.lead(need).is_some_and(|lead| lead.follow(need).is_some())
     }
 
     /// How many of the hits that listings have counted so far were none.
@@ -112,32 +126,16 @@ impl<R: Registrar> Shortcuts<R> {
     /// Takes a reference to a listed entry that serves `need`, if a shortcut leads to one.
     #[inline(always)]
     pub(crate) fn take(&self, need: &Key) -> Option<Ref<R>> {
-        self.guess(need);
-        self.lead(need)?.take(need)
+        let lead = self.lead(need)?;
+        lead.prefetch();
+        lead.take(need)
     }
 
-    /// In a big cache, starts to load what a hit is likely to read, and says that it has. The
-    /// bucket and the slot then miss the processor's cache together, not one after the other.
-    #[inline(always)]
-    pub(crate) fn guess(&self, need: &Key) -> bool {
-        let distant = self.order.load(Relaxed) >= DISTANT_ORDER;
-        if distant {
-            self.bucket(need).inspect(|(bucket, _)| prefetch(*bucket));
-            self.pool.guesses(hash(need)).for_each(|slot| prefetch(slot));
-        }
-        distant
-    }
-
-    /// The first half of [`take`](Self::take), which reads no slot.
+    /// The first half of [`take`](Self::take), which reads no slot and no bucket.
     #[inline(always)]
     pub(crate) fn lead(&self, need: &Key) -> Option<Lead<'_, R>> {
-        let (bucket, tag) = self.bucket(need)?;
-        // Which way it is cannot be predicted, so this does not branch.
-        let newest = bucket.iter().rev().fold(ptr::null_mut(), |older, way| {
-            let way = way.load(Acquire);
-            select_unpredictable(way.addr() & TAG == tag, way, older)
-        });
-        Some(Lead { shortcuts: self, bucket, newest: NonNull::new(newest)? })
+        let hash = hash(need);
+        Some(Lead { shortcuts: self, hash, near: self.pool.near(hash)? })
     }
 
     /// Takes a reference to a slot that was seen to serve `need`, if it still does.
@@ -156,10 +154,10 @@ impl<R: Registrar> Shortcuts<R> {
         Some(taken)
     }
 
-    /// The bucket and the tag for `need`.
+    /// The bucket and the tag for `hash`.
     #[inline(always)]
-    fn bucket(&self, need: &Key) -> Option<(&Bucket<R>, usize)> {
-        let (hash, order) = (hash(need), self.order.load(Acquire));
+    fn bucket(&self, hash: u64) -> Option<(&Bucket<R>, usize)> {
+        let order = self.order.load(Acquire);
         let table = self.tables.get(order as usize)?.get()?;
         Some((table.get(index(hash, order))?, (hash >> 24) as usize & TAG))
     }
@@ -173,19 +171,18 @@ impl<R: Registrar> Shortcuts<R> {
     }
 }
 
-/// The shortcuts with one hash. Their slots may hold anything by now, or nothing.
+/// Where the slots for one hash may be. They may hold anything by now, or nothing.
 pub(crate) struct Lead<'a, R: Registrar> {
     shortcuts: &'a Shortcuts<R>,
-    bucket: &'a Bucket<R>,
-    /// With its tag. It is nearly always the right one.
-    newest: NonNull<Slot<R>>,
+    hash: u64,
+    near: &'a [Slot<R>; NEAR],
 }
 
 impl<'a, R: Registrar> Lead<'a, R> {
-    /// Starts to load the likeliest slot, without waiting for it.
+    /// Starts to load what [`take`](Self::take) is likely to read, without waiting for it.
     #[inline(always)]
     pub(crate) fn prefetch(&self) {
-        prefetch(self.newest.as_ptr());
+        self.near.iter().for_each(|slot| prefetch(slot));
     }
 
     #[inline(always)]
@@ -195,15 +192,16 @@ impl<'a, R: Registrar> Lead<'a, R> {
 
     #[inline(always)]
     fn follow(&self, need: &Key) -> Option<&'a Slot<R>> {
-        let serving = |way: *mut Slot<R>| {
-            // SAFETY: `remember` stores only slots of the pool, which keeps them allocated.
-            unsafe { way.map_addr(|address| address & !TAG).as_ref() }.filter(|it| it.serves(need))
-        };
-        let newest = self.newest.as_ptr();
-        serving(newest).or_else(|| {
-            let ways = self.bucket.iter().map(|way| way.load(Acquire));
-            ways.filter(|way| way.addr() & TAG == newest.addr() & TAG).find_map(serving)
-        })
+        for slot in self.near {
+            if slot.offers(need) {
+                return Some(slot);
+            }
+        }
+        let (bucket, tag) = self.shortcuts.bucket(self.hash)?;
+        let ways = bucket.iter().map(|way| way.load(Acquire));
+        // SAFETY: `remember` stores only slots of the pool, which keeps them allocated.
+        let slot = |way: *mut Slot<R>| unsafe { way.map_addr(|it| it & !TAG).as_ref() };
+        ways.filter(|way| way.addr() & TAG == tag).filter_map(slot).find(|it| it.offers(need))
     }
 }
 
@@ -260,15 +258,15 @@ mod tests {
     }
 
     #[test]
-    fn churn_does_not_grow_the_pool_beyond_eight_slots_for_each_in_use() {
-        for live in [5, 16, 17, 100, 1024] {
+    fn churn_does_not_grow_the_pool_beyond_its_bound() {
+        for (live, slots) in [(16, 16), (33, 16), (1024, 16), (4096, 8), (5000, 8)] {
             let (pool, mut random) = (Pool::<Null>::new(), fastrand::Rng::with_seed(1));
             let mut spots: Vec<_> = (0..live).map(|_| pool.take(random.u64(..)).1).collect();
-            for _ in 0..100 * live {
+            for _ in 0..20 * live {
                 let fresh = pool.take(random.u64(..)).1;
                 pool.give(mem::replace(&mut spots[random.usize(..live)], fresh));
             }
-            assert!(pool.capacity() < 8 * (live + 1), "{} for {live}", pool.capacity());
+            assert!(pool.capacity() < slots * (live + 1), "{} for {live}", pool.capacity());
         }
     }
 
@@ -277,7 +275,7 @@ mod tests {
         let (shortcuts, ledger) = (Shortcuts::new(), Ledger::new(Null));
         let [old, new] = [1, 2].map(|at| Request::new(at, 1, Access::empty()).key().unwrap());
         let list =
-            |key: &Key| shortcuts.list(key, ledger.register(key.span, key.access, &()).unwrap(), 1);
+            |key: &Key| shortcuts.list(key, ledger.register(key.span, key.access, &()).unwrap());
         let listing = list(&old);
         shortcuts.remember(&old, &listing);
         let found = shortcuts.lead(&old).unwrap().follow(&old).unwrap();

@@ -132,6 +132,32 @@ fn threads_that_evict_and_invalidate_never_lose_a_held_registration() {
 }
 
 #[test]
+fn hits_and_guards_are_undisturbed_while_the_cache_grows() {
+    let _watchdog = watchdog();
+    let (cache, mock) = mocked(EXPLICIT);
+    let work = |seed| {
+        let (mut random, mut held) = (fastrand::Rng::with_seed(seed), Vec::new());
+        for step in 0..20_000 {
+            let first = 2 * random.usize(..=step / 8);
+            let guard = cache.get(at(first..first + 1)).unwrap();
+            held.extend((random.u8(..) == 0).then(|| (first, guard.clone())));
+            assert_eq!(mock.books().live[&guard].start, pages(first));
+        }
+        held
+    };
+    let held = thread::scope(|scope| {
+        [0, 1, 2].map(|seed| scope.spawn(move || work(seed))).map(|it| it.join().unwrap())
+    });
+    let stats = cache.stats();
+    assert_eq!((stats.hits + stats.misses, stats.misses), (60_000, mock.live().len() as u64));
+    drop(cache);
+    for (first, guard) in held.into_iter().flatten() {
+        assert_eq!(mock.books().live[&guard].start, pages(first));
+    }
+    assert_eq!(mock.live(), []);
+}
+
+#[test]
 fn a_registrar_that_panics_leaves_the_cache_usable() {
     let (cache, mock) = mocked(EXPLICIT);
     mock.books().during_register = Some(Box::new(|| panic!("in the registrar")));
