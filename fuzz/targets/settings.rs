@@ -24,6 +24,11 @@ libfuzzer_sys::fuzz_target!(|input: (Name<'_>, &str)| {
         }
     };
     let setting = &KNOWN[index];
+    // Naming a library to load is unsafe, so `set` must never change it.
+    if setting.name == "verbs_library" {
+        let builder = Builder::default().set(setting.name, text).unwrap_or_default();
+        return assert_eq!(builder.settings(), *KNOWN);
+    }
     let builder = match Builder::default().set(setting.name, text) {
         Ok(builder) => builder,
         Err(error) => {

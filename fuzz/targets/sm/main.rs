@@ -22,6 +22,7 @@ use sm_btl::{Config, SmBtl, fuzzing};
 #[derive(Debug, Arbitrary)]
 struct Input {
     large_ring: bool,
+    listener_cuts: bool,
     hellos: Option<[Tampering; 2]>,
     steps: Steps<(bool, Step)>,
 }
@@ -73,6 +74,8 @@ struct Node {
     btl: SmBtl,
     peer: Peer,
     life: Life,
+    /// It has called `close`, and so is owed no last event.
+    is_closing: bool,
     sent: u8,
     received: u8,
     exposures: Vec<Exposure>,
@@ -88,6 +91,7 @@ impl Node {
             btl: SmBtl::open(Identity { me: Peer(me), peers: 2 }, &config).unwrap(),
             peer: Peer(1 - me),
             life: Life::Down,
+            is_closing: false,
             sent: 0,
             received: 0,
             exposures: Vec::new(),
@@ -165,7 +169,10 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
             }),
             Step::Poll(times) => (0..=times % 16).for_each(|_| node.poll(is_honest)),
             Step::Arm => _ = node.btl.arm(),
-            Step::Close => _ = node.btl.close(),
+            Step::Close => {
+                node.is_closing = true;
+                let _ = node.btl.close();
+            }
             Step::Transfer { ref key_edit, .. } => {
                 is_honest &= key_edit.is_none();
                 transfer(node, other, &mut arena, step);
@@ -183,14 +190,21 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
         }
     }
 
-    for node in [&mut caller, &mut listener] {
-        (0..16).for_each(|_| node.poll(is_honest));
-        node.btl.disconnect(node.peer);
-    }
-    // Each now sees the other hang up, so neither has anything left to wait for.
+    // One cuts the connection. The other sees it hang up, and reads its ring to the end.
+    let cutter = if input.listener_cuts { &mut listener } else { &mut caller };
+    cutter.btl.disconnect(cutter.peer);
+    cutter.life = Life::Over;
     drop((near, far));
     for node in [&mut caller, &mut listener] {
-        node.life = Life::Over;
+        let ended = (0..1000).any(|_| {
+            node.wake(is_honest);
+            if node.is_closing {
+                node.btl.close().is_ready()
+            } else {
+                !matches!(node.life, Life::Up(_))
+            }
+        });
+        assert!(ended, "a connection outlives its socket");
         node.wake(is_honest);
         assert!(node.transfers.is_empty(), "a transfer outlives its connection");
         for &exposure in &node.exposures {
