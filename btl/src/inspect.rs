@@ -35,6 +35,17 @@ pub enum Class {
     State,
 }
 
+impl Class {
+    /// Its name in `snake_case`, for reports.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Counter => "counter",
+            Self::HighWater => "high_water",
+            Self::State => "state",
+        }
+    }
+}
+
 /// One counter and its value now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]

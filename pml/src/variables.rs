@@ -40,11 +40,7 @@ fn rank_number<S: Serializer>(rank: &Rank, serializer: S) -> Result<S::Ok, S::Er
 }
 
 fn class_name<S: Serializer>(class: &Class, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(match class {
-        Class::Counter => "counter",
-        Class::HighWater => "high_water",
-        _ => "state",
-    })
+    serializer.serialize_str(class.name())
 }
 
 impl Snapshot {
