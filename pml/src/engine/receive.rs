@@ -75,6 +75,7 @@ impl Engine {
                 let label = u64::from(tag) << 32 | u64::from(context);
                 // SAFETY: as the caller promises.
                 unsafe { state.adopt_short(label, rank, shape, address, buf.len) }
+                    .map(Id::from_bits)
             }
             _ => None,
         }

@@ -10,7 +10,7 @@ use tracing::{Level, level_enabled};
 
 use super::State;
 use super::kept::Kept;
-use super::op::{Id, Stage};
+use super::op::Stage;
 use super::wire::{self, INLINE, Label, split};
 use crate::Pattern;
 use crate::buffer::{Buf, Place};
@@ -55,7 +55,7 @@ impl State {
     }
 
     /// Starts and ends a receive if the oldest waiting message is for it, and is short. The
-    /// pattern and the buffer come in pieces, which go in registers.
+    /// pattern and the buffer come in pieces and the id goes as bits, so that all are in registers.
     ///
     /// # Safety
     ///
@@ -69,7 +69,7 @@ impl State {
         shape: Shape,
         address: *mut u8,
         capacity: usize,
-    ) -> Option<Id> {
+    ) -> Option<u64> {
         let key = Key { context: label as u32, tag: (label >> 32) as u32, rank };
         let (entry, key, Kept::Inline { len, bytes }) =
             self.unexpected.next_for(Pattern { key, shape })?
@@ -85,6 +85,6 @@ impl State {
         self.unexpected.unlink(entry);
         // It owns nothing, and dropping it would take a call.
         std::mem::forget(self.unexpected.free(entry));
-        Some(id)
+        Some(id.to_bits())
     }
 }

@@ -49,9 +49,12 @@ pub(crate) struct Vacancy<'a>(&'a mut Vec<(Pattern, u32)>);
 impl Vacancy<'_> {
     #[inline(always)]
     pub(crate) fn fill(self, pattern: Pattern, receive: u32) {
+        let len = self.0.len();
         // SAFETY: `Posted::vacancy` saw the room, and the vector has been borrowed since.
-        unsafe { std::hint::assert_unchecked(self.0.len() < self.0.capacity()) };
-        self.0.push((pattern, receive));
+        unsafe {
+            self.0.as_mut_ptr().add(len).write((pattern, receive));
+            self.0.set_len(len + 1);
+        }
     }
 }
 
