@@ -15,6 +15,8 @@ pub(crate) struct Famine {
     pub(crate) seed: u64,
     /// One in this many fails.
     pub(crate) odds: u32,
+    /// Apart from pools' slabs, only those of at least this many bytes do.
+    pub(crate) smallest: usize,
 }
 
 static HELD: AtomicUsize = AtomicUsize::new(0);
@@ -47,8 +49,10 @@ pub(crate) fn spare<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-fn fails(is_slab: bool) -> bool {
-    let Some(famine) = FAMINE.get().filter(|_| is_slab) else { return false };
+fn fails(size: usize, is_slab: bool) -> bool {
+    let Some(famine) = FAMINE.get().filter(|it| is_slab || size >= it.smallest) else {
+        return false;
+    };
     let mut dice = fastrand::Rng::with_seed(famine.seed);
     let fails = dice.u32(..famine.odds) == 0;
     FAMINE.set(Some(Famine { seed: dice.get_seed(), ..famine }));
@@ -58,7 +62,7 @@ fn fails(is_slab: bool) -> bool {
 
 /// Replaces a block of `old` bytes by one of `new`, unless that is to fail.
 fn weigh(old: usize, new: usize, is_slab: bool, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
-    let block = if new > old && fails(is_slab) { ptr::null_mut() } else { allocate() };
+    let block = if new > old && fails(new, is_slab) { ptr::null_mut() } else { allocate() };
     if !block.is_null() {
         HELD.fetch_add(new.wrapping_sub(old), Relaxed);
     }

@@ -15,7 +15,7 @@ use crate::audit::{self, Account, Entry, Outcome, Verdicts, Wanted};
 use crate::buffer::{Buffer, Flight};
 use crate::orders::Job;
 use crate::plan::{LAST, Message, Style, dice, magnitude};
-use crate::scenario::Trouble;
+use crate::scenario::{Link, Trouble};
 use crate::stack::Devices;
 
 /// The context in which ranks tell each other how their sends went.
@@ -146,12 +146,16 @@ impl<'a> Round<'a> {
     }
 
     pub(crate) fn run(mut self, verdicts: &mut Verdicts) {
-        // Without a registration there could be no connection.
-        if self.style.round > 0 {
+        // RDMA needs memory to connect. A peer would not hear of a failure then, and wait for ever.
+        let may_fail = self.style.round > 0 || self.job.scenario.link != Link::Verbs;
+        if may_fail {
             self.devices.sabotage(&mut self.dice);
         }
-        if self.job.scenario.trouble == Trouble::Starved {
-            let famine = Famine { seed: self.dice.u64(..), odds: 2 << self.dice.u32(..4) };
+        if self.job.scenario.trouble == Trouble::Starved && may_fail {
+            let smallest = self.job.scenario.smallest_failure();
+            // Where more can fail, each must fail less often, or no job would get far.
+            let odds = 2 << self.dice.u32(if smallest == usize::MAX { 0..4 } else { 2..9 });
+            let famine = Famine { seed: self.dice.u64(..), odds, smallest };
             self.deeds.allocations_failed += allocator::starve(famine, || self.exchange());
         } else {
             self.exchange();

@@ -64,6 +64,12 @@ impl Scenario {
         if self.trouble == Trouble::Steady { 2 * way } else { way }
     }
 
+    /// The shortest allocation that may fail, apart from pools. The other transports cannot do
+    /// without their lists of what is under way.
+    pub(crate) fn smallest_failure(self) -> usize {
+        usize::MAX
+    }
+
     /// Counts that stay at zero only if the faults have not been injected.
     pub(crate) fn signs(self) -> impl Iterator<Item = &'static str> {
         let signs = [

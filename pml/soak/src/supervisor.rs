@@ -47,6 +47,12 @@ pub(crate) fn run(
     supervisor.go_on_to(messages / 10)?;
     let early = supervisor.weigh()?;
     supervisor.go_on_to(messages)?;
+    // A short run may have met no fault yet.
+    for _ in 0..100 {
+        if scenario.trouble == Trouble::Starved && supervisor.tally.get("allocations_failed") == 0 {
+            supervisor.go_on_to(supervisor.planned + 1000)?;
+        }
+    }
     let growth =
         if under.is_none() { supervisor.judge(&early)?.to_string() } else { String::new() };
     if supervisor.long_job.is_some() {
