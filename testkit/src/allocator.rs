@@ -38,7 +38,7 @@ impl CountingAllocator {
 
 fn record(allocations: u64, bytes: isize) {
     let usage = USAGE.get();
-    let held = usage.held + bytes;
+    let held = usage.held.saturating_add(bytes);
     let allocations = usage.allocations + allocations;
     USAGE.set(Usage { allocations, held, peak: usage.peak.max(held) });
 }

@@ -8,6 +8,7 @@ mod foreign;
 mod hosts;
 mod leaving;
 mod lifetimes;
+mod limits;
 mod operations;
 mod shared_memory;
 mod stack;

@@ -1,6 +1,7 @@
 //! The stacks that every test here runs on.
 
 use pml::{Builder, Result, Worker};
+use rustix::process::{PTracer, getppid, set_ptracer};
 use testkit::{Process, processes};
 
 /// Gives each function a module with one test for each stack, so `::sm` picks a stack by name.
@@ -67,7 +68,11 @@ impl Stack {
 
     /// Runs `body` on `size` processes, giving each its worker to keep.
     pub(crate) fn start(&self, size: u32, body: impl FnOnce(Worker, &Process) -> Result<()>) {
-        processes(size, |me| body(pml::testing::join(self.builder(), me).unwrap(), me).unwrap());
+        processes(size, |me| {
+            // As ranks under a launcher do. Without Yama this fails, and is not needed.
+            let _ = set_ptracer(PTracer::ProcessID(getppid().unwrap()));
+            body(pml::testing::join(self.builder(), me).unwrap(), me).unwrap();
+        });
     }
 
     /// Runs `body` on `size` processes, each of which must then close cleanly.
