@@ -14,6 +14,7 @@ mod rdma;
 mod selection;
 mod sm;
 mod soak;
+mod unprivileged;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Lane {
@@ -43,6 +44,8 @@ pub(crate) enum Lane {
     Sm,
     /// Seeded random traffic on every transport, with loss, deaths and failing allocations
     Soak(soak::Options),
+    /// The command, jobs and tests as `nobody`, and under each policy of Yama's (needs root)
+    Unprivileged,
 }
 
 impl Lane {
@@ -61,6 +64,7 @@ impl Lane {
             Self::Rdma(options) => options.run(),
             Self::Sm => sm::run(),
             Self::Soak(options) => options.run(),
+            Self::Unprivileged => unprivileged::run(),
         }
     }
 }

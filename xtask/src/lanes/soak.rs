@@ -1,49 +1,72 @@
 //! Seeded random traffic with faults, on every transport. `pml/soak` does the work.
 
 use std::ffi::OsString;
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use tempfile::TempDir;
 
+use crate::artifacts::Artifacts;
 use crate::shell;
-
-/// What [`stage`] takes: the programs, and the stand-ins for hardware that the soak looks for
-/// beside itself.
-const FILES: [&str; 5] = ["soak", "tagwire", "hello", "libverbs_model.so", "libcuda_sim.so"];
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Options {
     /// Build with optimisation, and without debug assertions
     #[arg(long)]
     release: bool,
-    /// For the soak: parts of scenarios' names, --messages N, --seed N; `-- --help` lists them
+    /// For the soak: parts of scenarios' names, --messages N and --seed N
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     arguments: Vec<OsString>,
 }
 
 impl Options {
     pub(crate) fn run(self) -> Result<()> {
-        let folder = tempfile::tempdir()?;
-        let soak = stage(folder.path(), self.release)?;
-        shell::run(Command::new(soak).args(self.arguments))
+        let stage = Stage::new(if self.release { &["--release"] } else { &[] })?;
+        shell::run(Command::new(stage.soak()?).args(self.arguments))
     }
 }
 
-/// Builds [`FILES`] and copies them into `folder`. Returns the soak's path.
-pub(super) fn stage(folder: &Path, release: bool) -> Result<PathBuf> {
-    let mut cargo = shell::cargo();
-    // With an example among them, they share what `cargo test --workspace` builds.
-    cargo.args(["build", "--workspace", "--bin=soak", "--bin=tagwire", "--example=hello"]);
-    cargo.arg("--message-format=json-render-diagnostics").args(release.then_some("--release"));
-    let messages: Vec<Value> = shell::read(&mut cargo)?.lines().flat_map(str::parse).collect();
-    let built = messages.iter().filter_map(|it| it["filenames"].as_array()).flatten();
-    let built: Vec<&Path> = built.filter_map(Value::as_str).map(Path::new).collect();
-    for name in FILES {
-        let file = built.iter().find(|path| path.ends_with(name));
-        fs::copy(file.with_context(|| format!("cargo built no {name}"))?, folder.join(name))?;
+/// A folder that any user can read, with the stand-ins for hardware that programs look for beside
+/// themselves.
+pub(super) struct Stage {
+    folder: TempDir,
+    built: Artifacts,
+}
+
+impl Stage {
+    /// Builds the soak, and whatever further `arguments` to Cargo ask for.
+    pub(super) fn new(arguments: &[&str]) -> Result<Self> {
+        // With an example among them, they share what `cargo test --workspace` builds.
+        let usual = ["--workspace", "--bin=soak", "--example=hello"];
+        let built = Artifacts::build(usual.iter().chain(arguments).copied())?;
+        let stage = Self { folder: tempfile::tempdir()?, built };
+        fs::set_permissions(stage.path(), Permissions::from_mode(0o755))?;
+        for package in ["tagwire-verbs-model", "tagwire-cuda-sim"] {
+            stage.copy(stage.built.shared_library(package)?)?;
+        }
+        Ok(stage)
     }
-    Ok(folder.join(FILES[0]))
+
+    pub(super) fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub(super) fn soak(&self) -> Result<PathBuf> {
+        self.program("tagwire-soak", "soak")
+    }
+
+    /// Copies in a program that has been built, and says where it now is.
+    pub(super) fn program(&self, package: &str, name: &str) -> Result<PathBuf> {
+        self.copy(self.built.program(package, name)?)
+    }
+
+    fn copy(&self, file: &Path) -> Result<PathBuf> {
+        let copy = self.path().join(file.file_name().context("a file without a name")?);
+        fs::copy(file, &copy)?;
+        fs::set_permissions(&copy, Permissions::from_mode(0o755))?;
+        Ok(copy)
+    }
 }

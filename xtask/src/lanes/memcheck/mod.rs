@@ -1,5 +1,7 @@
 //! Programs under the tools that replace `malloc`: memory debuggers, and eager allocators.
 
+mod stack;
+
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -44,8 +46,11 @@ impl Options {
                 println!("== {} {} under {tool:?}", program.package, program.test);
                 tool.check(program)?;
             }
+            if matches!(tool, Tool::Valgrind) {
+                stack::check()?;
+            }
         }
-        println!("memcheck: {} passed, 0 failed", tools.len() * PROGRAMS.len());
+        println!("memcheck: {} tools passed, 0 failed", tools.len());
         Ok(())
     }
 }
