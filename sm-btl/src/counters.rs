@@ -61,5 +61,7 @@ btl::counters! {
         declined_fault: Counter,
         /// Transfers declined or failed because the peer is not connected.
         declined_gone: Counter,
+        /// Transfers declined because there was no memory to note them in.
+        declined_exhausted: Counter,
     }
 }

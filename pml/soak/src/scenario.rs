@@ -67,7 +67,7 @@ impl Scenario {
     /// The shortest allocation that may fail, apart from pools. The other transports cannot do
     /// without their lists of what is under way.
     pub(crate) fn smallest_failure(self) -> usize {
-        usize::MAX
+        if self.link == Link::Sm && !self.cuda { 4096 } else { usize::MAX }
     }
 
     /// Counts that stay at zero only if the faults have not been injected.

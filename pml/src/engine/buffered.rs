@@ -84,6 +84,7 @@ impl Engine {
             let attached = self.attached.as_ref().map_or(0, |attached| attached.bytes.len());
             return Err(Error::NoBufferSpace { needed: len, attached });
         };
+        attached.sends.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
         let address = attached.bytes.as_mut_ptr().wrapping_add(start);
         // SAFETY: the range is inside the attached buffer, and no other send is using it. The
         // caller vouches for `buf`.

@@ -4,7 +4,7 @@ use std::mem;
 
 use rustix::process::getpid;
 
-use super::op::{Id, Stage};
+use super::op::{Op, Stage};
 use super::outbox::Out;
 use super::peer::Route;
 use super::route::Directory;
@@ -20,8 +20,8 @@ const LAST_POLLS: usize = 8;
 #[derive(Debug)]
 pub(super) enum Phase {
     Open,
-    /// These operations are being seen through.
-    Finishing(Vec<Id>),
+    /// The operations from this slot on are being seen through.
+    Finishing(u32),
     /// The transports are delivering what they have accepted.
     Parting,
     Closed(Result<()>),
@@ -59,15 +59,18 @@ impl Engine {
         if !state.phase.is_open() {
             return;
         }
-        state.phase = Phase::Finishing(Vec::new());
+        state.phase = Phase::Finishing(0);
         for peer in state.peers.iter_mut() {
             (peer.direct, peer.watched) = (0, false);
             peer.queue.retain(|out| !matches!(out, Out::Credit(_)));
         }
-        for id in state.ops.select(|op| matches!(op.stage, Stage::Posted | Stage::PostedAny)) {
+        let (mut from, is_posted) =
+            (0, |op: &Op| matches!(op.stage, Stage::Posted | Stage::PostedAny));
+        while let Some(id) = state.ops.next(&mut from, is_posted) {
             state.fail(id, Error::Closed);
         }
-        for entry in state.unexpected.entries().collect::<Vec<_>>() {
+        let oldest = |state: &State| state.unexpected.entries().next();
+        while let Some(entry) = oldest(state) {
             state.unexpected.unlink(entry);
             state.discard(entry, Fin::CLOSING);
         }
@@ -78,7 +81,6 @@ impl Engine {
                 state.reply(rank, FIN, Fin { send, verdict: Fin::CLOSING });
             }
         }
-        state.phase = Phase::Finishing(state.ops.select(|op| op.stage != Stage::Done));
         self.chores();
 
         // Ranks that connect later are told then.
@@ -94,12 +96,13 @@ impl Engine {
 
     pub(super) fn advance_close(&mut self) {
         let state = &mut self.state;
-        if let Phase::Finishing(ids) = &mut state.phase {
-            let mut is_over = |id| state.ops.live(id).is_none_or(|op| op.stage == Stage::Done);
-            while ids.pop_if(|id| is_over(*id)).is_some() {}
+        if let Phase::Finishing(from) = &mut state.phase {
+            let awaited = state.ops.next(from, |op| op.stage != Stage::Done);
+            *from = awaited.map_or(state.ops.high_water() as u32, |id| id.index);
             // A notice is not worth waiting for: the transport's goodbye says as much.
             let is_notice = |out: &Out| matches!(out, Out::Reply(LEAVING, _));
-            if ids.is_empty() && state.peers.iter().all(|(_, it)| it.queue.iter().all(is_notice)) {
+            if awaited.is_none() && state.peers.iter().all(|(_, it)| it.queue.iter().all(is_notice))
+            {
                 state.peers.iter_mut().for_each(|peer| peer.queue.clear());
                 state.phase = Phase::Parting;
                 self.hear_of_deaths();
@@ -164,7 +167,8 @@ impl Engine {
                 state.memory.clone(),
                 mem::take(&mut state.writes),
             ));
-            for id in state.ops.select(|op| op.extra.is_some()) {
+            let mut from = 0;
+            while let Some(id) = state.ops.next(&mut from, |op| op.extra.is_some()) {
                 mem::forget(mem::take(&mut state.ops[id].extra().reads));
             }
         }
@@ -178,7 +182,8 @@ impl Engine {
             (peer.route, peer.direct, peer.watched) = (Route::Gone(Error::Closed), 0, false);
             (peer.queue, peer.streams, peer.links, peer.inflow) = Default::default();
         }
-        for id in state.ops.select(|op| op.stage != Stage::Done) {
+        let mut from = 0;
+        while let Some(id) = state.ops.next(&mut from, |op| op.stage != Stage::Done) {
             state.ops[id].set_error(Error::Closed);
             state.ops[id].extra().reads.clear();
             state.complete(id);

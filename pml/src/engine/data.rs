@@ -245,6 +245,7 @@ impl State {
     }
 
     fn write_foreign(&mut self, id: Id, to: *mut u8, data: &[u8]) -> Result<()> {
+        self.prepare_to_settle()?;
         let memory = self.memory.clone().expect("the buffer was checked");
         let piece = memory.piece().max(1);
         for (index, data) in data.chunks(piece).enumerate() {

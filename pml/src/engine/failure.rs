@@ -5,6 +5,7 @@ use super::peer::Route;
 use super::transfer::Ending;
 use super::transports::LinkId;
 use super::{Engine, State};
+use crate::error::OutOfMemory;
 use crate::{Error, Rank};
 
 impl State {
@@ -16,6 +17,15 @@ impl State {
         }
         self.endings.push(rank);
         self.chores = true;
+    }
+
+    /// Gives up on `rank`, since there is no memory to note something that it waits for.
+    #[cold]
+    pub(super) fn starve(&mut self, rank: Rank) {
+        if !matches!(self.peers[rank].ending, Some(Error::PeerFailed { .. })) {
+            let cause = OutOfMemory.into();
+            self.end_soon(rank, Error::PeerFailed { rank, transport: "pml", cause });
+        }
     }
 }
 
@@ -30,10 +40,10 @@ impl Engine {
         }
         (peer.leaving, peer.watched, peer.direct) = (true, false, 0);
         state.peers.gone += 1;
-        for id in state
-            .ops
-            .select(|op| matches!(op.stage, Stage::Posted | Stage::Queued) && op.key.rank == rank.0)
-        {
+        let mut from = 0;
+        let waits =
+            |op: &Op| matches!(op.stage, Stage::Posted | Stage::Queued) && op.key.rank == rank.0;
+        while let Some(id) = state.ops.next(&mut from, waits) {
             state.fail(id, Error::PeerClosed { rank });
         }
         if state.is_alone() {
@@ -109,12 +119,12 @@ impl Engine {
     /// Says whether there were any.
     fn fail_operations_with(&mut self, rank: Rank, error: &Error) -> bool {
         let with_peer = |op: &Op| op.stage != Stage::PostedAny && op.key.rank == rank.0;
-        let ids = self.state.ops.select(|op| op.is_active() && with_peer(op));
-        for &id in &ids {
+        let mut from = 0;
+        while let Some(id) = self.state.ops.next(&mut from, |op| op.is_active() && with_peer(op)) {
             self.withdraw(id, Ending::Abandoned);
             self.state.fail(id, error.clone());
         }
-        !ids.is_empty()
+        from > 0
     }
 
     /// Drops a peer that would wait for ever for a message that could not be sent because of

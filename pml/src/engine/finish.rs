@@ -5,6 +5,7 @@ use super::op::{Id, Owner, Stage};
 use super::ticket::Ticket;
 use crate::Error;
 use crate::buffer::Buf;
+use crate::error::OutOfMemory;
 use crate::matching::Key;
 
 impl State {
@@ -30,7 +31,12 @@ impl State {
                 self.ops.remove(id);
             }
         }
-        self.released.push(owner);
+        self.released.push_back(owner);
+    }
+
+    /// Makes room for every operation to settle. One must, before a peer or device uses its buffer.
+    pub(super) fn prepare_to_settle(&mut self) -> Result<(), OutOfMemory> {
+        Ok(self.settling.try_reserve(self.ops.high_water() - self.settling.len())?)
     }
 
     /// Ends an operation as soon as peers and devices have let go of its buffer.
@@ -89,7 +95,7 @@ impl State {
         if let Some(earlier) = self.ops[id].extra().owner.replace(owner) {
             self.ops.awaited -= 1;
             // Dropped, not woken.
-            self.released.push(Owner::Parked(Box::new(earlier)));
+            self.released.push_back(Owner::Parked(Box::new(earlier)));
         }
     }
 }

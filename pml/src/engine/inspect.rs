@@ -58,7 +58,9 @@ impl Engine {
         let state = &self.state;
         writeln!(out, "{} of {}: {:?}", state.peers.me, state.peers.size, state.phase)?;
 
-        let ops = state.ops.select(|op| op.stage != Stage::Done);
+        let mut from = 0;
+        let next = || state.ops.next(&mut from, |op| op.stage != Stage::Done);
+        let ops: Vec<_> = std::iter::from_fn(next).collect();
         writeln!(out, "operations in flight: {}", ops.len())?;
         for op in ops.iter().take(LISTED).map(|&id| &state.ops[id]) {
             writeln!(out, "  {:?}: {}, {} of {} bytes", op.stage, op.key, op.moved, op.len)?;

@@ -4,6 +4,7 @@ use btl::{Kind, Limits, SendError};
 use bytemuck::bytes_of;
 
 use super::wire::{PIECE_HEAD, split};
+use crate::error::OutOfMemory;
 
 /// Small enough that a piece is still in the cache when it is copied out.
 const WINDOW: usize = 16 << 10;
@@ -20,6 +21,12 @@ impl Loopback {
         let mut limits = Limits::new(WINDOW + PIECE_HEAD);
         (limits.fragment, limits.eager) = (WINDOW, usize::MAX);
         limits
+    }
+
+    /// Takes all the memory that the queue can need: a window that is nearly full, and a record.
+    pub(super) fn prepare(&mut self) -> Result<(), OutOfMemory> {
+        let most = WINDOW + size_of::<[u32; 2]>() + Self::limits().max_message;
+        Ok(self.bytes.try_reserve_exact(most - self.bytes.len())?)
     }
 
     #[inline]

@@ -32,7 +32,7 @@ mod wait;
 mod watch;
 pub(crate) mod wire;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, LinkedList, VecDeque};
 use std::sync::Arc;
 
 use btl::{Classifier, Memory, Staged};
@@ -84,7 +84,7 @@ struct State {
     posted: Posted,
     unexpected: Unexpected<Kept>,
     /// Offers that a matched probe has taken out of that queue.
-    claimed: HashSet<Entry>,
+    claimed: BTreeSet<Entry>,
     peers: Peers,
     counters: Counters,
     phase: Phase,
@@ -102,8 +102,8 @@ struct State {
     backlog: Vec<Rank>,
     /// Peers that a transport has given up on.
     endings: Vec<Rank>,
-    /// Offers that their senders want back.
-    retractions: HashSet<(Rank, Id)>,
+    /// Offers that their senders want back, and where each waits once that has been found out.
+    retractions: HashMap<(Rank, Id), Option<Entry>>,
     /// Finished operations whose buffers are not yet free.
     settling: Vec<Id>,
     /// Copies into foreign memory, oldest first.
@@ -119,7 +119,8 @@ struct State {
     /// The first reason why a send that nobody waits for may not have arrived.
     undelivered: Option<Error>,
     /// Buffers to drop and tasks to wake, once the engine is no longer borrowed.
-    released: Vec<Owner>,
+    /// Not an array, since nobody could be told if doubling one failed.
+    released: LinkedList<Owner>,
 }
 
 impl Engine {
@@ -136,7 +137,7 @@ impl Engine {
             ops: Ops::default(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
-            claimed: HashSet::new(),
+            claimed: BTreeSet::new(),
             peers: Peers::new(rank, size, allowance(&settings, size)),
             counters: Counters::default(),
             phase: Phase::Open,
@@ -148,7 +149,7 @@ impl Engine {
             polling: false,
             backlog: Vec::new(),
             endings: Vec::new(),
-            retractions: HashSet::new(),
+            retractions: HashMap::new(),
             settling: Vec::new(),
             writes: VecDeque::new(),
             transfers: 0,
@@ -156,7 +157,7 @@ impl Engine {
             unreported: VecDeque::new(),
             wildcards_used: false,
             undelivered: None,
-            released: Vec::new(),
+            released: LinkedList::new(),
         };
         let engine = Box::new(Self {
             transports: Transports::new(transports, memory_rma),
@@ -210,7 +211,7 @@ impl Engine {
 
     /// What the caller must [release](Owner::release) once it has let go of the engine.
     #[inline]
-    pub(crate) fn take_released(&mut self) -> Option<Vec<Owner>> {
+    pub(crate) fn take_released(&mut self) -> Option<LinkedList<Owner>> {
         (!self.state.released.is_empty()).then(|| std::mem::take(&mut self.state.released))
     }
 }

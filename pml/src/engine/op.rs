@@ -121,7 +121,7 @@ impl Owner {
     /// Drops buffers and wakes tasks. A panic in them stops here, since the caller may have an
     /// operation in flight on a borrowed buffer.
     #[cold]
-    pub(crate) fn release(owners: Vec<Self>) {
+    pub(crate) fn release(owners: impl IntoIterator<Item = Self>) {
         for owner in owners {
             mem::forget(catch_unwind(AssertUnwindSafe(|| match owner {
                 Self::Task(waker) => waker.wake(),
@@ -235,9 +235,12 @@ impl Ops {
         (op.generation == id.generation && op.stage != Stage::Free).then_some(op)
     }
 
-    pub(super) fn select(&self, wanted: impl Fn(&Op) -> bool) -> Vec<Id> {
-        let chosen = (0..).zip(&self.slots).filter(|(_, op)| op.stage != Stage::Free && wanted(op));
-        chosen.map(|(index, _)| self.id(index)).collect()
+    /// The next `wanted` operation from slot `from`, which moves past it. This needs no memory, and
+    /// the operations can be changed in between.
+    pub(super) fn next(&self, from: &mut u32, wanted: impl Fn(&Op) -> bool) -> Option<Id> {
+        let mut rest = self.slots[*from as usize..].iter();
+        *from += rest.position(|op| op.stage != Stage::Free && wanted(op))? as u32 + 1;
+        Some(self.id(*from - 1))
     }
 
     pub(super) fn high_water(&self) -> usize {

@@ -26,11 +26,15 @@ pub(super) enum Out {
 impl State {
     pub(super) fn enqueue(&mut self, rank: Rank, out: Out) {
         let peer = &mut self.peers[rank];
-        if peer.gone().is_none() {
-            peer.queue.push_back(out);
-            peer.direct = 0;
-            self.add_to_backlog(rank);
+        if peer.gone().is_some() {
+            return;
         }
+        if peer.queue.try_reserve(1).is_err() {
+            return self.starve(rank);
+        }
+        peer.queue.push_back(out);
+        peer.direct = 0;
+        self.add_to_backlog(rank);
     }
 
     pub(super) fn reply(&mut self, rank: Rank, kind: Kind, head: impl Pod) {

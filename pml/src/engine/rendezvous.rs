@@ -185,12 +185,16 @@ impl Engine {
         }
         self.drain_transports();
         let state = &mut self.state;
-        let wanted = std::mem::take(&mut state.retractions);
-        let retracted = |&entry: &_| {
+        let mut wanted = std::mem::take(&mut state.retractions);
+        for entry in state.unexpected.entries() {
             let (key, kept) = state.unexpected.get(entry);
-            kept.offered_send().is_some_and(|send| wanted.contains(&(Rank(key.rank), send)))
-        };
-        for entry in state.unexpected.entries().filter(retracted).collect::<Vec<_>>() {
+            if let Some(send) = kept.offered_send()
+                && let Some(place) = wanted.get_mut(&(Rank(key.rank), send))
+            {
+                *place = Some(entry);
+            }
+        }
+        for entry in wanted.into_values().flatten() {
             state.unexpected.unlink(entry);
             state.discard(entry, Fin::RETRACTED);
         }
@@ -248,6 +252,9 @@ impl State {
         let op = &mut self.ops[id];
         op.stage = Stage::Streaming;
         let rank = Rank(op.key.rank);
+        if self.peers[rank].streams.try_reserve(1).is_err() {
+            return self.starve(rank);
+        }
         self.peers[rank].streams.push_back(id);
         self.counters.copies += 1;
         self.add_to_backlog(rank);
@@ -286,7 +293,10 @@ impl State {
     }
 
     pub(super) fn on_retract(&mut self, rank: Rank, send: Id) {
-        self.retractions.insert((rank, send));
+        if self.retractions.try_reserve(1).is_err() {
+            return self.starve(rank);
+        }
+        self.retractions.insert((rank, send), None);
         self.chores = true;
     }
 }

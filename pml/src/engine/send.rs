@@ -100,7 +100,14 @@ impl Engine {
     pub(super) unsafe fn queue_send(&mut self, dest: Dest, buf: Buf) -> Result<Ticket> {
         let rank = Rank(dest.key.rank);
         self.state.peers.check(rank)?;
+        // Only a convertor can be this long. Tickets and headers give such lengths other meanings.
+        if buf.len > isize::MAX as usize {
+            return Err(Error::buffer(format!("a message has at most {} bytes", isize::MAX)));
+        }
         self.state.check_buffer(buf)?;
+        if rank == self.state.peers.me {
+            self.transports.loopback.prepare()?;
+        }
         let peer = self.state.peers.meet(rank);
         if buf.len <= peer.limits.eager && cost(buf.len) > peer.credit {
             // A rank that only sends has not looked for returned allowance.

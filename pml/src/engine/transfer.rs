@@ -49,6 +49,9 @@ impl Engine {
     /// Exposes the first `len` bytes of an operation's buffer to its peer, and returns the grants.
     pub(super) fn expose(&mut self, id: Id, len: usize, access: Access) -> Vec<u8> {
         let state = &mut self.state;
+        if state.prepare_to_settle().is_err() {
+            return Vec::new();
+        }
         let (op, me) = (&mut state.ops[id], state.peers.me);
         let (rank, mut grants) = (Rank(op.key.rank), Vec::new());
         let Some(region) = op.region(state.memory.as_ref(), len).filter(|_| rank != me) else {
@@ -81,6 +84,7 @@ impl Engine {
     /// them by speed. Whatever happens, it ends in [`after_transfers`](Self::after_transfers).
     pub(super) fn start_transfers(&mut self, id: Id, grants: &[u8], len: usize, access: Access) {
         let state = &mut self.state;
+        let grants = if state.prepare_to_settle().is_ok() { grants } else { &[] };
         let (op, me) = (&mut state.ops[id], state.peers.me);
         let rank = Rank(op.key.rank);
         let path = |(grant, key): (Grant, _)| {

@@ -22,9 +22,11 @@ impl State {
 
     /// Ends the receives from any source that are posted, and says whether there were any.
     pub(super) fn fail_wildcards(&mut self, error: &Error) -> bool {
-        let wildcards = self.ops.select(|op| op.stage == Stage::PostedAny);
-        wildcards.iter().for_each(|&id| self.fail(id, error.clone()));
-        !wildcards.is_empty()
+        let mut from = 0;
+        while let Some(id) = self.ops.next(&mut from, |op| op.stage == Stage::PostedAny) {
+            self.fail(id, error.clone());
+        }
+        from > 0
     }
 
     /// The same, but if there are none the next one is told.

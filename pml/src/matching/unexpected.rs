@@ -11,7 +11,7 @@ use crate::error::OutOfMemory;
 const CHUNK: usize = 64;
 
 /// Names a message from [`Unexpected::push`] until [`Unexpected::free`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Entry(u32);
 
 /// Messages in order of arrival, each with a payload `T`.

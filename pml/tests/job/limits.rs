@@ -91,6 +91,16 @@ fn a_message_too_long_to_hold_stays_until_a_receive_takes_its_start(stack: Stack
 }
 
 #[test]
+fn a_message_longer_than_any_allocation_is_refused() {
+    let worker = pml::Worker::join().unwrap();
+    for len in [usize::MAX, isize::MAX as usize + 1] {
+        let error = worker.send((Rank(0), Tag(0)), &Convert(Sevens(len))).unwrap_err();
+        assert!(matches!(error, Error::Buffer { .. }), "{error}");
+    }
+    worker.close().unwrap();
+}
+
+#[test]
 fn requests_are_refused_when_memory_runs_out_and_those_before_them_still_work() {
     Stack::new("sm").run(2, |worker, me| {
         let peer = (other(worker), Tag(0));

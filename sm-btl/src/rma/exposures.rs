@@ -102,7 +102,11 @@ impl Exposures {
         peer: Peer,
         region: Region<'_>,
         access: Access,
-    ) -> Key {
+    ) -> Result<Key, Reason> {
+        if self.free.is_empty() {
+            self.slots.try_reserve(1)?;
+            self.free.try_reserve(self.slots.len() + 1)?;
+        }
         let index = self.free.pop().unwrap_or_else(|| {
             // A helper knows a source by its `exposure` alone. Generations start at random, so that
             // another owner's key does not name one of our regions.
@@ -123,7 +127,7 @@ impl Exposures {
             writable: (access == Access::Put).into(),
         };
         slot.write_seal(slot.key);
-        slot.key
+        Ok(slot.key)
     }
 
     /// The address of `len` bytes at `offset` in a region that `peer` may get.

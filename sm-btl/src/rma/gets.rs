@@ -1,6 +1,6 @@
 //! The gets from one peer, on the getter's side.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::ops::Range;
 use std::ptr;
 use std::time::Instant;
@@ -53,6 +53,10 @@ pub(super) struct Scratch {
 impl Gets {
     pub(super) fn len(&self) -> usize {
         self.queue.len()
+    }
+
+    pub(super) fn make_room(&mut self) -> Result<(), TryReserveError> {
+        self.queue.try_reserve(1)
     }
 
     pub(super) fn push(&mut self, key: Key, offset: u64, into: u64, len: u64, token: Token) {

@@ -39,7 +39,9 @@ const PIECE_HEAD: usize = 64 - ring::HEADER;
 pub(crate) struct Provider {
     /// The peers that have transfers or exposures, in the order of their turns.
     active: VecDeque<Peer>,
+    /// It has room for the `unfinished` transfers too.
     completions: VecDeque<Completion>,
+    unfinished: usize,
     exposures: Exposures,
     scratch: Scratch,
     beacon: Box<u64>,
@@ -59,6 +61,7 @@ impl Provider {
         let mut provider = Self {
             active: VecDeque::new(),
             completions: VecDeque::new(),
+            unfinished: 0,
             exposures: Exposures::default(),
             scratch: Scratch::default(),
             beacon: Box::new(u128::from_ne_bytes(Secret::random()?.0) as u64),
@@ -111,6 +114,7 @@ impl Provider {
 
     fn complete(&mut self, token: Token, outcome: Result<(), Reason>, counters: &mut Counters) {
         let result = outcome.map_err(|reason| reason.decline(counters));
+        self.unfinished -= 1;
         self.completions.push_back(Completion::new(token, result));
     }
 

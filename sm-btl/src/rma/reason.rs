@@ -1,5 +1,7 @@
 //! Why a transfer is declined.
 
+use std::collections::TryReserveError;
+
 use btl::{Declined, Note};
 
 use crate::counters::Counters;
@@ -13,6 +15,13 @@ pub(super) enum Reason {
     Key,
     Fault,
     Gone,
+    Exhausted,
+}
+
+impl From<TryReserveError> for Reason {
+    fn from(_: TryReserveError) -> Self {
+        Self::Exhausted
+    }
 }
 
 impl Reason {
@@ -29,6 +38,7 @@ impl Reason {
             Self::Key => &mut counters.declined_key,
             Self::Fault => &mut counters.declined_fault,
             Self::Gone => &mut counters.declined_gone,
+            Self::Exhausted => &mut counters.declined_exhausted,
         } += 1;
         let note = Note::new(&[self as u8]).filter(|_| Self::LASTING.contains(&self));
         note.as_ref().map(Declined::with_note).unwrap_or_default()

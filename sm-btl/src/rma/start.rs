@@ -28,10 +28,16 @@ impl SmBtl {
         let checked = self.rma.usable(self.links.get_mut(peer), region).and_then(|link| {
             link.transfers.we_cannot.map_or(Ok(()), Err)?;
             let key: Key = bytemuck::try_pod_read_unaligned(key).map_err(|_| Reason::Key)?;
+            self.rma.completions.try_reserve(self.rma.unfinished + 1)?;
+            match access {
+                Access::Get => link.transfers.gets.make_room()?,
+                Access::Put => link.transfers.puts.try_reserve(1)?,
+            }
             let valid = region.len > 0 && key.covers(me, access, offset, region.len as u64);
             valid.then_some((link, key)).ok_or(Reason::Key)
         });
         let (link, key) = checked.map_err(|reason| reason.decline(&mut self.counters))?;
+        self.rma.unfinished += 1;
         self.rma.activate(peer, &mut link.transfers);
         Ok((link, key, &mut self.counters))
     }
@@ -51,7 +57,8 @@ unsafe impl Rma for SmBtl {
         let link = (self.rma.usable(self.links.get_mut(peer), region))
             .and_then(|link| link.transfers.it_cannot.map_or(Ok(link), Err))
             .map_err(|reason| reason.decline(&mut self.counters))?;
-        let key = self.rma.exposures.insert(*self.rma.beacon, peer, region, access);
+        let key = (self.rma.exposures.insert(*self.rma.beacon, peer, region, access))
+            .map_err(|reason| reason.decline(&mut self.counters))?;
         if access == Access::Get {
             link.transfers.offered += 1;
             self.rma.activate(peer, &mut link.transfers);
