@@ -46,7 +46,8 @@ type List<T> = Cell<Option<&'static Slot<T>>>;
 /// The free slots of one type.
 pub(crate) struct Pool<T: 'static> {
     free: List<T>,
-    lock: Mutex<()>,
+    /// Guards the list. Without the start of each batch, a leak checker would take it for lost.
+    batches: Mutex<Vec<&'static [Slot<T>]>>,
 }
 
 // SAFETY: the list is used only in `with_list`, by one thread at a time.
@@ -62,7 +63,7 @@ struct Slot<T: 'static> {
 
 impl<T> Pool<T> {
     pub(crate) const fn new() -> Self {
-        Self { free: Cell::new(None), lock: Mutex::new(()) }
+        Self { free: Cell::new(None), batches: Mutex::new(Vec::new()) }
     }
 
     /// Below `MPI_THREAD_MULTIPLE` the program itself keeps calls apart.
@@ -74,7 +75,7 @@ impl<T> Pool<T> {
     #[cold]
     #[inline(never)]
     fn locked<R>(&self, work: impl FnOnce(&List<T>) -> R) -> R {
-        let _guard = lock(&self.lock);
+        let _guard = lock(&self.batches);
         work(&self.free)
     }
 
@@ -100,6 +101,7 @@ impl<T> Pool<T> {
             value: UnsafeCell::new(MaybeUninit::uninit()),
         });
         let slots: &'static [_] = slots.leak();
+        lock(&self.batches).push(slots);
         slots[1..].iter().rev().for_each(|slot| self.put(slot));
         Ok(&slots[0])
     }
