@@ -10,6 +10,9 @@ use crate::doorbell::Doorbell;
 use crate::ring::{Header, Reader};
 use crate::sync::{self, Ordering::SeqCst, fence};
 
+/// Not `None`: comparing options can read the unset value first, which valgrind reports.
+const UNSWEPT: u64 = u64::MAX;
+
 /// One peer's ring.
 #[derive(Debug)]
 pub(crate) struct Source {
@@ -17,8 +20,8 @@ pub(crate) struct Source {
     pub(crate) reader: Reader,
     /// The writer fences for itself, because our heavy fence would not reach it.
     fenced: bool,
-    /// The reader's position at the last sweep.
-    swept: Option<u64>,
+    /// The reader's position at the last sweep, or [`UNSWEPT`].
+    swept: u64,
 }
 
 #[derive(Debug)]
@@ -42,7 +45,7 @@ impl Inbox {
 
     pub(crate) fn add(&mut self, peer: Peer, reader: Reader, peer_enrolled: bool) {
         let fenced = !(peer_enrolled && self.enrolled);
-        self.make_hot(Source { peer, reader, fenced, swept: None });
+        self.make_hot(Source { peer, reader, fenced, swept: UNSWEPT });
     }
 
     pub(crate) fn remove(&mut self, peer: Peer) {
@@ -118,7 +121,7 @@ impl Inbox {
     }
 
     fn make_hot(&mut self, mut source: Source) {
-        source.swept = None;
+        source.swept = UNSWEPT;
         source.reader.unpark(source.fenced);
         match self.current {
             None => self.current = Some(source),
@@ -128,9 +131,9 @@ impl Inbox {
 
     /// Parks the rings that have been idle since the last sweep, but for the current one.
     pub(crate) fn sweep(&mut self, counters: &mut Counters) {
-        self.park(counters, |source| source.swept == Some(source.reader.position()));
+        self.park(counters, |source| source.swept == source.reader.position());
         for source in &mut self.waiting {
-            source.swept = Some(source.reader.position());
+            source.swept = source.reader.position();
         }
     }
 
