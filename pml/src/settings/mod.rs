@@ -111,7 +111,8 @@ settings! {
     usnic_window: Size = "2 MiB",
     /// The receive buffer to ask for on each UDP socket, which `net.core.rmem_max` limits.
     usnic_receive_buffer: Size = "4 MiB",
-    /// Let the kernel cut and merge batches of UDP datagrams.
+    /// Let the kernel cut and merge batches of UDP datagrams. Turning it off also turns head
+    /// starts off.
     usnic_offload: bool = "on",
     /// The receive buffers that all peers on one RDMA port share.
     verbs_receive_memory: Size = "16 MiB",
