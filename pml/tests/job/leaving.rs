@@ -13,6 +13,7 @@ const LONG: usize = 1 << 20;
 
 on_every_stack!(
     nobody_waits_for_a_new_message_from_a_rank_that_is_closing,
+    close_fails_if_a_message_went_to_a_rank_that_had_died_unnoticed,
     a_forked_child_that_drops_its_worker_leaves_the_parent_connected
 );
 
@@ -46,15 +47,7 @@ fn nobody_waits_for_a_new_message_from_a_rank_that_is_closing(stack: Stack) {
     });
 }
 
-// Not over verbs, which reports no death that the device learns of only once it is closing.
-#[test]
-fn close_fails_if_a_message_went_to_a_rank_that_had_died_unnoticed() {
-    send_to_the_dead_and_close(Stack::new("sm"));
-    #[cfg(feature = "usnic")]
-    send_to_the_dead_and_close(Stack::new("usnic").with("if_include", "127.0.0.1"));
-}
-
-fn send_to_the_dead_and_close(stack: Stack) {
+fn close_fails_if_a_message_went_to_a_rank_that_had_died_unnoticed(stack: Stack) {
     stack.start(2, |worker, me| {
         let peer = (other(&worker), Tag(0));
         worker.send_recv(peer, "hello", peer, &mut [0_u8; 5])?;

@@ -35,6 +35,8 @@ pub struct Settings {
     pub hold_binds: bool,
     /// WRITEs that arrive, and all behind them, wait.
     pub hold_writes: bool,
+    /// The next SEND to arrive is overlooked until something follows it, as can happen on siw.
+    pub overlook_send: bool,
 }
 
 impl Settings {
@@ -48,6 +50,7 @@ impl Settings {
         black_hole: false,
         hold_binds: false,
         hold_writes: false,
+        overlook_send: false,
     };
 }
 

@@ -1,9 +1,9 @@
 //! The card: for each connection, one thread that transmits and one that receives.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::thread;
+use std::{mem, thread};
 
 use rdma_core_sys::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE};
 
@@ -77,6 +77,10 @@ pub(crate) fn start_transmitting(qp: Handle, socket: Arc<UnixStream>) {
 pub(crate) fn receive(id: Handle, socket: &UnixStream) {
     let mut stream = BufReader::new(socket);
     while let Ok(frame) = Frame::read(&mut stream) {
+        if frame.kind == Kind::Send && mem::take(&mut VERBS_MODEL.lock().settings.overlook_send) {
+            // The next read finds the same error.
+            let _ = stream.fill_buf();
+        }
         let mut state =
             VERBS_MODEL.wait_while(|state| state.settings.hold_writes && frame.kind == Kind::Write);
         let handled = match frame.kind {

@@ -52,6 +52,10 @@ pub(crate) struct Connection {
     phase: Phase,
     /// Why it is [`Phase::Broken`].
     fault: Option<Error>,
+    /// Whether it has accepted a message of the caller's.
+    used: bool,
+    /// Whether the peer's goodbye has come.
+    peer_left: bool,
     // Fields drop in order: windows go before their queue pair, and that before its buffers.
     exposures: Exposures,
     qp: Qp,
@@ -126,6 +130,8 @@ impl Connection {
             label: Label::new(peer, shared.serial),
             phase: Phase::Silent,
             fault: None,
+            used: false,
+            peer_left: false,
             exposures: Exposures::default(),
             qp,
             queue,
@@ -189,12 +195,23 @@ impl Connection {
     }
 
     /// Starts saying goodbye. `false` if the peer has heard nothing from us, and needs none.
+    ///
+    /// Neither side hangs up before its own goodbye has arrived, even if it has had the other's. So
+    /// a connection that ends with neither the peer's goodbye nor that proof has really failed.
     pub(crate) fn leave(&mut self, shared: &mut Resources) -> bool {
         if self.phase == Phase::Open {
             self.phase = Phase::Goodbye;
             self.advance(shared);
         }
         !matches!(self.phase, Phase::Silent | Phase::Hello)
+    }
+
+    pub(crate) fn was_used(&self) -> bool {
+        self.used
+    }
+
+    pub(crate) fn peer_has_left(&self) -> bool {
+        self.peer_left
     }
 
     #[inline]

@@ -44,7 +44,11 @@ impl Connection {
     fn parse(&mut self, len: usize) -> Option<Arrival> {
         self.spent.push(self.waiting.pop_front()?);
         let header = Header::decode(self.spent.last()?.buffer().get(..len)?)?;
+        if self.peer_left {
+            return None;
+        }
         if header.purpose == Purpose::Goodbye {
+            self.peer_left = true;
             return Some(Arrival::Goodbye);
         }
         self.credits.receive(header.credits)?;

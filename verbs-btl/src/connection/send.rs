@@ -122,6 +122,7 @@ impl Connection {
             shared.counters.busy_queues += 1;
             return Err(SendError::Busy);
         };
+        self.used = true;
         shared.counters.sends += 1;
         shared.counters.inline_sends += u64::from(inline);
         Ok(())
@@ -203,6 +204,16 @@ impl Connection {
         {
             self.phase = Phase::Leaving;
             self.post_fence(shared, slot, Work::Left);
+        }
+    }
+
+    /// Sends something behind the greeting that needs no credit. Soft-iWARP overlooks bytes that
+    /// arrive while `rdma_accept` is still running, until more follow.
+    pub(crate) fn nudge(&mut self, shared: &mut Resources) {
+        if self.is_open()
+            && let Some(slot) = self.slot(shared)
+        {
+            self.post_fence(shared, slot, Work::Silent);
         }
     }
 

@@ -16,7 +16,7 @@ use crate::handshake::{Action, End, Input, State};
 use crate::ib::{CmEvent, CmEventKind, CmId};
 use crate::wire::{Address, Refusal, Terms};
 
-/// How long a request goes unanswered before its path is probed.
+/// How long a request or a greeting goes unanswered before its path is probed.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
 
 /// The pause between two attempts.
@@ -55,8 +55,11 @@ impl Endpoint {
 
     /// Tells `peer`'s handshake that its attempt or connection is over.
     pub(super) fn end(&mut self, peer: Peer, (end, error): Setback) {
-        if self.closing {
-            self.finish(peer);
+        let connection = self.link(peer).up();
+        let (left, used) =
+            connection.map_or((false, false), |it| (it.peer_has_left(), it.was_used()));
+        if left || (self.closing && !used) {
+            self.part(peer);
         } else if let Some(action) = self.step(peer, Input::Ended(end)) {
             self.retreat(peer, action, error);
         }
@@ -78,6 +81,12 @@ impl Endpoint {
     /// Sets the timer for the next probe of a host that has just shown that it is there.
     fn wait_for(&mut self, peer: Peer) {
         self.link(peer).timer = Some(Instant::now() + self.shared.config.connect_timeout);
+    }
+
+    /// Sets the timer for a probe, should what has just been sent get no answer.
+    fn await_answer(&mut self, peer: Peer) {
+        let probe_after = PROBE_AFTER.min(self.shared.config.connect_timeout);
+        self.link(peer).timer = Some(Instant::now() + probe_after);
     }
 
     fn retreat(&mut self, peer: Peer, action: Action, cause: Error) {
@@ -147,10 +156,9 @@ impl Endpoint {
         let secret = self.address_of(peer).secret;
         let terms = self.terms(&connection, secret);
         let sent = connection.id().connect(&terms.encode(), terms.reads);
-        let probe_after = PROBE_AFTER.min(self.shared.config.connect_timeout);
         let link = self.link(peer);
         (link.connection, link.unanswered) = (Some(connection), sent.is_ok());
-        link.timer = Some(Instant::now() + probe_after);
+        self.await_answer(peer);
         // A software iWARP driver makes its TCP connection within the call.
         sent.map_err(|error| match error.kind() {
             io::ErrorKind::ConnectionRefused => no_listener(),
@@ -168,7 +176,7 @@ impl Endpoint {
             let limits = connection.limits(self.shared.port.speed);
             self.events.push_back(Event::Connected { peer, limits });
         } else {
-            self.wait_for(peer);
+            self.await_answer(peer);
         }
     }
 

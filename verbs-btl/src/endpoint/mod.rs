@@ -153,6 +153,15 @@ impl Endpoint {
         self.hang_up(peer);
     }
 
+    /// Ends a connection on which one side has said goodbye, and reports it if that was the peer.
+    #[cold]
+    fn part(&mut self, peer: Peer) {
+        self.finish(peer);
+        if !self.closing {
+            self.events.push_back(Event::Closed { peer });
+        }
+    }
+
     /// Gets rid of whatever attempt or connection there is.
     fn hang_up(&mut self, peer: Peer) {
         self.cancel_probe(peer);
@@ -286,7 +295,9 @@ unsafe impl Btl for Endpoint {
                 }
             }
         }
-        if self.shared.counters.connections == self.orphans.attempts() as u64 {
+        // The caller polls no more once this is ready, and has to hear of messages that were lost.
+        let untold = self.events.iter().any(|event| matches!(event, Event::Failed { .. }));
+        if !untold && self.shared.counters.connections == self.orphans.attempts() as u64 {
             return Poll::Ready(());
         }
         self.pacer.await_progress();

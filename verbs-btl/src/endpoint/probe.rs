@@ -22,6 +22,9 @@ pub(super) enum Probe {
 impl Endpoint {
     pub(super) fn probe(&mut self, peer: Peer) -> Result<(), Setback> {
         self.shared.counters.probes += 1;
+        if let Some(connection) = self.links.get_mut(peer).and_then(|it| it.connection.as_mut()) {
+            connection.nudge(&mut self.shared);
+        }
         let to = self.address_of(peer);
         let id = self.resolve(PROBE | u64::from(peer.0), &to, to.closed_service)?;
         self.link(peer).probe = Some(Probe::Resolving(id));

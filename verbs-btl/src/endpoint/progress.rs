@@ -130,7 +130,7 @@ impl Endpoint {
             connection.fail(&mut self.shared, Error::new(ErrorKind::Lost, words));
         } else if !label.is_receive() {
             if connection.sent(&mut self.shared) {
-                self.finish(peer);
+                self.part(peer);
             }
             self.feed_starved();
         } else {
@@ -141,8 +141,9 @@ impl Endpoint {
                     return Some((kind, len));
                 }
                 Arrival::Goodbye if up => {
-                    self.finish(peer);
-                    self.events.push_back(Event::Closed { peer });
+                    if !connection.leave(&mut self.shared) {
+                        self.part(peer);
+                    }
                 }
                 Arrival::Control if up => connection.replenish(&mut self.shared),
                 Arrival::Control => self.greeted(peer),

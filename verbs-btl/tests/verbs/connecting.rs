@@ -115,6 +115,22 @@ fn closing_or_dropping_in_any_state_ends_and_leaks_nothing() {
 }
 
 #[test]
+fn an_orderly_close_by_one_side_or_both_is_no_failure() {
+    let rig = Rig::new();
+    for both in [false, true].repeat(5) {
+        let mut nodes = rig.star(2);
+        until(&mut nodes, |nodes| nodes[0].offer(1, b"last"));
+        until(&mut nodes, |nodes| nodes[1].offer(0, b"last"));
+        until(&mut nodes, |nodes| {
+            let other = if both { nodes[1].close().is_ready() } else { !nodes[1].ends.is_empty() };
+            nodes[0].close().is_ready() && other
+        });
+        assert!(nodes[0].ends.is_empty(), "{:?}", nodes[0].ends);
+        assert_eq!(nodes[1].ends.get(&0).map(String::as_str), (!both).then_some("closed"));
+    }
+}
+
+#[test]
 fn transports_that_share_a_device_close_in_either_order() {
     let rig = Rig::new();
     for first in [0, 1] {

@@ -168,6 +168,36 @@ fn a_host_that_falls_silent_at_any_step_of_the_handshake_is_unreachable() {
 }
 
 #[test]
+fn a_greeting_that_the_driver_overlooks_is_followed_up() {
+    let mut rig = Rig::model(|device| device.overlook_send = true);
+    rig.config.connect_timeout = Duration::from_millis(200);
+    let mut nodes = rig.star(2);
+    assert!(nodes[1].count("probes") > 0);
+    pass(&mut nodes, 0, 1, b"heard at last");
+}
+
+/// Node 1 sends a message and starts to close, behind a WRITE that holds up all three.
+fn close_behind_a_write(rig: &Rig, exposed: &mut [u8], local: &mut [u8]) -> Vec<Node> {
+    let mut nodes = rig.star(2);
+    let (_, key) = expose(&mut nodes, host(exposed), Access::Put).unwrap();
+    start(&mut nodes, &key, host(local), Access::Put).unwrap();
+    until(&mut nodes, |nodes| nodes[1].count("rdma_pieces") > 0);
+    until(&mut nodes, |nodes| nodes[1].offer(0, b"the result"));
+    assert!(nodes[1].close().is_pending());
+    nodes
+}
+
+#[test]
+fn a_death_during_the_close_is_reported_before_the_close_is_ready() {
+    let (rig, mut exposed, mut local) = (Rig::model(|it| it.hold_writes = true), [0; 8], [0; 8]);
+    let mut nodes = close_behind_a_write(&rig, &mut exposed, &mut local);
+    drop(nodes.remove(0));
+    rig.device().set(|device| device.hold_writes = false);
+    until(&mut nodes, |nodes| nodes[0].close().is_ready());
+    assert!(nodes[0].ends[&0].contains("it died"), "{:?}", nodes[0].ends);
+}
+
+#[test]
 fn a_queue_error_fails_one_peer_and_its_transfer() {
     let rig = Rig::model(|device| device.hold_writes = true);
     let (mut nodes, mut exposed, mut local) = (rig.star(3), [0; 100], [0; 100]);
