@@ -13,7 +13,7 @@ const FULL_RINGS: u64 = 8;
 const FRAGMENT: usize = 16 << 10;
 
 /// From about here, a get's handshake is small beside its copy.
-const EAGER: usize = 128 << 10;
+const EAGER: usize = 256 << 10;
 
 /// The settings of an [`SmBtl`](crate::SmBtl). Peers need not agree on them.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl Config {
 pub(crate) fn limits(capacity: usize) -> Limits {
     let mut limits = Limits::new(ring::longest(capacity));
     limits.fragment = FRAGMENT.min(capacity / 8);
-    // Half a ring leaves at once, even if the receiver is computing.
-    limits.eager = EAGER.min(capacity / 2);
+    // A longer message would hold up those behind it for more than a lap.
+    limits.eager = EAGER.min(capacity);
     limits
 }

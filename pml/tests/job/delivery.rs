@@ -191,7 +191,7 @@ fn close_delivers_what_was_sent(stack: Stack) {
     stack.start(2, |worker, _| {
         let peer = (other(&worker), Tag(0));
         let lens =
-            (0..stack.scaled(6_400)).map(|at| if at % 500 == 99 { 200_000 } else { at % 100 });
+            (0..stack.scaled(6_400)).map(|at| if at % 500 == 99 { 300_000 } else { at % 100 });
         if worker.rank() == Rank(0) {
             lens.for_each(|len| drop(worker.isend(peer, pattern(len as u64, len))));
             return worker.close();

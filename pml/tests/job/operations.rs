@@ -130,7 +130,7 @@ fn a_cancel_that_races_with_arrival_delivers_exactly_once(stack: Stack) {
         let (peer, go) = ((other(worker), Tag(0)), (other(worker), Tag(1)));
         let mut cancelled = 0;
         for round in 0..rounds {
-            let len = [8, 20_000, 200_000][round as usize % 3];
+            let len = [8, 20_000, 300_000][round as usize % 3];
             if worker.rank() == Rank(0) {
                 worker.recv(go, &mut [0_u8; 0])?;
                 worker.send(peer, &pattern(round, len))?;

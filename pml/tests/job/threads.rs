@@ -34,7 +34,7 @@ fn threads_share_a_handle(stack: Stack) {
             let (peer, handle) = (other(&worker), worker.into_handle()?);
             let converse = |tag: u32| {
                 for round in 0..rounds {
-                    let (len, with) = ([8, 9_000, 150_000][(round % 3) as usize], (peer, Tag(tag)));
+                    let (len, with) = ([8, 9_000, 300_000][(round % 3) as usize], (peer, Tag(tag)));
                     let (seed, mut buffer) = (round << 8 | u64::from(tag), vec![0; len]);
                     handle.send_recv(with, &pattern(seed, len), with, &mut buffer).unwrap();
                     assert_pattern(seed, &buffer);
@@ -169,7 +169,7 @@ fn a_process_can_hold_several_workers(stack: Stack) {
         let exchange = |worker: Worker| {
             let me = worker.rank().0;
             let sends: Vec<_> = (0..4)
-                .map(|to| worker.isend((Rank(to), Tag(0)), pattern(me.into(), 200_000)))
+                .map(|to| worker.isend((Rank(to), Tag(0)), pattern(me.into(), 300_000)))
                 .collect();
             (0..4).for_each(|from| {
                 assert_pattern(from.into(), &worker.recv_vec((Rank(from), Tag(0))).unwrap().1)
