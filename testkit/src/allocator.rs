@@ -2,8 +2,15 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::ptr;
 
-/// The system allocator, counting for each thread. Install it with `#[global_allocator]`.
+use crate::famine::fails;
+
+/// No other allocations than a pool's slabs are zeroed and aligned to this.
+const SLAB_ALIGN: usize = 64;
+
+/// The system allocator, counting for each thread, and failing in a [`Famine`](crate::Famine).
+/// Install it with `#[global_allocator]`.
 #[derive(Debug)]
 pub struct CountingAllocator;
 
@@ -43,24 +50,31 @@ fn record(allocations: u64, bytes: isize) {
     USAGE.set(Usage { allocations, held, peak: usage.peak.max(held) });
 }
 
-// SAFETY: every call goes to the system allocator unchanged, and counting does not allocate.
+/// Replaces a block of `old` bytes by one of `new`, unless that is to fail.
+fn grant(old: usize, new: usize, is_slab: bool, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
+    if new > old && fails(new, is_slab) {
+        return ptr::null_mut();
+    }
+    record(1, new as isize - old as isize);
+    allocate()
+}
+
+// SAFETY: every call goes to the system allocator unchanged or fails, and nothing here allocates.
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        record(1, layout.size() as isize);
         // SAFETY: our caller's promises are the ones required.
-        unsafe { System.alloc(layout) }
+        grant(0, layout.size(), false, || unsafe { System.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        record(1, layout.size() as isize);
+        let is_slab = layout.align() >= SLAB_ALIGN;
         // SAFETY: as in `alloc`.
-        unsafe { System.alloc_zeroed(layout) }
+        grant(0, layout.size(), is_slab, || unsafe { System.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        record(1, size as isize - layout.size() as isize);
         // SAFETY: as in `alloc`.
-        unsafe { System.realloc(block, layout, size) }
+        grant(layout.size(), size, false, || unsafe { System.realloc(block, layout, size) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {

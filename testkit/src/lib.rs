@@ -1,12 +1,14 @@
 //! Set-up shared by the workspace's tests.
 
 mod allocator;
+mod famine;
 mod host;
 mod pattern;
 mod seccomp;
 
 pub use allocator::{CountingAllocator, Usage};
 pub use btl::harness::{Process, Watchdog, processes, watchdog};
+pub use famine::{Famine, spare};
 pub use host::Host;
 pub use pattern::{assert_pattern, pattern};
 pub use seccomp::deny_syscalls;
