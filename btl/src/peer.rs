@@ -1,5 +1,6 @@
 //! Who an endpoint is, and who may talk to it.
 
+use std::collections::TryReserveError;
 use std::fmt;
 
 use crate::{Error, ErrorKind, Result};
@@ -110,6 +111,32 @@ impl<T> PeerMap<T> {
             self.0.resize_with(index + 1, || None);
         }
         self.0[index].get_or_insert_with(|| Box::new(make()))
+    }
+
+    /// As [`get_or_insert_with`](Self::get_or_insert_with), which aborts where this fails: when
+    /// memory has run out. `make` has not run then.
+    pub fn try_get_or_insert_with(
+        &mut self,
+        peer: Peer,
+        make: impl FnOnce() -> T,
+    ) -> Result<&mut T, TryReserveError> {
+        let index = peer.0 as usize;
+        if index >= self.0.len() {
+            self.0.try_reserve(index + 1 - self.0.len())?;
+            self.0.resize_with(index + 1, || None);
+        }
+        match &mut self.0[index] {
+            Some(state) => Ok(state),
+            vacant => {
+                // Stable Rust has no other way to a box that may fail.
+                let mut one = Vec::new();
+                one.try_reserve_exact(1)?;
+                one.push(make());
+                let state = Box::into_raw(one.into_boxed_slice()).cast::<T>();
+                // SAFETY: a slice of one `T` has the layout of a `T`, and the box is ours.
+                Ok(vacant.insert(unsafe { Box::from_raw(state) }))
+            }
+        }
     }
 
     /// Takes the state of `peer` out.
