@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::wire::{self, CHUNK_HEADER, Count};
-use crate::reassembly::{Buffers, Chunk, Message};
+use crate::reassembly::{Buffers, Chunk, Message, room_for_one};
 
 /// A place in the stream.
 #[derive(Debug, Clone, Copy)]
@@ -38,6 +38,12 @@ impl Backlog {
     pub(super) fn new() -> Self {
         let cursor = Cursor { message: Count::ORIGIN, offset: 0 };
         Self { messages: VecDeque::new(), first: Count::ORIGIN, cursor, unpacked: 0 }
+    }
+
+    /// Whether there is memory for a [`push`](Self::push).
+    #[inline]
+    pub(super) fn make_room(&mut self) -> bool {
+        room_for_one(&mut self.messages)
     }
 
     #[inline]
@@ -103,5 +109,10 @@ impl Backlog {
             buffers.recycle(message);
         }
         self.first = needed.message;
+    }
+
+    /// Frees them all.
+    pub(super) fn discard(self, buffers: &mut Buffers) {
+        self.messages.into_iter().for_each(|message| buffers.recycle(message));
     }
 }

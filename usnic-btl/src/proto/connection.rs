@@ -31,12 +31,20 @@ pub(super) struct Local {
 }
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "the large variant is the usual one")]
 pub(super) enum State {
     Greeting(Handshake),
     Open(Sender),
     /// Ended, by the peer's goodbye or by this error, with messages or the last event to poll.
     Over(Option<Error>),
+}
+
+impl State {
+    /// Recycles the messages to send. Dropping them would allocate.
+    pub(super) fn discard(self, local: &mut Local) {
+        if let Self::Open(sender) = self {
+            sender.discard(&mut local.outgoing);
+        }
+    }
 }
 
 /// Why a connection ends.

@@ -39,7 +39,7 @@ btl::counters! {
         malformed_datagrams: Counter,
         /// Datagrams dropped because they came from another job, run or ended connection.
         foreign_datagrams: Counter,
-        /// Sends and datagrams turned down because memory ran out.
+        /// Sends, datagrams and connections turned down or put off because memory ran out.
         out_of_memory: Counter,
         /// Paths that carry shorter datagrams than both of their ends can.
         narrowed_paths: Counter,

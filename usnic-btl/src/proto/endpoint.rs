@@ -1,6 +1,7 @@
 //! The protocol's face to its caller.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{HashMap, TryReserveError, VecDeque};
+use std::hash::{BuildHasherDefault, DefaultHasher};
 use std::task::Poll;
 use std::time::Duration;
 use std::{fmt, mem};
@@ -11,7 +12,9 @@ use super::config::{Config, MAX_MESSAGE, Medium};
 use super::connection::{Connection, Local, State};
 use super::counters::Counters;
 use super::handshake::Handshake;
+use super::input::MOST_RESETS;
 use super::schedule::{Queues, Schedule};
+use super::sender::Ledger;
 use super::wire::{HEADER, Header};
 use super::{NEVER, Nanos, nanos};
 use crate::reassembly::{Buffers, Message};
@@ -69,7 +72,7 @@ pub struct Endpoint<A> {
     pub(super) local: Local,
     pub(super) connections: PeerMap<Connection<A>>,
     /// Peers that are done with, and the reason if there never was a connection.
-    pub(super) past: BTreeMap<Peer, Option<Error>>,
+    pub(super) past: HashMap<Peer, Option<Error>, BuildHasherDefault<DefaultHasher>>,
     pub(super) schedule: Schedule,
     /// Events that need not wait for any message.
     pub(super) notices: VecDeque<(Peer, Event<'static>)>,
@@ -96,10 +99,10 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         Ok(Self {
             local,
             connections: PeerMap::default(),
-            past: BTreeMap::new(),
+            past: HashMap::default(),
             schedule: Schedule::new(),
             notices: VecDeque::new(),
-            resets: VecDeque::new(),
+            resets: VecDeque::with_capacity(MOST_RESETS),
             closing: false,
             lent: None,
         })
@@ -117,23 +120,64 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
                 handshake.wanted = true;
             }
         } else if let Some(reason) = self.past.get(&peer) {
-            let again = reason.clone().map(|error| (peer, Event::Unreachable { peer, error }));
-            self.notices.extend(again);
+            if let Some(error) = reason.clone() {
+                self.reserve().map_err(|_| self.no_memory(peer))?;
+                self.notices.push_back((peer, Event::Unreachable { peer, error }));
+            }
         } else if self.closing {
             return Err(Error::new(ErrorKind::Invalid, "the endpoint is closing"));
         } else {
-            self.begin(nanos(now), peer, address, secret, true);
+            self.begin(nanos(now), peer, address, secret, true)
+                .map_err(|_| self.no_memory(peer))?;
         }
         Ok(())
     }
 
-    pub(super) fn begin(&mut self, now: Nanos, peer: Peer, to: A, secret: Secret, wanted: bool) {
-        let handshake = Handshake::new(now, wanted, &self.local.medium);
+    fn no_memory(&mut self, peer: Peer) -> Error {
+        self.count_shortage();
+        Error::new(ErrorKind::Exhausted, format!("there is no memory for a connection to {peer}"))
+    }
+
+    /// Counts something that was turned down or put off because memory ran out.
+    #[cold]
+    pub(crate) fn count_shortage(&mut self) {
+        self.local.counters.out_of_memory += 1;
+    }
+
+    /// Makes room for all that the connections and one more can come to need at moments when
+    /// nothing can be refused: their turns, one notice each, and a place among those that are past.
+    fn reserve(&mut self) -> Result<(), TryReserveError> {
+        // One that is over stays ready until it is removed.
+        let most = self.local.counters.connections as usize + self.schedule.ready.len() + 1;
+        self.past.try_reserve(most)?;
+        self.notices.try_reserve(most)?;
+        self.schedule.reserve(most)
+    }
+
+    pub(super) fn begin(
+        &mut self,
+        now: Nanos,
+        peer: Peer,
+        to: A,
+        secret: Secret,
+        wanted: bool,
+    ) -> Result<(), TryReserveError> {
+        self.reserve()?;
+        let handshake = Handshake::new(now, wanted, Ledger::reserve()?, &self.local.medium);
         let make = || Connection::new(peer, to, secret, handshake, &self.local);
-        let connection = self.connections.get_or_insert_with(peer, make);
+        let connection = self.connections.try_get_or_insert_with(peer, make)?;
         self.local.counters.connections += 1;
         self.schedule.plan_visit(connection, now, nanos(self.local.visit_interval));
         self.schedule.review(connection);
+        Ok(())
+    }
+
+    /// Removes a connection and recycles its messages. Dropping them would allocate.
+    pub(super) fn remove(&mut self, peer: Peer) {
+        if let Some(connection) = self.connections.remove(peer) {
+            connection.receiver.discard(&mut self.local.incoming);
+            connection.state.discard(&mut self.local);
+        }
     }
 
     /// Accepts a message of `len` bytes, which `fill` writes.
@@ -157,7 +201,8 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         }
         let Local { outgoing, counters, .. } = &mut self.local;
         let has_room = sender.has_room(len);
-        let Some(mut message) = has_room.then(|| outgoing.take(kind, len as u32)).flatten() else {
+        let Some(mut message) = has_room.then(|| sender.allocate(outgoing, kind, len)).flatten()
+        else {
             *if has_room { &mut counters.out_of_memory } else { &mut counters.busy } += 1;
             sender.refuse(nanos(now), len);
             self.schedule.review(connection);
@@ -299,7 +344,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
                     Some(error) => Event::Failed { peer, error },
                     None => Event::Closed { peer },
                 };
-                self.connections.remove(peer);
+                self.remove(peer);
                 self.past.insert(peer, None);
                 // A peer's answer to our goodbye is no failure, and no news.
                 if !self.closing || matches!(last, Event::Closed { .. }) {
@@ -321,38 +366,53 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
     }
 
     /// Cuts `peer` off for good. No more events name it.
+    ///
+    /// If memory has run out, a peer that has no connection yet may be left free to make one.
     pub fn disconnect(&mut self, peer: Peer) {
         if !self.local.identity.admits(peer) {
             return;
         }
         self.notices.retain(|(about, _)| *about != peer);
-        self.past.insert(peer, None);
-        if let Some(connection) = self.connections.remove(peer).filter(|it| !it.is_over()) {
+        if let Some(reason) = self.past.get_mut(&peer) {
+            *reason = None;
+        } else if self.connections.get(peer).is_some() || self.reserve().is_ok() {
+            self.past.insert(peer, None);
+        } else {
+            self.count_shortage();
+        }
+        if let Some(connection) = self.connections.get(peer).filter(|it| !it.is_over()) {
             self.local.counters.connections -= 1;
-            self.reset_connection(connection.address, peer, connection.token_in);
+            self.reset_connection(connection.address.clone(), peer, connection.token_in);
+        }
+        self.remove(peer);
+    }
+
+    /// Cuts off the peers whose connections are `chosen`.
+    fn disconnect_if(&mut self, chosen: impl Fn(&Connection<A>) -> bool) {
+        let end = self.connections.iter().last().map_or(0, |(peer, _)| peer.0 + 1);
+        for peer in (0..end).map(Peer) {
+            if self.connections.get(peer).is_some_and(&chosen) {
+                self.disconnect(peer);
+            }
         }
     }
 
     /// Cuts every peer off.
     pub(crate) fn abort(&mut self) {
-        let peers: Vec<Peer> = self.connections.iter().map(|(peer, _)| peer).collect();
-        peers.into_iter().for_each(|peer| self.disconnect(peer));
+        self.disconnect_if(|_| true);
     }
 
     /// Says goodbye to every peer. It is ready when each has all that was sent to it, or is gone.
     pub fn close(&mut self) -> Poll<()> {
         if !mem::replace(&mut self.closing, true) {
-            let mut unanswered = Vec::new();
-            for (peer, connection) in self.connections.iter_mut() {
-                match &mut connection.state {
-                    State::Open(sender) => sender.close(),
-                    // A peer that has been heard may think itself connected, and expect a goodbye.
-                    State::Greeting(_) if connection.heard == 0 => unanswered.push(peer),
-                    _ => {}
+            for (_, connection) in self.connections.iter_mut() {
+                if let Some(sender) = connection.sender() {
+                    sender.close();
                 }
                 self.schedule.review(connection);
             }
-            unanswered.into_iter().for_each(|peer| self.disconnect(peer));
+            // A peer that has been heard may think itself connected, and expect a goodbye.
+            self.disconnect_if(|it| matches!(it.state, State::Greeting(_)) && it.heard == 0);
         }
         if self.is_idle() { Poll::Ready(()) } else { Poll::Pending }
     }

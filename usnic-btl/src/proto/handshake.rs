@@ -7,6 +7,7 @@
 use btl::Limits;
 
 use super::config::{Config, MAX_MESSAGE, Medium};
+use super::sender::Ledger;
 use super::wire::{CHUNK_HEADER, GREETING, Greeting, HEADER};
 use super::{MILLISECOND, Nanos};
 
@@ -53,6 +54,8 @@ pub(super) struct Handshake {
     pub(super) wanted: bool,
     /// The peer has sent what only an open connection sends.
     pub(super) peer_is_open: bool,
+    /// For the sender, so that a handshake cannot fail at its end for want of memory.
+    pub(super) ledger: Ledger,
     /// The longest datagram that both ends allow, as far as is known.
     full: usize,
     /// The peer's greeting that has heard the most of ours.
@@ -66,11 +69,12 @@ pub(super) struct Handshake {
 }
 
 impl Handshake {
-    pub(super) fn new(now: Nanos, wanted: bool, medium: &Medium) -> Self {
+    pub(super) fn new(now: Nanos, wanted: bool, ledger: Ledger, medium: &Medium) -> Self {
         let (full, pause) = (medium.max_datagram, 4 * MILLISECOND);
         Self {
             wanted,
             peer_is_open: false,
+            ledger,
             full,
             terms: None,
             unsent: Some(full),

@@ -1,7 +1,7 @@
 //! What an endpoint does with datagrams and error reports, and how connections open and end.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, mem};
 
 use btl::{Event, Limits, Peer, Secret};
 
@@ -13,9 +13,10 @@ use super::handshake::Handshake;
 use super::sender::Sender;
 use super::wire::{Fault, Flags, Greeting, HEADER, Header, Token, Type, VERSION};
 use super::{Nanos, nanos};
+use crate::reassembly::room_for_one;
 
 /// Datagrams of no connection go unanswered while this many resets wait to be sent.
-const MOST_RESETS: usize = 64;
+pub(super) const MOST_RESETS: usize = 64;
 
 /// Why a datagram came back, or never left.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -112,7 +113,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         match &mut connection.state {
             State::Open(sender) => {
                 let bitmap = if is_data { &[] } else { body };
-                sender.on_ack(now, header, bitmap, &mut local.outgoing)?;
+                sender.on_ack(now, header, bitmap, &mut local.outgoing, &mut local.counters)?;
             }
             State::Greeting(handshake) => handshake.peer_is_open = true,
             State::Over(_) => {}
@@ -164,7 +165,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
             return Err(Fault::Malformed);
         }
         if known.is_none() {
-            self.begin(now, peer, from.clone(), secret, false);
+            self.begin(now, peer, from.clone(), secret, false).map_err(|_| Fault::NoMemory)?;
         }
 
         let Some(connection) = self.connections.get_mut(peer) else { return Ok(()) };
@@ -174,7 +175,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         if let State::Greeting(handshake) = &mut connection.state {
             handshake.on_greeting(&greeting);
             if let Some(path) = handshake.path(connection.heard, &self.local.medium) {
-                let mut sender = Sender::new(path);
+                let mut sender = Sender::new(path, mem::take(&mut handshake.ledger));
                 if self.closing {
                     sender.close();
                 }
@@ -216,6 +217,9 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
 
     /// If this is lost, the peer's next datagram draws another.
     pub(super) fn reset_connection(&mut self, to: A, peer: Peer, token_in: Token) {
+        if !room_for_one(&mut self.resets) {
+            return self.count_shortage();
+        }
         let reset = Header::new(Type::RESET, peer.0 ^ self.local.identity.me.0, token_in);
         self.resets.push_back((to, reset));
     }
@@ -242,7 +246,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
                 if handshake.wanted {
                     self.notices.push_back((peer, Event::Unreachable { peer, error }));
                 }
-                self.connections.remove(peer);
+                self.remove(peer);
             }
             state => {
                 if let State::Greeting(_) = state {
@@ -250,7 +254,8 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
                     let limits = Limits::new(MAX_MESSAGE);
                     self.notices.push_back((peer, Event::Connected { peer, limits }));
                 }
-                connection.state = State::Over((cause != Cause::Goodbye).then_some(error));
+                let over = State::Over((cause != Cause::Goodbye).then_some(error));
+                mem::replace(&mut connection.state, over).discard(&mut self.local);
                 self.schedule.review(connection);
             }
         }

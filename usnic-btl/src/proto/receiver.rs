@@ -49,6 +49,11 @@ impl Receiver {
         }
     }
 
+    /// Gives up what has not been popped.
+    pub(super) fn discard(self, buffers: &mut Buffers) {
+        self.messages.discard(buffers);
+    }
+
     /// Takes in a data datagram. One that is refused is not acknowledged, so it will come again.
     #[inline]
     pub(super) fn on_data(

@@ -3,7 +3,7 @@
 //! The queues name peers. An entry may outlive its connection or its reason, so whoever takes one
 //! out looks again.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::mem;
 
 use btl::{Peer, PeerMap};
@@ -54,6 +54,18 @@ impl Schedule {
             visits: VecDeque::new(),
             stirred: false,
         }
+    }
+
+    /// Makes room for all that so many `connections` can add: one entry each in every queue. Any
+    /// further entry takes the place of one that was taken out.
+    pub(super) fn reserve(&mut self, connections: usize) -> Result<(), TryReserveError> {
+        self.urgent.try_reserve(connections)?;
+        self.bulk.try_reserve(connections)?;
+        self.ready.try_reserve(connections)?;
+        self.bursting.try_reserve(connections)?;
+        self.timed.try_reserve(connections)?;
+        // Those that exist have theirs.
+        self.visits.try_reserve(1)
     }
 
     /// Puts `connection` where it now belongs. Every change to a connection ends with this.

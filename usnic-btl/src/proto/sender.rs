@@ -3,9 +3,13 @@
 //! Every transmission has a serial number, and the peer echoes the newest that it has seen. What
 //! was sent well before that and is not acknowledged has been lost, even if it was itself a repair,
 //! and every echo gives an unambiguous round trip.
+//!
+//! Lists that cannot grow for want of memory act as a narrower window.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::{fmt, mem};
+
+use btl::Kind;
 
 use super::backlog::{Backlog, Cursor};
 use super::congestion::{Congestion, RoundTrip};
@@ -13,7 +17,7 @@ use super::counters::{Counters, raise};
 use super::handshake::Path;
 use super::wire::{CHUNK_HEADER, Count, Fault, Flags, HEADER, Header, SPAN};
 use super::{MICROSECOND, MILLISECOND, NEVER, Nanos};
-use crate::reassembly::{Buffers, Message, Reassembler};
+use crate::reassembly::{Buffers, Message, Reassembler, room_for_one};
 
 /// A message that comes this soon after a transmission waits this long for company.
 const COMPANY: Nanos = 50 * MICROSECOND;
@@ -67,6 +71,22 @@ enum Burst {
     Holding,
 }
 
+/// The least lists with which a sender gets everything through, however slowly.
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    slots: VecDeque<Slot>,
+    log: VecDeque<Transmission>,
+}
+
+impl Ledger {
+    pub(super) fn reserve() -> Result<Self, TryReserveError> {
+        let mut ledger = Self::default();
+        ledger.slots.try_reserve(1)?;
+        ledger.log.try_reserve(1)?;
+        Ok(ledger)
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Sender {
     path: Path,
@@ -101,10 +121,12 @@ pub(super) struct Sender {
     backoff: u32,
     /// The timer has run out: send the oldest datagram whatever the congestion window says.
     probe: bool,
+    /// A list is full and could not grow. Only a probe is sent until the peer has news.
+    cramped: bool,
 }
 
 impl Sender {
-    pub(super) fn new(path: Path) -> Self {
+    pub(super) fn new(path: Path, Ledger { slots, log }: Ledger) -> Self {
         let initial = (96 * 1024 / path.datagram).clamp(8, 64);
         Self {
             path,
@@ -112,10 +134,10 @@ impl Sender {
             burst: Burst::Quiet,
             company_until: 0,
             goodbye: Goodbye::NotYet,
-            slots: VecDeque::new(),
+            slots,
             first: Count::ORIGIN,
             lost: VecDeque::new(),
-            log: VecDeque::new(),
+            log,
             unsettled: Count::ORIGIN,
             echo: Count::ORIGIN,
             asked: Count::ORIGIN,
@@ -127,7 +149,13 @@ impl Sender {
             timer_from: 0,
             backoff: 0,
             probe: false,
+            cramped: false,
         }
+    }
+
+    /// Gives up what the peer has not acknowledged.
+    pub(super) fn discard(self, buffers: &mut Buffers) {
+        self.backlog.discard(buffers);
     }
 
     #[inline]
@@ -141,6 +169,17 @@ impl Sender {
     pub(super) fn has_room(&self, len: usize) -> bool {
         self.spent.lead(self.credit) + len + Reassembler::OVERHEAD <= self.path.window
             && self.backlog.unpacked() < MOST_UNPACKED
+    }
+
+    /// A buffer for a message to [`accept`](Self::accept), or `None` if memory has run out.
+    #[inline]
+    pub(super) fn allocate(
+        &mut self,
+        buffers: &mut Buffers,
+        kind: Kind,
+        len: usize,
+    ) -> Option<Message> {
+        self.backlog.make_room().then(|| buffers.take(kind, len as u32))?
     }
 
     pub(super) fn refuse(&mut self, now: Nanos, len: usize) {
@@ -201,7 +240,7 @@ impl Sender {
     #[inline]
     pub(super) fn is_ready(&self) -> bool {
         let unpacked = self.backlog.unpacked();
-        if unpacked == 0 && self.lost.is_empty() && self.goodbye != Goodbye::Due {
+        if unpacked == 0 && self.lost.is_empty() && self.goodbye != Goodbye::Due || self.cramped {
             return self.probe;
         }
         let room = self.congestion.window().saturating_sub(self.in_flight());
@@ -230,6 +269,14 @@ impl Sender {
         body: &mut [u8],
         counters: &mut Counters,
     ) -> Option<usize> {
+        if !room_for_one(&mut self.log) {
+            self.cramp(counters);
+            if !self.probe {
+                return None;
+            }
+            // All of them may have been lost, and then no news would ever make room.
+            self.forget_transmissions();
+        }
         let serial = self.next_serial();
         let (index, mut ask) = if mem::take(&mut self.probe) && !self.slots.is_empty() {
             counters.timeout_retransmits += 1;
@@ -267,6 +314,10 @@ impl Sender {
         if self.slots.len() == SPAN || idle && self.goodbye != Goodbye::Due {
             return None;
         }
+        if !room_for_one(&mut self.slots) {
+            self.cramp(counters);
+            return None;
+        }
         if idle {
             self.goodbye = Goodbye::Sent;
         }
@@ -278,6 +329,21 @@ impl Sender {
         raise(&mut counters.send_window, self.slots.len());
         raise(&mut counters.congestion_window, self.congestion.window());
         Some(self.slots.len() - 1)
+    }
+
+    /// A full list is not empty, so datagrams are unacknowledged and the timer runs.
+    #[cold]
+    fn cramp(&mut self, counters: &mut Counters) {
+        self.cramped = true;
+        counters.out_of_memory += 1;
+    }
+
+    /// Empties the log. Any loss among these is left for the timer to repair.
+    #[inline]
+    fn forget_transmissions(&mut self) {
+        self.echo = self.next_serial();
+        self.unsettled = self.echo;
+        self.log.clear();
     }
 
     fn rewrite(&self, index: usize, body: &mut [u8]) -> usize {
@@ -304,9 +370,10 @@ impl Sender {
         header: &Header,
         bitmap: &[u8],
         buffers: &mut Buffers,
+        counters: &mut Counters,
     ) -> Result<(), Fault> {
         let old = (header.ack, header.echo, header.credit) == (self.first, self.echo, self.credit);
-        if old { Ok(()) } else { self.on_news(now, header, bitmap, buffers) }
+        if old { Ok(()) } else { self.on_news(now, header, bitmap, buffers, counters) }
     }
 
     fn on_news(
@@ -315,6 +382,7 @@ impl Sender {
         header: &Header,
         bitmap: &[u8],
         buffers: &mut Buffers,
+        counters: &mut Counters,
     ) -> Result<(), Fault> {
         let acked = header.ack.lead(self.first);
         let (echoed, credited) = (header.echo.lead(self.echo), header.credit.lead(self.credit));
@@ -332,21 +400,19 @@ impl Sender {
             self.backlog.release(needed, buffers);
         }
         if acked > 0 || echoed > 0 {
-            (self.timer_from, self.backoff) = (now, 0);
+            (self.timer_from, self.backoff, self.cramped) = (now, 0, false);
         }
         // An acknowledgement that another has overtaken says nothing about gaps.
         if header.ack == self.first {
             let short = header.sack.to_le_bytes();
             self.mark_arrived(if bitmap.is_empty() { &short } else { bitmap });
             if echoed > 0 && !header.flags.contains(Flags::PARTIAL) {
-                self.on_echo(now, header.echo);
+                self.on_echo(now, header.echo, counters);
             }
         }
         if self.slots.is_empty() {
             // Whatever is still in flight is a needless repeat, which nobody need answer.
-            self.echo = self.next_serial();
-            self.unsettled = self.echo;
-            self.log.clear();
+            self.forget_transmissions();
             self.lost.clear();
             self.probe = false;
         }
@@ -368,7 +434,7 @@ impl Sender {
     }
 
     /// Judges the transmissions before `echo`.
-    fn on_echo(&mut self, now: Nanos, echo: Count) {
+    fn on_echo(&mut self, now: Nanos, echo: Count, counters: &mut Counters) {
         let (in_flight, count, next) = (self.in_flight(), echo.lead(self.echo), self.next_serial());
         let newest = self.log[echo.lead(self.unsettled) - 1].at;
         self.round_trip.sample(now.saturating_sub(newest));
@@ -382,8 +448,13 @@ impl Sender {
                 if overtaken_by <= REORDERING && at + self.round_trip.mean() / 4 >= newest {
                     break;
                 }
-                slot.state = SlotState::Lost;
-                self.lost.push_back(seq);
+                if room_for_one(&mut self.lost) {
+                    slot.state = SlotState::Lost;
+                    self.lost.push_back(seq);
+                } else {
+                    // The timer repairs it once it is the oldest.
+                    counters.out_of_memory += 1;
+                }
                 self.congestion.on_loss(next);
             }
             self.log.pop_front();

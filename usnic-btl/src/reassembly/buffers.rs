@@ -1,9 +1,9 @@
 //! Messages in pooled buffers.
 
-use std::ops::Range;
-
 use btl::{Error, ErrorKind, Kind, Result};
 use freelist::{Item, SizeClasses};
+
+use super::Islands;
 
 /// The smallest size class.
 const SMALLEST: usize = 64;
@@ -16,7 +16,7 @@ pub struct Buffers {
     classes: SizeClasses<Envelope>,
     max_message: u32,
     /// Emptied lists of islands, kept so that disorder does not allocate for every message.
-    pub(super) spare_islands: Vec<Vec<Range<u32>>>,
+    pub(super) spare_islands: Vec<Islands>,
 }
 
 #[derive(Debug)]
@@ -39,7 +39,8 @@ impl Buffers {
         self.max_message
     }
 
-    /// Takes a message's buffer back. Dropping the message does the same, more slowly.
+    /// Takes a message's buffer back. Dropping the message does the same, more slowly, and may
+    /// allocate.
     #[inline]
     pub fn recycle(&mut self, message: Message) {
         self.classes.put(message.0);

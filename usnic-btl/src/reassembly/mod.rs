@@ -19,6 +19,7 @@
 //! ```
 
 mod buffers;
+mod room;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -27,6 +28,8 @@ use std::ops::Range;
 use btl::Kind;
 
 pub use buffers::{Buffers, Message};
+use room::make_room;
+pub(crate) use room::room_for_one;
 
 /// A run of one message's bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,7 +56,7 @@ pub enum Refusal {
     /// Its message is too far ahead. It will fit once earlier ones have been popped.
     #[error("the chunk's message is beyond the reassembler's capacity")]
     OutOfWindow,
-    /// The pool could not grow.
+    /// The pool, or the record of what has come, could not grow.
     #[error("there is no memory for the chunk's message")]
     NoMemory,
 }
@@ -96,8 +99,8 @@ impl Reassembler {
         if (partial.message.kind(), partial.message.len()) != (chunk.kind, chunk.total) {
             return Err(Refusal::Malformed);
         }
+        partial.cover(chunk.offset..end as u32, &mut buffers.spare_islands)?;
         partial.message.data_mut()[chunk.offset as usize..end as usize].copy_from_slice(chunk.data);
-        partial.cover(chunk.offset..end as u32, &mut buffers.spare_islands);
         Ok(())
     }
 
@@ -111,12 +114,20 @@ impl Reassembler {
         if index > 0 && (held > self.capacity || index >= self.capacity / cost(0)) {
             return Err(Refusal::OutOfWindow);
         }
+        if !make_room(&mut self.window, index + 1) {
+            return Err(Refusal::NoMemory);
+        }
+        let mut islands = Vec::new();
+        if chunk.offset > 0 {
+            // Now, so that a refusal leaves no message begun.
+            room_for_island(&mut islands, &mut buffers.spare_islands)?;
+        }
         let message = buffers.take(chunk.kind, chunk.total).ok_or(Refusal::NoMemory)?;
         self.held = held;
         while self.window.len() <= index {
             self.window.push_back(None);
         }
-        Ok(self.window[index].insert(Partial { message, filled: 0, islands: Vec::new() }))
+        Ok(self.window[index].insert(Partial { message, filled: 0, islands }))
     }
 
     /// Whether [`pop`](Self::pop) has a message.
@@ -137,6 +148,11 @@ impl Reassembler {
         Some(message)
     }
 
+    /// Gives up every message, whole or not.
+    pub(crate) fn discard(self, buffers: &mut Buffers) {
+        self.window.into_iter().flatten().for_each(|partial| buffers.recycle(partial.message));
+    }
+
     /// How much of the capacity is taken.
     pub fn held(&self) -> usize {
         self.held
@@ -154,35 +170,50 @@ struct Partial {
     /// Every byte before this one has come.
     filled: u32,
     /// What has come beyond `filled`: sorted, with a gap before each.
-    islands: Vec<Range<u32>>,
+    islands: Islands,
 }
+
+type Islands = Vec<Range<u32>>;
 
 impl Partial {
     #[inline]
-    fn cover(&mut self, range: Range<u32>, spare: &mut Vec<Vec<Range<u32>>>) {
+    fn cover(&mut self, range: Range<u32>, spare: &mut Vec<Islands>) -> Result<(), Refusal> {
         if range.start <= self.filled && self.islands.is_empty() {
             self.filled = self.filled.max(range.end);
         } else if !range.is_empty() {
-            self.cover_out_of_order(range, spare);
+            self.cover_out_of_order(range, spare)?;
         }
+        Ok(())
     }
 
-    fn cover_out_of_order(&mut self, mut range: Range<u32>, spare: &mut Vec<Vec<Range<u32>>>) {
-        if self.islands.is_empty() {
-            self.islands = spare.pop().unwrap_or_default();
-        }
+    fn cover_out_of_order(
+        &mut self,
+        mut range: Range<u32>,
+        spare: &mut Vec<Islands>,
+    ) -> Result<(), Refusal> {
         let from = self.islands.partition_point(|island| island.end < range.start);
         let to = self.islands.partition_point(|island| island.start <= range.end);
+        if from == to && range.start > self.filled {
+            room_for_island(&mut self.islands, spare)?;
+        }
         for island in self.islands.drain(from..to) {
             range = range.start.min(island.start)..range.end.max(island.end);
         }
         if range.start > self.filled {
             self.islands.insert(from, range);
-            return;
+            return Ok(());
         }
         self.filled = self.filled.max(range.end);
-        if self.islands.is_empty() {
+        if self.islands.is_empty() && spare.try_reserve(1).is_ok() {
             spare.push(mem::take(&mut self.islands));
         }
+        Ok(())
     }
+}
+
+fn room_for_island(islands: &mut Islands, spare: &mut Vec<Islands>) -> Result<(), Refusal> {
+    if islands.capacity() == 0 {
+        *islands = spare.pop().unwrap_or_default();
+    }
+    islands.try_reserve(1).map_err(|_| Refusal::NoMemory)
 }

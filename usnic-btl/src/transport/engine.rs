@@ -13,7 +13,7 @@ const SPARE: usize = 16 * 1024;
 const MOST_WAITING: usize = 32;
 /// How often one call fills the outbox.
 const ROUNDS: usize = 4;
-/// How soon a carrier that had no room is tried again.
+/// How soon a carrier that had no room, or a heap that had none for the outbox, is tried again.
 const RETRY: Duration = Duration::from_micros(100);
 
 /// The monotonic clock, for a third of the instructions that `Instant::elapsed` takes.
@@ -33,12 +33,14 @@ pub(super) struct Engine<C: Carrier> {
     /// How much of the outbox is filled, and how much of that the carrier has taken.
     filled: usize,
     taken: usize,
+    /// The last try to allocate the outbox failed.
+    starved: bool,
 }
 
 impl<C: Carrier> Engine<C> {
     pub(super) fn new(core: Endpoint<C::Address>, carrier: C) -> Self {
-        let (outbox, waiting) = (Vec::new(), Vec::new());
-        Self { core, carrier, outbox, waiting, filled: 0, taken: 0 }
+        let (outbox, waiting) = (Vec::new(), Vec::with_capacity(MOST_WAITING));
+        Self { core, carrier, outbox, waiting, filled: 0, taken: 0, starved: false }
     }
 
     /// One turn of the protocol's loop. What the datagrams received call for is left for the next
@@ -85,12 +87,27 @@ impl<C: Carrier> Engine<C> {
     pub(super) fn transmit_all(&mut self) {
         while self.filled == 0 && self.core.has_output() {
             self.transmit();
+            if self.starved {
+                break;
+            }
         }
     }
 
+    #[cold]
+    fn allocate_outbox(&mut self) -> bool {
+        let len = SPARE + self.carrier.medium().max_batch;
+        self.starved = self.outbox.try_reserve_exact(len).is_err();
+        if self.starved {
+            self.core.count_shortage();
+        } else {
+            self.outbox.resize(len, 0);
+        }
+        !self.starved
+    }
+
     fn fill(&mut self, now: Duration) {
-        if self.outbox.is_empty() {
-            self.outbox = vec![0; SPARE + self.carrier.medium().max_batch];
+        if self.outbox.is_empty() && !self.allocate_outbox() {
+            return;
         }
         while self.core.has_output() && self.filled <= SPARE && self.waiting.len() < MOST_WAITING {
             let Some(transmit) = self.core.transmit(now, &mut self.outbox[self.filled..]) else {
@@ -123,9 +140,10 @@ impl<C: Carrier> Engine<C> {
     /// When the next turn is due even if the carrier's descriptor stays quiet.
     #[inline]
     pub(super) fn deadline(&self) -> Option<Duration> {
-        if self.carrier.has_pending() || self.filled == 0 && self.core.has_output() {
+        let blocked = self.filled > 0 || self.starved;
+        if self.carrier.has_pending() || !blocked && self.core.has_output() {
             Some(Duration::ZERO)
-        } else if self.filled > 0 {
+        } else if blocked {
             Some(now() + RETRY)
         } else {
             self.core.deadline()

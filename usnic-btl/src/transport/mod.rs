@@ -251,6 +251,7 @@ impl<C: Carrier> Drop for Usnic<C> {
         let _ = deputy.join();
         // Tell the peers, which might otherwise wait for their time-out.
         let engine = &mut self.shared.lock().engine;
+        self.lent.take().into_iter().for_each(|message| engine.core.recycle(message));
         engine.flush();
         engine.core.abort();
         engine.transmit_all();

@@ -3,6 +3,7 @@
 //! `SEEDS=0..100000` makes the random runs long, and `SEEDS=1234` replays one.
 
 mod contact;
+mod famine;
 mod flow;
 mod memory;
 mod random;

@@ -1,4 +1,4 @@
-//! Random traffic on a random, bad network.
+//! Random traffic on a random, bad network, between nodes whose heaps run out at random.
 
 use btl::{Kind, Peer};
 use fastrand::Rng;
@@ -43,6 +43,8 @@ fn every_message_arrives_once_in_order_and_intact_across_the_wrap() {
             corruption: up_to(0.05),
             ..Faults::default()
         };
+        let famine = [0.0, 0.3, 0.9][seed as usize % 3];
+        world.nodes.iter_mut().for_each(|node| node.famine = famine);
         world.latency = MICROSECOND * (1 << rng.u8(..12));
 
         for leaf in 1..size {
@@ -74,6 +76,8 @@ fn every_message_arrives_once_in_order_and_intact_across_the_wrap() {
                 out.connected && out.to_send.is_empty() && heard_all
             })
         });
+        // The end of a connection is put into words, which takes memory.
+        world.nodes.iter_mut().for_each(|node| node.famine = 0.0);
         world.until(|world| world.nodes[0].endpoint.close().is_ready());
         world.nodes[0].condition = Condition::Dead;
         world.deliver();

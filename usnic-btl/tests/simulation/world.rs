@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use btl::{Error, Event, Identity, Kind, Peer, Secret, SendError};
 use fastrand::Rng;
+use testkit::{Famine, spare};
 use usnic_btl::proto::{Bounce, Config, Counters, Endpoint, Medium};
 
 pub(crate) const MICROSECOND: Duration = Duration::from_micros(1);
@@ -53,6 +54,9 @@ pub(crate) struct Node {
     pub(crate) secret: Secret,
     pub(crate) condition: Condition,
     pub(crate) links: Vec<Link>,
+    /// The probability that every allocation fails during a step, and whether they do in this one.
+    pub(crate) famine: f64,
+    starved: bool,
     /// When its queue will be empty.
     free_at: Duration,
 }
@@ -101,6 +105,8 @@ impl World {
                 secret,
                 condition: Condition::Running,
                 links: media.iter().map(|_| Link::default()).collect(),
+                famine: 0.0,
+                starved: false,
                 free_at: Duration::ZERO,
             }
         };
@@ -204,13 +210,16 @@ impl World {
         });
         let arrival = self.wire.first_key_value().map(|(key, _)| key.0);
         self.now = timers.chain(arrival).fold(limit, Duration::min).max(self.now);
+        for node in &mut self.nodes {
+            node.starved = node.famine > 0.0 && self.rng.f64() < node.famine;
+        }
 
         while let Some(entry) = self.wire.first_entry().filter(|it| it.key().0 <= self.now) {
             let Datagram { from, to, bytes } = entry.remove();
             match self.nodes[to].condition {
                 Condition::CutOff => {}
                 Condition::Dead => self.nodes[from].endpoint.bounced(&bytes, Bounce::Refused),
-                _ => self.nodes[to].endpoint.receive(self.now, &from, &bytes),
+                _ => self.nodes[to].call(|it| it.receive(self.now, &from, &bytes)),
             }
         }
         for me in 0..self.nodes.len() {
@@ -219,7 +228,7 @@ impl World {
                 Condition::Computing => {}
                 _ => self.nodes[me].run_program(me, self.now),
             }
-            self.nodes[me].endpoint.expire(self.now);
+            self.nodes[me].call(|it| it.expire(self.now));
             for (to, bytes) in self.take_output(me) {
                 if self.nodes[me].condition != Condition::CutOff {
                     self.carry(me, to, bytes);
@@ -234,7 +243,7 @@ impl World {
     /// Every datagram that `me` has to send now, with its destination.
     pub(crate) fn take_output(&mut self, me: usize) -> Vec<(usize, Vec<u8>)> {
         let mut output = Vec::new();
-        while let Some(batch) = self.nodes[me].endpoint.transmit(self.now, &mut self.buffer) {
+        while let Some(batch) = self.nodes[me].call(|it| it.transmit(self.now, &mut self.buffer)) {
             let datagrams = self.buffer[..batch.len].chunks(batch.stride);
             output.extend(datagrams.map(|datagram| (batch.to, datagram.to_vec())));
         }
@@ -271,10 +280,18 @@ impl World {
     }
 }
 
+fn suffer<T>(starved: bool, work: impl FnOnce() -> T) -> T {
+    if starved { Famine::TOTAL.during(work).0 } else { work() }
+}
+
 impl Node {
+    fn call<T>(&mut self, work: impl FnOnce(&mut Endpoint<usize>) -> T) -> T {
+        suffer(self.starved, || work(&mut self.endpoint))
+    }
+
     /// Checks and notes every event, then sends what it can.
     fn run_program(&mut self, me: usize, now: Duration) {
-        while let Some(event) = self.endpoint.poll() {
+        while let Some(event) = suffer(self.starved, || self.endpoint.poll()) {
             let (Event::Message { peer, .. }
             | Event::Connected { peer, .. }
             | Event::Closed { peer }
@@ -306,9 +323,12 @@ impl Node {
             while let Some(&len) = link.to_send.front() {
                 let number = link.sent.len();
                 let fill = |message: &mut [u8]| {
-                    message.copy_from_slice(&testkit::pattern(seed_of(me, peer, number), len));
+                    message.copy_from_slice(&spare(|| {
+                        testkit::pattern(seed_of(me, peer, number), len)
+                    }));
                 };
-                match self.endpoint.send(now, Peer(peer as u32), Kind(number as u8), len, fill) {
+                let (to, kind) = (Peer(peer as u32), Kind(number as u8));
+                match suffer(self.starved, || self.endpoint.send(now, to, kind, len, fill)) {
                     Ok(()) => link.sent.extend(link.to_send.pop_front()),
                     Err(SendError::Busy | SendError::NotConnected) => break,
                     Err(error) => panic!("{error}"),

@@ -8,6 +8,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use usnic_btl::udp::{self, Udp};
 use usnic_btl::{Config, Usnic};
 
+use crate::lossy::Lossy;
+
 pub(crate) fn carrier(config: &udp::Config) -> Udp {
     let mut devices = udp::open(config).unwrap();
     assert_eq!(devices.carriers.len(), 1, "{devices:?}");
@@ -18,6 +20,13 @@ pub(crate) fn set_option(udp: &Udp, (level, name): (i32, i32), value: i32) {
     let (socket, value) = (udp.as_fd().as_raw_fd(), (&raw const value).cast());
     // SAFETY: the kernel reads the four bytes of an integer.
     assert_eq!(unsafe { libc::setsockopt(socket, level, name, value, 4) }, 0);
+}
+
+/// Datagrams arrive, and are lost, one by one.
+pub(crate) fn losing(udp: Udp, seed: u32, loss: f64) -> Lossy {
+    const UDP_GRO: i32 = 104;
+    set_option(&udp, (libc::SOL_UDP, UDP_GRO), 0);
+    Lossy::new(udp, seed.into(), loss, 0.0)
 }
 
 pub(crate) fn open(identity: Identity) -> Usnic {

@@ -1,30 +1,35 @@
-//! A carrier that loses some of what it receives, and keeps a copy of the rest.
+//! UDP made as bad as a network. The soak in `pml/soak` compiles this file too.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::Sender;
 
 use btl::{Inspect, Reading};
+use fastrand::Rng;
+use testkit::spare;
 use usnic_btl::carrier::{Arrival, Batch, Carrier};
 use usnic_btl::proto::Medium;
 use usnic_btl::udp::Udp;
 
-use crate::common::set_option;
-
-const UDP_GRO: i32 = 104;
+/// What fits Ethernet's usual frame.
+const DATAGRAM: usize = 1472;
 
 pub(crate) struct Lossy {
     udp: Udp,
-    dice: fastrand::Rng,
+    dice: Rng,
     loss: f64,
+    mischief: f64,
+    /// An arrival that waits until another takes its place.
+    delayed: Option<(SocketAddr, Vec<u8>)>,
+    /// Gets a copy of each arrival that is not lost.
     pub(crate) copies: Option<Sender<Vec<u8>>>,
 }
 
 impl Lossy {
-    pub(crate) fn new(udp: Udp, seed: u32, loss: f64) -> Self {
-        // Datagrams are to arrive, and be lost, one by one.
-        set_option(&udp, (libc::SOL_UDP, UDP_GRO), 0);
-        Self { udp, dice: fastrand::Rng::with_seed(seed.into()), loss, copies: None }
+    /// An arrival is lost with probability `loss`, and else repeated, delayed or corrupted with
+    /// probability `mischief`.
+    pub(crate) fn new(udp: Udp, seed: u64, loss: f64, mischief: f64) -> Self {
+        Self { udp, dice: Rng::with_seed(seed), loss, mischief, delayed: None, copies: None }
     }
 }
 
@@ -33,7 +38,7 @@ impl Carrier for Lossy {
 
     fn medium(&self) -> Medium {
         let mut medium = self.udp.medium();
-        medium.max_datagram = 1472;
+        medium.max_datagram = DATAGRAM;
         medium
     }
 
@@ -51,13 +56,25 @@ impl Carrier for Lossy {
 
     fn receive(&mut self, mut sink: impl FnMut(Arrival<'_, SocketAddr>)) {
         self.udp.receive(|arrival| {
-            if let Arrival::Datagrams(_, datagram) = arrival {
-                if self.dice.f64() < self.loss {
-                    return;
-                }
-                self.copies.iter().for_each(|copies| _ = copies.send(datagram.to_vec()));
+            let Arrival::Datagrams(from, bytes) = arrival else { return sink(arrival) };
+            if self.dice.f64() < self.loss {
+                return;
             }
-            sink(arrival);
+            let copy = || spare(|| bytes.to_vec());
+            self.copies.iter().for_each(|copies| _ = copies.send(copy()));
+            match (self.dice.f64() < self.mischief).then(|| self.dice.u8(..3)) {
+                None => sink(arrival),
+                Some(0) => (0..2).for_each(|_| sink(Arrival::Datagrams(from, bytes))),
+                Some(1) => {
+                    let earlier = self.delayed.replace((*from, copy()));
+                    earlier.iter().for_each(|(from, bytes)| sink(Arrival::Datagrams(from, bytes)));
+                }
+                Some(_) => {
+                    let mut bytes = copy();
+                    self.dice.choice(&mut bytes).into_iter().for_each(|byte| *byte ^= 0x10);
+                    sink(Arrival::Datagrams(from, &bytes));
+                }
+            }
         });
     }
 

@@ -9,8 +9,10 @@ mod traffic;
 use btl::Identity;
 use usnic_btl::{Config, Usnic, udp};
 
-use common::{carrier, open};
-use lossy::Lossy;
+use common::{carrier, losing, open};
+
+#[global_allocator]
+static ALLOCATOR: testkit::CountingAllocator = testkit::CountingAllocator;
 
 btl::conformance::suite! { mod conformance: processes, [messages], open }
 
@@ -18,6 +20,6 @@ btl::conformance::suite! {
     mod conformance_under_loss_and_without_offload: threads, [messages], |identity: Identity| {
         let mut config = udp::Config::loopback();
         config.offload = false;
-        Usnic::new(Lossy::new(carrier(&config), identity.me.0, 0.05), identity, Config::default())
+        Usnic::new(losing(carrier(&config), identity.me.0, 0.05), identity, Config::default())
     }
 }

@@ -13,7 +13,7 @@ use crate::common::*;
 use crate::lossy::Lossy;
 
 fn lossy(me: u32, loss: f64) -> Usnic<Lossy> {
-    let carrier = Lossy::new(carrier(&udp::Config::loopback()), me, loss);
+    let carrier = losing(carrier(&udp::Config::loopback()), me, loss);
     Usnic::new(carrier, of_two(me), Config::default()).unwrap()
 }
 
@@ -105,7 +105,7 @@ fn old_and_damaged_datagrams_at_a_reused_port_are_dropped_and_counted() {
         let mut config = udp::Config::loopback();
         let udp = carrier(&config);
         let (port, (copies, copied)) = (udp.local_addr(), mpsc::channel());
-        let mut recorder = Lossy::new(udp, 0, 0.0);
+        let mut recorder = losing(udp, 0, 0.0);
         recorder.copies = Some(copies);
         let mut right = Usnic::new(recorder, of_two(1), Config::default()).unwrap();
         let mut left = open(of_two(0));
@@ -191,4 +191,16 @@ fn data_flows_where_the_kernel_refuses_segmentation() {
     set_option(&udp, (libc::SOL_SOCKET, libc::SO_NO_CHECK), 1);
     let left = Usnic::new(udp, of_two(0), Config::default()).unwrap();
     assert_eq!(stream(left, lossy(1, 0.0), ["segmentation_offload", "send_errors"]), [0, 0]);
+}
+
+#[test]
+fn a_greeting_waits_for_memory_to_be_written_in() {
+    let _watchdog = testkit::watchdog();
+    let (mut left, mut right) = (open(of_two(0)), open(of_two(1)));
+    let connect = || left.connect(Peer(1), right.address());
+    testkit::Famine::of_at_least(16 << 10).during(connect).0.unwrap();
+    assert_eq!(counter(&left, "out_of_memory"), 1);
+    // The background thread, which has memory, takes it from here.
+    connected(&mut right);
+    connected(&mut left);
 }
