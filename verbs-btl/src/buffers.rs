@@ -79,18 +79,18 @@ impl Buffers {
         })
     }
 
-    /// A new connection's class and its [`MINIMUM`].
-    pub(crate) fn admit(&mut self) -> Result<(Class, Vec<Buffer>)> {
-        let mut minimum = |class: Class| -> Result<Vec<_>, _> {
-            (0..MINIMUM).map(|_| self.receive[class as usize].take(())).collect()
+    /// A new connection's class. Its [`MINIMUM`] goes into `buffers`, which is empty and has room.
+    pub(crate) fn admit(&mut self, buffers: &mut Vec<Buffer>) -> Result<Class, freelist::Error> {
+        let mut minimum = |class: Class| {
+            let pool = &mut self.receive[class as usize];
+            let taken = (0..MINIMUM).try_for_each(|_| pool.take(()).map(|one| buffers.push(one)));
+            taken.inspect_err(|_| buffers.drain(..).for_each(|buffer| pool.put(buffer)))
         };
-        if self.full_places > 0
-            && let Ok(buffers) = minimum(Class::Full)
-        {
+        if self.full_places > 0 && minimum(Class::Full).is_ok() {
             self.full_places -= 1;
-            return Ok((Class::Full, buffers));
+            return Ok(Class::Full);
         }
-        Ok((Class::Lean, minimum(Class::Lean).map_err(explain)?))
+        minimum(Class::Lean).map(|()| Class::Lean)
     }
 
     /// Takes back all of a connection's buffers.
@@ -142,7 +142,7 @@ fn pool(
     Pool::with_hook(len, config, register).map_err(explain)
 }
 
-fn explain(error: freelist::Error) -> Error {
+pub(crate) fn explain(error: freelist::Error) -> Error {
     let words = match error {
         freelist::Error::Hook(cause) => match cause.downcast::<io::Error>() {
             Ok(cause) => return pinning_error("registering message buffers", *cause),

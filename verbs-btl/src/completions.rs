@@ -5,7 +5,7 @@
 //! reserves the few that it needs to make progress, and borrows the rest while they last. When no
 //! queue can take another connection, one is added.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::io;
 use std::sync::Arc;
 
@@ -74,6 +74,8 @@ pub(crate) struct Queue {
     fetched: u64,
     /// Each is due when `fetched` reaches its number, or the queue is found empty.
     marks: VecDeque<(u64, Mark)>,
+    /// The connections that use it.
+    tenants: usize,
 }
 
 impl Queue {
@@ -98,8 +100,20 @@ impl Queue {
         self.free += count;
     }
 
+    /// Makes room for the two marks that each connection may leave, and for those of one more.
+    pub(crate) fn reserve(&mut self) -> Result<(), TryReserveError> {
+        self.marks.try_reserve(2 * (self.tenants + 1))
+    }
+
+    /// Takes in a connection, with its first entries, after [`reserve`](Self::reserve).
+    pub(crate) fn admit(&mut self, count: u32) {
+        self.tenants += 1;
+        self.take(count);
+    }
+
     /// Gives back the entries of a destroyed queue pair, whose completions may still be queued.
     pub(crate) fn give_later(&mut self, count: u32) {
+        self.tenants -= 1;
         self.mark(Mark::Release(count));
     }
 
@@ -149,7 +163,14 @@ impl Completions {
             return Ok(index);
         }
         let (cq, entries) = (Cq::new(&self.channel, self.entries)?, self.entries);
-        self.queues.push(Queue { cq, entries, free: entries, fetched: 0, marks: VecDeque::new() });
+        self.queues.push(Queue {
+            cq,
+            entries,
+            free: entries,
+            fetched: 0,
+            marks: VecDeque::new(),
+            tenants: 0,
+        });
         Ok(self.queues.len() - 1)
     }
 

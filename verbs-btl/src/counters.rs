@@ -47,6 +47,8 @@ btl::counters! {
         declined_key: Counter,
         /// Zero-copy steps declined because the peer was not connected.
         declined_unconnected: Counter,
+        /// Zero-copy steps, connections and receive buffers turned down because the heap ran out.
+        out_of_memory: Counter,
         /// Look-ups served by a registration made earlier.
         cache_hits: Counter,
         /// Look-ups that needed a new registration.

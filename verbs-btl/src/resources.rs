@@ -33,8 +33,10 @@ pub(crate) struct Resources {
     pub(crate) scratch: [u8; MAX_INLINE],
     /// Transfers that have ended.
     pub(crate) finished: VecDeque<Completion>,
-    /// Peers whose control messages wait for a send buffer.
-    pub(crate) starved: Vec<Peer>,
+    /// How many have yet to end. `finished` has room for them.
+    pub(crate) unfinished: usize,
+    /// Peers whose control messages wait for a send buffer. It has room for every peer, once.
+    pub(crate) starved: VecDeque<Peer>,
     /// How many queue pairs have ever been made.
     pub(crate) serial: u32,
     pub(crate) counters: Counters,
@@ -80,13 +82,20 @@ impl Resources {
             inline: MAX_INLINE as u32,
             scratch: [0; MAX_INLINE],
             finished: VecDeque::new(),
-            starved: Vec::new(),
+            unfinished: 0,
+            starved: VecDeque::new(),
             serial: 0,
             counters: Counters::default(),
             config,
             port,
             domain,
         })
+    }
+
+    /// Counts a connection that the heap has no room for, and says so.
+    pub(crate) fn no_memory(&mut self) -> Error {
+        self.counters.out_of_memory += 1;
+        Error::new(ErrorKind::Exhausted, "there is no memory for another connection")
     }
 
     /// The counters, with those that others keep filled in.

@@ -3,7 +3,7 @@
 //! A bind is a request on the send queue, while its key may travel by any route. So each key names
 //! its bind, every message says how many binds went before it, and the key's user waits for that.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, TryReserveError, VecDeque};
 
 use btl::{Access, Declined};
 use rdma_core_sys as sys;
@@ -75,14 +75,30 @@ impl Exposures {
     }
 
     /// Frees the windows, which would keep the queue pair from being destroyed.
-    pub(super) fn revoke_all(&mut self) -> Vec<Exposed> {
-        let bare = |(_, exposed)| Exposed { window: None, ..exposed };
-        self.live.drain().map(bare).collect()
+    pub(super) fn revoke_all(&mut self) {
+        self.live.values_mut().for_each(|exposed| exposed.window = None);
+    }
+
+    /// Hands all the memory back, once the queue pair is gone.
+    pub(super) fn end_all(self, shared: &mut Resources) {
+        self.live.into_values().for_each(|exposed| drop(exposed.end(shared)));
     }
 }
 
 impl Connection {
-    /// Exposes `pinned` under its region's key, or through a window. Returns the exposure's number.
+    /// Makes room for one more exposure, and for the end of every one, which cannot be refused.
+    pub(crate) fn reserve_exposure(&mut self, windowed: bool) -> Result<(), TryReserveError> {
+        let Exposures { live, chores, idle_windows, .. } = &mut self.exposures;
+        if windowed {
+            // Its bind, and a revocation each.
+            chores.try_reserve(1 + live.len() + 1)?;
+            idle_windows.try_reserve(live.len() + 1)?;
+        }
+        live.try_reserve(1)
+    }
+
+    /// Exposes `pinned` under its region's key, or through a window, in the room that
+    /// [`reserve_exposure`](Self::reserve_exposure) has made. Returns the exposure's number.
     ///
     /// # Safety
     ///

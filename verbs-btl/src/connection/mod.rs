@@ -15,7 +15,7 @@ pub(crate) use self::receive::Arrival;
 use self::send::Posted;
 pub(crate) use self::transfers::Transfer;
 use crate::Config;
-use crate::buffers::{Buffer, Class, MINIMUM};
+use crate::buffers::{Buffer, Class, MINIMUM, explain};
 use crate::completions::{Label, Queue};
 use crate::credits::Credits;
 use crate::ib::{CmId, Qp, QueueSizes, ReadDepth};
@@ -78,7 +78,7 @@ pub(crate) struct Connection {
     class: Class,
     /// Posted receives, in the order in which they will fill.
     waiting: VecDeque<Buffer>,
-    /// Receives that have filled, and are yet to be posted again.
+    /// Receives that have filled, and are yet to be posted again. Both have room for all.
     spent: Vec<Buffer>,
     /// How many receive buffers the peer's traffic calls for.
     wanted: usize,
@@ -99,13 +99,21 @@ impl Connection {
         peer: Peer,
         id: CmId,
     ) -> Result<Self, (CmId, Error)> {
+        let (mut posted, mut waiting, mut buffers) = (VecDeque::new(), VecDeque::new(), Vec::new());
+        let reserved = (shared.completions.queues.try_reserve(1))
+            .and_then(|()| waiting.try_reserve(MINIMUM))
+            .and_then(|()| buffers.try_reserve(MINIMUM));
+        if reserved.is_err() {
+            return Err((id, shared.no_memory()));
+        }
         let queue = match shared.completions.find_room(RESERVED) {
             Ok(queue) => queue,
             Err(error) => return Err((id, pinning_error("adding a completion queue", error))),
         };
-        let (class, buffers) = match shared.buffers.admit() {
-            Ok(admitted) => admitted,
-            Err(error) => return Err((id, error)),
+        let class = match shared.buffers.admit(&mut buffers) {
+            Ok(class) => class,
+            Err(freelist::Error::OutOfMemory { .. }) => return Err((id, shared.no_memory())),
+            Err(error) => return Err((id, explain(error))),
         };
         let depth = if class == Class::Lean { LEAN_DEPTH } else { u32::MAX };
         let sizes = QueueSizes {
@@ -113,6 +121,11 @@ impl Connection {
             receives: shared.config.receive_buffers.min(depth),
             inline: shared.inline,
         };
+        let reserved = posted.try_reserve_exact(sizes.sends as usize);
+        if reserved.and_then(|()| shared.completions.queues[queue].reserve()).is_err() {
+            shared.buffers.dismiss(class, buffers.into_iter());
+            return Err((id, shared.no_memory()));
+        }
         let qp = match Qp::new(id, &shared.domain, &shared.completions.queues[queue].cq, sizes) {
             Ok(qp) => qp,
             Err((id, error)) => {
@@ -121,7 +134,7 @@ impl Connection {
             }
         };
         shared.inline = qp.sizes().inline;
-        shared.completions.queues[queue].take(RESERVED);
+        shared.completions.queues[queue].admit(RESERVED);
         shared.serial = shared.serial.wrapping_add(1);
         shared.counters.connections += 1;
         shared.counters.lean_connections += u64::from(class == Class::Lean);
@@ -139,11 +152,11 @@ impl Connection {
             max_message: buffers[0].buffer_ptr().len() - Header::LEN,
             reads: shared.port.reads,
             fence: Remote::default(),
-            posted: VecDeque::with_capacity(sizes.sends as usize),
+            posted,
             unsignalled: 0,
             spare: true,
             class,
-            waiting: VecDeque::new(),
+            waiting,
             spent: buffers,
             wanted: MINIMUM,
             transfers: VecDeque::new(),
@@ -240,13 +253,14 @@ impl Connection {
     pub(crate) fn destroy(mut self, shared: &mut Resources) {
         let borrowed = self.posted.iter().filter(|posted| posted.borrowed).count();
         let entries = borrowed + self.waiting.len() + self.spent.len() + 1;
-        let exposed = self.exposures.revoke_all();
+        self.exposures.revoke_all();
         drop(self.qp);
 
         shared.completions.queues[self.queue].give_later(entries as u32);
         shared.buffers.dismiss(self.class, self.waiting.into_iter().chain(self.spent));
         shared.counters.connections -= 1;
-        exposed.into_iter().for_each(|exposed| drop(exposed.end(shared)));
+        self.posted.into_iter().for_each(|posted| posted.discard(shared));
+        self.exposures.end_all(shared);
         self.transfers.into_iter().for_each(|transfer| transfer.abort(shared));
     }
 

@@ -100,7 +100,8 @@ impl Connection {
             self.completion_queue(shared).give(1);
         }
         while self.buffers() < target {
-            let room = self.completion_queue(shared).can_spare(1);
+            let room =
+                self.completion_queue(shared).can_spare(1) && self.make_room_for_loan(shared);
             let Some(buffer) = room.then(|| shared.buffers.lend(self.class)).flatten() else {
                 // Asking again at once could cost a failed registration for every batch.
                 self.wanted = self.buffers();
@@ -111,6 +112,14 @@ impl Connection {
         }
         self.credits.post(self.spent.len() as u16);
         self.post_spent(shared);
+    }
+
+    /// Whether either list could now hold every buffer and one more.
+    fn make_room_for_loan(&mut self, shared: &mut Resources) -> bool {
+        let made = self.waiting.try_reserve(self.spent.len() + 1).is_ok()
+            && self.spent.try_reserve(self.waiting.len() + 1).is_ok();
+        shared.counters.out_of_memory += u64::from(!made);
+        made
     }
 
     pub(super) fn post_spent(&mut self, shared: &mut Resources) {

@@ -19,6 +19,15 @@ pub(super) struct Posted {
     pub(super) borrowed: bool,
 }
 
+impl Posted {
+    /// Recycles the buffer of a request whose queue pair is gone. Dropping it would allocate.
+    pub(super) fn discard(self, shared: &mut Resources) {
+        if let Work::Message(buffer) = self.work {
+            shared.buffers.send.put(buffer);
+        }
+    }
+}
+
 /// What a request's completion means.
 pub(super) enum Work {
     /// Nothing: it needs no completion of its own.
@@ -170,7 +179,7 @@ impl Connection {
         // With no request of our own under way, only another connection's can free a buffer.
         let peer = self.label.peer();
         if !sent && self.slot(shared).is_some() && !shared.starved.contains(&peer) {
-            shared.starved.push(peer);
+            shared.starved.push_back(peer);
         }
         sent
     }

@@ -1,5 +1,7 @@
 //! Gets and puts, as READs and WRITEs.
 
+use std::collections::TryReserveError;
+
 use btl::{Access, Completion, Declined, Token};
 use rdma_core_sys as sys;
 
@@ -39,7 +41,7 @@ impl Transfer {
     /// Reports failure. The queue pair is gone, so the memory is the caller's again.
     pub(super) fn abort(self, shared: &mut Resources) {
         let result = decline(&mut shared.counters.failed_transfers);
-        shared.finished.push_back(Completion::new(self.token, result));
+        self.report(shared, result);
     }
 
     fn finish(self, shared: &mut Resources) {
@@ -57,12 +59,27 @@ impl Transfer {
                 Ok(())
             }
         };
+        self.report(shared, result);
+    }
+
+    fn report(self, shared: &mut Resources, result: Result<(), Declined>) {
+        shared.unfinished -= 1;
         shared.finished.push_back(Completion::new(self.token, result));
     }
 }
 
 impl Connection {
+    /// Makes room to [`start`](Self::start) a transfer, and to report its end.
+    pub(crate) fn reserve_transfer(
+        &mut self,
+        shared: &mut Resources,
+    ) -> Result<(), TryReserveError> {
+        shared.finished.try_reserve(shared.unfinished + 1)?;
+        self.transfers.try_reserve(1)
+    }
+
     pub(crate) fn start(&mut self, shared: &mut Resources, transfer: Transfer) {
+        shared.unfinished += 1;
         self.transfers.push_back(transfer);
         self.advance(shared);
     }

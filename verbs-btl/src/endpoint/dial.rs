@@ -151,6 +151,8 @@ impl Endpoint {
         if id.port_on(self.shared.domain.device()).is_none() {
             return Err(unreachable(End::Hopeless, "the route leaves by another device"));
         }
+        let reserved = self.orphans.reserve(self.dialling.len());
+        reserved.map_err(|_| (End::Hopeless, self.shared.no_memory()))?;
         let connection = Connection::open(&mut self.shared, peer, id);
         let connection = connection.map_err(|(_, error)| (End::Hopeless, error))?;
         let secret = self.address_of(peer).secret;
@@ -188,6 +190,10 @@ impl Endpoint {
             return id.reject(&Refusal::Stranger.encode());
         };
         let peer = theirs.from;
+        if self.meet(peer).is_err() {
+            self.shared.counters.out_of_memory += 1;
+            return id.reject(&Refusal::Exhausted.encode());
+        }
         if let Some(Action::Refuse(refusal)) = self.step(peer, Input::Request) {
             return id.reject(&refusal.encode());
         }
@@ -295,9 +301,7 @@ impl Endpoint {
         // cannot fail to leave it.
         let _ = epoll::delete(&self.epoll, &*self.shared.completions.channel);
         let error = Error::new(ErrorKind::System, words.to_string());
-        for peer in self.peers() {
-            self.break_off(peer, (End::Hopeless, error.clone()));
-        }
+        self.for_each_peer(|this, peer| this.break_off(peer, (End::Hopeless, error.clone())));
         self.orphans.destroy(&mut self.shared, |_| true);
     }
 
@@ -329,7 +333,9 @@ fn refused(refusal: Refusal) -> Setback {
         Refusal::Later => (End::Later, "it is busy with another attempt"),
         Refusal::Finished => (End::Hopeless, "it has ended its connection with this endpoint"),
         Refusal::Stranger => (End::Hopeless, "it refused our key or number, and is of another job"),
-        Refusal::Exhausted => (End::Hopeless, "it cannot pin more memory; raise `ulimit -l` there"),
+        Refusal::Exhausted => {
+            (End::Hopeless, "it cannot pin more memory, or has none left; raise `ulimit -l` there")
+        }
     };
     unreachable(end, words)
 }

@@ -7,7 +7,7 @@ mod probe;
 mod progress;
 mod rma;
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::task::Poll;
@@ -45,6 +45,8 @@ use crate::wire::Address;
 pub struct Endpoint {
     // Declared first, so that no queue pair outlives the memory that it may write.
     links: PeerMap<Link>,
+    /// How many there are. None is ever removed.
+    linked: usize,
     orphans: Orphans,
     shared: Resources,
     identity: Identity,
@@ -115,6 +117,7 @@ impl Endpoint {
             .map_err(|error| Error::os("creating an epoll set", error))?;
         Ok(Self {
             links: PeerMap::default(),
+            linked: 0,
             orphans: Orphans::default(),
             shared,
             identity,
@@ -134,9 +137,15 @@ impl Endpoint {
         })
     }
 
-    /// The link to `peer`, which [`Identity::admits`].
-    fn link(&mut self, peer: Peer) -> &mut Link {
-        self.links.get_or_insert_with(peer, || Link {
+    /// Makes the link to `peer`, which [`Identity::admits`], unless it has one. Also makes room for
+    /// all that can follow from starting its handshake, at moments when nothing can be refused.
+    fn meet(&mut self, peer: Peer) -> Result<(), TryReserveError> {
+        let linked = self.linked + usize::from(self.links.get(peer).is_none());
+        // Until it is met again, a peer can at most connect and then end.
+        self.events.try_reserve(2 * linked)?;
+        self.shared.starved.try_reserve(linked - self.shared.starved.len())?;
+        self.dialling.try_reserve(1)?;
+        self.links.try_get_or_insert_with(peer, || Link {
             handshake: Handshake::new(self.identity.me < peer),
             address: None,
             resolving: None,
@@ -144,7 +153,13 @@ impl Endpoint {
             unanswered: false,
             probe: None,
             timer: None,
-        })
+        })?;
+        self.linked = linked;
+        Ok(())
+    }
+
+    fn link(&mut self, peer: Peer) -> &mut Link {
+        self.links.get_mut(peer).expect("all dealings with a peer start by meeting it")
     }
 
     /// Ends all dealings with `peer`, without an event.
@@ -180,8 +195,14 @@ impl Endpoint {
         }
     }
 
-    fn peers(&self) -> Vec<Peer> {
-        self.links.iter().map(|(peer, _)| peer).collect()
+    /// Does `work` for each peer that has a link.
+    fn for_each_peer(&mut self, mut work: impl FnMut(&mut Self, Peer)) {
+        let highest = self.links.iter().map(|(peer, _)| peer.0).max();
+        for peer in highest.into_iter().flat_map(|highest| 0..=highest).map(Peer) {
+            if self.links.get(peer).is_some() {
+                work(self, peer);
+            }
+        }
     }
 
     #[inline]
@@ -235,6 +256,7 @@ unsafe impl Btl for Endpoint {
         if self.closing {
             return invalid("the endpoint is closing".into());
         }
+        self.meet(peer).map_err(|_| self.shared.no_memory())?;
         self.link(peer).address = Some(address);
         self.feed(peer, Input::Connect);
         Ok(())
@@ -274,6 +296,11 @@ unsafe impl Btl for Endpoint {
 
     fn disconnect(&mut self, peer: Peer) {
         if self.identity.admits(peer) {
+            if self.links.get(peer).is_none() && self.meet(peer).is_err() {
+                // There is nothing to cut, and no way to remember to keep it out.
+                self.shared.counters.out_of_memory += 1;
+                return;
+            }
             self.finish(peer);
             self.events.retain(|event| match *event {
                 Event::Connected { peer: named, .. }
@@ -288,12 +315,12 @@ unsafe impl Btl for Endpoint {
     fn close(&mut self) -> Poll<()> {
         if !mem::replace(&mut self.closing, true) {
             self.listener = None;
-            for peer in self.peers() {
-                let connection = self.links.get_mut(peer).and_then(|link| link.connection.as_mut());
-                if !connection.is_some_and(|connection| connection.leave(&mut self.shared)) {
-                    self.finish(peer);
+            self.for_each_peer(|this, peer| {
+                let connection = this.links.get_mut(peer).and_then(|link| link.connection.as_mut());
+                if !connection.is_some_and(|connection| connection.leave(&mut this.shared)) {
+                    this.finish(peer);
                 }
-            }
+            });
         }
         // The caller polls no more once this is ready, and has to hear of messages that were lost.
         let untold = self.events.iter().any(|event| matches!(event, Event::Failed { .. }));

@@ -3,6 +3,8 @@
 //! On iWARP, destroying one blocks until the answer comes or the driver tires of waiting. So it is
 //! kept until its next event.
 
+use std::collections::TryReserveError;
+
 use crate::connection::Connection;
 use crate::ib::Qp;
 use crate::resources::Resources;
@@ -22,6 +24,11 @@ pub(super) struct Orphans {
 }
 
 impl Orphans {
+    /// Makes room to adopt an attempt and a probe from each of so many handshakes.
+    pub(super) fn reserve(&mut self, handshakes: usize) -> Result<(), TryReserveError> {
+        self.waiting.try_reserve(2 * handshakes)
+    }
+
     pub(super) fn adopt(&mut self, orphan: Orphan) {
         self.adopted += 1;
         let label = ORPHAN | self.adopted;

@@ -40,6 +40,11 @@ impl Endpoint {
                 }
             }
             (CmEventKind::RouteResolved, Some(Probe::Resolving(id))) => {
+                if self.orphans.reserve(self.dialling.len()).is_err() {
+                    self.shared.counters.out_of_memory += 1;
+                    // As below, that says nothing against the path.
+                    return self.feed(peer, Input::Probed { answered: true });
+                }
                 // It posts nothing, and so needs no completion entry.
                 let (cq, domain) = (&self.shared.completions.queues[0].cq, &self.shared.domain);
                 match Qp::new(id, domain, cq, QueueSizes { sends: 1, receives: 1, inline: 0 }) {

@@ -166,12 +166,18 @@ impl Endpoint {
     /// Lets connections that were waiting for a send buffer try again.
     #[inline]
     pub(super) fn feed_starved(&mut self) {
-        if self.shared.starved.is_empty() {
-            return;
+        if !self.shared.starved.is_empty() {
+            self.retry_starved();
         }
-        for peer in mem::take(&mut self.shared.starved) {
-            if let Some(connection) =
-                self.links.get_mut(peer).and_then(|link| link.connection.as_mut())
+    }
+
+    #[cold]
+    fn retry_starved(&mut self) {
+        // One that finds none again goes to the back.
+        for _ in 0..self.shared.starved.len() {
+            if let Some(peer) = self.shared.starved.pop_front()
+                && let Some(connection) =
+                    self.links.get_mut(peer).and_then(|link| link.connection.as_mut())
             {
                 connection.advance(&mut self.shared);
             }

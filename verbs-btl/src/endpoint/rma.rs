@@ -52,6 +52,9 @@ impl Endpoint {
             Access::Get => Rights::LOCAL_WRITE,
             Access::Put => Rights::empty(),
         };
+        if connection.reserve_transfer(shared).is_err() {
+            return decline(&mut shared.counters.out_of_memory);
+        }
         let local = shared.registry.pin(local, rights, &mut shared.counters)?;
         // SAFETY: as the caller promises.
         connection
@@ -81,6 +84,9 @@ unsafe impl Rma for Endpoint {
             (Access::Put, true) => Rights::LOCAL_WRITE | BINDABLE,
             (Access::Put, false) => Rights::LOCAL_WRITE | Rights::REMOTE_WRITE,
         };
+        if connection.reserve_exposure(windowed).is_err() {
+            return decline(&mut shared.counters.out_of_memory);
+        }
         let pinned = shared.registry.pin(region, rights, &mut shared.counters)?;
         // The flush that matters comes when it is too late to decline, so try one now.
         if access == Access::Put && pinned.flush(&mut shared.counters).is_err() {

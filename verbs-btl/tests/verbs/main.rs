@@ -1,8 +1,9 @@
 //! These run on the strict model, unless `TEST_RDMA_DEVICE` names a device such as `rxe0`.
-//! `model` and `device_memory` always use the model. The tests in `kernel` need a real driver.
+//! `model`, `device_memory` and `famine` always use the model, and `kernel` needs a real driver.
 
 mod connecting;
 mod device_memory;
+mod famine;
 mod flow;
 mod kernel;
 mod model;

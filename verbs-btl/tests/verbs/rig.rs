@@ -136,7 +136,8 @@ impl Node {
 
     #[track_caller]
     pub(crate) fn count(&self, name: &str) -> u64 {
-        self.counters().iter().find(|reading| reading.name == name).expect("a counter").value
+        let readings = testkit::spare(|| self.counters());
+        readings.iter().find(|reading| reading.name == name).expect("a counter").value
     }
 
     pub(crate) fn describe(&self) -> String {
