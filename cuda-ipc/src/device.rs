@@ -160,6 +160,12 @@ impl Drop for Copying {
         if self.outcome.is_none() {
             self.drain();
         }
-        lock(&self.device.idle_events).push(self.event);
+        let mut idle = lock(&self.device.idle_events);
+        if idle.try_reserve(1).is_ok() {
+            idle.push(self.event);
+        } else if let Ok(_current) = self.device.context.enter() {
+            // SAFETY: the event is ours, and valid if the context can be entered.
+            let _ = unsafe { self.device.context.driver.cuEventDestroy_v2(self.event) };
+        }
     }
 }

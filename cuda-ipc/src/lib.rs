@@ -13,6 +13,7 @@ mod memory;
 pub mod negotiation;
 mod pointer;
 mod staging;
+mod table;
 
 /// The traits that this crate implements, and the types in their signatures.
 pub use btl;

@@ -20,6 +20,8 @@ btl::counters! {
         staged_out_bytes: Counter,
         /// Bytes staged from the host to a device.
         staged_in_bytes: Counter,
+        /// Copies turned down because memory to stage them in ran out.
+        out_of_memory: Counter,
         /// Bytes of pinned staging buffers.
         pinned_bytes: State,
         /// Bytes of staging buffers that could not be pinned, whose copies block.
@@ -105,6 +107,12 @@ impl Cuda {
         self.open(driver, unsafe { Prepared::at(driver, address) }?.located.ordinal)
     }
 
+    fn hand_out(&self, piece: Result<Piece>) -> Result<Box<dyn Staged>> {
+        piece.and_then(Piece::boxed).inspect_err(|error| {
+            lock(&self.counters).out_of_memory += u64::from(error.kind() == ErrorKind::Exhausted);
+        })
+    }
+
     /// Finds `allocation` again, unless it has been freed.
     fn revisit(&self, allocation: &Allocation) -> Result<(&'static Driver, &Gpu, Prepared)> {
         let driver = driver::required()?;
@@ -143,16 +151,18 @@ unsafe impl Memory for Cuda {
 
     unsafe fn read(&self, from: *const u8, len: usize) -> Result<Box<dyn Staged>> {
         // SAFETY: our caller's promises are the ones required.
-        let piece = unsafe { Piece::read(&self.owner_of(from.addr())?, from.addr(), len) }?;
+        let piece = unsafe { Piece::read(&self.owner_of(from.addr())?, from.addr(), len) };
+        let piece = self.hand_out(piece)?;
         lock(&self.counters).staged_out_bytes += len as u64;
-        Ok(Box::new(piece))
+        Ok(piece)
     }
 
     unsafe fn write(&self, to: *mut u8, data: &[u8]) -> Result<Box<dyn Staged>> {
         // SAFETY: our caller's promises are the ones required.
-        let piece = unsafe { Piece::write(&self.owner_of(to.addr())?, to.addr(), data) }?;
+        let piece = unsafe { Piece::write(&self.owner_of(to.addr())?, to.addr(), data) };
+        let piece = self.hand_out(piece)?;
         lock(&self.counters).staged_in_bytes += data.len() as u64;
-        Ok(Box::new(piece))
+        Ok(piece)
     }
 
     fn export(&self, allocation: &Allocation) -> Result<Option<DmaBuf>> {

@@ -1,6 +1,9 @@
 //! Copies between a GPU and pinned buffers on the host.
 
+use std::alloc::{self, Layout};
 use std::convert::Infallible;
+use std::fmt::Display;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -58,7 +61,7 @@ impl Buffers {
     }
 }
 
-fn no_buffer(error: freelist::Error) -> Error {
+fn no_buffer(error: impl Display) -> Error {
     Error::new(ErrorKind::Exhausted, format!("no buffer to stage device memory in: {error}"))
 }
 
@@ -92,8 +95,35 @@ impl Drop for Pinned {
 pub(crate) struct Piece {
     /// Declared first, so that the copy has ended before the buffer returns to its pool.
     copying: Copying,
-    buffer: Buffer,
+    loan: Loan,
     len: usize,
+}
+
+/// A buffer that is put back into its pool when dropped. Dropping the buffer itself would allocate.
+#[derive(Debug)]
+struct Loan {
+    buffer: ManuallyDrop<Buffer>,
+    device: Arc<Device>,
+}
+
+impl Loan {
+    fn new(device: &Arc<Device>, len: usize) -> Result<Self> {
+        Ok(Self {
+            buffer: ManuallyDrop::new(device.buffers.take(len)?),
+            device: Arc::clone(device),
+        })
+    }
+
+    fn address(&self) -> usize {
+        self.buffer.buffer_ptr().as_ptr().expose_provenance()
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        lock(&self.device.buffers.pool).put(unsafe { ManuallyDrop::take(&mut self.buffer) });
+    }
 }
 
 impl Piece {
@@ -101,10 +131,10 @@ impl Piece {
     ///
     /// As [`btl::Memory::read`].
     pub(crate) unsafe fn read(device: &Arc<Device>, from: usize, len: usize) -> Result<Self> {
-        let buffer = device.buffers.take(len)?;
+        let loan = Loan::new(device, len)?;
         // SAFETY: the buffer holds `len` bytes, and is not looked at until the copy has ended.
-        let copying = unsafe { device.copy(Lane::ToHost, address_of(&buffer), from, len) }?;
-        Ok(Self { copying, buffer, len })
+        let copying = unsafe { device.copy(Lane::ToHost, loan.address(), from, len) }?;
+        Ok(Self { copying, loan, len })
     }
 
     /// # Safety
@@ -112,20 +142,28 @@ impl Piece {
     /// As [`btl::Memory::write`].
     pub(crate) unsafe fn write(device: &Arc<Device>, to: usize, data: &[u8]) -> Result<Self> {
         let len = data.len();
-        let mut buffer = device.buffers.take(len)?;
-        buffer.buffer_mut()[..len].copy_from_slice(data);
+        let mut loan = Loan::new(device, len)?;
+        loan.buffer.buffer_mut()[..len].copy_from_slice(data);
         // SAFETY: the buffer holds `len` bytes, and is not changed until the copy has ended.
-        let copying = unsafe { device.copy(Lane::FromHost, to, address_of(&buffer), len) }?;
-        Ok(Self { copying, buffer, len })
+        let copying = unsafe { device.copy(Lane::FromHost, to, loan.address(), len) }?;
+        Ok(Self { copying, loan, len })
     }
-}
 
-fn address_of(buffer: &Buffer) -> usize {
-    buffer.buffer_ptr().as_ptr().expose_provenance()
+    /// Like `Box::new`, but running out of memory is an error, by which the copy has ended.
+    pub(crate) fn boxed(self) -> Result<Box<dyn Staged>> {
+        // SAFETY: a piece is not of size zero.
+        let place = NonNull::new(unsafe { alloc::alloc(Layout::new::<Self>()) }.cast::<Self>());
+        let place = place.ok_or_else(|| no_buffer("out of memory"))?;
+        // SAFETY: the block is from the global allocator, with the layout that a box gives back.
+        unsafe {
+            place.write(self);
+            Ok(Box::from_raw(place.as_ptr()))
+        }
+    }
 }
 
 impl Staged for Piece {
     fn poll(&mut self) -> Poll<Result<&[u8]>> {
-        self.copying.poll()?.map(|()| Ok(&self.buffer.buffer()[..self.len]))
+        self.copying.poll()?.map(|()| Ok(&self.loan.buffer.buffer()[..self.len]))
     }
 }

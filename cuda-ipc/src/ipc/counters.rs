@@ -27,6 +27,8 @@ btl::counters! {
         refused_outright: Counter,
         /// Offers refused because their key was bad, or mapping or copying failed.
         refused_failed: Counter,
+        /// Buffers not offered, and offers refused, because the heap ran out.
+        out_of_memory: Counter,
         /// Handles opened.
         opens: Counter,
         /// Copies that found their allocation mapped already.

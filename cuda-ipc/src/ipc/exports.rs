@@ -1,6 +1,6 @@
 //! The handles that this side has given out.
 
-use std::collections::BTreeMap;
+use std::collections::TryReserveError;
 
 use btl::Allocation;
 use cudarc::driver::sys::CUipcMemHandle;
@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUipcMemHandle;
 use super::key::{Extent, Frees};
 use crate::driver::{Driver, Result};
 use crate::pointer::{Located, Prepared};
+use crate::table::Table;
 
 /// Exporting a new allocation checks this many older ones, which costs about as much as one open.
 const REMEMBERED: usize = 1024;
@@ -15,11 +16,16 @@ const REMEMBERED: usize = 1024;
 #[derive(Debug, Default)]
 pub(super) struct Exports {
     /// By buffer id.
-    handles: BTreeMap<u64, (Allocation, [u8; 64])>,
+    handles: Table<u64, (Allocation, [u8; 64])>,
     pub(super) frees: Frees,
 }
 
 impl Exports {
+    /// Makes room to remember one more.
+    pub(super) fn reserve(&mut self) -> Result<(), TryReserveError> {
+        self.handles.reserve(usize::from(self.handles.len() < REMEMBERED))
+    }
+
     /// The handle of `memory`, which is plain.
     pub(super) fn handle(&mut self, driver: &Driver, memory: &Prepared) -> Result<[u8; 64]> {
         let allocation = memory.located.allocation;
@@ -32,13 +38,14 @@ impl Exports {
         // SAFETY: the call writes one handle.
         unsafe { driver.cuIpcGetMemHandle(&mut handle, allocation.base as u64) }?;
         let handle = bytemuck::cast(handle.reserved);
-        self.handles.insert(allocation.id, (allocation, handle));
+        // It has been reserved, or the sweep has made room.
+        let _ = self.handles.get_or_insert(allocation.id, (allocation, handle));
         Ok(handle)
     }
 
     /// Finds out what the program has freed, which it has most likely done when it allocates.
     fn sweep(&mut self, driver: &Driver) {
-        self.handles.retain(|_, (old, _)| {
+        self.handles.retain(|(_, (old, _))| {
             let live = Located::at(driver, old.base).is_ok_and(|now| now.allocation == *old);
             if !live {
                 let latest = Extent::new(old.base, old.len);
@@ -47,7 +54,7 @@ impl Exports {
             live
         });
         if self.handles.len() == REMEMBERED {
-            self.handles.pop_first();
+            self.handles.remove_first();
         }
     }
 }

@@ -4,7 +4,7 @@
 //! processes apart in it, each pair of an exporter and one of our contexts gets a *space*: a
 //! window of the cache's addresses as large as a GPU's.
 
-use std::collections::BTreeMap;
+use std::collections::TryReserveError;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ use crate::Config;
 use crate::context::Primary;
 use crate::driver::{Failure, code};
 use crate::pointer::Located;
+use crate::table::Table;
 
 pub(super) const SPACE: u64 = 1 << 49;
 
@@ -96,9 +97,9 @@ pub(super) struct Mappings {
     cache: Cache<Opener>,
     max_bytes: usize,
     /// Where each space starts, by the exporting process and our context's ordinal and id.
-    spaces: BTreeMap<(u64, usize, Option<u64>), u64>,
+    spaces: Table<(u64, usize, Option<u64>), u64>,
     /// Each peer's process, and how many of its frees we have acted on.
-    peers: BTreeMap<Peer, (u64, u64)>,
+    peers: Table<Peer, (u64, u64)>,
 }
 
 impl Mappings {
@@ -110,9 +111,15 @@ impl Mappings {
         Self {
             cache: Cache::new(Opener, limits),
             max_bytes: config.max_mapped_bytes,
-            spaces: BTreeMap::new(),
-            peers: BTreeMap::new(),
+            spaces: Table::default(),
+            peers: Table::default(),
         }
+    }
+
+    /// Makes room for one more peer, and for the spaces of so many `gets`.
+    pub(super) fn reserve(&mut self, gets: usize) -> Result<(), TryReserveError> {
+        self.spaces.reserve(gets)?;
+        self.peers.reserve(1)
     }
 
     /// Maps the allocation of `key` in `context`, unless it is mapped under the same buffer id.
@@ -123,7 +130,8 @@ impl Mappings {
         context: &Arc<Primary>,
     ) -> Result<Guard<Opener>, Unmapped> {
         let next = (self.spaces.len() as u64).checked_mul(SPACE).ok_or(Unmapped::NoRoom)?;
-        let space = *self.spaces.entry((key.process, ordinal, context.id)).or_insert(next);
+        let space = self.spaces.get_or_insert((key.process, ordinal, context.id), next);
+        let space = *space.map_err(|_| Unmapped::NoRoom)?;
         let (address, len) = place(space, key.allocation)
             .filter(|&(_, len)| len <= self.max_bytes)
             .ok_or(Unmapped::Unfit)?;
@@ -149,7 +157,8 @@ impl Mappings {
 
     /// Closes what `key` says that `peer` has freed.
     pub(super) fn catch_up(&mut self, peer: Peer, key: &Key) {
-        let (process, seen) = self.peers.entry(peer).or_insert((key.process, key.frees.count));
+        let first = (key.process, key.frees.count);
+        let Ok((process, seen)) = self.peers.get_or_insert(peer, first) else { return };
         // Keys are used in any order, so this one may be old news.
         let news = key.frees.count.saturating_sub(*seen);
         (*process, *seen) = (key.process, *seen + news);
@@ -170,7 +179,7 @@ impl Mappings {
     /// A mapping in use closes when its copy has ended.
     fn close(&self, process: u64, extent: Extent) {
         let spaces = self.spaces.iter().filter(|((owner, ..), _)| *owner == process);
-        for (address, len) in spaces.filter_map(|(_, &space)| place(space, extent)) {
+        for (address, len) in spaces.filter_map(|&(_, space)| place(space, extent)) {
             self.cache.invalidate(address, len);
         }
     }

@@ -9,7 +9,7 @@ mod mappings;
 mod receive;
 mod transfer;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, TryReserveError, VecDeque};
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
@@ -99,6 +99,20 @@ impl Ipc {
         self.cuda.config.ipc && driver.is_none_or(|driver| complete(driver).is_ok())
     }
 
+    /// Makes room for an offer to `peer`.
+    fn reserve_exposure(&mut self, peer: Peer) -> Result<(), TryReserveError> {
+        self.negotiator.meet(peer)?;
+        self.exports.reserve()?;
+        self.exposures.try_reserve(1)
+    }
+
+    /// A note would take memory too. Without one, a sender understands "not now".
+    #[cold]
+    fn no_memory(&mut self) -> Declined {
+        self.counters.out_of_memory += 1;
+        Declined::default()
+    }
+
     /// The offer and key for `region`, or `None` with the reason counted.
     ///
     /// # Safety
@@ -164,6 +178,7 @@ unsafe impl Rma for Ipc {
         if access != Access::Get || !is_cuda(&region) {
             return Err(Declined::default());
         }
+        self.reserve_exposure(peer).map_err(|_| self.no_memory())?;
         // SAFETY: the region stays valid until it is withdrawn.
         let offered = unsafe { self.offer(peer, region) }.unwrap_or_else(|error| {
             self.counters.unshareable += 1;
@@ -200,6 +215,7 @@ unsafe impl Rma for Ipc {
         into: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
+        self.reserve_get(peer).map_err(|_| self.no_memory())?;
         // SAFETY: our caller's promises are the ones required.
         unsafe { self.accept(peer, key, offset, into, token) }.map_err(|why| self.decline(why))
     }

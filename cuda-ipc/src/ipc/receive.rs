@@ -1,5 +1,6 @@
 //! The receiver's side: from a key to a completion.
 
+use std::collections::{TryReserveError, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 use std::task::Poll;
@@ -48,7 +49,22 @@ pub(super) struct Running {
 /// The first byte to copy, and the mapping that it lies in unless it is this process's own.
 type Source = (usize, Option<Guard<Opener>>);
 
+fn lane_of(peer: Peer) -> usize {
+    peer.0 as usize % Lane::PEERS
+}
+
 impl Ipc {
+    /// Makes room for a get from `peer`, and for those before it, in every list on their way.
+    pub(super) fn reserve_get(&mut self, peer: Peer) -> Result<(), TryReserveError> {
+        let unstarted = self.waiting.len() + 1;
+        let running: usize = self.running.iter().map(VecDeque::len).sum();
+        self.negotiator.meet(peer)?;
+        self.mappings.reserve(unstarted)?;
+        self.waiting.try_reserve(1)?;
+        self.running[lane_of(peer)].try_reserve(unstarted)?;
+        self.ended.try_reserve(unstarted + running)
+    }
+
     /// # Safety
     ///
     /// As [`btl::Rma::get`].
@@ -105,7 +121,7 @@ impl Ipc {
     fn start(&mut self, get: Get) -> Result<bool, Refusal> {
         let device = self.cuda.open(get.driver, get.ordinal).map_err(|error| self.failed(error))?;
         let Some(source) = self.reach(&get, &device)? else { return Ok(false) };
-        let lane = get.peer.0 as usize % Lane::PEERS;
+        let lane = lane_of(get.peer);
         // SAFETY: the range was checked against the allocation, which its owner keeps until we
         // report back. A `Get` is made only under the promise that its target stays valid.
         let started = unsafe {

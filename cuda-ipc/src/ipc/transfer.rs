@@ -1,6 +1,5 @@
 //! One copy out of a peer's memory.
 
-use std::collections::VecDeque;
 use std::ptr;
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -33,6 +32,7 @@ pub(super) struct Transfer {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a box could fail")]
 enum Work {
     Direct(Copying),
     Bounced(Bounce),
@@ -47,7 +47,8 @@ struct Bounce {
     /// The bytes asked of the GPU so far, and the bytes that have reached the target.
     started: usize,
     finished: usize,
-    pieces: VecDeque<Piece>,
+    /// Those in between. The nth piece has place n modulo `DEPTH`.
+    pieces: [Option<Piece>; DEPTH],
 }
 
 impl Transfer {
@@ -64,7 +65,7 @@ impl Transfer {
     ) -> Result<Self> {
         let work = if target.is_pageable {
             // Nothing starts before the first poll, so a transfer in a queue holds no buffer.
-            let pieces = VecDeque::new();
+            let pieces = Default::default();
             Work::Bounced(Bounce { device, from, target, piece, started: 0, finished: 0, pieces })
         } else {
             // SAFETY: as the caller promises.
@@ -84,20 +85,22 @@ impl Transfer {
 impl Bounce {
     /// Empties at most one buffer, so that a long transfer does not hold up the caller.
     fn poll(&mut self) -> Poll<Result<()>> {
-        while self.pieces.len() < DEPTH && self.started < self.target.len {
+        while self.started < self.target.len
+            && let place @ None = &mut self.pieces[self.started / self.piece % DEPTH]
+        {
             let len = self.piece.min(self.target.len - self.started);
             // SAFETY: this is part of the range that `start` was promised.
-            let piece = unsafe { Piece::read(&self.device, self.from + self.started, len) }?;
-            self.pieces.push_back(piece);
+            *place = Some(unsafe { Piece::read(&self.device, self.from + self.started, len) }?);
             self.started += len;
         }
-        if let Some(piece) = self.pieces.front_mut() {
+        let oldest = &mut self.pieces[self.finished / self.piece % DEPTH];
+        if let Some(piece) = oldest {
             let bytes = ready!(piece.poll())?;
             let to = ptr::with_exposed_provenance_mut::<u8>(self.target.address + self.finished);
             // SAFETY: the pieces add up to the target, which is host memory that only we use.
             unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
             self.finished += bytes.len();
-            self.pieces.pop_front();
+            *oldest = None;
         }
         if self.finished == self.target.len { Poll::Ready(Ok(())) } else { Poll::Pending }
     }

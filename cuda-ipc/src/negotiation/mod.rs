@@ -6,7 +6,8 @@
 //! already uses IPC where it can, and two sides that start at once do not conflict.
 //!
 //! A [`Negotiator`] remembers the answers. It does no I/O, reads no clock and calls no driver.
-//! Messages may be delayed and reordered.
+//! Messages may be delayed and reordered. If memory runs out, the buffer at hand is refused or
+//! the answer is not remembered.
 //!
 //! ```
 //! use btl::{HostId, Peer};
@@ -28,10 +29,12 @@
 
 mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::TryReserveError;
 
 use btl::{HostId, Peer};
 pub use wire::{DeviceId, Offer, Refusal};
+
+use crate::table::Table;
 
 /// Failures of unknown cause after which a pair that has never worked counts as unreachable.
 const STRIKES: u8 = 3;
@@ -54,7 +57,7 @@ pub enum Opened {
 pub struct Negotiator {
     host: HostId,
     attempts: u8,
-    peers: BTreeMap<Peer, Link>,
+    peers: Table<Peer, Link>,
 }
 
 /// What is known about one peer.
@@ -70,7 +73,7 @@ struct Link {
     pause: u32,
     round: u8,
     /// By the peer's GPU and ours.
-    pairs: BTreeMap<(DeviceId, DeviceId), Pair>,
+    pairs: Table<(DeviceId, DeviceId), Pair>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -84,33 +87,45 @@ impl Negotiator {
     /// A negotiator on `host` that asks a peer that is not ready at most `attempts` times in a
     /// row. Before the nth retry it lets 2ⁿ⁻¹ − 1 buffers pass.
     pub fn new(host: HostId, attempts: u8) -> Self {
-        Self { host, attempts, peers: BTreeMap::new() }
+        Self { host, attempts, peers: Table::default() }
+    }
+
+    /// Makes the record of `peer` now, for a caller that wants to know if memory has run out.
+    pub(crate) fn meet(&mut self, peer: Peer) -> Result<(), TryReserveError> {
+        self.link(peer).map(drop)
+    }
+
+    fn link(&mut self, peer: Peer) -> Result<&mut Link, TryReserveError> {
+        self.peers.get_or_insert(peer, Link::default())
     }
 
     /// The sender has a buffer on `source` for `peer`. Either send this offer with the buffer's
     /// handle, or stage the buffer for the reason given.
     pub fn offer(&mut self, peer: Peer, source: DeviceId) -> Result<Offer, Refusal> {
-        let link = self.peers.entry(peer).or_default();
+        let Self { host, attempts, .. } = *self;
+        let link = self.link(peer).map_err(|_| Refusal::ThisBuffer)?;
         if let Some(refusal) = link.closed {
             Err(refusal)
         } else if link.out_of_reach.contains(&source) {
             Err(Refusal::EveryDevice)
-        } else if link.misses >= self.attempts || link.pause > 0 {
+        } else if link.misses >= attempts || link.pause > 0 {
             link.pause = link.pause.saturating_sub(1);
             Err(Refusal::NotReady)
         } else {
-            Ok(Offer { host: self.host, source, round: link.round })
+            Ok(Offer { host, source, round: link.round })
         }
     }
 
     /// The sender hears that `peer` has no objection to an offer.
     pub fn accepted(&mut self, peer: Peer) {
-        self.peers.entry(peer).or_default().note_ready();
+        if let Ok(link) = self.link(peer) {
+            link.note_ready();
+        }
     }
 
     /// The sender hears that `peer` refused `offer`.
     pub fn refused(&mut self, peer: Peer, offer: &Offer, refusal: Refusal) {
-        let link = self.peers.entry(peer).or_default();
+        let Ok(link) = self.link(peer) else { return };
         match refusal {
             Refusal::NotReady if offer.round == link.round => {
                 link.pause = 2_u32.saturating_pow(link.misses.into()) - 1;
@@ -122,7 +137,9 @@ impl Negotiator {
             Refusal::ThisBuffer | Refusal::ThisPair => link.note_ready(),
             Refusal::EveryDevice => {
                 link.note_ready();
-                if !link.out_of_reach.contains(&offer.source) {
+                if !link.out_of_reach.contains(&offer.source)
+                    && link.out_of_reach.try_reserve(1).is_ok()
+                {
                     link.out_of_reach.push(offer.source);
                 }
             }
@@ -138,8 +155,9 @@ impl Negotiator {
         offer: &Offer,
         target: Option<DeviceId>,
     ) -> Result<(), Refusal> {
-        let link = self.peers.entry(peer).or_default();
-        if offer.host != self.host {
+        let is_local = offer.host == self.host;
+        let link = self.link(peer).map_err(|_| Refusal::ThisBuffer)?;
+        if !is_local {
             return Err(*link.closed.insert(Refusal::OtherHost));
         }
         // Whoever offers has a GPU in use, so it is worth asking again even if we had given up.
@@ -160,8 +178,9 @@ impl Negotiator {
         outcome: Opened,
         devices: usize,
     ) -> Result<(), Refusal> {
-        let pairs = &mut self.peers.entry(peer).or_default().pairs;
-        let pair = pairs.entry((offer.source, target)).or_insert(Pair::Untried { strikes: 0 });
+        let pairs = &mut self.link(peer).map_err(|_| Refusal::ThisBuffer)?.pairs;
+        let pair = pairs.get_or_insert((offer.source, target), Pair::Untried { strikes: 0 });
+        let pair = pair.map_err(|_| Refusal::ThisBuffer)?;
         *pair = match (outcome, *pair) {
             (Opened::Mapped, _) | (Opened::Failed, Pair::Works) => Pair::Works,
             (Opened::Failed, Pair::Untried { strikes }) if strikes + 1 < STRIKES => {
@@ -173,7 +192,7 @@ impl Negotiator {
             return if outcome == Opened::Mapped { Ok(()) } else { Err(Refusal::ThisBuffer) };
         }
         let failing =
-            pairs.iter().filter(|(key, pair)| key.0 == offer.source && **pair == Pair::Fails);
+            pairs.iter().filter(|(key, pair)| key.0 == offer.source && *pair == Pair::Fails);
         Err(if failing.count() < devices { Refusal::ThisPair } else { Refusal::EveryDevice })
     }
 

@@ -3,12 +3,16 @@
 
 mod anywhere;
 mod drivers;
+mod famine;
 mod faults;
 mod gpudirect;
 mod negotiation;
 mod side;
 mod strictness;
 mod topology;
+
+#[global_allocator]
+static ALLOCATOR: testkit::CountingAllocator = testkit::CountingAllocator;
 
 static_assertions::assert_impl_all!(cuda_ipc::Cuda: Send, Sync);
 static_assertions::assert_impl_all!(cuda_ipc::Ipc: Send);

@@ -1,0 +1,61 @@
+//! An ordered map whose growth can fail, which that of a `BTreeMap` cannot.
+
+use std::collections::TryReserveError;
+
+/// Entries sorted by key. Adding one is linear, which suits keys that are added once and for all.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Table<K, V>(Vec<(K, V)>);
+
+impl<K, V> Default for Table<K, V> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<K: Ord, V> Table<K, V> {
+    fn find(&self, key: &K) -> Result<usize, usize> {
+        self.0.binary_search_by(|(own, _)| own.cmp(key))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &(K, V)> {
+        self.0.iter()
+    }
+
+    pub(crate) fn get(&self, key: &K) -> Option<&V> {
+        Some(&self.0[self.find(key).ok()?].1)
+    }
+
+    /// Makes sure that the next `more` insertions succeed.
+    pub(crate) fn reserve(&mut self, more: usize) -> Result<(), TryReserveError> {
+        self.0.try_reserve(more)
+    }
+
+    pub(crate) fn get_or_insert(&mut self, key: K, value: V) -> Result<&mut V, TryReserveError> {
+        let at = match self.find(&key) {
+            Ok(at) => at,
+            Err(at) => {
+                self.reserve(1)?;
+                self.0.insert(at, (key, value));
+                at
+            }
+        };
+        Ok(&mut self.0[at].1)
+    }
+
+    pub(crate) fn remove(&mut self, key: &K) -> Option<V> {
+        Some(self.0.remove(self.find(key).ok()?).1)
+    }
+
+    /// Removes the lowest key, of which there is one.
+    pub(crate) fn remove_first(&mut self) {
+        self.0.remove(0);
+    }
+
+    pub(crate) fn retain(&mut self, keep: impl FnMut(&(K, V)) -> bool) {
+        self.0.retain(keep);
+    }
+}
