@@ -12,8 +12,7 @@ use pml::{
     Convert, ConvertError, Deadline, Dest, Message, Pack, Pattern, Raw, Request, Status, Unpack,
     Waitable, Worker,
 };
-
-use crate::allocator::spare;
+use testkit::spare;
 
 /// Fills what no receive should write, and a send's buffer once it is complete.
 const PAINT: u8 = 0xc5;

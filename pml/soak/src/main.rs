@@ -10,6 +10,7 @@ mod audit;
 mod buffer;
 mod crew;
 mod footprint;
+#[path = "../../../usnic-btl/tests/sockets/lossy.rs"]
 mod lossy;
 mod orders;
 mod plan;

@@ -43,8 +43,12 @@ const PATHS: &[&str] = &[
     "usnic_fast_retransmits",
     "usnic_timeout_retransmits",
     "usnic_corrupt_datagrams",
+    "usnic_out_of_memory",
+    "verbs_out_of_memory",
     "verbs_declined_registration",
     "verbs_dmabuf_registrations",
+    "cuda_out_of_memory",
+    "cuda_ipc_out_of_memory",
     "cuda_ipc_gets",
     "cuda_ipc_refused_failed",
 ];
@@ -59,7 +63,7 @@ pub(crate) fn serve() -> Result<()> {
     // Unwinding would wait for peers, and so would dropping a worker.
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        crate::allocator::spare(|| report(panic));
+        report(panic);
         eprintln!("in round {}", ROUND.load(Relaxed));
         process::exit(1);
     }));

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use pml::{Deadline, Dest, Error, Pattern, Rank, Status, Tag, Waitable, Worker};
+use testkit::{Famine, spare};
 
-use crate::allocator::{self, Famine, spare};
 use crate::audit::{self, Account, Entry, Outcome, Verdicts, Wanted};
 use crate::buffer::{Buffer, Flight};
 use crate::orders::Job;
@@ -152,11 +152,11 @@ impl<'a> Round<'a> {
             self.devices.sabotage(&mut self.dice);
         }
         if self.job.scenario.trouble == Trouble::Starved && may_fail {
-            let smallest = self.job.scenario.smallest_failure();
+            let smallest = self.job.scenario.smallest_failure(&mut self.dice);
             // Where more can fail, each must fail less often, or no job would get far.
             let odds = 2 << self.dice.u32(if smallest == usize::MAX { 0..4 } else { 2..9 });
             let famine = Famine { seed: self.dice.u64(..), odds, smallest };
-            self.deeds.allocations_failed += allocator::starve(famine, || self.exchange());
+            self.deeds.allocations_failed += famine.during(|| self.exchange()).1;
         } else {
             self.exchange();
         }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,10 +65,16 @@ impl Scenario {
         if self.trouble == Trouble::Steady { 2 * way } else { way }
     }
 
-    /// The shortest allocation that may fail, apart from pools. The other transports cannot do
-    /// without their lists of what is under way.
-    pub(crate) fn smallest_failure(self) -> usize {
-        if self.link == Link::Sm && !self.cuda { 4096 } else { usize::MAX }
+    /// The shortest allocation that may fail in some round, apart from pools.
+    pub(crate) fn smallest_failure(self, dice: &mut Rng) -> usize {
+        let pools_only = match self.link {
+            // The injector of faults cannot do without its lists.
+            Link::Faulty => true,
+            Link::Sm if !self.cuda => false,
+            // Pools grow seldom, and on their own can be made to fail more often.
+            _ => dice.u8(..3) == 0,
+        };
+        if pools_only { usize::MAX } else { 4096 }
     }
 
     /// Counts that stay at zero only if the faults have not been injected.

@@ -8,7 +8,7 @@ use cuda_rig::cudarc::driver::CudaStream;
 use fastrand::Rng;
 use pml::{Builder, Rank, Unconnected};
 use sm_btl::SmBtl;
-use usnic_btl::Usnic;
+use usnic_btl::{Usnic, udp};
 use verbs_model::Model;
 
 use crate::lossy::Lossy;
@@ -84,7 +84,11 @@ impl Devices {
         let lossy = |seed| {
             let mut config = usnic_btl::Config::default();
             config.connect_timeout = config.timeout;
-            move |identity| Usnic::new(Lossy::open(seed)?, identity, config)
+            move |identity| {
+                let udp =
+                    udp::open(&udp::Config::loopback())?.carriers.pop().expect("loopback is up");
+                Usnic::new(Lossy::new(udp, seed, 0.01, 0.015), identity, config)
+            }
         };
         let faulty = |seed| {
             let open = |identity| SmBtl::open(identity, &sm_btl::Config::default());
