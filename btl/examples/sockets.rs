@@ -174,7 +174,7 @@ impl Inspect for Sockets {
     }
 }
 
-// SAFETY: it has no `Rma`.
+// SAFETY: it has no `Rma`, and invents no message.
 unsafe impl Btl for Sockets {
     fn address(&self) -> &[u8] {
         self.address.as_flattened()
@@ -271,7 +271,7 @@ unsafe impl Btl for Sockets {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let open = |me| Sockets::open(Identity { me: Peer(me), peers: 2 });
+    let open = |me| Sockets::open(Identity::new(Peer(me), 2));
     let (mut sender, mut receiver) = (open(0)?, open(1)?);
     sender.connect(Peer(1), receiver.address())?;
     loop {

@@ -26,9 +26,9 @@ pub struct Kind(pub u8);
 ///
 /// # Safety
 ///
-/// An endpoint that keeps the default [`rma`](Self::rma) promises nothing. One that has a provider
-/// answers with that same provider at every call, and drops it when it is dropped itself. Its
-/// messages are those that the peer sent, since owners take memory back on their word.
+/// Its messages are those that the peer sent, since owners take exposed memory back on their word,
+/// whichever transport exposed it. An endpoint that has a provider answers [`rma`](Self::rma) with
+/// that same provider at every call, and drops it when it is dropped itself.
 pub unsafe trait Btl: Inspect + Send {
     /// The bytes that a peer passes to `connect`. They hold this endpoint's
     /// [`Secret`](crate::Secret) and wire version.

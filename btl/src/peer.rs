@@ -17,6 +17,7 @@ impl fmt::Display for Peer {
 
 /// An endpoint's place among its peers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Identity {
     /// The number under which this endpoint appears in its peers' events.
     pub me: Peer,
@@ -25,6 +26,11 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// Endpoint `me`, among those whose numbers are below `peers`.
+    pub const fn new(me: Peer, peers: u32) -> Self {
+        Self { me, peers }
+    }
+
     /// Whether `peer` is a valid number for some other endpoint.
     pub fn admits(&self, peer: Peer) -> bool {
         peer.0 < self.peers && peer != self.me

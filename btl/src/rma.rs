@@ -30,7 +30,8 @@ pub unsafe trait Rma: Inspect + Send {
     /// # Safety
     ///
     /// The region stays valid for that access until `withdraw` is ready or the provider is
-    /// dropped. Meanwhile nobody else writes it, nor reads it if the peer may write.
+    /// dropped. Meanwhile nobody else writes it, nor reads it if the peer may write. The
+    /// [`Outcome`] with which it is withdrawn is true: a provider may take that on trust.
     unsafe fn expose(
         &mut self,
         peer: Peer,
@@ -150,7 +151,7 @@ pub struct Note {
 }
 
 impl Note {
-    /// The most bytes that a note holds.
+    /// The most bytes that a note holds. It may grow.
     pub const CAPACITY: usize = 191;
 
     /// A copy of `bytes`, if they fit.

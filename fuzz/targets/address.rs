@@ -9,7 +9,7 @@ use sm_btl::SmBtl;
 use usnic_btl::{Usnic, udp};
 
 fn endpoints() -> [Box<dyn Btl>; 2] {
-    let identity = Identity { me: Peer(0), peers: 2 };
+    let identity = Identity::new(Peer(0), 2);
     let carrier = udp::open(&udp::Config::loopback()).unwrap().carriers.pop().expect("loopback");
     [
         Box::new(SmBtl::open(identity, &Default::default()).unwrap()),

@@ -92,7 +92,7 @@ impl World {
             let mut config = Config::default();
             (config.timeout, config.connect_timeout) = (TIMEOUT, TIMEOUT);
             config.window = Config::MIN_WINDOW;
-            let identity = Identity { me: Peer(me as u32), peers: 2 };
+            let identity = Identity::new(Peer(me as u32), 2);
             Node {
                 endpoint: Endpoint::new(identity, SECRETS[me], medium, config).unwrap(),
                 life: Life::Down,

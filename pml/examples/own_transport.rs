@@ -44,7 +44,7 @@ impl Inspect for Cable {
     }
 }
 
-// SAFETY: it has no `Rma`.
+// SAFETY: it has no `Rma`, and invents no message.
 unsafe impl Btl for Cable {
     fn address(&self) -> &[u8] {
         &[]

@@ -49,6 +49,7 @@ pub use message::Message;
 pub use request::{Failed, Request};
 pub use scope::Scope;
 pub use settings::Setting;
+#[doc(hidden)]
 pub use token::ReceiveToken;
 pub use variables::{Snapshot, Variable};
 pub use wait::Waitable;

@@ -1,4 +1,4 @@
-//! The common cases alone, for layers above that count instructions.
+//! The common cases alone, for the MPI library. They follow the engine, so they are not public.
 
 use crate::buffer::{Loan, Readable, Writable};
 use crate::driver::Driver;
@@ -31,9 +31,10 @@ impl ReceiveToken {
     }
 }
 
+#[doc(hidden)]
 impl Worker {
     /// Sends `data` if that takes no more than a few stores, as with a few words to a rank on this
-    /// host that has been sent a message before. On `false` nothing has happened: send it the usual way.
+    /// host that has been sent a message before. On `false` nothing has happened.
     #[inline(always)]
     #[must_use]
     pub fn try_send<S: Source + ?Sized>(&self, dest: impl Into<Dest>, data: &S) -> bool {

@@ -23,6 +23,7 @@ pub enum Reason {
     /// The process runs under valgrind, whose scheduler would deadlock with the monitor thread.
     Valgrind,
     /// A call that watching needs has failed.
+    #[non_exhaustive]
     Unavailable {
         /// The system call or request.
         call: &'static str,

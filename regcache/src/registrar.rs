@@ -6,7 +6,8 @@ bitflags::bitflags! {
     /// What a device may do to registered memory, besides reading it locally.
     ///
     /// A registration serves any look-up that asks for a subset of its rights. The cache gives the
-    /// bits no other meaning, so a registrar may define more with [`Access::from_bits_retain`].
+    /// bits no other meaning, so a registrar may define bits 16 to 31 with
+    /// [`Access::from_bits_retain`]. The lower ones are kept for this crate.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Access: u32 {
         /// The local device may write.

@@ -20,7 +20,7 @@ const ROUNDS: u32 = 200_000;
 
 fn main() -> Result<()> {
     let me = if std::env::args().any(|argument| argument == "--child") { CHILD } else { PARENT };
-    let mut endpoint = SmBtl::open(Identity { me, peers: 2 }, &Config::default())?;
+    let mut endpoint = SmBtl::open(Identity::new(me, 2), &Config::default())?;
     if me == PARENT { parent(&mut endpoint) } else { child(&mut endpoint) }
 }
 

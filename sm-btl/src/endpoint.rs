@@ -150,6 +150,7 @@ impl SmBtl {
     /// As [`Btl::send`], if there is known to be room. On `false` nothing has happened.
     ///
     /// This makes no call before the message is out, so a caller that inlines it saves no register.
+    #[doc(hidden)]
     #[inline(always)]
     #[must_use]
     pub fn try_send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> bool {
@@ -169,6 +170,7 @@ impl SmBtl {
     /// After [`Btl::poll`] has given a message from `peer`: lends `take` those that have arrived
     /// behind it, until it says `false`, which leaves that one for `poll`. This is quicker than
     /// polling for each, but it stops whenever anything else is due.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn take_while(&mut self, peer: Peer, mut take: impl FnMut(Kind, &[u8]) -> bool) {
         let Some(source) = self.inbox.current.as_mut().filter(|it| it.peer == peer) else { return };

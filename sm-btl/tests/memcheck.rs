@@ -15,7 +15,7 @@ fn bytes_written_by_a_helper_or_a_put_are_defined() {
     for access in [Access::Get, Access::Put] {
         let mut fresh: Box<[MaybeUninit<u8>]> = Box::new_uninit_slice(LEN);
         let target = Region::host(fresh.as_mut_ptr().cast(), LEN);
-        let open = |me| SmBtl::open(Identity { me: Peer(me), peers: 2 }, &Config::default());
+        let open = |me| SmBtl::open(Identity::new(Peer(me), 2), &Config::default());
         let (mut owner, mut user) = (open(0).unwrap(), open(1).unwrap());
         user.connect(Peer(0), owner.address()).unwrap();
         while !matches!(owner.poll(), Some(Event::Connected { .. })) {}

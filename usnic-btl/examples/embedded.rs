@@ -21,7 +21,7 @@ struct Node {
 impl Node {
     fn new(me: u32, secret: Secret, socket: UnixDatagram) -> Result<Self, Box<dyn Error>> {
         socket.set_nonblocking(true)?;
-        let identity = Identity { me: Peer(me), peers: 2 };
+        let identity = Identity::new(Peer(me), 2);
         let endpoint = Endpoint::new(identity, secret, Medium::new(DATAGRAM), Config::default())?;
         Ok(Self { endpoint, socket })
     }

@@ -13,7 +13,12 @@ use crate::proto::{Bounce, Medium};
 ///
 /// The descriptor is readable whenever [`receive`](Self::receive) has something new. The family,
 /// device name and counters become the transport's.
-pub trait Carrier: Inspect + AsFd + Send + 'static {
+///
+/// # Safety
+///
+/// It does not forge: a datagram that passes its checksum is one that an endpoint sent. The
+/// transport's own promise, as a [`Btl`](btl::Btl), rests on that.
+pub unsafe trait Carrier: Inspect + AsFd + Send + 'static {
     /// Where a datagram goes to or comes from.
     type Address: Clone + fmt::Debug + fmt::Display + Send;
 

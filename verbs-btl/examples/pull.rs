@@ -26,7 +26,7 @@ fn main() -> Result {
     let mut config = Config::default();
     config.filter.include.extend(arguments.first().map(|device| device.parse()).transpose()?);
     let me = if arguments.len() < 2 { OWNER } else { PULLER };
-    let opened = verbs_btl::open(&config, |_| Identity { me, peers: 2 })?;
+    let opened = verbs_btl::open(&config, |_| Identity::new(me, 2))?;
     // The buffer is declared first, so that on every path it outlives the endpoint.
     let mut buffer = vec![0; LEN];
     let Some(mut endpoint) = opened.endpoints.into_iter().next() else {

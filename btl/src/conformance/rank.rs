@@ -84,7 +84,7 @@ impl Drop for AbortOnPanic<'_> {
 
 impl<'a> Rank<'a> {
     pub(super) fn run(case: Case, job: &'a dyn Job, open: &'a dyn Fn(Identity) -> Box<dyn Btl>) {
-        let identity = Identity { me: Peer(job.rank()), peers: case.ranks + ABSENT };
+        let identity = Identity::new(Peer(job.rank()), case.ranks + ABSENT);
         let btl = open(identity);
         let mut rank = Self {
             arena: Arena::default(),

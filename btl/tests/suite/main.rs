@@ -17,7 +17,7 @@ fn network(adjust: impl FnOnce(&mut Config)) -> Network {
 }
 
 fn one_of(peers: u32, me: u32) -> Identity {
-    Identity { me: Peer(me), peers }
+    Identity::new(Peer(me), peers)
 }
 
 /// Connects `zero` and `one`, whose numbers those are.

@@ -88,7 +88,7 @@ impl Node {
         let mut config = Config::default();
         config.ring_size = if large_ring { 64 << 10 } else { 8 << 10 };
         Self {
-            btl: SmBtl::open(Identity { me: Peer(me), peers: 2 }, &config).unwrap(),
+            btl: SmBtl::open(Identity::new(Peer(me), 2), &config).unwrap(),
             peer: Peer(1 - me),
             life: Life::Down,
             is_closing: false,

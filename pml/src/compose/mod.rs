@@ -83,7 +83,7 @@ impl Site<'_> {
     /// The identity of a family's endpoint number `rail`, which is below [`MAX_RAILS`]. Each
     /// endpoint has a peer number of its own, so any of ours may connect to any of a peer's.
     pub(crate) fn identity(&self, rail: u32) -> Identity {
-        Identity { me: Peer(self.rank.0 + self.size * rail), peers: self.size * MAX_RAILS }
+        Identity::new(Peer(self.rank.0 + self.size * rail), self.size * MAX_RAILS)
     }
 }
 

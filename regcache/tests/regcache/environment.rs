@@ -79,8 +79,9 @@ fn owned_buffers_hit_without_asking_the_kernel_and_watched_memory_does_not() {
             assert!((0..100_000).all(|_| *cache.get(owned).unwrap() == **buffer.guard()));
         }
         assert_eq!(cache.stats().hits, 300_000);
-        let reason = Reason::Unavailable { call: "UFFDIO_WRITEPROTECT", errno: libc::EPERM };
-        assert_eq!(cache.get(area.request(0, 1)).unwrap().uncached(), Some(reason));
+        let reason = cache.get(area.request(0, 1)).unwrap().uncached().unwrap();
+        let Reason::Unavailable { call, errno, .. } = reason else { panic!("{reason}") };
+        assert_eq!((call, errno), ("UFFDIO_WRITEPROTECT", libc::EPERM));
         assert_eq!(cache.mode(), Mode::Uncached(reason));
     });
 }

@@ -76,7 +76,7 @@ fn a_wrong_secret_gets_no_message_in_and_no_memory_out() {
 fn silent_and_babbling_callers_hold_up_nobody_and_few_descriptors() {
     let _watchdog = watchdog();
     let mut hub = Node::open(0, &config());
-    hub.btl = SmBtl::open(Identity { me: Peer(0), peers: 10 }, &config()).unwrap();
+    hub.btl = SmBtl::open(Identity::new(Peer(0), 10), &config()).unwrap();
     let mut silent: Vec<_> = (0..100).map(|_| call(&hub)).collect();
     let mut babblers = [1, 56, 4000].map(|len| (call(&hub), len));
     babblers.iter_mut().for_each(|(socket, len)| socket.write_all(&vec![b'x'; *len]).unwrap());

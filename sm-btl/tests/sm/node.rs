@@ -37,7 +37,7 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn open(me: u32, config: &Config) -> Self {
-        let identity = Identity { me: Peer(me), peers: 4096 };
+        let identity = Identity::new(Peer(me), 4096);
         Self { btl: SmBtl::open(identity, config).unwrap(), heard: BTreeMap::new() }
     }
 

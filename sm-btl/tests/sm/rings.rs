@@ -168,7 +168,7 @@ fn settings_out_of_range_are_refused() {
     for change in changes {
         let mut config = Config::default();
         change(&mut config);
-        let error = SmBtl::open(Identity { me: Peer(0), peers: 2 }, &config).unwrap_err();
+        let error = SmBtl::open(Identity::new(Peer(0), 2), &config).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Invalid, "{config:?}");
     }
 }

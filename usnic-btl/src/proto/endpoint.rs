@@ -110,7 +110,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
 
     /// Starts connecting to the endpoint at `address` that was made with `secret`.
     pub fn connect(&mut self, now: Duration, peer: Peer, address: A, secret: Secret) -> Result<()> {
-        let Identity { me, peers } = self.local.identity;
+        let Identity { me, peers, .. } = self.local.identity;
         if !self.local.identity.admits(peer) {
             let message = format!("{me} of {peers} cannot connect to {peer}");
             return Err(Error::new(ErrorKind::Invalid, message));

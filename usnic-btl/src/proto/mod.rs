@@ -11,7 +11,7 @@
 //! // Here an address is an index into `nodes`.
 //! let secrets = [Secret::random()?, Secret::random()?];
 //! let node = |index: usize| {
-//!     let identity = Identity { me: Peer(index as u32), peers: 2 };
+//!     let identity = Identity::new(Peer(index as u32), 2);
 //!     Endpoint::<usize>::new(identity, secrets[index], Medium::new(1200), Config::default())
 //! };
 //! let mut nodes = [node(0)?, node(1)?];

@@ -107,7 +107,7 @@ fn parse(address: &[u8]) -> Result<(Secret, &[u8])> {
     }
 }
 
-// SAFETY: it has no `Rma`.
+// SAFETY: it has no `Rma`, and neither it nor its carrier invents a message.
 unsafe impl<C: Carrier> Btl for Usnic<C> {
     fn address(&self) -> &[u8] {
         &self.address

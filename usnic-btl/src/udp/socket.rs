@@ -251,7 +251,8 @@ fn scoped(address: SocketAddr, scope: u32) -> SocketAddr {
     }
 }
 
-impl Carrier for Udp {
+// SAFETY: it passes on what the socket received.
+unsafe impl Carrier for Udp {
     type Address = SocketAddr;
 
     fn medium(&self) -> Medium {

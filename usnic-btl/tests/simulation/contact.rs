@@ -168,7 +168,7 @@ fn datagrams_from_an_earlier_run_of_the_sender_are_dropped_and_counted() {
     // The same receiver, with a new sender in the old one's place.
     let receiver = world.nodes[1].secret;
     let mut world = World::with(1, &[ethernet(1472); 2], Config::default());
-    let identity = btl::Identity { me: Peer(1), peers: 2 };
+    let identity = btl::Identity::new(Peer(1), 2);
     world.nodes[1].endpoint =
         Endpoint::new(identity, receiver, ethernet(1472), Config::default()).unwrap();
     world.nodes[1].secret = receiver;

@@ -93,7 +93,7 @@ fn cutting_off_a_peer_with_messages_in_both_directions_allocates_nothing() {
 
 #[test]
 fn connecting_without_memory_is_an_error_that_leaves_no_trace() {
-    let (identity, secret) = (Identity { me: Peer(0), peers: 1 << 20 }, Secret([1; 16]));
+    let (identity, secret) = (Identity::new(Peer(0), 1 << 20), Secret([1; 16]));
     let mut endpoint = Endpoint::new(identity, secret, ethernet(1472), Config::default()).unwrap();
     // The first fails for its record, and the second for its place in the table.
     for (peer, famine) in [(1, LISTS), (1 << 19, Famine::of_at_least(1 << 20))] {

@@ -15,7 +15,7 @@ fn an_unused_endpoint_is_small_whatever_the_size_of_the_job() {
     let held = |peers| {
         let (_btl, usage) = CountingAllocator::measure(|| {
             let carrier = udp::open(&udp::Config::loopback()).unwrap().carriers.remove(0);
-            Usnic::new(carrier, Identity { me: Peer(0), peers }, Config::default()).unwrap()
+            Usnic::new(carrier, Identity::new(Peer(0), peers), Config::default()).unwrap()
         });
         usage.held
     };
@@ -30,7 +30,7 @@ fn an_idle_peer_costs_less_than_two_kibibytes() {
     let mut buffer = vec![0; 65_500];
     let secret = |me: u32| Secret(u128::from(me).to_le_bytes());
     let open = |me| {
-        let identity = Identity { me: Peer(me), peers: PEERS };
+        let identity = Identity::new(Peer(me), PEERS);
         Endpoint::new(identity, secret(me), ethernet(1472), Config::default()).unwrap()
     };
     let (mut hub, now) = (open(0), Duration::ZERO);

@@ -98,7 +98,7 @@ impl World {
     pub(crate) fn with(seed: u64, media: &[Medium], config: Config) -> Self {
         let mut rng = Rng::with_seed(seed);
         let node = |(index, &medium): (usize, _)| {
-            let identity = Identity { me: Peer(index as u32), peers: media.len() as u32 };
+            let identity = Identity::new(Peer(index as u32), media.len() as u32);
             let secret = Secret(rng.u128(..).to_le_bytes());
             Node {
                 endpoint: Endpoint::new(identity, secret, medium, config).unwrap(),

@@ -34,7 +34,7 @@ pub(crate) fn open(identity: Identity) -> Usnic {
 }
 
 pub(crate) fn of_two(me: u32) -> Identity {
-    Identity { me: Peer(me), peers: 2 }
+    Identity::new(Peer(me), 2)
 }
 
 pub(crate) fn counter(btl: &dyn Btl, name: &str) -> u64 {

@@ -33,7 +33,8 @@ impl Lossy {
     }
 }
 
-impl Carrier for Lossy {
+// SAFETY: what it corrupts fails its checksum, and it makes nothing up.
+unsafe impl Carrier for Lossy {
     type Address = SocketAddr;
 
     fn medium(&self) -> Medium {

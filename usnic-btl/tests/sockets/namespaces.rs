@@ -25,7 +25,7 @@ impl Rank {
         if sockets.filter.include.is_empty() {
             sockets.filter.include.push("eth4".parse().unwrap());
         }
-        let identity = Identity { me: Peer(me.rank()), peers: me.size() };
+        let identity = Identity::new(Peer(me.rank()), me.size());
         let btl = Usnic::new(carrier(&sockets), identity, config).unwrap();
         Self { addresses: me.all_gather(btl.address()), btl }
     }

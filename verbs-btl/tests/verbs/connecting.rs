@@ -146,9 +146,9 @@ fn transports_that_share_a_device_close_in_either_order() {
 #[test]
 fn peers_with_different_settings_agree_on_the_smaller_message() {
     let mut rig = Rig::new();
-    let mut nodes = vec![Node::new(rig.open(Identity { me: Peer(0), peers: 2 }))];
+    let mut nodes = vec![Node::new(rig.open(Identity::new(Peer(0), 2)))];
     rig.config.message_size = 2000;
-    nodes.push(Node::new(rig.open(Identity { me: Peer(1), peers: 2 })));
+    nodes.push(Node::new(rig.open(Identity::new(Peer(1), 2))));
     join(&mut nodes, 0, 1);
     assert_eq!((nodes[0].limits[&1].max_message, nodes[1].limits[&0].max_message), (2000, 2000));
     pass(&mut nodes, 0, 1, &[7; 2000]);

@@ -79,7 +79,7 @@ fn messages_flow_through_the_buffers_that_a_connection_has() {
 #[test]
 fn connecting_without_memory_fails_on_either_side_and_can_be_tried_again() {
     let rig = Rig::model(|_| ());
-    let open = |me| Node::new(rig.open(Identity { me: Peer(me), peers: 2 }));
+    let open = |me| Node::new(rig.open(Identity::new(Peer(me), 2)));
     let mut nodes = [open(0), open(1)];
     let address = nodes[1].address().to_vec();
     let error = LISTS.during(|| nodes[0].connect(Peer(1), &address)).0.unwrap_err();

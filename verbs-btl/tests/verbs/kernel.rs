@@ -45,7 +45,7 @@ fn a_buffer_that_is_mapped_anew_delivers_its_new_bytes() {
 #[ignore = "needs the guest"]
 fn in_the_guest_the_routable_address_is_used_though_a_link_local_one_is_listed_first() {
     let rig = rig();
-    let name = rig.open(Identity { me: Peer(0), peers: 1 }).device();
+    let name = rig.open(Identity::new(Peer(0), 1)).device();
     let [_, interface, address] = name.split(',').collect::<Vec<_>>()[..] else { panic!("{name}") };
     let listed =
         std::process::Command::new("ip").args(["-4", "-br", "address", "show", interface]).output();
@@ -62,7 +62,7 @@ fn in_the_guest_the_routable_address_is_used_though_a_link_local_one_is_listed_f
 fn in_the_guest_each_device_gets_an_endpoint_and_unlike_fabrics_do_not_connect() {
     let mut rig = rig();
     rig.config.filter.include.clear();
-    let identity = |index| Identity { me: Peer(index as u32), peers: 2 };
+    let identity = |index| Identity::new(Peer(index as u32), 2);
     let opened = verbs_btl::open(&rig.config, identity).unwrap();
     let mut names: Vec<_> = opened.endpoints.iter().map(Inspect::device).collect();
     names.sort();
@@ -93,7 +93,7 @@ fn under_a_low_memlock_limit_messages_flow_and_large_regions_are_declined() {
         (0..50).for_each(|_| pass(&mut nodes, 0, 1, &[5; 1000]));
 
         limit_memlock(4 << 10);
-        let opened = verbs_btl::open(&rig.config, |_| Identity { me: Peer(0), peers: 1 }).unwrap();
+        let opened = verbs_btl::open(&rig.config, |_| Identity::new(Peer(0), 1)).unwrap();
         let names_limit = |words: String| words.contains("memlock limit is 4 KiB");
         assert!(
             opened.unavailable.iter().any(|one| names_limit(one.error.to_string())),

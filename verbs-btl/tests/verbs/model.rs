@@ -259,7 +259,7 @@ fn every_port_is_opened_or_explained() {
     let mut rig = Rig::model(|_| ());
     let mut open = |exclude: &[&str]| {
         rig.config.filter.exclude = exclude.iter().map(|text| text.parse().unwrap()).collect();
-        let opened = verbs_btl::open(&rig.config, |_| Identity { me: Peer(0), peers: 1 }).unwrap();
+        let opened = verbs_btl::open(&rig.config, |_| Identity::new(Peer(0), 1)).unwrap();
         let reasons = opened
             .unavailable
             .into_iter()

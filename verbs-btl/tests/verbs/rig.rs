@@ -68,7 +68,7 @@ impl Rig {
     }
 
     pub(crate) fn nodes(&self, peers: u32) -> Vec<Node> {
-        (0..peers).map(|me| Node::new(self.open(Identity { me: Peer(me), peers }))).collect()
+        (0..peers).map(|me| Node::new(self.open(Identity::new(Peer(me), peers)))).collect()
     }
 
     /// Nodes that are each connected to node 0.

@@ -159,7 +159,7 @@ pub fn a_peer_that_claims_an_invalid_number_is_refused() -> Case {
     Case::new(2, |rank| {
         if rank.me == 1 {
             let beyond = rank.identity.peers;
-            rank.reopen(Identity { me: Peer(beyond), peers: beyond + 1 });
+            rank.reopen(Identity::new(Peer(beyond), beyond + 1));
             rank.dial(0);
             // A transport that connects without waiting for an answer learns of the refusal later.
             let end = rank.state_after(0, &[State::Connecting, State::Up]);
