@@ -1,6 +1,7 @@
-//! Copying a few bytes without a call.
+//! Copying a message, where `memcpy` is not the quickest way.
 
-/// As `to.copy_from_slice(from)`, but with no call to `memcpy` for up to 64 bytes.
+/// As `to.copy_from_slice(from)`, but with no call for up to 64 bytes, and without the string
+/// instruction on processors where that is slow.
 ///
 /// # Panics
 ///
@@ -10,7 +11,7 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
     match from.len() {
         8..=16 => both_ends::<8>(to, from),
-        65.. => to.copy_from_slice(from),
+        65.. => long(to, from),
         33.. => both_ends::<32>(to, from),
         17.. => both_ends::<16>(to, from),
         4.. => both_ends::<4>(to, from),
@@ -28,6 +29,69 @@ fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
     to[tail..][..N].copy_from_slice(&from[tail..][..N]);
 }
 
+#[inline(never)]
+fn long(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if zen::STRING_COPIES.contains(&from.len()) && is_zen_3_or_4() {
+        // SAFETY: that test includes AVX.
+        return unsafe { zen::copy(to, from) };
+    }
+    to.copy_from_slice(from);
+}
+
+/// Whether this is AMD's family 19h, with AVX. Crates that do not pin this one call it.
+#[doc(hidden)]
+#[inline]
+pub fn is_zen_3_or_4() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return *zen::FOUND;
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+#[cfg(target_arch = "x86_64")]
+mod zen {
+    use std::arch::x86_64::{__cpuid, __m256i};
+    use std::ops::RangeInclusive;
+    use std::sync::LazyLock;
+
+    /// For these lengths glibc 2.36 uses `rep movsb`. That takes a tenth longer than a loop, and
+    /// ten times as long if the two sides lie a few bytes apart in their pages.
+    pub(super) const STRING_COPIES: RangeInclusive<usize> = 2113..=512 << 10;
+
+    #[allow(unused_unsafe, reason = "`__cpuid` is safe in later versions of Rust")]
+    pub(super) static FOUND: LazyLock<bool> = LazyLock::new(|| {
+        // SAFETY: every x86-64 has the instruction, and these two leaves.
+        let (vendor, signature) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        vendor.to_le_bytes() == *b"Auth" && family == 0x19 && is_x86_feature_detected!("avx")
+    });
+
+    /// Copies two lines or more.
+    #[target_feature(enable = "avx")]
+    pub(super) fn copy(to: &mut [u8], from: &[u8]) {
+        type Block = [__m256i; 4];
+        const BLOCK: usize = size_of::<Block>();
+        let block = |to: &mut [u8], from: &[u8]| {
+            let (to, from) = (&mut to[..BLOCK], &from[..BLOCK]);
+            // SAFETY: both are a block long. The empty statement does nothing, but keeps the
+            // compiler from turning the loop back into `memcpy`.
+            unsafe {
+                let block = from.as_ptr().cast::<Block>().read_unaligned();
+                to.as_mut_ptr().cast::<Block>().write_unaligned(block);
+                std::arch::asm!("", options(nomem, nostack, preserves_flags));
+            }
+        };
+        let (aligned, last) = (BLOCK - to.as_ptr().addr() % 64, from.len() - BLOCK);
+        block(to, from);
+        let blocks = to[aligned..].chunks_exact_mut(BLOCK).zip(from[aligned..].chunks_exact(BLOCK));
+        for (to, from) in blocks {
+            block(to, from);
+        }
+        block(&mut to[last..], &from[last..]);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     #[test]
@@ -37,6 +101,23 @@ mod tests {
             let mut to = vec![0; len];
             super::copy(&mut to, &from[..len]);
             assert_eq!(to, from[..len]);
+        }
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn the_loop_copies_any_length_to_any_alignment_and_nothing_more() {
+        // Without AVX there is nothing to test, since the loop is never chosen.
+        if !is_x86_feature_detected!("avx") {
+            return;
+        }
+        let from: Vec<u8> = (0..512).map(|at| (at % 255 + 1) as u8).collect();
+        for (start, len) in (0..64).flat_map(|start| (128..400).map(move |len| (start, len))) {
+            let (mut to, mut wanted) = ([0; 512], [0; 512]);
+            wanted[start..][..len].copy_from_slice(&from[..len]);
+            // SAFETY: AVX was detected.
+            unsafe { super::zen::copy(&mut to[start..][..len], &from[..len]) };
+            assert_eq!(to, wanted, "{len} bytes to offset {start}");
         }
     }
 }

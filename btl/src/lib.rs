@@ -22,7 +22,7 @@ mod peer;
 mod rma;
 
 pub use classifier::Classifier;
-pub use copy::copy;
+pub use copy::{copy, is_zen_3_or_4};
 pub use error::{Error, ErrorKind, Result, SendError};
 pub use inspect::{Class, Inspect, Reading};
 pub use memory::{Allocation, DmaBuf, Memory, Region, Staged};

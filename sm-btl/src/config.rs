@@ -4,6 +4,7 @@ use btl::{Error, ErrorKind, Limits, Result};
 
 use crate::ring;
 use crate::segment::Segment;
+use crate::stores::Stores;
 
 /// How many peers get a ring of the full size. Few programs stream to more at once, and an
 /// all-to-all would otherwise take that size times the square of the ranks.
@@ -27,11 +28,13 @@ pub struct Config {
     /// Under Yama, the process whose descendants may access this one's memory, usually the
     /// launcher. This is a property of the whole process, and `None` leaves it as it is.
     pub ptracer: Option<u32>,
+    /// How the rings' cache lines are written.
+    pub stores: Stores,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { ring_size: 256 << 10, cross_memory: true, ptracer: None }
+        Self { ring_size: 256 << 10, cross_memory: true, ptracer: None, stores: Stores::Auto }
     }
 }
 

@@ -80,7 +80,7 @@ impl SmBtl {
     fn prepare(&mut self, peer: Peer, route: Route) -> Result<Attempt> {
         let made = self.counters.rings_made + self.attempts.len() as u64;
         let (segment, memory) = Segment::create(self.config.capacity(made))?;
-        Ok(Attempt { peer, writer: Writer::new(segment), memory, route })
+        Ok(Attempt { peer, writer: Writer::new(segment, self.tuner), memory, route })
     }
 
     /// Sends the hello, or keeps the attempt for later.
@@ -206,7 +206,7 @@ impl SmBtl {
 
     fn attach(&mut self, peer: Peer, hello: &Hello, theirs: Theirs) {
         let Some(link) = self.links.get_mut(peer) else { return };
-        self.inbox.add(peer, Reader::new(theirs.segment.clone()), hello.enrolled != 0);
+        self.inbox.add(peer, Reader::new(theirs.segment.clone(), self.tuner), hello.enrolled != 0);
         link.transfers.meet(hello);
         link.theirs = Some(theirs);
     }

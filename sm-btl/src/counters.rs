@@ -9,6 +9,12 @@ btl::counters! {
         receives: Counter,
         /// Sends refused because the ring was full.
         ring_full: Counter,
+        /// 1 if this side claims the rings' cache lines by writing to them.
+        claiming: State,
+        /// Messages and pieces of gets that were written past the cache, to a peer that is far.
+        streamed_records: Counter,
+        /// Messages filled straight in the ring, which is slower, for lack of memory for a draft.
+        undrafted: Counter,
         /// Rings made, one for each peer.
         rings_made: Counter,
         /// Rings made smaller than the setting, because many peers had one already.

@@ -23,6 +23,7 @@ use crate::link::Link;
 use crate::progress::{EMPTY_POLL, Pace};
 use crate::ring::Writer;
 use crate::rma::Provider;
+use crate::stores::{LONG, Tuner, stream};
 use crate::switchboard::Switchboard;
 
 /// A message of such a length is filled in private and then copied. Scattered stores would wait for
@@ -41,6 +42,8 @@ pub struct SmBtl {
     pub(crate) counters: Counters,
     pub(crate) notices: VecDeque<Notice>,
     draft: Vec<u8>,
+    /// What each ring starts with.
+    pub(crate) tuner: Tuner,
 
     pub(crate) links: PeerMap<Link>,
     /// Peers to which a send has been refused for lack of room.
@@ -121,6 +124,7 @@ impl SmBtl {
             counters: Counters::default(),
             notices: VecDeque::new(),
             draft: Vec::new(),
+            tuner: Tuner::new(config.stores),
             links: PeerMap::default(),
             blocked: Vec::new(),
             ending: Vec::new(),
@@ -154,6 +158,9 @@ impl SmBtl {
     #[inline(always)]
     #[must_use]
     pub fn try_send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> bool {
+        if body.len() >= LONG {
+            return self.try_send_long(peer, kind, head, body);
+        }
         self.write(
             peer,
             kind,
@@ -165,6 +172,22 @@ impl SmBtl {
                 copy(front, head);
             },
         )
+    }
+
+    #[inline(never)]
+    fn try_send_long(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> bool {
+        let streamed = self.writers.get_mut(peer).is_some_and(Writer::begin_long);
+        let sent = self.write(peer, kind, head.len() + body.len(), |message| {
+            let (front, back) = message.split_at_mut(head.len());
+            if streamed {
+                stream(back, body)
+            } else {
+                copy(back, body)
+            }
+            copy(front, head);
+        });
+        self.counters.streamed_records += u64::from(sent && streamed);
+        sent
     }
 
     /// After [`Btl::poll`] has given a message from `peer`: lends `take` those that have arrived
@@ -253,15 +276,15 @@ unsafe impl Btl for SmBtl {
     ) -> Result<(), SendError> {
         if DRAFTED.contains(&len) {
             self.find_room(peer, len)?;
-            let mut draft = mem::take(&mut self.draft);
-            let _ = draft.try_reserve(len.saturating_sub(draft.len()));
-            if draft.capacity() >= len {
+            if self.draft.try_reserve(len.saturating_sub(self.draft.len())).is_ok() {
+                let mut draft = mem::take(&mut self.draft);
                 draft.resize(len.max(draft.len()), 0);
                 fill(&mut draft[..len]);
                 let sent = self.send(peer, kind, &[], &draft[..len]);
                 self.draft = draft;
                 return sent;
             }
+            self.counters.undrafted += 1;
         }
         while !self.write(peer, kind, len, &mut *fill) {
             self.find_room(peer, len)?;
@@ -282,6 +305,9 @@ unsafe impl Btl for SmBtl {
                 self.pace.credit -= EMPTY_POLL;
                 if !mem::replace(&mut self.pace.waiting, true) {
                     self.release_if_due();
+                    if self.tuner.claims {
+                        self.rest_current();
+                    }
                 }
                 if self.inbox.is_quiet() && self.rma.is_idle() {
                     return None;
@@ -353,6 +379,7 @@ impl Inspect for SmBtl {
     fn counters(&self) -> Vec<Reading> {
         let mut counters = self.counters.clone();
         counters.hot_rings = self.inbox.hot().count() as u64;
+        counters.claiming = self.tuner.claims.into();
         counters.membarrier_denied = (!self.inbox.enrolled).into();
         counters.readings()
     }

@@ -15,6 +15,7 @@ mod progress;
 mod ring;
 mod rma;
 mod segment;
+mod stores;
 mod switchboard;
 mod sync;
 
@@ -22,3 +23,4 @@ mod sync;
 pub use btl;
 pub use config::Config;
 pub use endpoint::SmBtl;
+pub use stores::Stores;

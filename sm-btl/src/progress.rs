@@ -111,6 +111,13 @@ impl SmBtl {
         }
     }
 
+    /// The peer that spoke last is the likeliest to be sent to next.
+    #[inline(never)]
+    pub(crate) fn rest_current(&mut self) {
+        let peer = self.inbox.current.as_ref().map(|source| source.peer);
+        peer.and_then(|peer| self.writers.get_mut(peer)).into_iter().for_each(Writer::rest);
+    }
+
     /// Deals with a record that is no message: a piece of a get, or else a sign of corruption.
     /// Says whether it was a piece.
     #[cold]

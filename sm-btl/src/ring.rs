@@ -7,16 +7,18 @@
 //! Positions count bytes and never wrap. A record that starts near the end of the ring runs on
 //! into spare room behind it, and the bytes that it would have wrapped onto stay unused that lap.
 
+use std::mem;
 use std::ops::RangeInclusive;
 
 use super::segment::Segment;
+use super::stores::{self, Tuner};
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::{AtomicU64, fence, light_fence, prefetch_for_write};
 
 /// Records start at multiples of this, so that two small ones share a line and none straddles two.
 pub(crate) const SLOT: usize = 32;
 pub(crate) const HEADER: usize = 8;
-const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;
 /// The longest payload of a record that takes two lines.
 const TWO_LINES: usize = 2 * LINE - HEADER;
 
@@ -25,8 +27,11 @@ const TWO_LINES: usize = 2 * LINE - HEADER;
 const AHEAD: u64 = 4 * LINE as u64;
 
 /// After a record of such a length, the writer asks for the lines of another too. The copy of a
-/// longer one is quicker without.
+/// longer one is quicker without, and so is a line that has been claimed.
 const MIDDLING: RangeInclusive<usize> = LINE - HEADER + 1..=2048 + LINE;
+
+/// The most that an idle writer claims. While it does, it cannot see a message come.
+const MOST_CLAIMED: u64 = 16 << 10;
 
 /// The longest payload: an eighth of the ring up to 1 MiB, and room for a caller's own header.
 pub(crate) const fn longest(capacity: usize) -> usize {
@@ -108,6 +113,8 @@ struct Flow {
     starved: AtomicU64,
     /// One more than the writer's last position, once it has said goodbye.
     farewell: AtomicU64,
+    /// Not zero while the writer's stores bypass the cache. This is only a hint.
+    streaming: AtomicU64,
 }
 
 /// The reader has no heavy fence that reaches the writer, so the writer needs a real one.
@@ -123,14 +130,30 @@ pub(crate) struct Writer {
     /// Everything before this position is known to be free.
     limit: u64,
     longest: usize,
+    tuner: Tuner,
+    /// The position when the writer last fell idle.
+    rested: u64,
+    /// Until this position, a long record is recent.
+    long_until: u64,
+    /// What the reader has been told.
+    streaming: bool,
 }
 
 impl Writer {
     /// Starts writing to a ring that its reader has not seen yet.
-    pub(crate) fn new(segment: Segment) -> Self {
+    pub(crate) fn new(segment: Segment, tuner: Tuner) -> Self {
         segment.control().bell.0.store(FENCED, Relaxed);
         let capacity = segment.capacity();
-        Self { segment, position: 0, limit: capacity as u64, longest: longest(capacity) }
+        Self {
+            segment,
+            position: 0,
+            limit: capacity as u64,
+            longest: longest(capacity),
+            tuner,
+            rested: 0,
+            long_until: 0,
+            streaming: false,
+        }
     }
 
     #[inline]
@@ -161,11 +184,51 @@ impl Writer {
         }
     }
 
+    /// With nothing else to do: claims lines for as much again as was written since the last call.
+    pub(crate) fn rest(&mut self) {
+        let written = self.position - mem::replace(&mut self.rested, self.position);
+        // The first line is the one that the reader polls, and the second comes with it.
+        if written <= 2 * LINE as u64 || self.update_streaming() {
+            return;
+        }
+        let from = (self.position + 1).next_multiple_of(LINE as u64);
+        let to = from + written.min(MOST_CLAIMED);
+        if to > self.limit {
+            self.reclaim(0);
+        }
+        // SAFETY: this room is free, and the reader looks no further than `position`.
+        unsafe { self.segment.claim(from..to.min(self.limit)) };
+    }
+
+    /// Notes that a long record is about to be written, and says whether to stream it.
+    pub(crate) fn begin_long(&mut self) -> bool {
+        self.long_until = self.position + self.segment.capacity() as u64 / 4;
+        self.update_streaming()
+    }
+
+    fn update_streaming(&mut self) -> bool {
+        let streaming = self.tuner.streams && self.position < self.long_until;
+        if mem::replace(&mut self.streaming, streaming) != streaming {
+            self.segment.control().flow.0.streaming.store(streaming.into(), Relaxed);
+        }
+        streaming
+    }
+
     /// Takes back the room that the reader has released, and says whether `len` bytes fit now.
     pub(crate) fn reclaim(&mut self, len: usize) -> bool {
         // Pairs with the store in `release`: the reader's last look precedes our overwriting.
-        let released = self.segment.control().flow.0.released.load(Acquire);
-        self.limit = released.min(self.position) + self.segment.capacity() as u64;
+        let load = || self.segment.control().flow.0.released.load(Acquire);
+        let limit = |released: u64| released.min(self.position) + self.segment.capacity() as u64;
+        if self.tuner.adapts && self.position < self.long_until {
+            let (released, time) = stores::timed(load);
+            // A new value has had to come from the reader's core, which tells how far that is.
+            if mem::replace(&mut self.limit, limit(released)) != self.limit {
+                self.tuner.note(time);
+            }
+        } else {
+            self.limit = limit(load());
+            self.update_streaming();
+        }
         self.fits(len)
     }
 
@@ -210,7 +273,7 @@ impl Writer {
         header.store(word.0, Release);
         self.position = end;
         prefetch_for_write(self.segment.header(end + AHEAD));
-        if MIDDLING.contains(&len) {
+        if MIDDLING.contains(&len) && !self.tuner.claims {
             let lines = (end + LINE as u64..=after(end, len) + AHEAD).step_by(LINE);
             lines.for_each(|line| prefetch_for_write(self.segment.header(line)));
         }
@@ -253,12 +316,19 @@ pub(crate) struct Reader {
     /// The position from which another batch of room is worth releasing.
     release_at: u64,
     longest: usize,
+    claims: bool,
 }
 
 impl Reader {
-    pub(crate) fn new(segment: Segment) -> Self {
+    pub(crate) fn new(segment: Segment, Tuner { claims, .. }: Tuner) -> Self {
         let capacity = segment.capacity();
-        Self { segment, position: 0, release_at: Self::batch(capacity), longest: longest(capacity) }
+        Self {
+            segment,
+            position: 0,
+            release_at: Self::batch(capacity),
+            longest: longest(capacity),
+            claims,
+        }
     }
 
     /// A drained ring withholds at most this and one record, which leaves room for any other.
@@ -298,8 +368,13 @@ impl Reader {
 
     /// Gives back the room of all records taken so far, and says whether to wake the writer.
     pub(crate) fn release(&mut self) -> bool {
-        self.release_at = self.position + Self::batch(self.segment.capacity());
+        let batch = Self::batch(self.segment.capacity());
+        let released = mem::replace(&mut self.release_at, self.position + batch) - batch;
         let flow = &self.segment.control().flow.0;
+        if self.claims && flow.streaming.load(Relaxed) == 0 {
+            // SAFETY: these records have been taken, and their room is not the writer's yet.
+            unsafe { self.segment.claim(released..self.position) };
+        }
         // Pairs with the load in `reclaim`.
         flow.released.store(self.position, Release);
         // Pairs with the fence in `reclaim_or_wait`.

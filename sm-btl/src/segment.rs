@@ -1,6 +1,6 @@
 //! The layout of the shared memory that one side makes for one peer.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -10,9 +10,10 @@ use memoffset::offset_of;
 use static_assertions::const_assert_eq;
 
 use crate::mapping::Mapping;
-use crate::ring::{self, Control};
+use crate::ring::{self, Control, LINE};
 use crate::rma::Board;
 use crate::sync::AtomicU64;
+use crate::sync::Ordering::Relaxed;
 
 /// What comes before the ring's records. It is all atomics, so any content is valid.
 #[repr(C)]
@@ -96,5 +97,24 @@ impl Segment {
     pub(crate) fn payload(&self, position: u64) -> *mut u8 {
         let offset = position as usize & (self.capacity - ring::SLOT);
         self.front.as_ptr().wrapping_add(1).cast::<u8>().wrapping_add(offset + ring::HEADER)
+    }
+
+    /// Takes the lines that lie wholly in `positions` out of other cores' caches, by writing a zero
+    /// to each. That is no stamp. Where the ring wraps, the same goes for its spare room.
+    ///
+    /// # Safety
+    ///
+    /// The bytes of records at `positions` are not needed, and nobody else is using them.
+    pub(crate) unsafe fn claim(&self, positions: Range<u64>) {
+        let from = positions.start.next_multiple_of(LINE as u64);
+        let to = positions.end & !(LINE as u64 - 1);
+        (from..to).step_by(LINE).for_each(|line| self.header(line).store(0, Relaxed));
+        let lap = (from + 1).next_multiple_of(self.capacity as u64);
+        let spilt = (to.saturating_sub(lap) as usize).min(ring::longest(self.capacity));
+        let spare = self.front.as_ptr().wrapping_add(1).cast::<u8>().wrapping_add(self.capacity);
+        for offset in (0..spilt).step_by(LINE) {
+            // SAFETY: the footprint has this room, and only the record that wraps at `lap` uses it.
+            unsafe { spare.add(offset).write_volatile(0) };
+        }
     }
 }

@@ -9,6 +9,7 @@ pub(super) fn open(stack: &mut Stack, site: Site<'_>) -> Result<()> {
     let mut config = Config::default();
     config.ring_size = site.settings.sm_ring_size.map_or(config.ring_size, |size| size.0);
     config.cross_memory = site.settings.sm_cross_memory;
+    config.stores = site.settings.sm_stores;
     config.ptracer = site.launcher;
 
     let identity = site.identity(0);

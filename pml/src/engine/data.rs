@@ -8,7 +8,7 @@ use std::hint::black_box;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Poll, ready};
-use std::{ptr, slice, thread};
+use std::{slice, thread};
 
 use btl::{Kind, Memory, Region, SendError, Staged};
 
@@ -226,7 +226,10 @@ impl State {
         let outcome = match op.buf.place {
             Place::Host(address) => {
                 // SAFETY: the range was just cut to the buffer, which is not a transport's or ours.
-                unsafe { ptr::copy_nonoverlapping(data.as_ptr(), address.add(offset), data.len()) };
+                btl::copy(
+                    unsafe { slice::from_raw_parts_mut(address.add(offset), data.len()) },
+                    data,
+                );
                 Ok(())
             }
             Place::Unpack { convertor, .. } => {

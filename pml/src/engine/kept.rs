@@ -111,7 +111,7 @@ impl Stored {
     /// Appends `data`, which fits, to the `filled` bytes that are there.
     pub(super) fn append(&mut self, filled: usize, data: &[u8]) {
         match self {
-            Self::Pooled(item) => item.buffer_mut()[filled..][..data.len()].copy_from_slice(data),
+            Self::Pooled(item) => btl::copy(&mut item.buffer_mut()[filled..][..data.len()], data),
             Self::Heap(heap) => heap.1.extend_from_slice(data),
         }
     }

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use btl::net::Selector;
+use sm_btl::Stores;
 pub(crate) use value::{Rendezvous, Size, Transports};
 
 use self::value::Value;
@@ -102,6 +103,9 @@ settings! {
     sm_ring_size: Option<Size> = "auto",
     /// Copy long messages straight between the memories of processes on one host.
     sm_cross_memory: bool = "on",
+    /// How the cache lines of the shared-memory rings are written. With `auto` the transport
+    /// chooses, by the processor and each peer's distance.
+    sm_stores: Stores = "auto",
     /// How long a peer may be silent over UDP before it counts as dead. One that computes is not
     /// silent; one that a debugger has stopped is.
     usnic_timeout: Duration = "1 min",

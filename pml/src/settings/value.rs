@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use btl::net::Selector;
+use sm_btl::Stores;
 
 use crate::compose::FAMILIES;
 
@@ -172,6 +173,21 @@ impl Value for Rendezvous {
 
     fn choices() -> String {
         "auto, get, put or copy".into()
+    }
+}
+
+impl Value for Stores {
+    fn parse(text: &str) -> Result<Self, String> {
+        let mut all = [Self::Auto, Self::Plain, Self::Claiming, Self::Streaming].into_iter();
+        all.find(|way| text.eq_ignore_ascii_case(&way.show())).ok_or("no such way".into())
+    }
+
+    fn show(&self) -> String {
+        format!("{self:?}").to_ascii_lowercase()
+    }
+
+    fn choices() -> String {
+        "auto, plain, claiming or streaming".into()
     }
 }
 

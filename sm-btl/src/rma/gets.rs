@@ -2,10 +2,10 @@
 
 use std::collections::{TryReserveError, VecDeque};
 use std::ops::Range;
-use std::ptr;
 use std::time::Instant;
+use std::{ptr, slice};
 
-use btl::Token;
+use btl::{Token, copy};
 use bytemuck::Zeroable;
 use rustix::process::Pid;
 
@@ -111,7 +111,7 @@ impl Gets {
             let bytes = &piece[(job.start + skip - start) as usize..][..len as usize];
             let target = ptr::with_exposed_provenance_mut::<u8>((job.into + skip) as usize);
             // SAFETY: this is part of the target of a get that is unfinished.
-            unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+            copy(unsafe { slice::from_raw_parts_mut(target, bytes.len()) }, bytes);
         }
         self.unstaged = range.end;
         self.patience.renew();

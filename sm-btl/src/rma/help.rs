@@ -1,9 +1,9 @@
 //! Helping with a peer's gets, on the side that owns the data.
 
 use std::ops::Range;
-use std::ptr;
+use std::{ptr, slice};
 
-use btl::Peer;
+use btl::{Peer, copy};
 
 use super::board::Board;
 use super::exposures::{Exposures, HELP};
@@ -13,6 +13,7 @@ use super::{LONGEST_SHARE, PIECE_HEAD, Provider, Reason};
 use crate::counters::Counters;
 use crate::link::Link;
 use crate::ring::{self, Writer};
+use crate::stores::{LONG, stream};
 
 /// The most in one record of a staged share, and the most records in a share.
 const PIECE: usize = 32 << 10;
@@ -54,8 +55,7 @@ impl Provider {
                 let Some(share) = board.offer_help((piece * pieces) as u64) else { return false };
                 let staged = share.clone().step_by(piece).try_for_each(|start| {
                     let range = start..share.end.min(start + piece as u64);
-                    announce |= stage(&self.exposures, peer, board, &range, writer)?;
-                    counters.bytes_staged += range.end - range.start;
+                    announce |= stage(&self.exposures, peer, board, &range, writer, counters)?;
                     Ok::<_, Reason>(())
                 });
                 staged.iter().for_each(|()| board.note_staged(share.end));
@@ -137,16 +137,24 @@ fn stage(
     board: &Board,
     range: &Range<u64>,
     writer: &mut Writer,
+    counters: &mut Counters,
 ) -> Result<bool, Reason> {
     let len = PIECE_HEAD + (range.end - range.start) as usize;
     assert!(writer.fits(len), "the share was cut to the room");
+    let streamed = len >= LONG && writer.begin_long();
     let payload = writer.segment().payload(writer.position());
     // SAFETY: the record fits, and is ours until it is published.
     unsafe { payload.cast::<u64>().write(range.start) };
     each_part(exposures, peer, board, range, |Part { offset, source, len, .. }| {
-        let source = ptr::with_exposed_provenance(source as usize);
+        let (source, len) = (ptr::with_exposed_provenance(source as usize), len as usize);
         // SAFETY: the source is exposed, and the part lies within `range` and so the record.
-        unsafe { payload.add(PIECE_HEAD + offset as usize).copy_from(source, len as usize) };
+        let (to, from) = unsafe {
+            let target = payload.add(PIECE_HEAD + offset as usize);
+            (slice::from_raw_parts_mut(target, len), slice::from_raw_parts(source, len))
+        };
+        if streamed { stream(to, from) } else { copy(to, from) }
     })?;
+    counters.bytes_staged += range.end - range.start;
+    counters.streamed_records += u64::from(streamed);
     Ok(writer.publish_piece(len))
 }

@@ -1,7 +1,7 @@
 //! The real ring and board code under loom, which tries every order that the memory model allows.
 
 // The models leave some of the included code unused, and include it twice on purpose.
-#![allow(dead_code, clippy::duplicate_mod)]
+#![allow(dead_code, unreachable_pub, clippy::duplicate_mod)]
 
 #[path = "."]
 mod faithful {
@@ -14,6 +14,8 @@ mod faithful {
     #[path = "../../src/ring.rs"]
     mod ring;
     mod segment;
+    #[path = "../../src/stores.rs"]
+    mod stores;
     mod sync;
 }
 
@@ -29,6 +31,8 @@ mod weakened {
     #[path = "../../src/ring.rs"]
     mod ring;
     mod segment;
+    #[path = "../../src/stores.rs"]
+    mod stores;
     mod sync;
 }
 
@@ -53,6 +57,7 @@ macro_rules! check {
 check! {
     a_record_is_whole_when_its_header_shows: "Causality violation",
     room_is_reused_only_after_its_release_and_old_payload_stays_old: "Causality violation",
+    lines_are_claimed_only_while_nobody_else_uses_them: "Causality violation",
     parking_misses_no_record: "the record was missed",
     a_starved_writer_misses_no_room: "the room was missed",
     a_get_completes_only_once_every_share_is_written: "Causality violation",

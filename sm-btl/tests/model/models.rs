@@ -7,6 +7,7 @@ use loom::thread::{spawn, yield_now};
 use super::board::{Board, Job};
 use super::ring::{Header, Reader, SLOT, Writer};
 use super::segment::{CAPACITY, Plain, Segment};
+use super::stores::{Stores, Tuner};
 use super::sync::Ordering::{Relaxed, SeqCst};
 use super::sync::fence;
 
@@ -14,9 +15,9 @@ use super::sync::fence;
 const SHORT: usize = 8;
 const LONG: usize = 40;
 
-fn ring() -> (Writer, Reader) {
-    let segment = Segment::default();
-    (Writer::new(segment.clone()), Reader::new(segment))
+fn ring(stores: Stores) -> (Writer, Reader) {
+    let (segment, tuner) = (Segment::default(), Tuner::new(stores));
+    (Writer::new(segment.clone(), tuner), Reader::new(segment, tuner))
 }
 
 /// Sends a record that holds its own position, and says whether the doorbell must ring.
@@ -49,29 +50,38 @@ fn receive(reader: &mut Reader) {
 }
 
 /// A ring that has room for no more than the slot before its end.
-fn nearly_full() -> (Writer, Reader) {
-    let (mut writer, reader) = ring();
+fn nearly_full(stores: Stores) -> (Writer, Reader) {
+    let (mut writer, reader) = ring(stores);
     [LONG, LONG, LONG, SHORT].into_iter().for_each(|len| _ = send(&mut writer, len));
     assert!(!writer.reclaim(SHORT));
     (writer, reader)
 }
 
 pub(crate) fn a_record_is_whole_when_its_header_shows() {
-    let (mut writer, mut reader) = ring();
+    let (mut writer, mut reader) = ring(Stores::Plain);
     spawn(move || [SHORT, LONG].map(|len| send(&mut writer, len)));
     (0..2).for_each(|_| receive(&mut reader));
 }
 
 pub(crate) fn room_is_reused_only_after_its_release_and_old_payload_stays_old() {
-    let (mut writer, mut reader) = nearly_full();
+    let (mut writer, mut reader) = nearly_full(Stores::Plain);
     // The second of these starts the next lap, and ends where a forged header lies.
     spawn(move || (0..2).for_each(|_| _ = send(&mut writer, SHORT)));
     (0..6).for_each(|_| receive(&mut reader));
     assert!(reader.peek().is_none(), "old payload was taken for a record");
 }
 
+pub(crate) fn lines_are_claimed_only_while_nobody_else_uses_them() {
+    let (mut writer, mut reader) = nearly_full(Stores::Claiming);
+    spawn(move || {
+        writer.rest();
+        (0..2).for_each(|_| _ = send(&mut writer, SHORT));
+    });
+    (0..6).for_each(|_| receive(&mut reader));
+}
+
 pub(crate) fn parking_misses_no_record() {
-    let (mut writer, reader) = ring();
+    let (mut writer, reader) = ring(Stores::Plain);
     reader.unpark(false);
     let rang = spawn(move || send(&mut writer, SHORT));
     reader.park(false);
@@ -81,7 +91,7 @@ pub(crate) fn parking_misses_no_record() {
 }
 
 pub(crate) fn a_starved_writer_misses_no_room() {
-    let (mut writer, mut reader) = nearly_full();
+    let (mut writer, mut reader) = nearly_full(Stores::Plain);
     receive(&mut reader);
     let found = spawn(move || writer.reclaim_or_wait(SHORT));
     let woke = reader.release();

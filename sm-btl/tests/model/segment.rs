@@ -1,11 +1,13 @@
 //! Stands in for the crate's `segment` module: a tiny ring in which loom sees every access.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
 
-use super::ring::{Control, SLOT};
+use super::ring::{Control, LINE, SLOT};
 use super::sync::AtomicU64;
+use super::sync::Ordering::Relaxed;
 
 pub(crate) const CAPACITY: usize = 8 * SLOT;
 
@@ -53,5 +55,14 @@ impl Segment {
 
     pub(crate) fn payload(&self, position: u64) -> &Plain {
         &self.0.payloads[position as usize % CAPACITY / SLOT]
+    }
+
+    /// Writes each line's payload too, so that loom notices anybody else who is using it.
+    pub(crate) unsafe fn claim(&self, positions: Range<u64>) {
+        let lines = positions.start.div_ceil(LINE as u64)..positions.end / LINE as u64;
+        for position in lines.map(|line| line * LINE as u64) {
+            self.header(position).store(0, Relaxed);
+            self.payload(position).write(0);
+        }
     }
 }

@@ -8,7 +8,7 @@ use btl::{
     Peer, Region, Rma, SendError, Token,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use sm_btl::{Config, SmBtl};
+use sm_btl::{Config, SmBtl, Stores};
 use testkit::{Process, assert_pattern, pattern};
 
 pub(crate) const KIND: Kind = Kind(3);
@@ -18,6 +18,12 @@ pub(crate) const LARGE: usize = 8 << 20;
 pub(crate) fn config() -> Config {
     let mut config = Config::default();
     config.ptracer = Some(std::os::unix::process::parent_id());
+    config
+}
+
+pub(crate) fn config_with(stores: Stores) -> Config {
+    let mut config = config();
+    config.stores = stores;
     config
 }
 
@@ -43,7 +49,11 @@ impl Node {
 
     /// Endpoint `me` in this process, connected to `hub`, which is endpoint 0.
     pub(crate) fn spoke(me: u32, hub: &mut Self) -> Self {
-        let mut spoke = Self::open(me, &config());
+        Self::spoke_with(me, hub, &config())
+    }
+
+    fn spoke_with(me: u32, hub: &mut Self, config: &Config) -> Self {
+        let mut spoke = Self::open(me, config);
         spoke.dial(0, hub.btl.address());
         hub.limits(me);
         hub.send(me, b"hello");
@@ -53,8 +63,13 @@ impl Node {
 
     /// Endpoints 0 and 1 in this process, connected.
     pub(crate) fn pair() -> (Self, Self) {
-        let mut hub = Self::open(0, &config());
-        let spoke = Self::spoke(1, &mut hub);
+        Self::pair_with(Stores::Auto)
+    }
+
+    pub(crate) fn pair_with(stores: Stores) -> (Self, Self) {
+        let config = config_with(stores);
+        let mut hub = Self::open(0, &config);
+        let spoke = Self::spoke_with(1, &mut hub, &config);
         (hub, spoke)
     }
 

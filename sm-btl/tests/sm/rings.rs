@@ -1,7 +1,7 @@
 //! Records, parking, and what the fast path may not do.
 
 use btl::{Armed, Btl, ErrorKind, Event, Identity, Peer};
-use sm_btl::{Config, SmBtl};
+use sm_btl::{Config, SmBtl, Stores};
 use testkit::{CountingAllocator, deny_syscalls, pattern, processes, watchdog};
 
 use crate::node::{KIND, Node, config};
@@ -9,7 +9,7 @@ use crate::node::{KIND, Node, config};
 #[test]
 fn old_payload_that_looks_like_a_header_is_not_delivered() {
     let _watchdog = watchdog();
-    let (mut hub, mut spoke) = Node::pair();
+    let (mut hub, mut spoke) = Node::pair_with(Stores::Plain);
     let capacity = config().ring_size as u64;
     // Records of 1 KiB fill one lap. Each word is the header due at its place in the next lap.
     for start in (0..capacity).step_by(1024) {
@@ -52,10 +52,20 @@ fn a_run_takes_messages_in_order_and_leaves_the_one_that_is_turned_down() {
 #[test]
 fn any_mix_of_lengths_and_pauses_survives_many_laps() {
     let _watchdog = watchdog();
-    let (mut hub, mut spoke) = Node::pair();
+    for stores in [Stores::Plain, Stores::Claiming, Stores::Streaming] {
+        let sender = send_any_mix(stores);
+        assert!(sender.counter("ring_full") > 100);
+        assert_eq!(sender.counter("claiming"), u64::from(stores != Stores::Plain));
+        let streams = stores == Stores::Streaming && cfg!(target_arch = "x86_64");
+        assert_eq!(sender.counter("streamed_records") > 0, streams);
+    }
+}
+
+fn send_any_mix(stores: Stores) -> Node {
+    let (mut hub, mut spoke) = Node::pair_with(stores);
     let (mut rng, longest) = (fastrand::Rng::with_seed(7), spoke.limits(0).max_message);
     let mut sent = std::collections::VecDeque::new();
-    for seed in 0..20_000 {
+    for seed in 0..10_000 {
         let most = [24, 100, 3000, longest][rng.usize(..4)];
         let message = pattern(seed, rng.usize(..=most));
         let (head, body) = message.split_at(rng.usize(..=message.len().min(40)));
@@ -65,8 +75,14 @@ fn any_mix_of_lengths_and_pauses_survives_many_laps() {
         if !accepted {
             sent.drain(..rng.usize(1..=sent.len())).for_each(|m| assert_eq!(hub.receive(1), m));
         }
+        if rng.bool() {
+            // The empty poll after a message is when a sender claims lines.
+            hub.send(1, b"reply");
+            spoke.receive(0);
+            spoke.step();
+        }
     }
-    assert!(spoke.counter("ring_full") > 100);
+    spoke
 }
 
 #[test]

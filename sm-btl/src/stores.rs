@@ -1,0 +1,121 @@
+//! How a ring's lines are written: what suits depends on the processor, and on where the reader is.
+
+use std::time::{Duration, Instant};
+
+/// How a sender gets hold of the cache lines of a ring. Only speed depends on it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stores {
+    /// On AMD's Zen 3 and Zen 4, `Claiming` or `Streaming`, as each peer is measured to be near or
+    /// far. Elsewhere `Plain`.
+    #[default]
+    Auto,
+    /// The sender prefetches lines, and writes them.
+    Plain,
+    /// The reader writes to each line that it has finished with, and an idle sender to those that
+    /// it will need next. This suits processors that are slow to take a line which two cores share.
+    Claiming,
+    /// As `Claiming`, but on x86-64, messages from 4 KiB bypass the cache. This suits cores that
+    /// share none.
+    Streaming,
+}
+
+/// Data from this length is worth streaming.
+pub(crate) const LONG: usize = 4 << 10;
+
+/// A line takes 10 to 50 ns to come from a core that shares a cache, and over 110 ns from others.
+const FAR: Duration = Duration::from_nanos(80);
+
+/// The lead in probes that changes the verdict. About one in fifteen is wrong.
+const VOTES: u8 = 4;
+
+/// The choice of stores for one ring.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Tuner {
+    pub(crate) claims: bool,
+    pub(crate) streams: bool,
+    /// Whether `streams` follows the probes.
+    pub(crate) adapts: bool,
+    /// From 0 for near to [`VOTES`] for far.
+    votes: u8,
+}
+
+impl Tuner {
+    pub(crate) fn new(stores: Stores) -> Self {
+        let adapts = stores == Stores::Auto && btl::is_zen_3_or_4();
+        let claims = adapts || matches!(stores, Stores::Claiming | Stores::Streaming);
+        let streams = stores == Stores::Streaming && cfg!(target_arch = "x86_64");
+        Self { claims, streams, adapts, votes: 0 }
+    }
+
+    /// Notes how long it took to load a line that the reader had just written.
+    pub(crate) fn note(&mut self, crossing: Duration) {
+        self.votes = match crossing > FAR {
+            true => (self.votes + 1).min(VOTES),
+            false => self.votes.saturating_sub(1),
+        };
+        self.streams = if self.streams { self.votes > 0 } else { self.votes == VOTES };
+    }
+}
+
+/// What `load` gives, and its time less that of reading the clock.
+pub(crate) fn timed<T>(load: impl FnOnce() -> T) -> (T, Duration) {
+    let (first, second) = (Instant::now(), Instant::now());
+    let loaded = load();
+    (loaded, second.elapsed().saturating_sub(second - first))
+}
+
+/// As `to.copy_from_slice(from)`, but the whole lines of `to` go straight to memory.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn stream(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+    #[repr(C, align(64))]
+    struct Line([__m128i; 4]);
+
+    // SAFETY: any bytes make a `Line`, and it has no padding.
+    let (front, lines, back) = unsafe { to.align_to_mut::<Line>() };
+    let (from_front, rest) = from.split_at(front.len());
+    let (from_lines, from_back) = rest.split_at(size_of_val(lines));
+    back.copy_from_slice(from_back);
+    for (line, bytes) in lines.iter_mut().zip(from_lines.chunks_exact(size_of::<Line>())) {
+        for (word, bytes) in line.0.iter_mut().zip(bytes.chunks_exact(size_of::<__m128i>())) {
+            // SAFETY: `bytes` is a word long, and nothing touches `word` before the fence.
+            unsafe { _mm_stream_si128(word, _mm_loadu_si128(bytes.as_ptr().cast())) };
+        }
+    }
+    front.copy_from_slice(from_front);
+    // SAFETY: every x86-64 has SSE. A release store alone would not order the stores above.
+    unsafe { _mm_sfence() };
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(crate) use btl::copy as stream;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_move_is_followed_and_stray_probes_are_not() {
+        let mut tuner = Tuner::new(Stores::Claiming);
+        for (usual, stray) in [(FAR * 2, FAR / 2), (FAR / 2, FAR * 100), (FAR * 2, FAR / 2)] {
+            (0..VOTES).for_each(|_| tuner.note(usual));
+            for crossing in [usual, stray, stray, usual, usual].repeat(4) {
+                tuner.note(crossing);
+                assert_eq!(tuner.streams, usual > FAR);
+            }
+        }
+    }
+
+    #[test]
+    fn a_stream_copies_any_length_to_any_alignment_and_nothing_more() {
+        let from: Vec<u8> = (1..=255).collect();
+        for (start, len) in (0..64).flat_map(|start| (0..255).map(move |len| (start, len))) {
+            let (mut to, mut wanted) = ([0; 384], [0; 384]);
+            wanted[start..][..len].copy_from_slice(&from[..len]);
+            stream(&mut to[start..][..len], &from[..len]);
+            assert_eq!(to, wanted, "{len} bytes to offset {start}");
+        }
+    }
+}
