@@ -1,5 +1,6 @@
 //! The slow paths of sending and polling, and going to sleep.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use btl::{Armed, ErrorKind, Peer, SendError};
@@ -41,6 +42,8 @@ pub(crate) struct Pace {
     pub(crate) credit: i32,
     /// Whether the current ring has been found empty since the last message.
     pub(crate) waiting: bool,
+    /// How many messages had been sent when that last happened.
+    sent: u64,
     /// When the sockets were last looked at; `None` to look at the next chance.
     looked: Option<Duration>,
     swept: Duration,
@@ -115,7 +118,11 @@ impl SmBtl {
     #[inline(never)]
     pub(crate) fn rest_current(&mut self) {
         let peer = self.inbox.current.as_ref().map(|source| source.peer);
-        peer.and_then(|peer| self.writers.get_mut(peer)).into_iter().for_each(Writer::rest);
+        let sends = self.counters.sends;
+        let records = sends - mem::replace(&mut self.pace.sent, sends);
+        if let Some(writer) = peer.and_then(|peer| self.writers.get_mut(peer)) {
+            writer.rest(records);
+        }
     }
 
     /// Deals with a record that is no message: a piece of a get, or else a sign of corruption.
@@ -152,7 +159,7 @@ impl SmBtl {
     fn do_chores(&mut self) {
         let (now, pace) = (coarse_time(), &mut self.pace);
         let taken = self.counters.receives + self.counters.bytes_unstaged;
-        let busy = std::mem::replace(&mut pace.taken, taken) != taken;
+        let busy = mem::replace(&mut pace.taken, taken) != taken;
         pace.quiet_rounds = if busy { 0 } else { pace.quiet_rounds + 1 };
         if pace.looked != Some(now) || pace.quiet_rounds == QUIET_ROUNDS {
             (pace.looked, pace.quiet_rounds) = (Some(now), 0);

@@ -33,6 +33,9 @@ const MIDDLING: RangeInclusive<usize> = LINE - HEADER + 1..=2048 + LINE;
 /// The most that an idle writer claims. While it does, it cannot see a message come.
 const MOST_CLAIMED: u64 = 16 << 10;
 
+/// After more records than this the reader is still at work, and would prefetch the lines back.
+const FEW: u64 = 8;
+
 /// The longest payload: an eighth of the ring up to 1 MiB, and room for a caller's own header.
 pub(crate) const fn longest(capacity: usize) -> usize {
     (if capacity < 8 << 20 { capacity / 8 } else { 1 << 20 }) + LINE - HEADER
@@ -184,11 +187,12 @@ impl Writer {
         }
     }
 
-    /// With nothing else to do: claims lines for as much again as was written since the last call.
-    pub(crate) fn rest(&mut self) {
+    /// With nothing else to do: claims lines for as much again as was written since the last call,
+    /// in at most `records`.
+    pub(crate) fn rest(&mut self, records: u64) {
         let written = self.position - mem::replace(&mut self.rested, self.position);
         // The first line is the one that the reader polls, and the second comes with it.
-        if written <= 2 * LINE as u64 || self.update_streaming() {
+        if written <= 2 * LINE as u64 || records > FEW || self.update_streaming() {
             return;
         }
         let from = (self.position + 1).next_multiple_of(LINE as u64);

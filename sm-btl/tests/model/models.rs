@@ -74,7 +74,7 @@ pub(crate) fn room_is_reused_only_after_its_release_and_old_payload_stays_old() 
 pub(crate) fn lines_are_claimed_only_while_nobody_else_uses_them() {
     let (mut writer, mut reader) = nearly_full(Stores::Claiming);
     spawn(move || {
-        writer.rest();
+        writer.rest(1);
         (0..2).for_each(|_| _ = send(&mut writer, SHORT));
     });
     (0..6).for_each(|_| receive(&mut reader));
