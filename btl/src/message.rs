@@ -162,6 +162,8 @@ pub struct Limits {
     /// The best length of the pieces into which to cut longer data. A caller adds its header on
     /// top where `max_message` allows.
     pub fragment: usize,
+    /// A longer length that suits better while more messages wait to be sent, or 0.
+    pub bulk_fragment: usize,
     /// The most data that is quicker sent unasked, in pieces if need be, than after a handshake
     /// and by [`Rma`].
     pub eager: usize,
@@ -173,9 +175,9 @@ impl Limits {
     /// Every connection carries messages of this length.
     pub const MIN_MESSAGE: usize = 1024;
 
-    /// Limits with every length set to `max_message`, and an unknown speed.
+    /// Limits with `fragment` and `eager` set to `max_message`, and an unknown speed.
     pub const fn new(max_message: usize) -> Self {
-        Self { max_message, fragment: max_message, eager: max_message, speed: 0 }
+        Self { max_message, fragment: max_message, bulk_fragment: 0, eager: max_message, speed: 0 }
     }
 }
 

@@ -58,6 +58,8 @@ impl Config {
 pub(crate) fn limits(capacity: usize) -> Limits {
     let mut limits = Limits::new(ring::longest(capacity));
     limits.fragment = FRAGMENT.min(capacity / 8);
+    // With more to come the receiver is never idle, and each piece costs a fence when streamed.
+    limits.bulk_fragment = (2 * FRAGMENT).min(capacity / 8);
     // A longer message would hold up those behind it for more than a lap.
     limits.eager = EAGER.min(capacity);
     limits

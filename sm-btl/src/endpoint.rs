@@ -28,7 +28,7 @@ use crate::switchboard::Switchboard;
 
 /// A message of such a length is filled in private and then copied. Scattered stores would wait for
 /// each of the ring's lines to come from the reader, which a plain copy need not.
-const DRAFTED: RangeInclusive<usize> = 2 << 10..=32 << 10;
+const DRAFTED: RangeInclusive<usize> = 2 << 10..=33 << 10;
 
 /// A shared-memory endpoint. Its methods are those of [`Btl`] and [`Rma`].
 ///

@@ -27,8 +27,9 @@ const TWO_LINES: usize = 2 * LINE - HEADER;
 const AHEAD: u64 = 4 * LINE as u64;
 
 /// After a record of such a length, the writer asks for the lines of another too. The copy of a
-/// longer one is quicker without, and so is a line that has been claimed.
+/// longer one is quicker without, and that starts sooner where lines are claimed.
 const MIDDLING: RangeInclusive<usize> = LINE - HEADER + 1..=2048 + LINE;
+const MIDDLING_IF_CLAIMED: usize = 512 + LINE;
 
 /// The most that an idle writer claims. While it does, it cannot see a message come.
 const MOST_CLAIMED: u64 = 16 << 10;
@@ -277,7 +278,7 @@ impl Writer {
         header.store(word.0, Release);
         self.position = end;
         prefetch_for_write(self.segment.header(end + AHEAD));
-        if MIDDLING.contains(&len) && !self.tuner.claims {
+        if MIDDLING.contains(&len) && (len <= MIDDLING_IF_CLAIMED || !self.tuner.claims) {
             let lines = (end + LINE as u64..=after(end, len) + AHEAD).step_by(LINE);
             lines.for_each(|line| prefetch_for_write(self.segment.header(line)));
         }

@@ -15,13 +15,13 @@ pub enum Stores {
     /// The reader writes to each line that it has finished with, and an idle sender to those that
     /// it will need next. This suits processors that are slow to take a line which two cores share.
     Claiming,
-    /// As `Claiming`, but on x86-64, messages from 4 KiB bypass the cache. This suits cores that
+    /// As `Claiming`, but on x86-64, messages from 12 KiB bypass the cache. This suits cores that
     /// share none.
     Streaming,
 }
 
 /// Data from this length is worth streaming.
-pub(crate) const LONG: usize = 4 << 10;
+pub(crate) const LONG: usize = 12 << 10;
 
 /// A line takes 10 to 50 ns to come from a core that shares a cache, and over 110 ns from others.
 const FAR: Duration = Duration::from_nanos(80);

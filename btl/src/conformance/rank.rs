@@ -447,7 +447,8 @@ fn record(links: &mut BTreeMap<u32, Link>, identity: Identity, event: Event<'_>)
         Event::Message { kind, data, .. } => link.inbox.push_back((kind, data.to_vec())),
         Event::Connected { limits, .. } => {
             let sane = limits.max_message >= Limits::MIN_MESSAGE
-                && (1..=limits.max_message).contains(&limits.fragment);
+                && (1..=limits.max_message).contains(&limits.fragment)
+                && limits.bulk_fragment <= limits.max_message;
             assert!(sane, "no caller can work within {limits:?}");
             link.limits = Some(limits);
         }

@@ -126,7 +126,7 @@ impl Engine {
                 Some(Stage::Queued) => self.send_first(rank, id)?,
                 Some(Stage::Continuing) => {
                     let peer = &self.state.peers[rank];
-                    let (link, most) = (peer.primary, peer.limits.fragment);
+                    let (link, most) = (peer.primary, peer.fragment());
                     let (offset, len) = (self.state.ops[id].moved as u64, self.state.ops[id].len);
                     let head = bytes_of(&offset);
                     self.send_piece(id, Piece { link, kind: wire::MORE, head, most, end: len })?;
@@ -150,7 +150,7 @@ impl Engine {
         }
 
         let first = First { label: Label::of(op.key), len: len as u64 };
-        let (link, most) = (peer.primary, peer.limits.fragment);
+        let (link, most) = (peer.primary, peer.fragment());
         // Only a `FIRST` can say that the data could not be produced.
         let (kind, head) = match op.buf.place {
             Place::Host(_) if len <= most => (wire::EAGER, bytes_of(&first.label)),

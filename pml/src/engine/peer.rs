@@ -104,6 +104,11 @@ impl Peer {
         }
     }
 
+    /// The length of the pieces of the message at the front of the queue.
+    pub(super) fn fragment(&self) -> usize {
+        if self.queue.len() > 1 { self.limits.bulk_fragment } else { self.limits.fragment }
+    }
+
     pub(super) fn links_up(&self) -> impl Iterator<Item = (LinkId, Limits)> {
         self.links.iter().filter_map(|link| Some((link.id, link.limits?)))
     }

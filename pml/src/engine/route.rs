@@ -237,7 +237,9 @@ impl Engine {
         if stranger || peer.gone().is_some() {
             return self.transports.btl(id).into_iter().for_each(|btl| btl.disconnect(id.peer));
         }
-        limits.fragment = limits.fragment.min(limits.max_message.saturating_sub(PIECE_HEAD)).max(1);
+        let longest = limits.max_message.saturating_sub(PIECE_HEAD).max(1);
+        limits.fragment = limits.fragment.clamp(1, longest);
+        limits.bulk_fragment = limits.bulk_fragment.clamp(limits.fragment, longest);
         peer.links.iter_mut().for_each(|link| link.load = 0.0);
         match peer.links.iter_mut().find(|link| link.id == id) {
             Some(link) => link.limits = Some(limits),

@@ -12,7 +12,7 @@ use rustix::process::Pid;
 use super::board::{Board, JOBS, Job};
 use super::exposures::Key;
 use super::remote::{Batch, Direction};
-use super::strategy::{Chooser, Method, Patience, STOPGAP_SHARE};
+use super::strategy::{Chooser, Method, Patience, STOPGAP_SHARE, size_class};
 use super::{LONGEST_SHARE, Reason, valgrind};
 
 /// Below this, a second system call and its handshake cost more than the second core saves.
@@ -38,7 +38,8 @@ pub(super) struct Gets {
     /// The end of the last piece taken from the ring.
     unstaged: u64,
     patience: Patience,
-    chooser: Chooser,
+    /// One for each [`size_class`].
+    choosers: [Chooser; 3],
     /// When a get last completed with a backlog behind it.
     lap: Option<Instant>,
 }
@@ -81,7 +82,8 @@ impl Gets {
 
     /// Whoever waits for a lone get is about to use the data, so it is best in this core's cache.
     fn is_staged(&self) -> bool {
-        self.queue.len() == 1 || self.chooser.method() == Method::Staged
+        let method = |get: &Get| self.choosers[size_class(get.job.len)].method();
+        self.queue.len() == 1 || self.queue.front().is_none_or(|get| method(get) == Method::Staged)
     }
 
     /// Takes a share to read, unless the helper can be expected to stage it.
@@ -180,7 +182,7 @@ impl Gets {
         self.completed += 1;
         let now = (self.queue.len() > 1).then(Instant::now);
         if let (Some(then), Some(now)) = (std::mem::replace(&mut self.lap, now), now) {
-            self.chooser.record(get.job.len, now - then);
+            self.choosers[size_class(get.job.len)].record(get.job.len, now - then);
         }
         valgrind::mark_defined(get.job.into, get.job.len);
         Some((get.token, get.failure.map_or(Ok(()), Err)))

@@ -1,5 +1,6 @@
 //! Choosing between the two ways in which a get can use both cores.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 /// How the owner of the data helps.
@@ -16,8 +17,17 @@ pub(super) enum Method {
 /// The bytes over which a method is timed: many times what is in flight when methods change.
 const TRIAL: u64 = 16 << 20;
 
-/// One trial in this many goes to the slower method, in case the threads have moved.
-const SECOND_CHANCE: u64 = 16;
+/// The bytes that are not timed after a change, while the buffers move between the caches.
+const SETTLING: u64 = 8 << 20;
+
+/// The slower method gets another trial in case the threads have moved, or its last was disturbed.
+/// The wait for that doubles with each defeat, up to this many trials.
+const LONGEST_REIGN: u64 = 32;
+
+/// Gets are judged apart by length, since one may fit a core's cache, the shared cache, or neither.
+pub(super) fn size_class(len: u64) -> usize {
+    usize::from(len > 1 << 20) + usize::from(len > 8 << 20)
+}
 
 /// Finds the faster method for a backlog of gets. Which that is depends on the processor, and on
 /// whether the two cores share a cache just now.
@@ -26,7 +36,10 @@ pub(super) struct Chooser {
     /// The time that each method last took for [`TRIAL`] bytes; zero until it has been tried.
     times: [Duration; 2],
     method: Method,
-    trials: u64,
+    faster: Method,
+    /// The trials in a row that have left `faster` as it was.
+    reign: u64,
+    unsettled: u64,
     bytes: u64,
     elapsed: Duration,
 }
@@ -38,6 +51,10 @@ impl Chooser {
 
     /// Notes that the current method took `time` for `bytes`.
     pub(super) fn record(&mut self, bytes: u64, time: Duration) {
+        if self.unsettled > 0 {
+            self.unsettled = self.unsettled.saturating_sub(bytes);
+            return;
+        }
         self.bytes += bytes;
         self.elapsed += time;
         if self.bytes < TRIAL {
@@ -45,10 +62,21 @@ impl Chooser {
         }
         self.times[self.method as usize] = self.elapsed.mul_f64(TRIAL as f64 / self.bytes as f64);
         (self.bytes, self.elapsed) = (0, Duration::ZERO);
-        self.trials += 1;
-        let staged_is_faster = self.times[0] <= self.times[1];
-        let staged = staged_is_faster != self.trials.is_multiple_of(SECOND_CHANCE);
-        self.method = if staged { Method::Staged } else { Method::Direct };
+        let (faster, slower) = match self.times[0] <= self.times[1] {
+            true => (Method::Staged, Method::Direct),
+            false => (Method::Direct, Method::Staged),
+        };
+        let is_same = mem::replace(&mut self.faster, faster) == faster;
+        self.reign = if is_same { self.reign + 1 } else { 0 };
+        let is_due = match self.reign {
+            0 | 1 => false,
+            2..LONGEST_REIGN => self.reign.is_power_of_two(),
+            _ => self.reign.is_multiple_of(LONGEST_REIGN),
+        };
+        let next = if is_due { slower } else { faster };
+        if mem::replace(&mut self.method, next) != next {
+            self.unsettled = SETTLING;
+        }
     }
 }
 
@@ -78,20 +106,33 @@ impl Patience {
 mod tests {
     use super::*;
 
+    /// Runs `trials`, and counts those that use `faster`.
+    fn run(chooser: &mut Chooser, faster: Method, trials: u64) -> u64 {
+        let hit = |_: &u64| {
+            let is_faster = chooser.method() == faster;
+            if chooser.unsettled > 0 {
+                chooser.record(SETTLING, Duration::from_secs(1));
+            }
+            chooser.record(TRIAL, Duration::from_millis(if is_faster { 2 } else { 3 }));
+            is_faster
+        };
+        (0..trials).filter(hit).count() as u64
+    }
+
     #[test]
     fn the_faster_method_gets_nearly_all_the_work_and_a_change_is_noticed() {
         let mut chooser = Chooser::default();
         for faster in [Method::Direct, Method::Staged, Method::Direct] {
-            let mut run = |trials| {
-                let hit = |_: &u64| {
-                    let is_faster = chooser.method() == faster;
-                    chooser.record(TRIAL, Duration::from_millis(if is_faster { 2 } else { 3 }));
-                    is_faster
-                };
-                (0..trials).filter(hit).count() as u64
-            };
-            run(SECOND_CHANCE + 1);
-            assert_eq!(run(4 * SECOND_CHANCE), 4 * (SECOND_CHANCE - 1));
+            run(&mut chooser, faster, 2 * LONGEST_REIGN + 2);
+            assert_eq!(run(&mut chooser, faster, 4 * LONGEST_REIGN), 4 * (LONGEST_REIGN - 1));
         }
+    }
+
+    #[test]
+    fn one_disturbed_trial_is_soon_made_good() {
+        let mut chooser = Chooser::default();
+        run(&mut chooser, Method::Direct, LONGEST_REIGN + 8);
+        chooser.record(TRIAL, Duration::from_secs(1));
+        assert_eq!(run(&mut chooser, Method::Direct, 4), 2);
     }
 }
