@@ -108,9 +108,10 @@ impl Cuda {
     }
 
     fn hand_out(&self, piece: Result<Piece>) -> Result<Box<dyn Staged>> {
-        piece.and_then(Piece::boxed).inspect_err(|error| {
+        let piece = piece.inspect_err(|error| {
             lock(&self.counters).out_of_memory += u64::from(error.kind() == ErrorKind::Exhausted);
-        })
+        })?;
+        Ok(Box::new(piece))
     }
 
     /// Finds `allocation` again, unless it has been freed.

@@ -1,8 +1,6 @@
 //! Copies between a GPU and pinned buffers on the host.
 
-use std::alloc::{self, Layout};
 use std::convert::Infallible;
-use std::fmt::Display;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicUsize;
@@ -61,7 +59,7 @@ impl Buffers {
     }
 }
 
-fn no_buffer(error: impl Display) -> Error {
+fn no_buffer(error: freelist::Error) -> Error {
     Error::new(ErrorKind::Exhausted, format!("no buffer to stage device memory in: {error}"))
 }
 
@@ -147,18 +145,6 @@ impl Piece {
         // SAFETY: the buffer holds `len` bytes, and is not changed until the copy has ended.
         let copying = unsafe { device.copy(Lane::FromHost, to, loan.address(), len) }?;
         Ok(Self { copying, loan, len })
-    }
-
-    /// Like `Box::new`, but running out of memory is an error, by which the copy has ended.
-    pub(crate) fn boxed(self) -> Result<Box<dyn Staged>> {
-        // SAFETY: a piece is not of size zero.
-        let place = NonNull::new(unsafe { alloc::alloc(Layout::new::<Self>()) }.cast::<Self>());
-        let place = place.ok_or_else(|| no_buffer("out of memory"))?;
-        // SAFETY: the block is from the global allocator, with the layout that a box gives back.
-        unsafe {
-            place.write(self);
-            Ok(Box::from_raw(place.as_ptr()))
-        }
     }
 }
 

@@ -26,30 +26,19 @@ fn weigh(old: usize, new: usize, block: *mut u8) -> *mut u8 {
     block
 }
 
-/// Spares the long allocations that are known to abort: the registration cache's slots, which are
-/// aligned but not zeroed, and a UDP socket's receive buffer, which is the reverse.
-fn unless_vital(layout: Layout, zeroed: bool, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
-    if (layout.align() >= CACHE_LINE) == zeroed { allocate() } else { spare(allocate) }
-}
-
 // SAFETY: every call goes to another allocator unchanged, and nothing here allocates.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: our caller's promises are the ones required.
-        weigh(
-            0,
-            layout.size(),
-            unless_vital(layout, false, || unsafe { CountingAllocator.alloc(layout) }),
-        )
+        let allocate = || unsafe { CountingAllocator.alloc(layout) };
+        // The registration cache is known to abort without its slots.
+        let block = if layout.align() >= CACHE_LINE { spare(allocate) } else { allocate() };
+        weigh(0, layout.size(), block)
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as in `alloc`.
-        weigh(
-            0,
-            layout.size(),
-            unless_vital(layout, true, || unsafe { CountingAllocator.alloc_zeroed(layout) }),
-        )
+        weigh(0, layout.size(), unsafe { CountingAllocator.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {

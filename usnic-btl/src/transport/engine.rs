@@ -96,11 +96,10 @@ impl<C: Carrier> Engine<C> {
     #[cold]
     fn allocate_outbox(&mut self) -> bool {
         let len = SPARE + self.carrier.medium().max_batch;
-        self.starved = self.outbox.try_reserve_exact(len).is_err();
+        self.outbox = bytemuck::try_zeroed_vec(len).unwrap_or_default();
+        self.starved = self.outbox.is_empty();
         if self.starved {
             self.core.count_shortage();
-        } else {
-            self.outbox.resize(len, 0);
         }
         !self.starved
     }

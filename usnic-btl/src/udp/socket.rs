@@ -42,6 +42,8 @@ btl::counters! {
         send_calls: Counter,
         /// System calls that received datagrams.
         receive_calls: Counter,
+        /// Times that there was no memory to receive into.
+        receives_put_off: Counter,
         /// Times that the socket had no room to send.
         socket_full: Counter,
         /// Batches that the kernel refused or dropped on their way out.
@@ -286,7 +288,12 @@ unsafe impl Carrier for Udp {
     #[inline(always)]
     fn receive(&mut self, mut sink: impl FnMut(Arrival<'_, SocketAddr>)) {
         if self.inbox.is_empty() {
-            self.inbox = vec![0; RECEIVE_SLOTS * SLOT];
+            // Without one, datagrams wait in the socket.
+            let Ok(inbox) = bytemuck::try_zeroed_vec(RECEIVE_SLOTS * SLOT) else {
+                self.counters.receives_put_off += 1;
+                return;
+            };
+            self.inbox = inbox;
         }
         if self.bounces.suspect {
             self.bounces.read_error_queue(self.socket.as_fd());

@@ -140,7 +140,11 @@ impl Endpoint {
     /// Makes the link to `peer`, which [`Identity::admits`], unless it has one. Also makes room for
     /// all that can follow from starting its handshake, at moments when nothing can be refused.
     fn meet(&mut self, peer: Peer) -> Result<(), TryReserveError> {
-        let linked = self.linked + usize::from(self.links.get(peer).is_none());
+        let state = self.links.get(peer).map(|link| link.handshake.state());
+        if matches!(state, Some(State::Up | State::Over)) {
+            return Ok(());
+        }
+        let linked = self.linked + usize::from(state.is_none());
         // Until it is met again, a peer can at most connect and then end.
         self.events.try_reserve(2 * linked)?;
         self.shared.starved.try_reserve(linked - self.shared.starved.len())?;
