@@ -302,6 +302,11 @@ impl<M: Sharing> Driver for Worker<M> {
     }
 
     #[inline(always)]
+    fn briefly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        self.driver.briefly(work)
+    }
+
+    #[inline(always)]
     fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
         self.driver.block(until, check)
     }

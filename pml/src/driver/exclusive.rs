@@ -27,12 +27,6 @@ impl Exclusive {
         self.engine.into_inner()
     }
 
-    /// As [`Driver::with`], for `work` that can neither panic nor end an operation that has an owner.
-    #[inline(always)]
-    pub(crate) fn briefly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
-        work(&mut *self.engine.try_borrow_mut().ok()?)
-    }
-
     pub(crate) fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         if let Some(descriptor) = self.descriptor.get() {
             return Ok(descriptor.as_fd());
@@ -52,6 +46,11 @@ impl Driver for Exclusive {
             Owner::release(owners);
         }
         Some(result)
+    }
+
+    #[inline(always)]
+    fn briefly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        work(&mut *self.engine.try_borrow_mut().ok()?)
     }
 
     #[inline(always)]

@@ -42,6 +42,13 @@ pub(crate) trait Driver {
     /// Runs `work` on the engine, unless this thread is inside it already.
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R>;
 
+    /// Runs `work` if the engine can be had without a lock. It must neither panic nor end an
+    /// operation that has an owner, which spares the checks that [`with`](Self::with) makes.
+    #[inline(always)]
+    fn briefly<R>(&self, _work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        None
+    }
+
     /// Makes progress until `check` has an answer.
     ///
     /// # Errors
@@ -56,6 +63,13 @@ pub(crate) trait Driver {
     /// [`redeem`](Self::redeem); keeping errors out of here keeps the status in registers.
     #[inline(always)]
     fn wait_plain(&self, id: Id) -> Option<Status> {
+        let ready = self.briefly(
+            #[inline(always)]
+            |engine| engine.has_outcome(id).then(|| engine.redeem_plain(id))?,
+        );
+        if ready.is_some() {
+            return ready;
+        }
         let over = move |engine: &mut Engine| engine.has_outcome(id).then_some(());
         self.block(Deadline::Never, over).ok()?;
         self.with(
@@ -97,6 +111,11 @@ impl<D: Driver> Driver for &D {
     #[inline(always)]
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
         (**self).with(work)
+    }
+
+    #[inline(always)]
+    fn briefly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        (**self).briefly(work)
     }
 
     #[inline(always)]
