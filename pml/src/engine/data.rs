@@ -226,6 +226,7 @@ impl State {
         let outcome = match op.buf.place {
             Place::Host(address) => {
                 // SAFETY: the range was just cut to the buffer, which is not a transport's or ours.
+                // It may not be initialised, but `copy` only writes to it.
                 btl::copy(
                     unsafe { slice::from_raw_parts_mut(address.add(offset), data.len()) },
                     data,

@@ -106,7 +106,8 @@ impl Peer {
 
     /// The length of the pieces of the message at the front of the queue.
     pub(super) fn fragment(&self) -> usize {
-        if self.queue.len() > 1 { self.limits.bulk_fragment } else { self.limits.fragment }
+        let Limits { fragment, bulk_fragment, .. } = self.limits;
+        if self.queue.len() > 1 { bulk_fragment.max(fragment) } else { fragment }
     }
 
     pub(super) fn links_up(&self) -> impl Iterator<Item = (LinkId, Limits)> {

@@ -239,7 +239,7 @@ impl Engine {
         }
         let longest = limits.max_message.saturating_sub(PIECE_HEAD).max(1);
         limits.fragment = limits.fragment.clamp(1, longest);
-        limits.bulk_fragment = limits.bulk_fragment.clamp(limits.fragment, longest);
+        limits.bulk_fragment = limits.bulk_fragment.min(longest);
         peer.links.iter_mut().for_each(|link| link.load = 0.0);
         match peer.links.iter_mut().find(|link| link.id == id) {
             Some(link) => link.limits = Some(limits),

@@ -83,3 +83,27 @@ fn addresses_that_do_not_belong_are_refused() {
     let lost = open(0).connect_with(|_| Err(std::io::Error::other("no entry"))).unwrap();
     assert!(lost.send((Rank(1), Tag(0)), "").unwrap_err().to_string().contains("no entry"));
 }
+
+#[test]
+fn a_backlog_goes_in_the_longer_pieces_if_the_transport_has_any() {
+    const LEN: usize = 64 << 10;
+    let packets = |bulk_fragment| {
+        let net = network(|config| {
+            let limits = &mut config.limits;
+            (limits.max_message, limits.eager) = (8 << 10, LEN);
+            (limits.fragment, limits.bulk_fragment) = (1 << 10, bulk_fragment);
+        });
+        let workers = job(2, |_| plain(bare(), &net));
+        // The way to oneself has no longer pieces, whatever the network has.
+        for to in [0, 1] {
+            let send = |seed| workers[0].isend((Rank(to), Tag(0)), pattern(seed, LEN));
+            let receive = |_| workers[to as usize].irecv((Rank(0), Tag(0)), vec![0; LEN]);
+            let (sends, receives) = ([0, 1, 2].map(send), [0, 1, 2].map(receive));
+            drive(&workers, || sends.iter().chain(&receives).all(|it| it.outcome().is_some()));
+            (0..).zip(receives).for_each(|(seed, it)| assert_pattern(seed, &it.wait().unwrap().1));
+        }
+        values(&workers[0], "local_sends")[1]
+    };
+    let (short, long) = (packets(0), packets(4 << 10));
+    assert!(short >= 3 * 64 && long < short * 2 / 3, "{short} and {long}");
+}
