@@ -39,8 +39,8 @@ fn long(to: &mut [u8], from: &[u8]) {
     to.copy_from_slice(from);
 }
 
-/// Whether this is AMD's family 19h, with AVX. Crates that do not pin this one call it.
-#[doc(hidden)]
+/// Whether the processor is of AMD's family 19h and has AVX. These have a slow string instruction,
+/// and are slow to take a cache line that two cores share.
 #[inline]
 pub fn is_zen_3_or_4() -> bool {
     #[cfg(target_arch = "x86_64")]
@@ -52,6 +52,7 @@ pub fn is_zen_3_or_4() -> bool {
 #[cfg(target_arch = "x86_64")]
 mod zen {
     use std::arch::x86_64::{__cpuid, __m256i};
+    use std::mem::MaybeUninit;
     use std::ops::RangeInclusive;
     use std::sync::LazyLock;
 
@@ -70,7 +71,8 @@ mod zen {
     /// Copies two lines or more.
     #[target_feature(enable = "avx")]
     pub(super) fn copy(to: &mut [u8], from: &[u8]) {
-        type Block = [__m256i; 4];
+        // A caller in C may send padding.
+        type Block = [MaybeUninit<__m256i>; 4];
         const BLOCK: usize = size_of::<Block>();
         let block = |to: &mut [u8], from: &[u8]| {
             let (to, from) = (&mut to[..BLOCK], &from[..BLOCK]);

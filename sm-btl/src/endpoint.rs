@@ -151,9 +151,9 @@ impl SmBtl {
         self.rma.status()
     }
 
-    /// As [`Btl::send`], if there is known to be room. On `false` nothing has happened.
+    /// As [`Btl::send`], if there is known to be room. On `false` nothing has been sent.
     ///
-    /// This makes no call before the message is out, so a caller that inlines it saves no register.
+    /// Up to 64 bytes are out before this makes any call, so a caller that inlines it saves no register.
     #[doc(hidden)]
     #[inline(always)]
     #[must_use]
@@ -276,7 +276,7 @@ unsafe impl Btl for SmBtl {
     ) -> Result<(), SendError> {
         if DRAFTED.contains(&len) {
             self.find_room(peer, len)?;
-            if self.draft.try_reserve(len.saturating_sub(self.draft.len())).is_ok() {
+            if self.draft.try_reserve_exact(len.saturating_sub(self.draft.len())).is_ok() {
                 let mut draft = mem::take(&mut self.draft);
                 draft.resize(len.max(draft.len()), 0);
                 fill(&mut draft[..len]);

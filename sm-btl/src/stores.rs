@@ -68,7 +68,8 @@ pub(crate) fn timed<T>(load: impl FnOnce() -> T) -> (T, Duration) {
 /// As `to.copy_from_slice(from)`, but the whole lines of `to` go straight to memory.
 #[cfg(target_arch = "x86_64")]
 pub(crate) fn stream(to: &mut [u8], from: &[u8]) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use std::arch::asm;
+    use std::arch::x86_64::{__m128i, _mm_sfence};
 
     #[repr(C, align(64))]
     struct Line([__m128i; 4]);
@@ -80,8 +81,18 @@ pub(crate) fn stream(to: &mut [u8], from: &[u8]) {
     back.copy_from_slice(from_back);
     for (line, bytes) in lines.iter_mut().zip(from_lines.chunks_exact(size_of::<Line>())) {
         for (word, bytes) in line.0.iter_mut().zip(bytes.chunks_exact(size_of::<__m128i>())) {
-            // SAFETY: `bytes` is a word long, and nothing touches `word` before the fence.
-            unsafe { _mm_stream_si128(word, _mm_loadu_si128(bytes.as_ptr().cast())) };
+            // SAFETY: `bytes` is a word long, and nothing touches `word` before the fence. Unlike
+            // the intrinsics, this never makes a value of the padding that a caller in C may send.
+            unsafe {
+                asm!(
+                    "movups {word}, [{from}]",
+                    "movntps [{to}], {word}",
+                    word = out(xmm_reg) _,
+                    from = in(reg) bytes.as_ptr(),
+                    to = in(reg) word,
+                    options(nostack, preserves_flags),
+                );
+            }
         }
     }
     front.copy_from_slice(from_front);

@@ -3,7 +3,7 @@
 use std::collections::{TryReserveError, VecDeque};
 use std::ops::Range;
 use std::time::Instant;
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
 
 use btl::{Token, copy};
 use bytemuck::Zeroable;
@@ -40,8 +40,8 @@ pub(super) struct Gets {
     patience: Patience,
     /// One for each [`size_class`].
     choosers: [Chooser; 3],
-    /// When a get last completed with a backlog behind it.
-    lap: Option<Instant>,
+    /// When a get last completed with a backlog behind it, and the class of that backlog.
+    lap: Option<(Instant, usize)>,
 }
 
 /// Room to read a share in, kept between calls.
@@ -82,8 +82,13 @@ impl Gets {
 
     /// Whoever waits for a lone get is about to use the data, so it is best in this core's cache.
     fn is_staged(&self) -> bool {
-        let method = |get: &Get| self.choosers[size_class(get.job.len)].method();
-        self.queue.len() == 1 || self.queue.front().is_none_or(|get| method(get) == Method::Staged)
+        self.backlog().is_none_or(|class| self.choosers[class].method() == Method::Staged)
+    }
+
+    /// The [`size_class`] of the mean get, if there are several. One method serves them all.
+    fn backlog(&self) -> Option<usize> {
+        let count = self.queue.len() as u64;
+        (count > 1).then(|| size_class((self.end - self.queue[0].job.start) / count))
     }
 
     /// Takes a share to read, unless the helper can be expected to stage it.
@@ -112,7 +117,8 @@ impl Gets {
             let Some((skip, len)) = job.part(&range) else { continue };
             let bytes = &piece[(job.start + skip - start) as usize..][..len as usize];
             let target = ptr::with_exposed_provenance_mut::<u8>((job.into + skip) as usize);
-            // SAFETY: this is part of the target of a get that is unfinished.
+            // SAFETY: this is part of the target of a get that is unfinished. It may not be
+            // initialised, but `copy` only writes to it.
             copy(unsafe { slice::from_raw_parts_mut(target, bytes.len()) }, bytes);
         }
         self.unstaged = range.end;
@@ -180,9 +186,11 @@ impl Gets {
         let get = self.is_due(copied).then(|| self.queue.pop_front())??;
         self.posted -= 1;
         self.completed += 1;
-        let now = (self.queue.len() > 1).then(Instant::now);
-        if let (Some(then), Some(now)) = (std::mem::replace(&mut self.lap, now), now) {
-            self.choosers[size_class(get.job.len)].record(get.job.len, now - then);
+        let lap = self.backlog().map(|class| (Instant::now(), class));
+        if let (Some((then, was)), Some((now, class))) = (mem::replace(&mut self.lap, lap), lap)
+            && was == class
+        {
+            self.choosers[class].record(get.job.len, now - then);
         }
         valgrind::mark_defined(get.job.into, get.job.len);
         Some((get.token, get.failure.map_or(Ok(()), Err)))

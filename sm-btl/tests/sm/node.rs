@@ -63,13 +63,12 @@ impl Node {
 
     /// Endpoints 0 and 1 in this process, connected.
     pub(crate) fn pair() -> (Self, Self) {
-        Self::pair_with(Stores::Auto)
+        Self::pair_with(Stores::Auto, Stores::Auto)
     }
 
-    pub(crate) fn pair_with(stores: Stores) -> (Self, Self) {
-        let config = config_with(stores);
-        let mut hub = Self::open(0, &config);
-        let spoke = Self::spoke_with(1, &mut hub, &config);
+    pub(crate) fn pair_with(of_hub: Stores, of_spoke: Stores) -> (Self, Self) {
+        let mut hub = Self::open(0, &config_with(of_hub));
+        let spoke = Self::spoke_with(1, &mut hub, &config_with(of_spoke));
         (hub, spoke)
     }
 

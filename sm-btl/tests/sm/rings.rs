@@ -9,7 +9,7 @@ use crate::node::{KIND, Node, config};
 #[test]
 fn old_payload_that_looks_like_a_header_is_not_delivered() {
     let _watchdog = watchdog();
-    let (mut hub, mut spoke) = Node::pair_with(Stores::Plain);
+    let (mut hub, mut spoke) = Node::pair_with(Stores::Plain, Stores::Plain);
     let capacity = config().ring_size as u64;
     // Records of 1 KiB fill one lap. Each word is the header due at its place in the next lap.
     for start in (0..capacity).step_by(1024) {
@@ -52,20 +52,21 @@ fn a_run_takes_messages_in_order_and_leaves_the_one_that_is_turned_down() {
 #[test]
 fn any_mix_of_lengths_and_pauses_survives_many_laps() {
     let _watchdog = watchdog();
-    for stores in [Stores::Plain, Stores::Claiming, Stores::Streaming] {
-        let sender = send_any_mix(stores);
-        assert!(sender.counter("ring_full") > 100);
+    let all = [Stores::Plain, Stores::Claiming, Stores::Streaming];
+    for (stores, of_reader) in all.into_iter().flat_map(|one| all.map(|other| (one, other))) {
+        let sender = send_any_mix(stores, of_reader);
+        assert!(sender.counter("ring_full") > 40);
         assert_eq!(sender.counter("claiming"), u64::from(stores != Stores::Plain));
         let streams = stores == Stores::Streaming && cfg!(target_arch = "x86_64");
         assert_eq!(sender.counter("streamed_records") > 0, streams);
     }
 }
 
-fn send_any_mix(stores: Stores) -> Node {
-    let (mut hub, mut spoke) = Node::pair_with(stores);
+fn send_any_mix(of_sender: Stores, of_reader: Stores) -> Node {
+    let (mut hub, mut spoke) = Node::pair_with(of_reader, of_sender);
     let (mut rng, longest) = (fastrand::Rng::with_seed(7), spoke.limits(0).max_message);
     let mut sent = std::collections::VecDeque::new();
-    for seed in 0..10_000 {
+    for seed in 0..4_000 {
         let most = [24, 100, 3000, longest][rng.usize(..4)];
         let message = pattern(seed, rng.usize(..=most));
         let (head, body) = message.split_at(rng.usize(..=message.len().min(40)));

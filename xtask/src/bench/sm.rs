@@ -65,9 +65,10 @@ pub(super) const PAIR: Suite = Suite {
         "unaligned-1K", "unaligned-64K", "unaligned-1M", "fresh-64K", "fresh-1M", "fresh-16M",
         "strided-1K", "strided-64K", "strided-1M", "blocks-64K", "blocks-1M",
     ],
-    // The most that fits half a line of the ring, and a whole line; the longest get that leaves a
-    // sleeping sender asleep; and the longest that two system calls share.
-    hidden_switches: &[16, 48, (512 << 10) - 1, 2 << 20],
+    // The most that fits half a line of the ring, and a whole line; the longest that Zen 3 and 4
+    // leave to `memcpy`, and that they never stream; the longest get that leaves a sleeping sender
+    // asleep; and the longest that two system calls share.
+    hidden_switches: &[16, 48, 2112, (12 << 10) - 1, (512 << 10) - 1, 2 << 20],
     ..Suite::PLAIN
 };
 
