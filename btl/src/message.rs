@@ -167,6 +167,8 @@ pub struct Limits {
     /// The most data that is quicker sent unasked, in pieces if need be, than after a handshake
     /// and by [`Rma`].
     pub eager: usize,
+    /// A lower such limit for a run of messages, whose handshakes overlap, or 0.
+    pub bulk_eager: usize,
     /// The path's nominal speed in Mbit/s, or 0 if unknown.
     pub speed: u32,
 }
@@ -177,7 +179,8 @@ impl Limits {
 
     /// Limits with `fragment` and `eager` set to `max_message`, and an unknown speed.
     pub const fn new(max_message: usize) -> Self {
-        Self { max_message, fragment: max_message, bulk_fragment: 0, eager: max_message, speed: 0 }
+        let (fragment, eager) = (max_message, max_message);
+        Self { max_message, fragment, bulk_fragment: 0, eager, bulk_eager: 0, speed: 0 }
     }
 }
 

@@ -4,7 +4,7 @@ use btl::{Error, ErrorKind, Limits, Result};
 
 use crate::ring;
 use crate::segment::Segment;
-use crate::stores::Stores;
+use crate::stores::{Stores, Tuner};
 
 /// How many peers get a ring of the full size. Few programs stream to more at once, and an
 /// all-to-all would otherwise take that size times the square of the ranks.
@@ -55,12 +55,16 @@ impl Config {
 }
 
 /// What a ring of `capacity` bytes carries, and how it is best used.
-pub(crate) fn limits(capacity: usize) -> Limits {
+pub(crate) fn limits(capacity: usize, tuner: Tuner, cross_memory: bool) -> Limits {
     let mut limits = Limits::new(ring::longest(capacity));
     limits.fragment = FRAGMENT.min(capacity / 8);
     // With more to come the receiver is never idle, and each piece costs a fence when streamed.
     limits.bulk_fragment = (2 * FRAGMENT).min(capacity / 8);
     // A longer message would hold up those behind it for more than a lap.
     limits.eager = EAGER.min(capacity);
+    // A busy sender has no time to reserve lines, and without that the ring is slow on a mesh.
+    if tuner.reserves && cross_memory {
+        limits.bulk_eager = FRAGMENT;
+    }
     limits
 }

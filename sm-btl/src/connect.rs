@@ -182,7 +182,8 @@ impl SmBtl {
         self.counters.unwatched_peers += u64::from(pidfd.is_none() && !gone);
         self.counters.rings_made += 1;
         self.counters.small_rings += u64::from(ours.capacity() < self.config.ring_size);
-        self.notify(Notice::Connected(peer, limits(ours.capacity())));
+        let limits = limits(ours.capacity(), self.tuner, self.rma.is_on());
+        self.notify(Notice::Connected(peer, limits));
         self.writers.get_or_insert_with(peer, || writer);
         self.links.get_or_insert_with(peer, || Link {
             phase: Phase::Up,
@@ -317,7 +318,8 @@ impl SmBtl {
     /// Reports a caller that we could not serve. It counts itself as connected, so we do too.
     fn turn_away(&mut self, peer: Peer, error: &Error) {
         if self.links.get(peer).is_none() {
-            self.notify(Notice::Connected(peer, limits(self.config.capacity(0))));
+            let limits = limits(self.config.capacity(0), self.tuner, self.rma.is_on());
+            self.notify(Notice::Connected(peer, limits));
         }
         self.fail(peer, blame(peer, error.kind(), error));
     }

@@ -9,6 +9,8 @@ btl::counters! {
         receives: Counter,
         /// Sends refused because the ring was full.
         ring_full: Counter,
+        /// 1 if this side, when idle, reserves the cache lines for its next messages.
+        reserving: State,
         /// 1 if this side claims the rings' cache lines by writing to them.
         claiming: State,
         /// Messages and pieces of gets that were written past the cache, to a peer that is far.

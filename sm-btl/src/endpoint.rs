@@ -305,9 +305,11 @@ unsafe impl Btl for SmBtl {
                 self.pace.credit -= EMPTY_POLL;
                 if !mem::replace(&mut self.pace.waiting, true) {
                     self.release_if_due();
-                    if self.tuner.claims {
+                    if self.tuner.claims | self.tuner.reserves {
                         self.rest_current();
                     }
+                } else if self.pace.reserving.is_some() {
+                    self.reserve();
                 }
                 if self.inbox.is_quiet() && self.rma.is_idle() {
                     return None;
@@ -379,6 +381,7 @@ impl Inspect for SmBtl {
     fn counters(&self) -> Vec<Reading> {
         let mut counters = self.counters.clone();
         counters.hot_rings = self.inbox.hot().count() as u64;
+        counters.reserving = self.tuner.reserves.into();
         counters.claiming = self.tuner.claims.into();
         counters.membarrier_denied = (!self.inbox.enrolled).into();
         counters.readings()

@@ -44,6 +44,8 @@ pub(crate) struct Pace {
     pub(crate) waiting: bool,
     /// How many messages had been sent when that last happened.
     sent: u64,
+    /// The peer in whose ring empty polls have lines to reserve.
+    pub(crate) reserving: Option<Peer>,
     /// When the sockets were last looked at; `None` to look at the next chance.
     looked: Option<Duration>,
     swept: Duration,
@@ -120,9 +122,15 @@ impl SmBtl {
         let peer = self.inbox.current.as_ref().map(|source| source.peer);
         let sends = self.counters.sends;
         let records = sends - mem::replace(&mut self.pace.sent, sends);
-        if let Some(writer) = peer.and_then(|peer| self.writers.get_mut(peer)) {
-            writer.rest(records);
+        if peer.and_then(|peer| self.writers.get_mut(peer)).is_some_and(|it| it.rest(records)) {
+            self.pace.reserving = peer;
         }
+    }
+
+    #[inline(never)]
+    pub(crate) fn reserve(&mut self) {
+        let has_more = |&peer: &Peer| self.writers.get_mut(peer).is_some_and(Writer::reserve);
+        self.pace.reserving = self.pace.reserving.filter(has_more);
     }
 
     /// Deals with a record that is no message: a piece of a get, or else a sign of corruption.

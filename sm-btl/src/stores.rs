@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stores {
-    /// On AMD's Zen 3 and Zen 4, `Claiming` or `Streaming`, as each peer is measured to be near or
-    /// far. Elsewhere `Plain`.
+    /// On Intel's processors, `Reserving`. On AMD's Zen 3 and Zen 4, `Claiming` or `Streaming`, as
+    /// each peer is measured to be near or far. Elsewhere `Plain`.
     #[default]
     Auto,
     /// The sender prefetches lines, and writes them.
     Plain,
+    /// An idle sender moves the start of its last message to the shared cache, and then writes to
+    /// the lines that it will need next. This suits cores whose large private caches lie on a mesh.
+    Reserving,
     /// The reader writes to each line that it has finished with, and an idle sender to those that
     /// it will need next. This suits processors that are slow to take a line which two cores share.
     Claiming,
@@ -32,6 +35,7 @@ const VOTES: u8 = 4;
 /// The choice of stores for one ring.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Tuner {
+    pub(crate) reserves: bool,
     pub(crate) claims: bool,
     pub(crate) streams: bool,
     /// Whether `streams` follows the probes.
@@ -45,7 +49,8 @@ impl Tuner {
         let adapts = stores == Stores::Auto && btl::is_zen_3_or_4();
         let claims = adapts || matches!(stores, Stores::Claiming | Stores::Streaming);
         let streams = stores == Stores::Streaming && cfg!(target_arch = "x86_64");
-        Self { claims, streams, adapts, votes: 0 }
+        let reserves = stores == Stores::Reserving || stores == Stores::Auto && is_intel();
+        Self { reserves, claims, streams, adapts, votes: 0 }
     }
 
     /// Notes how long it took to load a line that the reader had just written.
@@ -56,6 +61,15 @@ impl Tuner {
         };
         self.streams = if self.streams { self.votes > 0 } else { self.votes == VOTES };
     }
+}
+
+fn is_intel() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "`__cpuid` is safe in later versions of Rust")]
+    // SAFETY: every x86-64 has the instruction, and this leaf.
+    return unsafe { std::arch::x86_64::__cpuid(0) }.ebx.to_le_bytes() == *b"Genu";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// What `load` gives, and its time less that of reading the clock.

@@ -37,3 +37,14 @@ pub(crate) fn prefetch_for_write(word: &AtomicU64) {
     }
     let _ = word;
 }
+
+/// Starts moving the cache line of `word` to the cache that cores share. This is only a hint.
+#[inline(always)]
+pub(crate) fn demote(word: &AtomicU64) {
+    // SAFETY: this has no effect that a program can see, and is a no-op on processors that lack it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("cldemote [{}]", in(reg) word, options(nostack, readonly, preserves_flags));
+    }
+    let _ = word;
+}

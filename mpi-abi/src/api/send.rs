@@ -11,6 +11,10 @@ use crate::transfer::Transfer;
 
 pub(crate) use self::{isend as irsend, send as rsend};
 
+/// A send of up to this length that is over at once needs no request. A longer one keeps it, since
+/// open requests are how `pml` tells a run of sends, which may suit another protocol.
+const ENDED_EARLY: usize = 16 << 10;
+
 #[inline(always)]
 pub(crate) fn send(
     buf: Address,
@@ -72,7 +76,9 @@ fn isend_longer(
         let place = Place::new(request)?;
         let send = worker.isend(dest, bytes);
         match send.outcome() {
-            Some(Ok(_)) => request.set(send.wait().map(|_| SENT).map_err(pml::Error::from)?)?,
+            Some(Ok(status)) if status.len <= ENDED_EARLY => {
+                request.set(send.wait().map(|_| SENT).map_err(pml::Error::from)?)?
+            }
             _ => place.put(CommRef::share(comm), Transfer::Direct(send)),
         }
         return Ok(());

@@ -6,6 +6,8 @@ btl::counters! {
         eager_sends: Counter,
         /// Messages offered with a handshake.
         rendezvous_sends: Counter,
+        /// Of those, sends that would have been eager had they not been part of a run.
+        bulk_offers: Counter,
         /// Messages that took a handshake only because the receiver held too much already.
         allowance_stalls: Counter,
         /// Requests completed. A send that leaves at once needs none.

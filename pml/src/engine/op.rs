@@ -98,6 +98,8 @@ pub(super) struct Extra {
     /// How much the receiver asked for, and whether it wants that in order.
     pub(super) wanted: usize,
     pub(super) in_order: bool,
+    /// Whether it is a send that is offered only because it is one of many.
+    pub(super) in_bulk: bool,
     /// Whether the sender could put.
     pub(super) can_put: bool,
     /// Grants for the offer, once the buffer has been exposed or found not to need it.

@@ -41,6 +41,10 @@ pub(super) struct Peer {
     /// Sends whose pieces have been asked for.
     pub(super) streams: VecDeque<Id>,
     pub(super) in_backlog: bool,
+    /// The last send above `limits.bulk_eager`, and how many such before it were each still
+    /// awaited when the next began.
+    pub(super) last_bulk: Id,
+    pub(super) bulk_run: u8,
     /// Whether the user has sent it anything.
     pub(super) sent_to: bool,
 
@@ -97,6 +101,8 @@ impl Peer {
             queue: VecDeque::new(),
             streams: VecDeque::new(),
             in_backlog: false,
+            last_bulk: Id::default(),
+            bulk_run: 0,
             sent_to: false,
             ending: None,
             said_goodbye: false,

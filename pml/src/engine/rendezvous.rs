@@ -11,6 +11,8 @@
 //!
 //! Each side may decline each zero-copy step, for any reason. The last line always works.
 
+use std::mem;
+
 use btl::{Access, Declined, Note, SendError};
 use bytemuck::bytes_of;
 
@@ -25,6 +27,9 @@ use super::{Engine, State};
 use crate::buffer::Place;
 use crate::settings::Rendezvous;
 use crate::{Error, Rank};
+
+/// This many sends of a run go eagerly, so that a pair pays for no handshake.
+const BULK_RUN: u8 = 2;
 
 impl Ops {
     /// The operation that `rank` names in a packet, if it is with `rank` and at `stage`.
@@ -42,9 +47,28 @@ impl Engine {
         )
     }
 
+    /// Makes the new send `id` an offer, if it is one of a run of sends whose handshakes would
+    /// overlap. That depends on the program's calls, and not on timing.
+    pub(super) fn offer_if_in_bulk(&mut self, rank: Rank, id: Id) {
+        let (peer, op) = (&self.state.peers[rank], &self.state.ops[id]);
+        let is_middling =
+            (1..op.len).contains(&peer.limits.bulk_eager) && op.len <= peer.limits.eager;
+        if !(is_middling && matches!(op.buf.place, Place::Host(_)) && self.may(Access::Get)) {
+            return;
+        }
+        let State { peers, ops, counters, .. } = &mut self.state;
+        let peer = &mut peers[rank];
+        let follows = ops.live(mem::replace(&mut peer.last_bulk, id)).is_some();
+        peer.bulk_run = if follows { peer.bulk_run.saturating_add(1) } else { 0 };
+        if peer.bulk_run >= BULK_RUN {
+            (ops[id].stage, ops[id].extra().in_bulk) = (Stage::Offering, true);
+            counters.bulk_offers += 1;
+        }
+    }
+
     pub(super) fn send_offer(&mut self, rank: Rank, id: Id) -> Result<(), SendError> {
         let (peer, op) = (&self.state.peers[rank], &mut self.state.ops[id]);
-        let long = op.len > peer.limits.eager;
+        let long = op.len > peer.limits.eager || op.extra().in_bulk;
         let zero_copy = match op.buf.place {
             Place::Host(_) => long,
             Place::Foreign(_) => true,
@@ -185,7 +209,7 @@ impl Engine {
         }
         self.drain_transports();
         let state = &mut self.state;
-        let mut wanted = std::mem::take(&mut state.retractions);
+        let mut wanted = mem::take(&mut state.retractions);
         for entry in state.unexpected.entries() {
             let (key, kept) = state.unexpected.get(entry);
             if let Some(send) = kept.offered_send()

@@ -202,8 +202,8 @@ impl Engine {
     /// Makes `link` the one for all match headers to `rank`, for good.
     pub(super) fn choose(&mut self, rank: Rank, link: LinkId, mut limits: Limits) {
         let peer = &mut self.state.peers[rank];
-        if link != LinkId::LOOPBACK {
-            limits.eager = self.settings.eager_limit.map_or(limits.eager, |size| size.0);
+        if let Some(size) = self.settings.eager_limit.filter(|_| link != LinkId::LOOPBACK) {
+            (limits.eager, limits.bulk_eager) = (size.0, 0);
         }
         (peer.route, peer.primary, peer.limits) = (Route::Up, link, limits);
         let family = self.transports.family(link).filter(|_| self.settings.stripe);

@@ -132,6 +132,7 @@ impl Engine {
         peer.queue.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
         peer.sent_to = true;
         let id = self.state.ops.insert(buf, dest.key, stage)?;
+        self.offer_if_in_bulk(rank, id);
         self.state.enqueue(rank, Out::Send(id));
         self.chores();
         // A connection that needs nothing from the peer is up at the next poll, and the message

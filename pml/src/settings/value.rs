@@ -178,8 +178,10 @@ impl Value for Rendezvous {
 
 impl Value for Stores {
     fn parse(text: &str) -> Result<Self, String> {
-        let mut all = [Self::Auto, Self::Plain, Self::Claiming, Self::Streaming].into_iter();
-        all.find(|way| text.eq_ignore_ascii_case(&way.show())).ok_or("no such way".into())
+        [Self::Auto, Self::Plain, Self::Reserving, Self::Claiming, Self::Streaming]
+            .into_iter()
+            .find(|way| text.eq_ignore_ascii_case(&way.show()))
+            .ok_or("no such way".into())
     }
 
     fn show(&self) -> String {
@@ -187,7 +189,7 @@ impl Value for Stores {
     }
 
     fn choices() -> String {
-        "auto, plain, claiming or streaming".into()
+        "auto, plain, reserving, claiming or streaming".into()
     }
 }
 

@@ -1,7 +1,7 @@
 //! The gets from one peer, on the getter's side.
 
 use std::collections::{TryReserveError, VecDeque};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::time::Instant;
 use std::{mem, ptr, slice};
 
@@ -18,12 +18,44 @@ use super::{LONGEST_SHARE, Reason, valgrind};
 /// Below this, a second system call and its handshake cost more than the second core saves.
 const SHORTEST_SHARE: u64 = 16 << 10;
 
+/// A get of such a length in a direct backlog is halved. Longer ones outgrow a core's cache.
+const HALVED: RangeInclusive<u64> = SHORTEST_SHARE..=LONGEST_SHARE;
+
 #[derive(Debug)]
 struct Get {
+    /// What goes on the board: all of the get but its front.
     job: Job,
+    /// The length of the part that this side keeps for itself, if any. Sharing each get out in the
+    /// same way lets a buffer that is used again stay in the cache of the core that copies it.
+    front: u64,
     key: Key,
     token: Token,
     failure: Option<Reason>,
+}
+
+impl Get {
+    fn len(&self) -> u64 {
+        self.front + self.job.len
+    }
+}
+
+/// What the getter reads in one call.
+#[derive(Debug)]
+pub(super) enum Share {
+    /// The fronts of these gets.
+    Fronts(Range<usize>),
+    /// This much of the stream on the board.
+    Claimed(Range<u64>),
+}
+
+impl Share {
+    /// The offset in `get` and the length of what it has in this share, if anything.
+    fn part(&self, get: &Get) -> Option<(u64, u64)> {
+        match self {
+            Self::Fronts(_) => (get.front > 0).then_some((0, get.front)),
+            Self::Claimed(range) => get.job.part(range).map(|(skip, len)| (get.front + skip, len)),
+        }
+    }
 }
 
 /// Unfinished gets, oldest first. They complete in that order.
@@ -32,6 +64,10 @@ pub(super) struct Gets {
     queue: VecDeque<Get>,
     /// How many of the queue are on the board.
     posted: usize,
+    /// How many of the queue lie before the first front that is still to be read.
+    fronted: usize,
+    /// The length of all the queue.
+    bytes: u64,
     completed: u64,
     /// The end of the stream.
     end: u64,
@@ -61,9 +97,17 @@ impl Gets {
     }
 
     pub(super) fn push(&mut self, key: Key, offset: u64, into: u64, len: u64, token: Token) {
+        self.bytes += len;
+        let is_halved = !self.queue.is_empty()
+            && size_class(self.bytes / (self.len() as u64 + 1)) == 0
+            && self.choosers[0].method() == Method::Direct
+            && HALVED.contains(&len);
+        let front = if is_halved { (into + len / 2).next_multiple_of(64) - into } else { 0 };
+        let (into, offset, len) = (into + front, offset + front, len - front);
         let job = Job { start: self.end, len, into, exposure: key.exposure, offset };
         self.end += len;
-        self.queue.push_back(Get { job, key, token, failure: None });
+        self.fronted += usize::from(front == 0 && self.fronted == self.len());
+        self.queue.push_back(Get { job, front, key, token, failure: None });
     }
 
     /// Puts as many gets on the board as it holds.
@@ -88,15 +132,35 @@ impl Gets {
     /// The [`size_class`] of the mean get, if there are several. One method serves them all.
     fn backlog(&self) -> Option<usize> {
         let count = self.queue.len() as u64;
-        (count > 1).then(|| size_class((self.end - self.queue[0].job.start) / count))
+        (count > 1).then(|| size_class(self.bytes / count))
     }
 
-    /// Takes a share to read, unless the helper can be expected to stage it.
-    pub(super) fn claim(&mut self, board: &Board) -> Option<Range<u64>> {
-        if !self.is_staged() {
-            return board.claim(LONGEST_SHARE);
+    pub(super) fn has_unread_fronts(&self) -> bool {
+        self.fronted < self.len()
+    }
+
+    /// Takes a share to read, unless the helper can be expected to stage all that is left.
+    pub(super) fn claim(&mut self, board: &Board) -> Option<Share> {
+        if self.has_unread_fronts() {
+            return Some(self.claim_fronts());
         }
-        (board.has_work() && self.patience.is_exhausted()).then(|| board.claim(STOPGAP_SHARE))?
+        if !self.is_staged() {
+            return board.claim(LONGEST_SHARE).map(Share::Claimed);
+        }
+        let is_late = board.has_work() && self.patience.is_exhausted();
+        is_late.then(|| board.claim(STOPGAP_SHARE).map(Share::Claimed))?
+    }
+
+    fn claim_fronts(&mut self) -> Share {
+        let (first, mut bytes) = (self.fronted, 0);
+        let fits = |get: &&Get| {
+            bytes += get.front;
+            bytes <= LONGEST_SHARE
+        };
+        self.fronted += self.queue.range(first..).take(JOBS).take_while(fits).count();
+        let share = Share::Fronts(first..self.fronted);
+        self.fronted += self.queue.range(self.fronted..).take_while(|get| get.front == 0).count();
+        share
     }
 
     /// The posted gets that have bytes in `range`.
@@ -132,8 +196,11 @@ impl Gets {
     }
 
     /// Reads `share` from process `pid`, and returns how many bytes came.
-    pub(super) fn read(&mut self, pid: Pid, share: &Range<u64>, scratch: &mut Scratch) -> u64 {
-        let gets = self.within(share);
+    pub(super) fn read(&mut self, pid: Pid, share: &Share, scratch: &mut Scratch) -> u64 {
+        let gets = match share {
+            Share::Fronts(gets) => gets.clone(),
+            Share::Claimed(range) => self.within(range),
+        };
         self.try_read(pid, gets.clone(), share, scratch).unwrap_or_else(|_| {
             // One get's bad key or page must not fail its neighbours.
             let alone = |index| {
@@ -153,16 +220,16 @@ impl Gets {
         &self,
         pid: Pid,
         gets: Range<usize>,
-        share: &Range<u64>,
+        share: &Share,
         Scratch { batch, seals }: &mut Scratch,
     ) -> Result<u64, Reason> {
         let sound = self.queue.range(gets).filter(|get| get.failure.is_none());
         let mut bytes = 0;
         batch.clear();
         seals.clear();
-        for Get { job, key, .. } in sound.clone() {
-            if let Some((skip, len)) = job.part(share) {
-                batch.push(job.into + skip, key.address + job.offset + skip, len);
+        for get @ Get { job, front, key, .. } in sound.clone() {
+            if let Some((skip, len)) = share.part(get) {
+                batch.push(job.into - front + skip, key.address + (job.offset - front) + skip, len);
                 bytes += len;
             }
             seals.push(Key::zeroed());
@@ -178,21 +245,29 @@ impl Gets {
 
     /// Whether all of the oldest get lies before position `copied`.
     pub(super) fn is_due(&self, copied: u64) -> bool {
-        self.posted > 0 && self.queue[0].job.start + self.queue[0].job.len <= copied
+        self.posted.min(self.fronted) > 0
+            && self.queue[0].job.start + self.queue[0].job.len <= copied
     }
 
     /// Takes the oldest get, if it is due.
     pub(super) fn complete(&mut self, copied: u64) -> Option<(Token, Result<(), Reason>)> {
         let get = self.is_due(copied).then(|| self.queue.pop_front())??;
         self.posted -= 1;
+        self.fronted -= 1;
+        self.bytes -= get.len();
         self.completed += 1;
         let lap = self.backlog().map(|class| (Instant::now(), class));
         if let (Some((then, was)), Some((now, class))) = (mem::replace(&mut self.lap, lap), lap)
             && was == class
         {
-            self.choosers[class].record(get.job.len, now - then);
+            let chooser = &mut self.choosers[class];
+            // A get that was shared out before the method changed tells nothing about this one.
+            let would_halve = class == 0 && chooser.method() == Method::Direct;
+            if (get.front > 0) == (would_halve && HALVED.contains(&get.len())) {
+                chooser.record(get.len(), now - then);
+            }
         }
-        valgrind::mark_defined(get.job.into, get.job.len);
+        valgrind::mark_defined(get.job.into - get.front, get.len());
         Some((get.token, get.failure.map_or(Ok(()), Err)))
     }
 
@@ -202,7 +277,7 @@ impl Gets {
     }
 
     pub(super) fn abandon(&mut self) -> impl Iterator<Item = Token> {
-        self.posted = 0;
+        (self.posted, self.fronted, self.bytes) = (0, 0, 0);
         self.queue.drain(..).map(|get| get.token)
     }
 }

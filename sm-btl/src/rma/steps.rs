@@ -71,7 +71,8 @@ impl SmBtl {
                 return false;
             };
             let (board, gets) = (link.ours.board(), &link.transfers.gets);
-            let getting = board.has_work() || gets.is_due(gets.copied(board));
+            let getting =
+                board.has_work() || gets.has_unread_fronts() || gets.is_due(gets.copied(board));
             let putting = !link.transfers.puts.is_empty() && link.theirs.is_some();
             getting || putting || can_help(link, writer)
         };

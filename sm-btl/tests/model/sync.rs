@@ -15,3 +15,5 @@ pub(crate) fn light_fence() {
 }
 
 pub(crate) fn prefetch_for_write(_: &AtomicU64) {}
+
+pub(crate) fn demote(_: &AtomicU64) {}
