@@ -39,7 +39,7 @@ const RESERVED_AT_ONCE: u64 = 1 << 10;
 
 /// It first demotes this much of what it wrote, if that was one piece at most. The reader would
 /// overtake it on any more.
-const DEMOTED: u64 = 4 << 10;
+const DEMOTED: u64 = 8 << 10;
 const ONE_PIECE: u64 = 17 << 10;
 
 /// After more records than this the reader is still at work, and would prefetch the lines back.

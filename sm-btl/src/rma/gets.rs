@@ -28,6 +28,8 @@ struct Get {
     /// The length of the part that this side keeps for itself, if any. Sharing each get out in the
     /// same way lets a buffer that is used again stay in the cache of the core that copies it.
     front: u64,
+    /// The method for short gets when that was decided.
+    planned: Method,
     key: Key,
     token: Token,
     failure: Option<Reason>,
@@ -96,18 +98,28 @@ impl Gets {
         self.queue.try_reserve(1)
     }
 
-    pub(super) fn push(&mut self, key: Key, offset: u64, into: u64, len: u64, token: Token) {
+    pub(super) fn push(
+        &mut self,
+        key: Key,
+        offset: u64,
+        into: u64,
+        len: u64,
+        token: Token,
+        expects_help: bool,
+    ) {
         self.bytes += len;
-        let is_halved = !self.queue.is_empty()
+        let planned = self.choosers[0].method();
+        let is_halved = planned == Method::Direct
+            && expects_help
+            && !self.queue.is_empty()
             && size_class(self.bytes / (self.len() as u64 + 1)) == 0
-            && self.choosers[0].method() == Method::Direct
             && HALVED.contains(&len);
         let front = if is_halved { (into + len / 2).next_multiple_of(64) - into } else { 0 };
         let (into, offset, len) = (into + front, offset + front, len - front);
         let job = Job { start: self.end, len, into, exposure: key.exposure, offset };
         self.end += len;
         self.fronted += usize::from(front == 0 && self.fronted == self.len());
-        self.queue.push_back(Get { job, front, key, token, failure: None });
+        self.queue.push_back(Get { job, front, planned, key, token, failure: None });
     }
 
     /// Puts as many gets on the board as it holds.
@@ -262,8 +274,7 @@ impl Gets {
         {
             let chooser = &mut self.choosers[class];
             // A get that was shared out before the method changed tells nothing about this one.
-            let would_halve = class == 0 && chooser.method() == Method::Direct;
-            if (get.front > 0) == (would_halve && HALVED.contains(&get.len())) {
+            if class > 0 || get.planned == chooser.method() {
                 chooser.record(get.len(), now - then);
             }
         }

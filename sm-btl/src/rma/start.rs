@@ -98,7 +98,9 @@ unsafe impl Rma for SmBtl {
     ) -> Result<(), Declined> {
         let (link, key, counters) = self.begin(peer, key, Access::Get, offset, into)?;
         let address = into.address.expose_provenance() as u64;
-        link.transfers.gets.push(key, offset, address, into.len as u64, token);
+        // A peer that has been offered data will be busy with gets of its own.
+        let expects_help = link.transfers.offered == 0;
+        link.transfers.gets.push(key, offset, address, into.len as u64, token, expects_help);
         link.transfers.gets.post(link.ours.board());
         if into.len >= WORTH_WAKING {
             link.nudge(counters);

@@ -60,7 +60,15 @@ impl Chooser {
         if self.bytes < TRIAL {
             return;
         }
-        self.times[self.method as usize] = self.elapsed.mul_f64(TRIAL as f64 / self.bytes as f64);
+        let (mut time, last) = (
+            self.elapsed.mul_f64(TRIAL as f64 / self.bytes as f64),
+            self.times[self.method as usize],
+        );
+        // An interruption spoils one trial, whereas a real change lasts.
+        if self.method == self.faster && !last.is_zero() {
+            time = time.min(last + last / 4);
+        }
+        self.times[self.method as usize] = time;
         (self.bytes, self.elapsed) = (0, Duration::ZERO);
         let (faster, slower) = match self.times[0] <= self.times[1] {
             true => (Method::Staged, Method::Direct),
@@ -129,10 +137,10 @@ mod tests {
     }
 
     #[test]
-    fn one_disturbed_trial_is_soon_made_good() {
+    fn one_disturbed_trial_changes_nothing() {
         let mut chooser = Chooser::default();
         run(&mut chooser, Method::Direct, LONGEST_REIGN + 8);
         chooser.record(TRIAL, Duration::from_secs(1));
-        assert_eq!(run(&mut chooser, Method::Direct, 4), 2);
+        assert_eq!(run(&mut chooser, Method::Direct, 4), 4);
     }
 }
