@@ -12,7 +12,7 @@ use super::input::Bounce;
 use super::receiver::Receiver;
 use super::schedule::Queues;
 use super::sender::Sender;
-use super::wire::{Count, Flags, Greeting, HEADER, Header, Token, Type, VERSION};
+use super::wire::{self, Count, Flags, Greeting, HEADER, Header, Token, Type, VERSION};
 use super::{NEVER, Nanos};
 use crate::reassembly::Buffers;
 
@@ -235,13 +235,15 @@ impl<A> Connection<A> {
                 break;
             };
             self.receiver.piggyback(&mut common);
-            common.seal(&mut datagram[..HEADER + len]);
+            common.write(&mut datagram[..HEADER + len]);
             local.counters.datagrams_sent += 1;
             total += HEADER + len;
             if HEADER + len < full {
                 break;
             }
         }
+        // Summing each datagram at once would wait for the stores that have just written it.
+        buffer[..total].chunks_mut(full).for_each(wire::write_checksum);
         (total > 0).then_some((total, full))
     }
 

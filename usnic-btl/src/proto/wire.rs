@@ -139,11 +139,16 @@ impl Header {
 
     /// Finishes `datagram`, whose body is in place.
     #[inline]
-    pub(super) fn seal(mut self, datagram: &mut [u8]) {
+    pub(super) fn seal(self, datagram: &mut [u8]) {
+        self.write(datagram);
+        write_checksum(datagram);
+    }
+
+    /// The same, but for [`write_checksum`].
+    #[inline(always)]
+    pub(super) fn write(mut self, datagram: &mut [u8]) {
         self.len = datagram.len() as u16;
         datagram[..HEADER].copy_from_slice(bytemuck::bytes_of(&self.to_le()));
-        let sum = checksum(datagram);
-        datagram[..4].copy_from_slice(&sum.to_le_bytes());
     }
 
     #[inline]
@@ -178,6 +183,12 @@ impl Token {
 #[inline]
 fn checksum(datagram: &[u8]) -> u32 {
     crc32fast::hash(&datagram[4..])
+}
+
+#[inline]
+pub(super) fn write_checksum(datagram: &mut [u8]) {
+    let sum = checksum(datagram);
+    datagram[..4].copy_from_slice(&sum.to_le_bytes());
 }
 
 /// Who is calling whom, and on what terms.
