@@ -9,6 +9,7 @@ use super::config::{Config, Medium};
 use super::counters::Counters;
 use super::handshake::{Handshake, SMALL};
 use super::input::Bounce;
+use super::lookahead::Lookahead;
 use super::receiver::Receiver;
 use super::schedule::Queues;
 use super::sender::Sender;
@@ -27,6 +28,7 @@ pub(super) struct Local {
     pub(super) visit_interval: Duration,
     pub(super) outgoing: Buffers,
     pub(super) incoming: Buffers,
+    pub(super) lookahead: Lookahead,
     pub(super) counters: Counters,
 }
 
@@ -236,6 +238,7 @@ impl<A> Connection<A> {
             };
             self.receiver.piggyback(&mut common);
             common.write(&mut datagram[..HEADER + len]);
+            local.lookahead.advance(full / 2);
             local.counters.datagrams_sent += 1;
             total += HEADER + len;
             if HEADER + len < full {
@@ -243,7 +246,10 @@ impl<A> Connection<A> {
             }
         }
         // Summing each datagram at once would wait for the stores that have just written it.
-        buffer[..total].chunks_mut(full).for_each(wire::write_checksum);
+        for datagram in buffer[..total].chunks_mut(full) {
+            local.lookahead.advance(full / 2);
+            wire::write_checksum(datagram);
+        }
         (total > 0).then_some((total, full))
     }
 

@@ -13,6 +13,7 @@ use super::connection::{Connection, Local, State};
 use super::counters::Counters;
 use super::handshake::Handshake;
 use super::input::MOST_RESETS;
+use super::lookahead::Lookahead;
 use super::schedule::{Queues, Schedule};
 use super::sender::Ledger;
 use super::wire::{HEADER, Header};
@@ -94,6 +95,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
             visit_interval: VISIT_INTERVAL.min(config.timeout.min(config.connect_timeout) / 8),
             outgoing: Buffers::new(MAX_MESSAGE as u32)?,
             incoming: Buffers::new(MAX_MESSAGE as u32)?,
+            lookahead: Lookahead::default(),
             counters: Counters::default(),
         };
         Ok(Self {
@@ -178,6 +180,12 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
             connection.receiver.discard(&mut self.local.incoming);
             connection.state.discard(&mut self.local);
         }
+    }
+
+    /// Says where the body of the message just accepted lay, in case the next lies behind it.
+    #[inline]
+    pub(crate) fn note_source(&mut self, body: &[u8]) {
+        self.local.lookahead.note(body);
     }
 
     /// Accepts a message of `len` bytes, which `fill` writes.
