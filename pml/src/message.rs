@@ -48,7 +48,9 @@ impl<H: Holder> Message<H> {
         let (holder, entry) = self.into_parts();
         // SAFETY: the request keeps the buffer until the receive is over.
         let start = |engine: &mut Engine, buf| unsafe { engine.receive_claimed(entry, buf) };
-        Request::owning(holder, buffer, B::writable, start)
+        Request::owning(holder, buffer, B::writable, |holder, buf| {
+            holder.start(|engine| start(engine, buf))
+        })
     }
 
     fn into_parts(self) -> (H, Entry) {

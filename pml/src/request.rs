@@ -4,7 +4,7 @@ use std::fmt;
 use std::mem::{self, ManuallyDrop};
 
 use crate::buffer::{Buf, Loan};
-use crate::engine::{Engine, Id, Ticket};
+use crate::engine::{Id, Ticket};
 use crate::{Deadline, Dest, Error, Holder, Owned, Pattern, Result, Sink, Source, Status};
 
 /// A send or receive in flight, with its buffer `B`. `H` is the `&Worker` or
@@ -30,14 +30,10 @@ impl<H: Holder, B: Owned> Request<H, B> {
         holder: H,
         buffer: B,
         describe: impl FnOnce(&mut B) -> Buf,
-        start: impl FnOnce(&mut Engine, Buf) -> Ticket,
+        start: impl FnOnce(&H, Buf) -> Ticket,
     ) -> Self {
         let mut loan = Loan::new(buffer);
-        let buf = describe(loan.get_mut());
-        let ticket = holder.start(
-            #[inline(always)]
-            |engine| start(engine, buf),
-        );
+        let ticket = start(&holder, describe(loan.get_mut()));
         Self::started(holder, ticket, loan)
     }
 
@@ -58,7 +54,7 @@ impl<H: Holder, B: Owned> Request<H, B> {
             data,
             |data| (*data).readable(),
             #[inline(always)]
-            |engine, buf| unsafe { engine.send(dest, buf) },
+            |holder, buf| unsafe { holder.start_send(dest, buf) },
         )
     }
 
@@ -73,7 +69,12 @@ impl<H: Holder, B: Owned> Request<H, B> {
             buffer,
             B::writable,
             #[inline(always)]
-            |engine, buf| unsafe { engine.receive(from, buf) },
+            |holder, buf| {
+                holder.start(
+                    #[inline(always)]
+                    |engine| unsafe { engine.receive(from, buf) },
+                )
+            },
         )
     }
 }

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use crate::buffer::Loan;
 use crate::driver::Driver;
-use crate::engine::{Engine, Ticket};
+use crate::engine::Ticket;
 use crate::{Dest, Error, Exclusive, Pattern, Request, Result, Sharing, Sink, Source, Worker};
 
 /// Starts operations on borrowed buffers; see [`Worker::scope`].
@@ -101,7 +101,7 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
     ) -> Request<&'scope Worker<M>, &'scope S> {
         let (dest, buf) = (dest.into(), data.readable());
         // SAFETY: `data` is borrowed for the whole scope, which does not end before the send.
-        let ticket = self.track(|engine| unsafe { engine.send(dest, buf) });
+        let ticket = self.track(unsafe { self.worker.start_send(dest, buf) });
         Request::scoped(self.worker, ticket, Loan::new(data))
     }
 
@@ -116,13 +116,12 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
         let (from, buf) = (from.into(), (**loan.get_mut()).writable());
         // SAFETY: `buffer` is borrowed for the whole scope, which does not end before the receive,
         // and the request gives the borrow back only after it.
-        let ticket = self.track(|engine| unsafe { engine.receive(from, buf) });
+        let ticket = self.track(self.worker.start(|engine| unsafe { engine.receive(from, buf) }));
         Request::scoped(self.worker, ticket, loan)
     }
 
     #[inline(always)]
-    fn track(&self, start: impl FnOnce(&mut Engine) -> Ticket) -> Ticket {
-        let ticket = self.worker.start(start);
+    fn track(&self, ticket: Ticket) -> Ticket {
         if !ticket.is_sent() {
             let mut tickets = self.tickets.borrow_mut();
             if tickets.len() == tickets.capacity() {

@@ -14,9 +14,10 @@ pub use exclusive::Exclusive;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub use shared::Shared;
 
+use crate::buffer::Buf;
 use crate::compose::MAX_TRANSPORTS;
 use crate::engine::{Engine, Id, Ticket};
-use crate::{Deadline, Error, Handle, Result, Status, Worker};
+use crate::{Deadline, Dest, Error, Handle, Result, Status, Worker};
 
 /// Who may use a [`Worker`]: [`Exclusive`] or [`Shared`]. Code that serves both takes a
 /// `&Worker<impl Sharing>`.
@@ -100,6 +101,29 @@ pub(crate) trait Driver {
     #[inline(always)]
     fn start(&self, start: impl FnOnce(&mut Engine) -> Ticket) -> Ticket {
         self.with(start).unwrap_or(Ticket::REENTERED)
+    }
+
+    /// Starts a send that the caller will not wait for at once. Such sends come in runs, where the
+    /// shortest are a tenth quicker for being tried first.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Engine::send`].
+    #[inline(always)]
+    unsafe fn start_send(&self, dest: Dest, buf: Buf) -> Ticket {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self.briefly(
+                #[inline(always)]
+                |engine| engine.send_at_once(dest, buf).then_some(()),
+            ) {
+                Some(()) => Ticket::sent(dest.key, buf.len),
+                None => self.start(
+                    #[inline(always)]
+                    |engine| engine.send(dest, buf),
+                ),
+            }
+        }
     }
 
     fn try_with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {

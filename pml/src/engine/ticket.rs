@@ -31,7 +31,7 @@ impl Ticket {
     pub(super) const OUT_OF_MEMORY: Self = Self { len: OUT_OF_MEMORY, word: 0 };
 
     #[inline]
-    pub(super) fn sent(key: Key, len: usize) -> Self {
+    pub(crate) fn sent(key: Key, len: usize) -> Self {
         Self { len, word: u64::from(key.rank) << 32 | u64::from(key.tag) }
     }
 
