@@ -167,7 +167,8 @@ pub struct Limits {
     /// The most data that is quicker sent unasked, in pieces if need be, than after a handshake
     /// and by [`Rma`].
     pub eager: usize,
-    /// A lower such limit for a run of messages, whose handshakes overlap, or 0.
+    /// A lower such limit for a run of messages, whose handshakes overlap, or 0. It is no use below
+    /// `fragment`.
     pub bulk_eager: usize,
     /// The path's nominal speed in Mbit/s, or 0 if unknown.
     pub speed: u32,

@@ -53,6 +53,8 @@ btl::counters! {
         bytes_helped: Counter,
         /// Bytes that this side wrote to peers' memory for its own puts.
         bytes_put: Counter,
+        /// Gets of which this side kept the first half for itself to read.
+        halved_gets: Counter,
         /// Shares of a peer's get that this side could not write and handed back.
         shares_returned: Counter,
         /// Transfers declined because cross-memory copies are off on either side.

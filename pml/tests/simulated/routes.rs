@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use btl::faulty::Faults;
-use pml::{Error, Rank, Tag, Worker};
+use pml::{Builder, Error, Rank, Tag, Worker};
 use testkit::{assert_pattern, pattern};
 
 use crate::network::{bare, drive, faulty, job, network, plain, values};
@@ -106,4 +106,36 @@ fn a_backlog_goes_in_the_longer_pieces_if_the_transport_has_any() {
     };
     let (short, long) = (packets(0), packets(4 << 10));
     assert!(short >= 3 * 64 && long < short * 2 / 3, "{short} and {long}");
+}
+
+#[test]
+fn a_run_of_sends_is_offered_from_its_third_if_the_transport_asks_for_that() {
+    const LIMIT: usize = 2 << 10;
+    let offers = |bulk_eager, len, at_once: usize, builder: fn() -> Builder| {
+        let net = network(|config| {
+            let limits = &mut config.limits;
+            (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, bulk_eager);
+        });
+        let workers = job(2, |_| plain(builder(), &net));
+        transfer(&workers, 8).unwrap();
+        for seeds in [0, 1, 2, 3, 4, 5].chunks(at_once) {
+            let send = |&seed| workers[0].isend((Rank(1), Tag(0)), pattern(seed, len));
+            let receive = |_| workers[1].irecv((Rank(0), Tag(0)), vec![0; len]);
+            let sends: Vec<_> = seeds.iter().map(send).collect();
+            let receives: Vec<_> = seeds.iter().map(receive).collect();
+            drive(&workers, || sends.iter().chain(&receives).all(|it| it.outcome().is_some()));
+            sends.into_iter().for_each(|it| _ = it.wait().unwrap());
+            seeds
+                .iter()
+                .zip(receives)
+                .for_each(|(&seed, it)| assert_pattern(seed, &it.wait().unwrap().1));
+        }
+        let offers = values(&workers[0], "pml_bulk_offers")[0];
+        assert_eq!(values(&workers[1], "pml_gets")[0], offers);
+        offers
+    };
+    assert_eq!([1, 2, 3, 6].map(|at_once| offers(LIMIT, LIMIT + 1, at_once, bare)), [0, 0, 2, 4]);
+    assert_eq!(offers(LIMIT, LIMIT, 6, bare), 0);
+    assert_eq!(offers(0, LIMIT + 1, 6, bare), 0);
+    assert_eq!(offers(LIMIT, LIMIT + 1, 6, || bare().set("eager_limit", "8k").unwrap()), 0);
 }

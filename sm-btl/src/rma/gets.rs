@@ -98,6 +98,7 @@ impl Gets {
         self.queue.try_reserve(1)
     }
 
+    /// Says whether it has halved the get.
     pub(super) fn push(
         &mut self,
         key: Key,
@@ -106,7 +107,7 @@ impl Gets {
         len: u64,
         token: Token,
         expects_help: bool,
-    ) {
+    ) -> bool {
         self.bytes += len;
         let planned = self.choosers[0].method();
         let is_halved = planned == Method::Direct
@@ -120,6 +121,7 @@ impl Gets {
         self.end += len;
         self.fronted += usize::from(front == 0 && self.fronted == self.len());
         self.queue.push_back(Get { job, front, planned, key, token, failure: None });
+        is_halved
     }
 
     /// Puts as many gets on the board as it holds.

@@ -100,7 +100,9 @@ unsafe impl Rma for SmBtl {
         let address = into.address.expose_provenance() as u64;
         // A peer that has been offered data will be busy with gets of its own.
         let expects_help = link.transfers.offered == 0;
-        link.transfers.gets.push(key, offset, address, into.len as u64, token, expects_help);
+        let is_halved =
+            link.transfers.gets.push(key, offset, address, into.len as u64, token, expects_help);
+        counters.halved_gets += u64::from(is_halved);
         link.transfers.gets.post(link.ours.board());
         if into.len >= WORTH_WAKING {
             link.nudge(counters);

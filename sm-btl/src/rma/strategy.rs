@@ -33,15 +33,15 @@ pub(super) fn size_class(len: u64) -> usize {
 /// whether the two cores share a cache just now.
 #[derive(Debug, Default)]
 pub(super) struct Chooser {
-    /// The time that each method last took for [`TRIAL`] bytes; zero until it has been tried.
-    times: [Duration; 2],
+    /// The seconds that each method last took for [`TRIAL`] bytes; zero until it has been tried.
+    times: [f32; 2],
     method: Method,
     faster: Method,
     /// The trials in a row that have left `faster` as it was.
     reign: u64,
     unsettled: u64,
     bytes: u64,
-    elapsed: Duration,
+    seconds: f32,
 }
 
 impl Chooser {
@@ -56,20 +56,18 @@ impl Chooser {
             return;
         }
         self.bytes += bytes;
-        self.elapsed += time;
+        self.seconds += time.as_secs_f32();
         if self.bytes < TRIAL {
             return;
         }
-        let (mut time, last) = (
-            self.elapsed.mul_f64(TRIAL as f64 / self.bytes as f64),
-            self.times[self.method as usize],
-        );
+        let mut time = self.seconds * (TRIAL as f32 / self.bytes as f32);
+        let last = self.times[self.method as usize];
         // An interruption spoils one trial, whereas a real change lasts.
-        if self.method == self.faster && !last.is_zero() {
-            time = time.min(last + last / 4);
+        if self.method == self.faster && last > 0.0 {
+            time = time.min(1.25 * last);
         }
         self.times[self.method as usize] = time;
-        (self.bytes, self.elapsed) = (0, Duration::ZERO);
+        (self.bytes, self.seconds) = (0, 0.0);
         let (faster, slower) = match self.times[0] <= self.times[1] {
             true => (Method::Staged, Method::Direct),
             false => (Method::Direct, Method::Staged),

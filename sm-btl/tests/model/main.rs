@@ -58,6 +58,7 @@ check! {
     a_record_is_whole_when_its_header_shows: "Causality violation",
     room_is_reused_only_after_its_release_and_old_payload_stays_old: "Causality violation",
     lines_are_claimed_only_while_nobody_else_uses_them: "Causality violation",
+    lines_are_reserved_only_while_nobody_else_uses_them: "Causality violation",
     parking_misses_no_record: "the record was missed",
     a_starved_writer_misses_no_room: "the room was missed",
     a_get_completes_only_once_every_share_is_written: "Causality violation",

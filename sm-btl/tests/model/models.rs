@@ -72,9 +72,18 @@ pub(crate) fn room_is_reused_only_after_its_release_and_old_payload_stays_old() 
 }
 
 pub(crate) fn lines_are_claimed_only_while_nobody_else_uses_them() {
-    let (mut writer, mut reader) = nearly_full(Stores::Claiming);
+    claim_and_send(Stores::Claiming);
+}
+
+pub(crate) fn lines_are_reserved_only_while_nobody_else_uses_them() {
+    claim_and_send(Stores::Reserving);
+}
+
+fn claim_and_send(stores: Stores) {
+    let (mut writer, mut reader) = nearly_full(stores);
     spawn(move || {
-        writer.rest(1);
+        assert_eq!(writer.rest(1), stores == Stores::Reserving);
+        while writer.reserve() {}
         (0..2).for_each(|_| _ = send(&mut writer, SHORT));
     });
     (0..6).for_each(|_| receive(&mut reader));

@@ -114,6 +114,42 @@ fn hundreds_of_gets_of_any_length_are_shared_and_each_is_whole_on_completion() {
 }
 
 #[test]
+fn halved_gets_are_whole_with_or_without_help_and_a_withdrawn_one_fails_alone() {
+    const GETS: usize = 8;
+    let _watchdog = watchdog();
+    let (mut owner, mut getter) = Node::pair();
+    let mut data = pattern(1, 200_000);
+    let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
+    let (exposure, withdrawn) = owner.expose(1, &mut data, Access::Get).unwrap();
+    assert!(owner.btl.withdraw(exposure, Outcome::Released).is_ready());
+    let (mut rng, mut round) = (fastrand::Rng::with_seed(5), 0);
+    // Whichever method is the faster, the direct one gets a trial.
+    while getter.counter("halved_gets") < 16 * GETS as u64 {
+        let (bad, is_helped) = (rng.usize(..2 * GETS), round % 2 == 0);
+        let parts = [(); GETS].map(|()| rng.usize(..10_000)..rng.usize(20_000..data.len()));
+        let mut targets = parts.clone().map(|part| vec![0; part.len()]);
+        for (at, (part, target)) in parts.iter().zip(&mut targets).enumerate() {
+            let (key, offset) = (if at == bad { &withdrawn } else { &key }, part.start as u64);
+            // SAFETY: the target is left alone until its get has completed.
+            unsafe { getter.btl.get(Peer(0), key, offset, region(target), Token(at as u64)) }
+                .unwrap();
+        }
+        for at in 0..GETS {
+            let done = getter.wait(|getter| {
+                if is_helped {
+                    owner.step();
+                }
+                getter.btl.completed()
+            });
+            assert_eq!((done.token, done.result.is_ok()), (Token(at as u64), at != bad));
+            assert!(at == bad || targets[at] == data[parts[at].clone()], "round {round}, get {at}");
+        }
+        round += 1;
+    }
+    assert!(owner.counter("bytes_helped") > 0);
+}
+
+#[test]
 fn denied_or_off_from_the_start_on_either_side_data_arrives_by_copy() {
     for (hindered, denied) in [(0, true), (1, true), (0, false), (1, false)] {
         processes(2, |me| {

@@ -52,11 +52,13 @@ fn a_run_takes_messages_in_order_and_leaves_the_one_that_is_turned_down() {
 #[test]
 fn any_mix_of_lengths_and_pauses_survives_many_laps() {
     let _watchdog = watchdog();
-    let all = [Stores::Plain, Stores::Claiming, Stores::Streaming];
+    let all = [Stores::Plain, Stores::Reserving, Stores::Claiming, Stores::Streaming];
     for (stores, of_reader) in all.into_iter().flat_map(|one| all.map(|other| (one, other))) {
         let sender = send_any_mix(stores, of_reader);
         assert!(sender.counter("ring_full") > 40);
-        assert_eq!(sender.counter("claiming"), u64::from(stores != Stores::Plain));
+        let claims = matches!(stores, Stores::Claiming | Stores::Streaming);
+        assert_eq!(sender.counter("claiming"), u64::from(claims));
+        assert_eq!(sender.counter("reserving"), u64::from(stores == Stores::Reserving));
         let streams = stores == Stores::Streaming && cfg!(target_arch = "x86_64");
         assert_eq!(sender.counter("streamed_records") > 0, streams);
     }
@@ -77,10 +79,10 @@ fn send_any_mix(of_sender: Stores, of_reader: Stores) -> Node {
             sent.drain(..rng.usize(1..=sent.len())).for_each(|m| assert_eq!(hub.receive(1), m));
         }
         if rng.bool() {
-            // The empty poll after a message is when a sender claims lines.
+            // The empty polls after a message are when a sender claims lines.
             hub.send(1, b"reply");
             spoke.receive(0);
-            spoke.step();
+            (0..rng.usize(1..40)).for_each(|_| _ = spoke.step());
         }
     }
     spoke
