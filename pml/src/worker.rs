@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use crate::buffer::Writable;
 use crate::driver::Driver;
-use crate::engine::{Engine, Ticket};
+use crate::engine::{Awaited, Engine, Ticket};
 use crate::message::vec_for;
 use crate::{
     Builder, Component, Deadline, Dest, Error, Exclusive, Failed, Message, Owned, Pattern, Rank,
@@ -122,7 +122,7 @@ impl<M: Sharing> Worker<M> {
         // SAFETY: `data` is borrowed until the send has finished.
         self.finish(self.start(
             #[inline(always)]
-            |engine| unsafe { engine.send(dest, buf) },
+            |engine| unsafe { engine.send(dest, buf, Awaited::AtOnce) },
         ))
         .map(drop)
     }
@@ -188,8 +188,9 @@ impl<M: Sharing> Worker<M> {
         let (dest, from, out, into) =
             (dest.into(), from.into(), data.readable(), buffer.writable());
         // SAFETY: both are borrowed until both operations have finished.
-        let start =
-            |engine: &mut Engine| unsafe { (engine.receive(from, into), engine.send(dest, out)) };
+        let start = |engine: &mut Engine| unsafe {
+            (engine.receive(from, into), engine.send(dest, out, Awaited::AtOnce))
+        };
         let (receive, send) = self.with(start).unwrap_or((Ticket::REENTERED, Ticket::REENTERED));
         let sent = self.finish(send);
         if sent.is_err() {

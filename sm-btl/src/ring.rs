@@ -240,7 +240,7 @@ impl Writer {
         }
         let end = positions.end.min(self.limit);
         // SAFETY: this room is free, and the reader looks no further than `position`.
-        unsafe { self.segment.claim(positions.start..end) };
+        unsafe { self.segment.claim(self.position, positions.start..end) };
         end
     }
 
@@ -417,7 +417,7 @@ impl Reader {
         let flow = &self.segment.control().flow.0;
         if self.claims && flow.streaming.load(Relaxed) == 0 {
             // SAFETY: these records have been taken, and their room is not the writer's yet.
-            unsafe { self.segment.claim(released..self.position) };
+            unsafe { self.segment.claim(released, released..self.position) };
         }
         // Pairs with the load in `reclaim`.
         flow.released.store(self.position, Release);

@@ -100,19 +100,21 @@ impl Segment {
     }
 
     /// Takes the lines that lie wholly in `positions` out of other cores' caches, by writing a zero
-    /// to each. That is no stamp. Where the ring wraps, the same goes for its spare room.
+    /// to each. That is no stamp. Where the ring first wraps after `origin`, the same goes for its
+    /// spare room.
     ///
     /// # Safety
     ///
-    /// The bytes of records at `positions` are not needed, and nobody else is using them.
-    pub(crate) unsafe fn claim(&self, positions: Range<u64>) {
+    /// The bytes of records at `positions` are not needed, and nobody else is using them. The same
+    /// goes for the record that wraps there, if `positions` reach past it.
+    pub(crate) unsafe fn claim(&self, origin: u64, positions: Range<u64>) {
         let from = positions.start.next_multiple_of(LINE as u64);
         let to = positions.end & !(LINE as u64 - 1);
         (from..to).step_by(LINE).for_each(|line| self.header(line).store(0, Relaxed));
-        let lap = (from + 1).next_multiple_of(self.capacity as u64);
-        let spilt = (to.saturating_sub(lap) as usize).min(ring::longest(self.capacity));
+        let lap = (origin + 1).next_multiple_of(self.capacity as u64);
+        let spilt = |at: u64| (at.saturating_sub(lap) as usize).min(ring::longest(self.capacity));
         let spare = self.front.as_ptr().wrapping_add(1).cast::<u8>().wrapping_add(self.capacity);
-        for offset in (0..spilt).step_by(LINE) {
+        for offset in (spilt(from)..spilt(to)).step_by(LINE) {
             // SAFETY: the footprint has this room, and only the record that wraps at `lap` uses it.
             unsafe { spare.add(offset).write_volatile(0) };
         }

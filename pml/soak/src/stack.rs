@@ -25,6 +25,7 @@ const VARIATIONS: &[(&str, &[&str])] = &[
     ("stripe", &["off"]),
     ("sm_ring_size", &["8k", "32k"]),
     ("sm_cross_memory", &["off"]),
+    ("sm_stores", &["plain", "reserving", "claiming", "streaming"]),
     ("usnic_window", &["256k"]),
     ("usnic_offload", &["off"]),
     ("verbs_windows", &["off"]),

@@ -1,7 +1,7 @@
 //! Waiting: spin, then yield, then sleep.
 //!
-//! Spinning is quickest on a core of one's own and ruinous on a shared one. How long a yield takes
-//! tells the two apart, so no setting has to.
+//! Spinning is quickest on a core of one's own and ruinous on a shared one. Whether a yield lets
+//! another thread run tells the two apart, so no setting has to.
 
 use std::cell::Cell;
 use std::thread;
@@ -13,8 +13,10 @@ const FIRST_POLLS: u32 = 3;
 const POLLS: u32 = 256;
 /// How long to spin before trying a yield: several round trips on any fast link.
 const SPIN: Duration = Duration::from_micros(20);
-/// A yield that takes longer than this has run another thread.
+/// A yield that takes longer than this has run another thread. A quicker one may have too.
 const SWITCH: Duration = Duration::from_micros(2);
+/// After this many quick yields in a row, the kernel is asked whether any of them has.
+const QUICK_YIELDS: u8 = 32;
 /// A yield that takes longer than this has met a thread that does not yield in turn.
 const SLICE: Duration = Duration::from_micros(700);
 /// How long to believe that before risking another yield.
@@ -24,11 +26,43 @@ const MEMORY: Duration = Duration::from_millis(50);
 #[derive(Debug, Clone, Copy)]
 enum Core {
     Free,
-    /// Another thread, perhaps the awaited rank: yield at once.
-    Shared,
+    /// Another thread, perhaps the awaited rank: yield at once. It holds the count of [`switches`]
+    /// when last asked for, and the quick yields left until the next time.
+    Shared(libc::c_long, u8),
     /// A thread that keeps its whole time slice. A sleeper that is woken goes ahead of it, and one
     /// that yields does not.
     Hogged(Instant),
+}
+
+impl Core {
+    /// Yields at `now`, and says what that found.
+    fn after_yield(self, now: Instant) -> Self {
+        let (known, left, now) = match self {
+            Self::Shared(known, left) => (known, left, now),
+            _ => (switches(), 0, Instant::now()),
+        };
+        thread::yield_now();
+        let after = Instant::now();
+        match after - now {
+            took if took > SLICE => Self::Hogged(after),
+            took if took > SWITCH => Self::Shared(known, QUICK_YIELDS),
+            _ if left > 0 => Self::Shared(known, left - 1),
+            _ => match switches() {
+                count if count == known => Self::Free,
+                count => Self::Shared(count, QUICK_YIELDS),
+            },
+        }
+    }
+}
+
+/// How often this thread has lost its core without sleeping, or 0 if the kernel will not say.
+fn switches() -> libc::c_long {
+    // SAFETY: zeros make a valid `rusage`, which is all that the call writes to.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage.ru_nivcsw
+    }
 }
 
 thread_local!(static CORE: Cell<Core> = const { Cell::new(Core::Free) });
@@ -70,16 +104,43 @@ impl Backoff {
             _ if idle >= patience => return true,
             Core::Free | Core::Hogged(_) if idle < SPIN => self.polls_left = POLLS,
             Core::Hogged(when) if now - when < MEMORY => return true,
-            _ => {
-                thread::yield_now();
-                let after = Instant::now();
-                CORE.set(match after - now {
-                    took if took > SLICE => Core::Hogged(after),
-                    took if took > SWITCH => Core::Shared,
-                    _ => Core::Free,
-                });
-            }
+            core => CORE.set(core.after_yield(now)),
         }
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
+    use super::*;
+
+    #[test]
+    fn a_neighbour_that_yields_at_once_is_noticed_however_quick_the_switch() {
+        let _watchdog = testkit::watchdog();
+        let (mut one, done) = (CpuSet::new(), AtomicBool::new(false));
+        one.set(sched_getcpu());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                sched_setaffinity(None, &one).unwrap();
+                scope.spawn(|| {
+                    while !done.load(Relaxed) {
+                        thread::yield_now();
+                    }
+                });
+                // A time in the future makes a yield seem to take none.
+                let later = Instant::now() + Duration::from_secs(3600);
+                let mut core = Core::Free;
+                while matches!(core, Core::Free) {
+                    core = Core::Shared(switches(), 0).after_yield(later);
+                }
+                done.store(true, Relaxed);
+                assert!(matches!(core, Core::Shared(_, QUICK_YIELDS)), "{core:?}");
+            });
+        });
     }
 }

@@ -16,7 +16,7 @@ pub use shared::Shared;
 
 use crate::buffer::Buf;
 use crate::compose::MAX_TRANSPORTS;
-use crate::engine::{Engine, Id, Ticket};
+use crate::engine::{Awaited, Engine, Id, Ticket};
 use crate::{Deadline, Dest, Error, Handle, Result, Status, Worker};
 
 /// Who may use a [`Worker`]: [`Exclusive`] or [`Shared`]. Code that serves both takes a
@@ -120,7 +120,7 @@ pub(crate) trait Driver {
                 Some(()) => Ticket::sent(dest.key, buf.len),
                 None => self.start(
                     #[inline(always)]
-                    |engine| engine.send(dest, buf),
+                    |engine| engine.send(dest, buf, Awaited::Later),
                 ),
             }
         }

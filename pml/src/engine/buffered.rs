@@ -6,6 +6,7 @@ use std::slice;
 
 use super::Engine;
 use super::op::Id;
+use super::send::Awaited;
 use super::ticket::Ticket;
 use crate::buffer::Buf;
 use crate::envelope::Mode;
@@ -74,7 +75,7 @@ impl Engine {
         let done = Ticket::sent(key, len);
         if len == 0 {
             // SAFETY: there are no bytes to keep valid.
-            if let Some(id) = unsafe { self.queue_send(dest, Buf::EMPTY) }?.id() {
+            if let Some(id) = unsafe { self.queue_send(dest, Buf::EMPTY, Awaited::AtOnce) }?.id() {
                 self.abandon(id, || Box::new(()));
             }
             return Ok(done);
@@ -90,7 +91,7 @@ impl Engine {
         // caller vouches for `buf`.
         unsafe { self.state.copy_out(buf, slice::from_raw_parts_mut(address, len)) }?;
         // SAFETY: the buffer is not detached, nor the range reused, until the send is over.
-        let ticket = unsafe { self.queue_send(dest, Buf::host(address, len)) }?;
+        let ticket = unsafe { self.queue_send(dest, Buf::host(address, len), Awaited::AtOnce) }?;
         if let (Some(id), Some(attached)) = (ticket.id(), &mut self.attached) {
             attached.sends.push_back((start..start + len, id));
             self.state.stop_watching(id);

@@ -38,6 +38,7 @@ use std::sync::Arc;
 use btl::{Classifier, Memory, Staged};
 pub(crate) use op::{Id, Owner};
 pub(crate) use route::Directory;
+pub(crate) use send::Awaited;
 pub(crate) use ticket::Ticket;
 
 use self::buffered::Attached;

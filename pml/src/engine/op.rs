@@ -143,6 +143,10 @@ impl Op {
         self.extra.as_ref()?.error.as_ref()
     }
 
+    pub(super) fn is_in_bulk(&self) -> bool {
+        self.extra.as_ref().is_some_and(|extra| extra.in_bulk)
+    }
+
     /// Keeps the first error.
     #[cold]
     pub(super) fn set_error(&mut self, error: Error) {

@@ -41,8 +41,8 @@ pub(super) struct Peer {
     /// Sends whose pieces have been asked for.
     pub(super) streams: VecDeque<Id>,
     pub(super) in_backlog: bool,
-    /// The last send above `limits.bulk_eager`, and how many such before it were each still
-    /// awaited when the next began.
+    /// The last send above `limits.bulk_eager`, and how many such before it each still had
+    /// a request when the next began.
     pub(super) last_bulk: Id,
     pub(super) bulk_run: u8,
     /// Whether the user has sent it anything.

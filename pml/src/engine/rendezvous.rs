@@ -58,7 +58,9 @@ impl Engine {
         }
         let State { peers, ops, counters, .. } = &mut self.state;
         let peer = &mut peers[rank];
-        let follows = ops.live(mem::replace(&mut peer.last_bulk, id)).is_some();
+        let follows = ops
+            .live(mem::replace(&mut peer.last_bulk, id))
+            .is_some_and(|last| last.extra.as_ref().is_none_or(|extra| !extra.unwatched));
         peer.bulk_run = if follows { peer.bulk_run.saturating_add(1) } else { 0 };
         if peer.bulk_run >= BULK_RUN {
             (ops[id].stage, ops[id].extra().in_bulk) = (Stage::Offering, true);
@@ -68,7 +70,7 @@ impl Engine {
 
     pub(super) fn send_offer(&mut self, rank: Rank, id: Id) -> Result<(), SendError> {
         let (peer, op) = (&self.state.peers[rank], &mut self.state.ops[id]);
-        let long = op.len > peer.limits.eager || op.extra().in_bulk;
+        let long = op.len > peer.limits.eager || op.is_in_bulk();
         let zero_copy = match op.buf.place {
             Place::Host(_) => long,
             Place::Foreign(_) => true,
@@ -81,6 +83,9 @@ impl Engine {
             self.add_rails(rank);
             let expose = zero_copy && affordable && self.may(Access::Get);
             let grants = if expose { self.expose(id, len, Access::Get) } else { Vec::new() };
+            if expose && grants.is_empty() {
+                self.state.give_up_bulk(rank, id);
+            }
             self.state.ops[id].extra().grants = Some(grants);
         }
 
@@ -125,6 +130,9 @@ impl Engine {
         op.stage = Stage::Putting;
         let extra = op.extra();
         (extra.remote, extra.wanted, extra.in_order) = (pull.receive, len, pull.in_order != 0);
+        if pull.refused != 0 {
+            self.state.give_up_bulk(rank, id);
+        }
         self.withdraw(id, if pull.refused != 0 { Ending::Refused(note) } else { Ending::Released });
         if grants.is_empty() {
             self.state.stream(id);
@@ -271,6 +279,13 @@ impl Engine {
 }
 
 impl State {
+    /// The send `id` cannot be got. If it was offered only for that, later ones will not be.
+    fn give_up_bulk(&mut self, rank: Rank, id: Id) {
+        if self.ops[id].is_in_bulk() {
+            self.peers[rank].limits.bulk_eager = 0;
+        }
+    }
+
     /// Queues a send's pieces.
     fn stream(&mut self, id: Id) {
         let op = &mut self.ops[id];

@@ -16,6 +16,15 @@ use crate::envelope::Mode;
 use crate::matching::Key;
 use crate::{Dest, Error, Rank, Result};
 
+/// When the caller waits for a send.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Awaited {
+    /// In the same call, or never.
+    AtOnce,
+    /// Through a request, perhaps after starting others.
+    Later,
+}
+
 impl Engine {
     /// Starts a send. Most short ones end here too, with no request.
     ///
@@ -23,13 +32,13 @@ impl Engine {
     ///
     /// `buf` stays readable until the ticket's operation is over.
     #[inline(always)]
-    pub(crate) unsafe fn send(&mut self, dest: Dest, buf: Buf) -> Ticket {
+    pub(crate) unsafe fn send(&mut self, dest: Dest, buf: Buf, awaited: Awaited) -> Ticket {
         let buf = self.locate(buf);
         // SAFETY: as the caller promises.
         unsafe {
             match self.send_whole::<false>(dest, buf) {
                 true => Ticket::sent(dest.key, buf.len),
-                false => self.send_slowly(aside(dest), aside(buf)),
+                false => self.send_slowly(aside(dest), aside(buf), awaited),
             }
         }
     }
@@ -81,11 +90,11 @@ impl Engine {
     ///
     /// As for [`send`](Self::send).
     #[inline(never)]
-    unsafe fn send_slowly(&mut self, dest: Dest, buf: Buf) -> Ticket {
+    unsafe fn send_slowly(&mut self, dest: Dest, buf: Buf, awaited: Awaited) -> Ticket {
         let Key { context, rank, tag } = dest.key;
         tracing::debug!(rank, context, tag, len = buf.len, mode = ?dest.mode, "send");
         // SAFETY: as the caller promises.
-        unsafe { self.queue_send(dest, buf) }.unwrap_or_else(|error| {
+        unsafe { self.queue_send(dest, buf, awaited) }.unwrap_or_else(|error| {
             let ticket = self.state.refuse(error);
             if let Some(id) = ticket.id() {
                 self.state.ops[id].extra().undelivered = true;
@@ -97,7 +106,12 @@ impl Engine {
     /// # Safety
     ///
     /// As for [`send`](Self::send).
-    pub(super) unsafe fn queue_send(&mut self, dest: Dest, buf: Buf) -> Result<Ticket> {
+    pub(super) unsafe fn queue_send(
+        &mut self,
+        dest: Dest,
+        buf: Buf,
+        awaited: Awaited,
+    ) -> Result<Ticket> {
         let rank = Rank(dest.key.rank);
         self.state.peers.check(rank)?;
         // Only a convertor can be this long. Tickets and headers give such lengths other meanings.
@@ -132,7 +146,9 @@ impl Engine {
         peer.queue.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
         peer.sent_to = true;
         let id = self.state.ops.insert(buf, dest.key, stage)?;
-        self.offer_if_in_bulk(rank, id);
+        if (stage, awaited) == (Stage::Queued, Awaited::Later) {
+            self.offer_if_in_bulk(rank, id);
+        }
         self.state.enqueue(rank, Out::Send(id));
         self.chores();
         // A connection that needs nothing from the peer is up at the next poll, and the message

@@ -83,7 +83,8 @@ settings! {
     if_exclude: Vec<Selector> = "",
     /// Spread long messages over every device that reaches the peer.
     stripe: bool = "on",
-    /// The longest message sent before a receive has matched it. With `auto` each transport chooses.
+    /// The longest message sent before a receive has matched it. With `auto` each transport chooses,
+    /// and may choose less for a run of non-blocking sends.
     eager_limit: Option<Size> = "auto",
     /// The most payload that a rank holds for receives not yet posted. Each sender gets an equal
     /// share, and uses a handshake when its share is spent.

@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use btl::faulty::Faults;
-use pml::{Builder, Error, Rank, Tag, Worker};
+use pml::{Builder, Dest, Error, Rank, Tag, Worker};
 use testkit::{assert_pattern, pattern};
 
 use crate::network::{bare, drive, faulty, job, network, plain, values};
@@ -138,4 +138,40 @@ fn a_run_of_sends_is_offered_from_its_third_if_the_transport_asks_for_that() {
     assert_eq!(offers(LIMIT, LIMIT, 6, bare), 0);
     assert_eq!(offers(0, LIMIT + 1, 6, bare), 0);
     assert_eq!(offers(LIMIT, LIMIT + 1, 6, || bare().set("eager_limit", "8k").unwrap()), 0);
+}
+
+#[test]
+fn blocking_buffered_and_dropped_sends_are_no_part_of_a_run() {
+    const LEN: usize = 4 << 10;
+    let net = network(|config| {
+        let limits = &mut config.limits;
+        (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, 1 << 10);
+    });
+    let workers = job(2, |_| plain(bare(), &net));
+    transfer(&workers, 8).unwrap();
+    let (sender, to) = (&workers[0], (Rank(1), Tag(0)));
+    sender.attach_buffer(vec![0; 3 * LEN]).unwrap();
+    (0..3).for_each(|_| drop(sender.isend(to, vec![0_u8; LEN])));
+    let held = [(); 2].map(|()| sender.isend(to, vec![0_u8; LEN]));
+    (0..3).for_each(|_| sender.send(Dest::from(to).buffered(), &[0_u8; LEN][..]).unwrap());
+    // Nothing is posted, so this would hang if it were offered.
+    sender.send(to, &[0_u8; LEN][..]).unwrap();
+    assert!(held.iter().all(|it| it.test()));
+    assert_eq!(values(sender, "pml_rendezvous_sends")[0], 0);
+}
+
+#[test]
+fn runs_go_eagerly_again_once_a_get_is_declined() {
+    let net = network(|config| {
+        let limits = &mut config.limits;
+        (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, 1 << 10);
+        config.rma = false;
+    });
+    let workers = job(2, |_| plain(bare(), &net));
+    transfer(&workers, 8).unwrap();
+    let sends = [(); 6].map(|()| workers[0].isend((Rank(1), Tag(0)), pattern(1, 4 << 10)));
+    let receives = [(); 6].map(|()| workers[1].irecv((Rank(0), Tag(0)), vec![0; 4 << 10]));
+    drive(&workers, || sends.iter().chain(&receives).all(|it| it.outcome().is_some()));
+    receives.into_iter().for_each(|it| assert_pattern(1, &it.wait().unwrap().1));
+    assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 1);
 }

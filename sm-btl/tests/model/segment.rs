@@ -58,7 +58,7 @@ impl Segment {
     }
 
     /// Writes each line's payload too, so that loom notices anybody else who is using it.
-    pub(crate) unsafe fn claim(&self, positions: Range<u64>) {
+    pub(crate) unsafe fn claim(&self, _origin: u64, positions: Range<u64>) {
         let lines = positions.start.div_ceil(LINE as u64)..positions.end / LINE as u64;
         for position in lines.map(|line| line * LINE as u64) {
             self.header(position).store(0, Relaxed);
