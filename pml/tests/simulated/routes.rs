@@ -143,7 +143,9 @@ fn a_run_of_sends_is_offered_from_its_third_if_the_transport_asks_for_that() {
 #[test]
 fn blocking_buffered_and_dropped_sends_are_no_part_of_a_run() {
     const LEN: usize = 4 << 10;
+    let _watchdog = testkit::watchdog();
     let net = network(|config| {
+        config.window = 256;
         let limits = &mut config.limits;
         (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, 1 << 10);
     });
