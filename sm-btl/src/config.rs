@@ -15,6 +15,8 @@ const FRAGMENT: usize = 16 << 10;
 
 /// From about here, a get's handshake is small beside its copy.
 const EAGER: usize = 256 << 10;
+/// On a mesh the ring is slower, and a get overtakes it sooner.
+const EAGER_ON_A_MESH: usize = 192 << 10;
 
 /// The settings of an [`SmBtl`](crate::SmBtl). Peers need not agree on them.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -65,6 +67,7 @@ pub(crate) fn limits(capacity: usize, tuner: Tuner, cross_memory: bool) -> Limit
     // A busy sender has no time to reserve lines, and without that the ring is slow on a mesh.
     if tuner.reserves && cross_memory {
         limits.bulk_eager = FRAGMENT;
+        limits.eager = EAGER_ON_A_MESH.min(capacity);
     }
     limits
 }

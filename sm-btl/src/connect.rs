@@ -187,7 +187,7 @@ impl SmBtl {
         self.writers.get_or_insert_with(peer, || writer);
         self.links.get_or_insert_with(peer, || Link {
             phase: Phase::Up,
-            transfers: Transfers::new(switchboard::pid(&socket)),
+            transfers: Transfers::new(switchboard::pid(&socket), self.tuner.reserves),
             socket,
             crossed: None,
             pidfd,

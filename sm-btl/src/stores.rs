@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-/// How a sender gets hold of the cache lines of a ring. Only speed depends on it.
+/// How a sender gets hold of the cache lines of a ring. Speed depends on it, and so do the eager
+/// [`Limits`](btl::Limits).
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stores {
@@ -14,6 +15,7 @@ pub enum Stores {
     Plain,
     /// An idle sender moves the start of its last message to the shared cache, and then writes to
     /// the lines that it will need next. This suits cores whose large private caches lie on a mesh.
+    /// So does copying more messages directly, which goes with it.
     Reserving,
     /// The reader writes to each line that it has finished with, and an idle sender to those that
     /// it will need next. This suits processors that are slow to take a line which two cores share.

@@ -18,8 +18,12 @@ use super::{LONGEST_SHARE, Reason, valgrind};
 /// Below this, a second system call and its handshake cost more than the second core saves.
 const SHORTEST_SHARE: u64 = 16 << 10;
 
-/// A get of such a length in a direct backlog is halved. Longer ones outgrow a core's cache.
-const HALVED: RangeInclusive<u64> = SHORTEST_SHARE..=LONGEST_SHARE;
+/// A direct get of such a length is halved. The halves of longer ones outgrow a core's cache.
+const HALVED: RangeInclusive<u64> = SHORTEST_SHARE..=2 * LONGEST_SHARE;
+
+/// On a mesh, a longer get is direct even when alone. With buffers that the programs use, that
+/// takes from a quarter more to a quarter less than staging, and with others half as long.
+const STAGED_ON_A_MESH: u64 = 128 << 10;
 
 #[derive(Debug)]
 struct Get {
@@ -76,6 +80,8 @@ pub(super) struct Gets {
     /// The end of the last piece taken from the ring.
     unstaged: u64,
     patience: Patience,
+    /// Whether the cores have large private caches, between which the ring is slow.
+    on_mesh: bool,
     /// One for each [`size_class`].
     choosers: [Chooser; 3],
     /// When a get last completed with a backlog behind it, and the class of that backlog.
@@ -90,6 +96,10 @@ pub(super) struct Scratch {
 }
 
 impl Gets {
+    pub(super) fn new(on_mesh: bool) -> Self {
+        Self { on_mesh, ..Self::default() }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.queue.len()
     }
@@ -110,12 +120,13 @@ impl Gets {
     ) -> bool {
         self.bytes += len;
         let planned = self.choosers[0].method();
-        let is_halved = planned == Method::Direct
-            && expects_help
-            && !self.queue.is_empty()
-            && size_class(self.bytes / (self.len() as u64 + 1)) == 0
-            && HALVED.contains(&len);
-        let front = if is_halved { (into + len / 2).next_multiple_of(64) - into } else { 0 };
+        let is_direct = match self.len() as u64 {
+            0 => self.is_direct_alone(),
+            others => planned == Method::Direct && size_class(self.bytes / (others + 1)) == 0,
+        };
+        let is_halved = is_direct && expects_help && HALVED.contains(&len);
+        // The halves meet at the start of a cache line.
+        let front = if is_halved { len / 2 - (into + len / 2) % 64 } else { 0 };
         let (into, offset, len) = (into + front, offset + front, len - front);
         let job = Job { start: self.end, len, into, exposure: key.exposure, offset };
         self.end += len;
@@ -138,9 +149,17 @@ impl Gets {
         }
     }
 
-    /// Whoever waits for a lone get is about to use the data, so it is best in this core's cache.
     fn is_staged(&self) -> bool {
-        self.backlog().is_none_or(|class| self.choosers[class].method() == Method::Staged)
+        match self.backlog() {
+            Some(class) => self.choosers[class].method() == Method::Staged,
+            None => !self.is_direct_alone(),
+        }
+    }
+
+    /// Whoever waits for a lone get is about to use the data, which staging leaves in this core's
+    /// cache. Timing the get cannot show what that is worth.
+    fn is_direct_alone(&self) -> bool {
+        self.on_mesh && self.bytes > STAGED_ON_A_MESH
     }
 
     /// The [`size_class`] of the mean get, if there are several. One method serves them all.

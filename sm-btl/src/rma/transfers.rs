@@ -42,13 +42,13 @@ pub(super) struct Put {
 }
 
 impl Transfers {
-    pub(crate) fn new(pid: Option<Pid>) -> Self {
+    pub(crate) fn new(pid: Option<Pid>, on_mesh: bool) -> Self {
         Self {
             pid,
             identification: None,
             we_cannot: pid.is_none().then_some(Reason::Namespace),
             it_cannot: None,
-            gets: Gets::default(),
+            gets: Gets::new(on_mesh),
             puts: VecDeque::new(),
             offered: 0,
             patience_for_room: Patience::default(),

@@ -2,6 +2,7 @@
 
 use btl::{Access, Armed, Btl, Outcome, Peer, Rma, Token};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use sm_btl::Stores;
 use testkit::{assert_pattern, deny_syscalls, pattern, processes, watchdog};
 
 use crate::node::{KIND, LARGE, Node, config, region};
@@ -22,7 +23,7 @@ fn step_until(node: &mut Node, counter: &str) {
 fn one_get_can_be_staged_written_and_read_in_bounded_steps() {
     let _watchdog = watchdog();
     let (mut data, mut into) = (pattern(1, LARGE + 5), vec![0; LARGE + 5]);
-    let (mut owner, mut getter) = Node::pair();
+    let (mut owner, mut getter) = Node::pair_with(Stores::Plain, Stores::Plain);
     let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
     getter.get(0, &key, &mut into).unwrap();
     assert_eq!(owner.btl.arm(), Armed::Ready, "there is a share to take");
@@ -46,7 +47,7 @@ fn one_get_can_be_staged_written_and_read_in_bounded_steps() {
 fn a_get_that_is_all_staged_is_not_complete_until_it_is_in_place() {
     let _watchdog = watchdog();
     let (mut data, mut into) = (pattern(1, 180_000), vec![0; 180_000]);
-    let (mut owner, mut getter) = Node::pair();
+    let (mut owner, mut getter) = Node::pair_with(Stores::Plain, Stores::Plain);
     let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
     getter.get(0, &key, &mut into).unwrap();
     while owner.counter("bytes_staged") < data.len() as u64 {
@@ -54,6 +55,20 @@ fn a_get_that_is_all_staged_is_not_complete_until_it_is_in_place() {
     }
     getter.completion().unwrap();
     assert_pattern(1, &into);
+}
+
+#[test]
+fn on_a_mesh_each_side_copies_half_of_a_lone_long_get() {
+    let _watchdog = watchdog();
+    let (mut owner, mut getter) = Node::pair_with(Stores::Reserving, Stores::Reserving);
+    let (mut data, mut into) = (pattern(1, 500_001), vec![0; 500_001]);
+    let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
+    getter.get(0, &key, &mut into).unwrap();
+    (0..64).for_each(|_| _ = owner.step());
+    getter.completion().unwrap();
+    assert_pattern(1, &into);
+    let (read, helped) = (getter.counter("bytes_read"), owner.counter("bytes_helped"));
+    assert!(read + helped == 500_001 && read.abs_diff(helped) <= 128, "{read} and {helped}");
 }
 
 #[test]
