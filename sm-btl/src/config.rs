@@ -15,8 +15,10 @@ const FRAGMENT: usize = 16 << 10;
 
 /// From about here, a get's handshake is small beside its copy.
 const EAGER: usize = 256 << 10;
-/// On a mesh the ring is slower, and a get overtakes it sooner.
-const EAGER_ON_A_MESH: usize = 192 << 10;
+
+/// On a mesh the ring is slower, and longer messages are got directly. With buffers that the programs
+/// use, that takes from a third more to a quarter less time than the ring, and with others half.
+pub(crate) const EAGER_ON_A_MESH: usize = 128 << 10;
 
 /// The settings of an [`SmBtl`](crate::SmBtl). Peers need not agree on them.
 #[derive(Debug, Clone, PartialEq, Eq)]

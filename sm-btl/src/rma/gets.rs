@@ -14,16 +14,13 @@ use super::exposures::Key;
 use super::remote::{Batch, Direction};
 use super::strategy::{Chooser, Method, Patience, STOPGAP_SHARE, size_class};
 use super::{LONGEST_SHARE, Reason, valgrind};
+use crate::config::EAGER_ON_A_MESH;
 
 /// Below this, a second system call and its handshake cost more than the second core saves.
 const SHORTEST_SHARE: u64 = 16 << 10;
 
 /// A direct get of such a length is halved. The halves of longer ones outgrow a core's cache.
 const HALVED: RangeInclusive<u64> = SHORTEST_SHARE..=2 * LONGEST_SHARE;
-
-/// On a mesh, a longer get is direct even when alone. With buffers that the programs use, that
-/// takes from a quarter more to a quarter less than staging, and with others half as long.
-const STAGED_ON_A_MESH: u64 = 128 << 10;
 
 #[derive(Debug)]
 struct Get {
@@ -159,7 +156,7 @@ impl Gets {
     /// Whoever waits for a lone get is about to use the data, which staging leaves in this core's
     /// cache. Timing the get cannot show what that is worth.
     fn is_direct_alone(&self) -> bool {
-        self.on_mesh && self.bytes > STAGED_ON_A_MESH
+        self.on_mesh && self.bytes > EAGER_ON_A_MESH as u64
     }
 
     /// The [`size_class`] of the mean get, if there are several. One method serves them all.

@@ -14,11 +14,11 @@ const MESSAGES: u32 = 16_000;
 /// The most instructions for sending and receiving one 8-byte message over shared memory, on
 /// x86-64. Each is about a sixth above what was measured, for the sake of other compilers.
 const BUDGETS: &[(&str, f64)] = &[
-    ("blocking", 575.0),
-    ("non-blocking", 435.0),
-    ("tokens", 340.0),
-    ("out-of-order", 680.0),
-    ("unexpected", 740.0),
+    ("blocking", 585.0),
+    ("non-blocking", 390.0),
+    ("tokens", 335.0),
+    ("out-of-order", 640.0),
+    ("unexpected", 720.0),
 ];
 
 /// Sockets are looked at once in a tick of the clock, which under valgrind is not many messages.
