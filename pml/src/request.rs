@@ -69,10 +69,10 @@ impl<H: Holder, B: Owned> Request<H, B> {
             buffer,
             B::writable,
             #[inline(always)]
-            |holder, buf| {
+            |holder, buf| unsafe {
                 holder.start(
                     #[inline(always)]
-                    |engine| unsafe { engine.receive(from, buf) },
+                    |engine| engine.receive(from, buf),
                 )
             },
         )
