@@ -48,7 +48,7 @@ impl Engine {
     }
 
     /// Makes the new send `id` an offer, if it is one of a run of sends whose handshakes would
-    /// overlap. Once the peer is connected, that depends on the program's calls and not on timing.
+    /// overlap. Once the peer is connected, that depends only on which requests the caller holds.
     pub(super) fn offer_if_in_bulk(&mut self, rank: Rank, id: Id) {
         let (peer, op) = (&self.state.peers[rank], &self.state.ops[id]);
         let is_middling =

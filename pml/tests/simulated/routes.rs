@@ -163,7 +163,7 @@ fn blocking_buffered_and_dropped_sends_are_no_part_of_a_run() {
 }
 
 #[test]
-fn runs_go_eagerly_again_once_a_get_is_declined() {
+fn runs_go_eagerly_again_once_a_buffer_cannot_be_exposed() {
     let net = network(|config| {
         let limits = &mut config.limits;
         (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, 1 << 10);
@@ -171,9 +171,27 @@ fn runs_go_eagerly_again_once_a_get_is_declined() {
     });
     let workers = job(2, |_| plain(bare(), &net));
     transfer(&workers, 8).unwrap();
+    run_of_six(&workers);
+    assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 1);
+}
+
+#[test]
+fn runs_go_eagerly_again_once_the_receiver_declines_a_get() {
+    let net = network(|config| {
+        let limits = &mut config.limits;
+        (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, 1 << 10);
+    });
+    let mut faults = Faults::default();
+    faults.decline_get = 1.0;
+    let workers = job(2, |_| faulty(bare(), &net, (1, faults), drop));
+    transfer(&workers, 8).unwrap();
+    (0..2).for_each(|_| run_of_six(&workers));
+    assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 4);
+}
+
+fn run_of_six(workers: &[Worker]) {
     let sends = [(); 6].map(|()| workers[0].isend((Rank(1), Tag(0)), pattern(1, 4 << 10)));
     let receives = [(); 6].map(|()| workers[1].irecv((Rank(0), Tag(0)), vec![0; 4 << 10]));
-    drive(&workers, || sends.iter().chain(&receives).all(|it| it.outcome().is_some()));
+    drive(workers, || sends.iter().chain(&receives).all(|it| it.outcome().is_some()));
     receives.into_iter().for_each(|it| assert_pattern(1, &it.wait().unwrap().1));
-    assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 1);
 }

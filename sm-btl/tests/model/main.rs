@@ -11,7 +11,7 @@ mod faithful {
     #[path = "../../src/rma/board.rs"]
     mod board;
     pub(crate) mod models;
-    #[path = "../../src/ring.rs"]
+    #[path = "../../src/ring/mod.rs"]
     mod ring;
     mod segment;
     #[path = "../../src/stores.rs"]
@@ -28,7 +28,7 @@ mod weakened {
     #[path = "../../src/rma/board.rs"]
     mod board;
     pub(crate) mod models;
-    #[path = "../../src/ring.rs"]
+    #[path = "../../src/ring/mod.rs"]
     mod ring;
     mod segment;
     #[path = "../../src/stores.rs"]

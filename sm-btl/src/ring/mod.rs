@@ -7,13 +7,15 @@
 //! Positions count bytes and never wrap. A record that starts near the end of the ring runs on
 //! into spare room behind it, and the bytes that it would have wrapped onto stay unused that lap.
 
+mod idle;
+
 use std::mem;
 use std::ops::{Range, RangeInclusive};
 
 use super::segment::Segment;
 use super::stores::{self, Tuner};
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use super::sync::{AtomicU64, demote, fence, light_fence, prefetch_for_write};
+use super::sync::{AtomicU64, fence, light_fence, prefetch_for_write};
 
 /// Records start at multiples of this, so that two small ones share a line and none straddles two.
 pub(crate) const SLOT: usize = 32;
@@ -30,20 +32,6 @@ const AHEAD: u64 = 4 * LINE as u64;
 /// longer one is quicker without, and that starts sooner where lines are claimed.
 const MIDDLING: RangeInclusive<usize> = LINE - HEADER + 1..=2048 + LINE;
 const MIDDLING_IF_CLAIMED: usize = 512 + LINE;
-
-/// The most that an idle writer claims. While it does, it cannot see a message come.
-const MOST_CLAIMED: u64 = 16 << 10;
-
-/// A writer that reserves takes this much in each idle poll, up to a quarter of its ring.
-const RESERVED_AT_ONCE: u64 = 1 << 10;
-
-/// It first demotes this much of what it wrote, if that was one piece at most. The reader would
-/// overtake it on any more.
-const DEMOTED: u64 = 8 << 10;
-const ONE_PIECE: u64 = 17 << 10;
-
-/// After more records than this the reader is still at work, and would prefetch the lines back.
-const FEW: u64 = 8;
 
 /// The longest payload: an eighth of the ring up to 1 MiB, and room for a caller's own header.
 pub(crate) const fn longest(capacity: usize) -> usize {
@@ -197,51 +185,6 @@ impl Writer {
             prefetch_for_write(self.segment.header(self.position));
             prefetch_for_write(self.segment.header(after(self.position, len) - SLOT as u64));
         }
-    }
-
-    /// With nothing else to do: claims lines for as much again as was written since the last call,
-    /// in at most `records`. If the answer is true, [`reserve`](Self::reserve) has more to claim.
-    pub(crate) fn rest(&mut self, records: u64) -> bool {
-        let start = mem::replace(&mut self.rested, self.position);
-        let written = self.position - start;
-        // The first line is the one that the reader polls, and the second comes with it.
-        if written <= 2 * LINE as u64 || records > FEW || self.update_streaming() {
-            return false;
-        }
-        if !self.tuner.reserves {
-            self.claim(self.unread()..self.unread() + written.min(MOST_CLAIMED));
-            return false;
-        }
-        if written <= ONE_PIECE {
-            let lines = (start..start + written.min(DEMOTED)).step_by(LINE);
-            lines.for_each(|line| demote(self.segment.header(line)));
-        }
-        self.wanted.end = self.unread() + written.min(self.segment.capacity() as u64 / 4);
-        true
-    }
-
-    /// Claims the next few lines that `rest` wanted, and says whether any remain.
-    pub(crate) fn reserve(&mut self) -> bool {
-        let from = self.wanted.start.max(self.unread());
-        let to = self.wanted.end.min(from + RESERVED_AT_ONCE);
-        self.wanted.start = from.max(self.claim(from..to));
-        self.wanted.start == to && !self.wanted.is_empty()
-    }
-
-    /// The first line that the reader has no reason to look at.
-    fn unread(&self) -> u64 {
-        (self.position + 1).next_multiple_of(LINE as u64)
-    }
-
-    /// Claims what is free of `positions`, which are `unread`, and says where that ends.
-    fn claim(&mut self, positions: Range<u64>) -> u64 {
-        if positions.end > self.limit {
-            self.reclaim(0);
-        }
-        let end = positions.end.min(self.limit);
-        // SAFETY: this room is free, and the reader looks no further than `position`.
-        unsafe { self.segment.claim(self.position, positions.start..end) };
-        end
     }
 
     /// Notes that a long record is about to be written, and says whether to stream it.
