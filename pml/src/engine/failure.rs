@@ -164,6 +164,9 @@ impl Engine {
                 transport.disconnect(link.id.peer);
             }
         }
+        if is_me {
+            self.transports.loopback.disconnect();
+        }
         let failed = matches!(error, Error::PeerFailed { .. });
         if failed && peer.sent_to {
             self.state.undelivered.get_or_insert_with(|| error.clone());

@@ -67,6 +67,12 @@ impl Loopback {
         Ok(())
     }
 
+    /// Drops what is queued, as any transport would. A message whose first piece came out after
+    /// this would never get its rest.
+    pub(super) fn disconnect(&mut self) {
+        self.read = self.bytes.len();
+    }
+
     pub(super) fn poll(&mut self) -> Option<(Kind, &[u8])> {
         let ([len, kind], rest) = split::<[u32; 2]>(&self.bytes[self.read..])?;
         self.read += size_of::<[u32; 2]>() + len as usize;

@@ -222,3 +222,21 @@ fn a_new_vector_outlives_a_transport_that_panics_while_filling_it() {
     assert!(outcome.is_err() && since_shut_down.held < -(LEN as isize) / 2, "{since_shut_down:?}");
     assert!(send.wait().is_err());
 }
+
+#[test]
+fn a_worker_that_cannot_keep_its_own_message_leaves_no_later_one_half_arrived() {
+    let _watchdog = testkit::watchdog();
+    let cut_off = |&seed: &u64| {
+        let worker = job(1, |_| bare()).remove(0);
+        let me = |tag| (Rank(0), Tag(tag));
+        // The first may find no room for its envelope, while the second's first piece is queued.
+        let _sends = [8, 64 << 10].map(|len| worker.isend(me(len), vec![0_u8; len as usize]));
+        let famine = testkit::Famine { seed, odds: 2, smallest: 4096 };
+        famine.during(|| while worker.progress() {});
+        let receive = worker.irecv(me(64 << 10), vec![0_u8; 64 << 10]);
+        while worker.progress() {}
+        let outcome = receive.outcome().unwrap_or_else(|| panic!("seed {seed} would hang"));
+        matches!(outcome, Err(Error::PeerFailed { .. }))
+    };
+    assert!((0..64).filter(cut_off).count() > 0);
+}
