@@ -44,6 +44,9 @@ impl Pmi1 {
             awaited: format!("a connection to PMI_PORT={address}"),
             cause,
         })?;
+        // Hydra kills a rank that hangs up without finalizing, perhaps before it has printed its
+        // error. So the connection lasts as long as the process, as an inherited one does.
+        std::mem::forget(stream.try_clone().map_err(Error::Resources)?);
         let mut wire = Wire::new(stream.into(), timeout);
         wire.call(&format!("cmd=initack pmiid={id}"), "initack", awaited)?;
         let size = wire.receive("set", awaited)?.number("size")?;
