@@ -70,9 +70,15 @@ impl<R: Registrar> Shortcuts<R> {
         const { assert!(TAG < align_of::<Slot<R>>()) };
         let (slot, spot) = self.pool.take(hash(key));
         let order = spot.order() - 1;
-        self.tables[order as usize]
-            .get_or_init(|| (0..1_usize << order).map(|_| Bucket::default()).collect());
-        self.order.fetch_max(order, Release);
+        let (table, mut buckets) = (&self.tables[order as usize], Vec::new());
+        // Without memory the old table goes on serving, and more look-ups search.
+        if table.get().is_some() || buckets.try_reserve_exact(1 << order).is_ok() {
+            table.get_or_init(|| {
+                buckets.resize_with(1 << order, Bucket::default);
+                buckets.into_boxed_slice()
+            });
+            self.order.fetch_max(order, Release);
+        }
         (slot, spot)
     }
 
