@@ -40,7 +40,9 @@ fn long(to: &mut [u8], from: &[u8]) {
 }
 
 /// Whether the processor is of AMD's family 19h and has AVX. These have a slow string instruction,
-/// and are slow to take a cache line that two cores share.
+/// and are slow to take a cache line that two cores share. It is for this project's transports, which
+/// do not pin this crate, and so it has to stay.
+#[doc(hidden)]
 #[inline]
 pub fn is_zen_3_or_4() -> bool {
     #[cfg(target_arch = "x86_64")]
