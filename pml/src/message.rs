@@ -5,7 +5,6 @@ use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
 
-use crate::engine::Engine;
 use crate::matching::Entry;
 use crate::{Deadline, Error, Holder, Owned, Pattern, Request, Result, Sink, Status};
 
@@ -47,9 +46,8 @@ impl<H: Holder> Message<H> {
     pub fn irecv<B: Sink + Owned>(self, buffer: B) -> Request<H, B> {
         let (holder, entry) = self.into_parts();
         // SAFETY: the request keeps the buffer until the receive is over.
-        let start = |engine: &mut Engine, buf| unsafe { engine.receive_claimed(entry, buf) };
-        Request::owning(holder, buffer, B::writable, |holder, buf| {
-            holder.start(|engine| start(engine, buf))
+        Request::owning(holder, buffer, B::writable, |holder, buf| unsafe {
+            holder.start(|engine| engine.receive_claimed(entry, buf))
         })
     }
 

@@ -182,8 +182,7 @@ impl SmBtl {
         self.counters.unwatched_peers += u64::from(pidfd.is_none() && !gone);
         self.counters.rings_made += 1;
         self.counters.small_rings += u64::from(ours.capacity() < self.config.ring_size);
-        let limits = limits(ours.capacity(), self.tuner, self.rma.is_on());
-        self.notify(Notice::Connected(peer, limits));
+        self.notify_connected(peer, ours.capacity());
         self.writers.get_or_insert_with(peer, || writer);
         self.links.get_or_insert_with(peer, || Link {
             phase: Phase::Up,
@@ -315,11 +314,14 @@ impl SmBtl {
         self.pursue(attempt)
     }
 
+    fn notify_connected(&mut self, peer: Peer, capacity: usize) {
+        self.notify(Notice::Connected(peer, limits(capacity, self.tuner, self.rma.is_on())));
+    }
+
     /// Reports a caller that we could not serve. It counts itself as connected, so we do too.
     fn turn_away(&mut self, peer: Peer, error: &Error) {
         if self.links.get(peer).is_none() {
-            let limits = limits(self.config.capacity(0), self.tuner, self.rma.is_on());
-            self.notify(Notice::Connected(peer, limits));
+            self.notify_connected(peer, self.config.capacity(0));
         }
         self.fail(peer, blame(peer, error.kind(), error));
     }

@@ -3,6 +3,7 @@
 use std::sync::mpsc;
 
 use btl::faulty::Faults;
+use btl::local::Config;
 use pml::{Builder, Dest, Error, Rank, Tag, Worker};
 use testkit::{assert_pattern, pattern};
 
@@ -112,10 +113,7 @@ fn a_backlog_goes_in_the_longer_pieces_if_the_transport_has_any() {
 fn a_run_of_sends_is_offered_from_its_third_if_the_transport_asks_for_that() {
     const LIMIT: usize = 2 << 10;
     let offers = |bulk_eager, len, at_once: usize, builder: fn() -> Builder| {
-        let net = network(|config| {
-            let limits = &mut config.limits;
-            (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, bulk_eager);
-        });
+        let net = network(|config| limit_runs(config, bulk_eager));
         let workers = job(2, |_| plain(builder(), &net));
         transfer(&workers, 8).unwrap();
         for seeds in [0, 1, 2, 3, 4, 5].chunks(at_once) {
@@ -146,8 +144,7 @@ fn blocking_buffered_and_dropped_sends_are_no_part_of_a_run() {
     let _watchdog = testkit::watchdog();
     let net = network(|config| {
         config.window = 256;
-        let limits = &mut config.limits;
-        (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, 1 << 10);
+        limit_runs(config, 1 << 10);
     });
     let workers = job(2, |_| plain(bare(), &net));
     transfer(&workers, 8).unwrap();
@@ -165,8 +162,7 @@ fn blocking_buffered_and_dropped_sends_are_no_part_of_a_run() {
 #[test]
 fn runs_go_eagerly_again_once_a_buffer_cannot_be_exposed() {
     let net = network(|config| {
-        let limits = &mut config.limits;
-        (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, 1 << 10);
+        limit_runs(config, 1 << 10);
         config.rma = false;
     });
     let workers = job(2, |_| plain(bare(), &net));
@@ -177,16 +173,17 @@ fn runs_go_eagerly_again_once_a_buffer_cannot_be_exposed() {
 
 #[test]
 fn runs_go_eagerly_again_once_the_receiver_declines_a_get() {
-    let net = network(|config| {
-        let limits = &mut config.limits;
-        (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, 1 << 10);
-    });
+    let net = network(|config| limit_runs(config, 1 << 10));
     let mut faults = Faults::default();
     faults.decline_get = 1.0;
     let workers = job(2, |_| faulty(bare(), &net, (1, faults), drop));
     transfer(&workers, 8).unwrap();
     (0..2).for_each(|_| run_of_six(&workers));
     assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 4);
+}
+
+fn limit_runs(Config { limits, .. }: &mut Config, bulk_eager: usize) {
+    (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, bulk_eager);
 }
 
 fn run_of_six(workers: &[Worker]) {
