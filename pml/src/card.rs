@@ -7,7 +7,7 @@ use crate::Rank;
 use crate::engine::wire::{Family, split};
 
 /// Changes with the protocol. It is read in native order, so it also checks byte order.
-const VERSION: u64 = u64::from_be_bytes(*b"tagwire1");
+const VERSION: u64 = u64::from_be_bytes(*b"tagwire2");
 
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

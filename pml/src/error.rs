@@ -33,7 +33,7 @@ pub enum Error {
     #[error("the operation was cancelled")]
     Cancelled,
 
-    /// The deadline passed first. No message was consumed.
+    /// The deadline passed first. A receive or probe has consumed no message.
     #[error("the deadline passed")]
     TimedOut,
 
@@ -47,7 +47,7 @@ pub enum Error {
         size: u32,
     },
 
-    /// The peer died, fell silent or broke the protocol.
+    /// The peer died, fell silent or broke the protocol, or one side disconnected the other.
     #[error("lost {rank} over {transport}: {cause}")]
     #[non_exhaustive]
     PeerFailed {

@@ -22,8 +22,11 @@ use crate::{
 /// worker is being called, whatever for. A worker takes no lock, and can move between threads but
 /// not be shared; for that, [turn it into](Self::into_handle) a [`Handle`](crate::Handle).
 ///
-/// Dropping it is [`close`](Self::close) without the result, except during a panic, when peers
-/// see it fail. A forked child may drop its copy, which leaves the parent's as it is.
+/// Dropping it is like [`close`](Self::close), and delivers every send that was reported complete.
+/// But it waits only three seconds for a receive to match a send whose request was dropped, and it
+/// prints a line to standard error if anything may not have arrived. During a panic it waits for
+/// nothing, and peers see it fail. A forked child may drop its copy, which leaves the parent's as it
+/// is.
 #[derive(Debug)]
 pub struct Worker<M: Sharing = Exclusive> {
     pub(crate) driver: M,
@@ -222,6 +225,36 @@ impl<M: Sharing> Worker<M> {
         rounds > 1
     }
 
+    /// Waits until every send started so far has reached its receiver's worker, where it has
+    /// matched a receive or can be probed. That needs those ranks to make a call; any that have
+    /// ended are skipped. After a flush and a [`barrier`](Self::barrier) on every rank, no message
+    /// is still on its way, although a long one may yet have to be copied.
+    pub fn flush(&self) -> Result<()> {
+        let mut flush = self.try_with(Engine::begin_flush)??;
+        self.block(Deadline::Never, |engine| engine.flushed(&mut flush))?
+    }
+
+    /// Cuts `rank` off, without its help, so that nothing waits for a rank that makes no calls.
+    ///
+    /// Each side sees the other [fail](Error::PeerFailed): their operations with each other end,
+    /// and messages between them that have not arrived may be lost. Other peers are not affected.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # fn give_up(worker: &pml::Worker, peer: pml::Rank) -> pml::Result<Vec<u8>> {
+    /// let send = worker.isend((peer, pml::Tag(0)), vec![0_u8; 1 << 20]);
+    /// send.retract();
+    /// if send.wait_until(Duration::from_secs(1)).is_err() {
+    ///     worker.disconnect(peer)?;
+    /// }
+    /// let buffer = send.wait().map_or_else(|failed| failed.buffer, |(_, buffer)| buffer);
+    /// # Ok(buffer)
+    /// # }
+    /// ```
+    pub fn disconnect(&self, rank: Rank) -> Result<()> {
+        self.try_with(|engine| engine.disconnect(rank))?
+    }
+
     /// Gives [buffered](Dest::buffered) sends the length of `buffer` to copy into. A message
     /// takes exactly its own length, and space comes back in the order in which it was taken.
     ///
@@ -291,8 +324,19 @@ impl<M: Sharing> Worker<M> {
     ///
     /// Something sent may not have arrived: its peer failed, or a send that nobody waits for did.
     pub fn close(self) -> Result<()> {
+        self.close_until(Deadline::Never)
+    }
+
+    /// Like [`close`](Self::close), but stops waiting at the deadline. The worker is closed either
+    /// way, and a rank that was still to receive something gets an error instead.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimedOut`] if the deadline passed first, so that something sent may not have arrived.
+    pub fn close_until(self, until: impl Into<Deadline>) -> Result<()> {
+        let until = until.into();
         self.try_with(Engine::begin_close)?;
-        self.block(Deadline::Never, |engine| engine.closed())?
+        self.block(until, |engine| engine.closed()).or_else(|_| self.try_with(Engine::close_now))?
     }
 }
 

@@ -39,6 +39,17 @@ pub trait Unpack: Send {
     fn takes_any_order(&self) -> bool {
         false
     }
+
+    /// Whether [`repack`](Self::repack) works. If not, a non-blocking receive keeps a copy of its
+    /// message until it is waited for, since dropping it has to give the message back.
+    fn can_repack(&self) -> bool {
+        false
+    }
+
+    /// Fills `out` with the bytes that [`unpack`](Self::unpack) was given from `offset` on.
+    fn repack(&self, _offset: usize, _out: &mut [u8]) -> Result<(), ConvertError> {
+        Err("it cannot give a message back".into())
+    }
 }
 
 /// Makes a [`Pack`] a [`Source`](crate::Source), and an [`Unpack`] a [`Sink`](crate::Sink).

@@ -44,6 +44,19 @@ impl<T: Pod, B: Deref<Target = [T]>> Pieces<B> {
     pub fn into_inner(self) -> Vec<B> {
         self.slices
     }
+
+    /// The message's length in bytes.
+    fn len(&self) -> usize {
+        self.bounds[self.slices.len()]
+    }
+
+    fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+        check_piece(offset, out.len(), self.len())?;
+        for (index, from, to) in runs(&self.bounds, offset, out.len()) {
+            copy(&mut out[to], &cast_slice(&self.slices[index])[from]);
+        }
+        Ok(())
+    }
 }
 
 /// `(slice, range in it, range in the piece)` for the message's `len` bytes at `offset`.
@@ -63,25 +76,29 @@ fn runs(
 
 impl<T: Pod, B: Deref<Target = [T]> + Sync> Pack for Pieces<B> {
     fn packed_len(&self) -> usize {
-        self.bounds[self.slices.len()]
+        self.len()
     }
 
     fn pack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
-        check_piece(offset, out.len(), self.packed_len())?;
-        for (index, from, to) in runs(&self.bounds, offset, out.len()) {
-            copy(&mut out[to], &cast_slice(&self.slices[index])[from]);
-        }
-        Ok(())
+        self.read(offset, out)
     }
 }
 
 impl<T: Pod, B: DerefMut<Target = [T]> + Send> Unpack for Pieces<B> {
     fn capacity(&self) -> usize {
-        self.bounds[self.slices.len()]
+        self.len()
     }
 
     fn takes_any_order(&self) -> bool {
         true
+    }
+
+    fn can_repack(&self) -> bool {
+        true
+    }
+
+    fn repack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+        self.read(offset, out)
     }
 
     fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {

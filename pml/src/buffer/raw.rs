@@ -22,10 +22,12 @@ impl Raw {
     ///
     /// # Safety
     ///
-    /// From the start of each operation on this value until it completes:
+    /// From the start of each operation on this value until it completes, and for a non-blocking
+    /// receive until its request has also been waited for or dropped:
     ///
-    /// - The bytes stay allocated, readable for a send and writable for a receive. They need not be
-    ///   initialised, but what is received of such bytes has no particular value.
+    /// - The bytes stay allocated, readable for a send, and readable and writable for a receive.
+    /// - For a send every byte is initialised, padding included, since its receiver may be safe
+    ///   code. For a receive none need be.
     /// - Nothing else writes them, and during a receive nothing else reads them. Receives of one
     ///   worker may overlap each other, which leaves unspecified what the shared bytes hold.
     /// - They are host memory, or all in one allocation of the worker's

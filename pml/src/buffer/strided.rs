@@ -71,6 +71,21 @@ impl<T: Pod, B: Deref<Target = [T]>> Strided<B> {
     pub fn into_inner(self) -> B {
         self.slice
     }
+
+    /// The message's length in bytes.
+    fn len(&self) -> usize {
+        self.stride.block * self.stride.count
+    }
+
+    fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+        check_piece(offset, out.len(), self.len())?;
+        let bytes: &[u8] = cast_slice(&self.slice);
+        let Stride { block, step, .. } = self.stride;
+        self.stride.parts(offset, out.len(), |from, to| {
+            copy_blocks(&mut out[to], block, &bytes[from], step, block);
+        });
+        Ok(())
+    }
 }
 
 impl Stride {
@@ -129,27 +144,29 @@ fn copy_blocks(to: &mut [u8], to_step: usize, from: &[u8], from_step: usize, blo
 
 impl<T: Pod, B: Deref<Target = [T]> + Sync> Pack for Strided<B> {
     fn packed_len(&self) -> usize {
-        self.stride.block * self.stride.count
+        self.len()
     }
 
     fn pack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
-        check_piece(offset, out.len(), self.packed_len())?;
-        let bytes: &[u8] = cast_slice(&self.slice);
-        let Stride { block, step, .. } = self.stride;
-        self.stride.parts(offset, out.len(), |from, to| {
-            copy_blocks(&mut out[to], block, &bytes[from], step, block);
-        });
-        Ok(())
+        self.read(offset, out)
     }
 }
 
 impl<T: Pod, B: DerefMut<Target = [T]> + Send> Unpack for Strided<B> {
     fn capacity(&self) -> usize {
-        self.stride.block * self.stride.count
+        self.len()
     }
 
     fn takes_any_order(&self) -> bool {
         true
+    }
+
+    fn can_repack(&self) -> bool {
+        true
+    }
+
+    fn repack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+        self.read(offset, out)
     }
 
     fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {

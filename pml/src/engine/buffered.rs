@@ -76,6 +76,7 @@ impl Engine {
         if len == 0 {
             // SAFETY: there are no bytes to keep valid.
             if let Some(id) = unsafe { self.queue_send(dest, Buf::EMPTY, Awaited::AtOnce) }?.id() {
+                self.state.ops[id].extra().buffered = true;
                 self.abandon(id, || Box::new(()));
             }
             return Ok(done);
@@ -94,6 +95,7 @@ impl Engine {
         let ticket = unsafe { self.queue_send(dest, Buf::host(address, len), Awaited::AtOnce) }?;
         if let (Some(id), Some(attached)) = (ticket.id(), &mut self.attached) {
             attached.sends.push_back((start..start + len, id));
+            self.state.ops[id].extra().buffered = true;
             self.state.stop_watching(id);
         }
         Ok(done)

@@ -1,21 +1,25 @@
 //! Leaving the job.
 
 use std::mem;
+use std::time::Duration;
 
 use rustix::process::getpid;
 
 use super::op::{Op, Stage};
 use super::outbox::Out;
-use super::peer::Route;
+use super::peer::{Peer, Route};
 use super::route::Directory;
 use super::transports::Transports;
 use super::wire::{FIN, Fin, LEAVING};
 use super::{Engine, State};
-use crate::matching::Posted;
+use crate::matching::{Key, Posted};
 use crate::{Error, Rank, Result};
 
 /// The "few calls" in which a transport that is seldom polled must report a peer's death.
 const LAST_POLLS: usize = 8;
+
+/// How long a destructor waits for a peer without any operation ending, before it gives up.
+pub(crate) const GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Debug)]
 pub(super) enum Phase {
@@ -38,7 +42,43 @@ impl Phase {
     }
 }
 
+/// A notice of leaving is not worth waiting for: the transport's goodbye says as much.
+fn is_owed_packets(peer: &Peer) -> bool {
+    peer.queue.iter().any(|out| !matches!(out, Out::Reply(LEAVING, _)))
+}
+
+impl Op {
+    /// Whether it is a send that no receive is known to have matched.
+    fn is_unmatched_send(&self) -> bool {
+        matches!(self.stage, Stage::Queued | Stage::Continuing | Stage::Offering | Stage::Offered)
+    }
+}
+
 impl State {
+    /// Whether a dropped worker's close is held up by operations that it may give up: receives,
+    /// and sends that were neither matched nor reported complete.
+    fn awaits_only_abandoned(&self) -> bool {
+        let is_promised = |op: &Op| match op.stage {
+            Stage::Putting | Stage::Streaming => true,
+            _ => op.is_active() && op.extra.as_ref().is_some_and(|extra| extra.buffered),
+        };
+        matches!(self.phase, Phase::Finishing(_))
+            && self.ops.iter().any(Op::is_active)
+            && !self.ops.iter().any(is_promised)
+    }
+
+    fn describe_unreceived(&self) -> Option<String> {
+        let mut sends = self.ops.iter().filter(|op| op.is_unmatched_send());
+        let Op { key: Key { rank, tag, .. }, len, .. } = sends.next()?;
+        let more = match sends.count() {
+            0 => String::new(),
+            count => format!(", and {count} more"),
+        };
+        Some(format!(
+            "a send of {len} bytes with tag {tag} that rank {rank} had not received{more}"
+        ))
+    }
+
     /// Tells `rank` to expect no further message, if the close is being held up. A rank that waits
     /// for one may be what holds it up, by never getting to the receive that a send here needs.
     pub(super) fn give_notice(&mut self, rank: Rank) {
@@ -99,13 +139,8 @@ impl Engine {
         if let Phase::Finishing(from) = &mut state.phase {
             let awaited = state.ops.next(from, |op| op.stage != Stage::Done);
             *from = awaited.map_or(state.ops.high_water() as u32, |id| id.index);
-            // A notice is not worth waiting for: the transport's goodbye says as much.
-            let is_notice = |out: &Out| matches!(out, Out::Reply(LEAVING, _));
-            if awaited.is_none() && state.peers.iter().all(|(_, it)| it.queue.iter().all(is_notice))
-            {
-                state.peers.iter_mut().for_each(|peer| peer.queue.clear());
-                state.phase = Phase::Parting;
-                self.hear_of_deaths();
+            if awaited.is_none() && !state.peers.iter().any(|(_, peer)| is_owed_packets(peer)) {
+                self.begin_parting();
             }
         }
         if !matches!(self.state.phase, Phase::Parting) {
@@ -115,9 +150,19 @@ impl Engine {
         for slot in &mut self.transports.slots {
             pending |= slot.transport.get_mut().close().is_pending();
         }
-        if pending {
-            return;
+        if !pending {
+            self.end_close();
         }
+    }
+
+    /// Stops waiting for operations. Those that are left end when the transports are dropped.
+    fn begin_parting(&mut self) {
+        self.state.peers.iter_mut().for_each(|peer| peer.queue.clear());
+        (self.state.phase, self.state.chores) = (Phase::Parting, true);
+        self.hear_of_deaths();
+    }
+
+    fn end_close(&mut self) {
         if self.settings.report {
             self.report();
         }
@@ -128,6 +173,67 @@ impl Engine {
             _ => Ok(()),
         };
         self.state.phase = Phase::Closed(delivered.and(left));
+    }
+
+    /// Ends a close whose deadline has passed, without waiting for anyone.
+    pub(crate) fn close_now(&mut self) -> Result<()> {
+        if let Some(outcome) = self.closed() {
+            return outcome;
+        }
+        self.state.undelivered = Some(Error::TimedOut);
+        if matches!(self.state.phase, Phase::Finishing(_)) {
+            self.give_up();
+        }
+        // Peers that held nothing up still get a goodbye.
+        self.advance_close();
+        if self.closed().is_none() {
+            self.end_close();
+        }
+        Err(Error::TimedOut)
+    }
+
+    /// Stops waiting for the operations that are left. A peer that holds an offer gets an error
+    /// when it receives that. One that has yet to hear of a message is cut off, as nothing else
+    /// could tell it.
+    fn give_up(&mut self) {
+        let unaware = self.state.peers.iter().filter(|(_, peer)| is_owed_packets(peer));
+        for rank in unaware.map(|(rank, _)| rank).collect::<Vec<_>>() {
+            self.expel(rank, "it had no room for a message before this rank closed");
+        }
+        self.begin_parting();
+    }
+
+    /// Closes a worker that is being dropped, perhaps on the way to reporting an error. It waits
+    /// for all that was reported complete, but not for long for what nobody may ever receive.
+    pub(super) fn close_on_drop(&mut self) {
+        if !self.state.phase.is_open() || self.is_inherited() {
+            return;
+        }
+        self.begin_close();
+        let mut unreceived = None;
+        let outcome = loop {
+            if let Some(outcome) = self.closed() {
+                break outcome;
+            }
+            let seen = self.completions();
+            let moved =
+                |engine: &mut Self| engine.closed().is_some() || engine.completions() > seen;
+            let stuck = self.block(GRACE.into(), |engine| moved(engine).then_some(())).is_none();
+            if stuck && self.state.awaits_only_abandoned() {
+                unreceived = self.state.describe_unreceived();
+                self.give_up();
+            }
+        };
+        match (unreceived, outcome) {
+            (Some(what), _) => self.warn(format_args!(
+                "the worker was dropped, and gave up after {GRACE:?} on {what}; \
+                 to deliver it, wait for its request or call `close`"
+            )),
+            (None, Err(error)) => self.warn(format_args!(
+                "the worker was dropped, and something that it sent may not have arrived: {error}"
+            )),
+            (None, Ok(())) => {}
+        }
     }
 
     /// Short sends do not poll, so a peer that they went to may have died long ago unnoticed. A

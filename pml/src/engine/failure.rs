@@ -1,5 +1,6 @@
 //! The end of a peer: noticing it, and failing what depended on it and nothing else.
 
+use super::close::Phase;
 use super::op::{Op, Stage};
 use super::peer::Route;
 use super::transfer::Ending;
@@ -103,6 +104,7 @@ impl Engine {
         };
         (peer.route, peer.watched, peer.in_backlog) = (Route::Unknown, false, false);
         peer.queue.clear();
+        peer.flushes_answered = peer.flushes_sent;
         state.backlog.retain(|&waiting| waiting != rank);
 
         let told = self.fail_operations_with(rank, &error);
@@ -141,6 +143,24 @@ impl Engine {
             self.lose(rank, Error::Unreachable { rank, attempts });
         }
         waiting
+    }
+
+    /// Drops a peer at the user's request. What it has sent so far can still be received.
+    pub(crate) fn disconnect(&mut self, rank: Rank) -> crate::Result<()> {
+        self.state.peers.check(rank)?;
+        if matches!(self.state.phase, Phase::Closed(_)) {
+            return Err(Error::Closed);
+        }
+        self.drain_transports();
+        self.expel(rank, "this rank disconnected it");
+        self.tidy();
+        Ok(())
+    }
+
+    /// Drops a peer that has done nothing wrong, so that nothing here waits for it any more.
+    pub(super) fn expel(&mut self, rank: Rank, why: &'static str) {
+        let cause = btl::Error::new(btl::ErrorKind::Lost, why);
+        self.lose(rank, Error::PeerFailed { rank, transport: "pml", cause });
     }
 
     /// Drops a peer that has broken the protocol, or whose messages cannot be kept.

@@ -19,6 +19,11 @@ pub(super) fn next_report(settings: &Settings) -> Deadline {
     if interval.is_zero() { Deadline::Never } else { interval.into() }
 }
 
+fn print_line(line: String) {
+    // In one write, so that ranks' lines do not mix. A closed standard error is no reason to fail.
+    let _ = std::io::stderr().write_all((line + "\n").as_bytes());
+}
+
 impl Engine {
     /// Everything with counters of its own, in an order that never changes.
     fn parts(&self) -> impl Iterator<Item = &dyn Inspect> {
@@ -50,8 +55,12 @@ impl Engine {
     }
 
     pub(super) fn report(&self) {
-        // In one write, so that ranks' lines do not mix. A closed standard error is no reason to fail.
-        let _ = std::io::stderr().write_all((self.snapshot().to_json() + "\n").as_bytes());
+        print_line(self.snapshot().to_json());
+    }
+
+    /// Tells the user of something that no call can return.
+    pub(super) fn warn(&self, what: impl fmt::Display) {
+        print_line(format!("tagwire: {}: {what}", self.state.peers.me));
     }
 
     pub(crate) fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {

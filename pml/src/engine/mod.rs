@@ -13,6 +13,7 @@ mod counters;
 mod data;
 mod failure;
 mod finish;
+mod flush;
 mod inspect;
 mod kept;
 mod loopback;
@@ -234,10 +235,7 @@ impl Drop for Engine {
         debugger::unregister(self);
         // A panicking rank must look dead to its peers, not finished.
         if !std::thread::panicking() {
-            self.enter(|engine| {
-                engine.begin_close();
-                engine.block(Deadline::Never, |engine| engine.closed());
-            });
+            self.enter(Self::close_on_drop);
         }
         self.shut_down();
     }

@@ -93,6 +93,8 @@ pub(super) struct Extra {
     pub(super) taken_over: bool,
     /// Whether it is a send that has failed.
     pub(super) undelivered: bool,
+    /// Whether it is a buffered send, which has been reported complete and so must be delivered.
+    pub(super) buffered: bool,
     /// The operation at the other end.
     pub(super) remote: Id,
     /// How much the receiver asked for, and whether it wants that in order.
@@ -247,6 +249,10 @@ impl Ops {
         let mut rest = self.slots[*from as usize..].iter();
         *from += rest.position(|op| op.stage != Stage::Free && wanted(op))? as u32 + 1;
         Some(self.id(*from - 1))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Op> {
+        self.slots.iter().filter(|op| op.stage != Stage::Free)
     }
 
     pub(super) fn high_water(&self) -> usize {

@@ -47,6 +47,8 @@ pub(super) struct Peer {
     pub(super) bulk_run: u8,
     /// Whether the user has sent it anything.
     pub(super) sent_to: bool,
+    pub(super) flushes_sent: u64,
+    pub(super) flushes_answered: u64,
 
     /// Why the peer is about to be declared gone.
     pub(super) ending: Option<Error>,
@@ -104,6 +106,8 @@ impl Peer {
             last_bulk: Id::default(),
             bulk_run: 0,
             sent_to: false,
+            flushes_sent: 0,
+            flushes_answered: 0,
             ending: None,
             said_goodbye: false,
             leaving: false,

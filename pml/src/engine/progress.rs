@@ -235,6 +235,8 @@ impl State {
             wire::DATA => split(packet).map(|(head, data)| self.on_data(rank, head, data)),
             wire::RETRACT => split(packet).map(|(send, _)| self.on_retract(rank, send)).map(Ok),
             wire::CREDIT => split(packet).map(|(bytes, _)| self.on_credit(rank, bytes)),
+            wire::FLUSH => packet.is_empty().then(|| self.on_flush(rank)).map(Ok),
+            wire::FLUSHED => packet.is_empty().then(|| self.on_flushed(rank)).map(Ok),
             _ => None,
         };
         let control = match handled {

@@ -30,6 +30,10 @@ pub(super) const RETRACT: Kind = Kind(9);
 /// Nothing more: the sender is closing and starts no further message, but has yet to see some
 /// operations through.
 pub(super) const LEAVING: Kind = Kind(10);
+/// Nothing more: the sender wants to know when this, and so all before it, has been taken in.
+pub(super) const FLUSH: Kind = Kind(11);
+/// Nothing more: the answer to a `FLUSH`.
+pub(super) const FLUSHED: Kind = Kind(12);
 
 /// The head of every piece ends in a length or an offset. This value there says that the sender
 /// could not produce the piece, and has given the message up.
