@@ -11,8 +11,9 @@ use crate::{
 
 /// A worker behind a lock. Clones are the same rank, and any thread may use them.
 ///
-/// Its requests are futures for any executor. A thread that starts when one first has to wait
-/// makes progress for them, and sleeps while there is none to make.
+/// Its requests are futures for any executor, and they move whether or not they are polled. A
+/// thread that starts with the first request makes progress while a future waits, or when no other
+/// thread has for a few milliseconds. It sleeps while there is none to make.
 ///
 /// Closing one clone closes all. So does dropping the last, counting those inside requests.
 pub type Handle = Worker<Shared>;
@@ -46,7 +47,7 @@ impl Handle {
     }
 
     /// Starts a receive, to `wait` for or to await.
-    #[must_use = "dropping the request cancels the receive, or discards its message"]
+    #[must_use = "dropping the request cancels the receive"]
     pub fn irecv<B: Sink + Owned>(&self, from: impl Into<Pattern>, buffer: B) -> Request<Self, B> {
         Request::receive(self.clone(), from.into(), buffer)
     }
@@ -74,23 +75,17 @@ impl<B> Future for Request<Handle, B> {
         let Some(id) = ticket.id() else { return Poll::Ready(self.hand_back(ticket.outcome())) };
         // Cloned and, if unused, dropped out here: a waker is someone else's code.
         let mut waker = Some(task.waker().clone());
-        let step = self.holder.with(|engine| {
+        let outcome = self.holder.with(|engine| {
             let outcome = engine.attempt(|engine| engine.redeem(id));
             if let Some(waker) = waker.take_if(|_| outcome.is_none()) {
                 engine.wake_on(id, waker);
             }
-            // An operation that is over can still owe its peer a reply.
-            (outcome, engine.has_errands())
+            outcome
         });
-        let (outcome, errands) = step.unwrap_or((None, false));
-        let served = errands && self.holder.driver.serve_futures();
-        if errands && !served {
-            self.holder.with(|engine| engine.count_thread_failure());
-        }
         match outcome {
-            Some(outcome) => return Poll::Ready(self.hand_back(outcome)),
-            None if !served => task.waker().wake_by_ref(),
-            None => {}
+            Some(Some(outcome)) => return Poll::Ready(self.hand_back(outcome)),
+            Some(None) if self.holder.driver.serve_futures() => {}
+            _ => task.waker().wake_by_ref(),
         }
         Poll::Pending
     }

@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
 
+use crate::engine::{Awaited, Dropped};
 use crate::matching::Entry;
 use crate::{Deadline, Error, Holder, Owned, Pattern, Request, Result, Sink, Status};
 
@@ -33,21 +34,25 @@ impl<H: Holder> Message<H> {
         self.status
     }
 
-    /// Receives the message into the start of `buffer`.
+    /// Receives the message into the start of `buffer`. If that buffer cannot be used, the message
+    /// goes back for any receive to take.
     pub fn recv<S: Sink + ?Sized>(self, buffer: &mut S) -> Result<Status> {
         let buf = buffer.writable();
         let (holder, entry) = self.into_parts();
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        holder.finish(holder.start(|engine| unsafe { engine.receive_claimed(entry, buf) }))
+        holder.finish(
+            holder.start(|engine| unsafe { engine.receive_claimed(entry, buf, Awaited::AtOnce) }),
+        )
     }
 
-    /// Starts receiving the message into `buffer`.
-    #[must_use = "dropping the request cancels the receive, or discards its message"]
+    /// Starts receiving the message into `buffer`. Dropping the request puts the message back for
+    /// any receive to take.
+    #[must_use = "dropping the request cancels the receive"]
     pub fn irecv<B: Sink + Owned>(self, buffer: B) -> Request<H, B> {
         let (holder, entry) = self.into_parts();
         // SAFETY: the request keeps the buffer until the receive is over.
         Request::owning(holder, buffer, B::writable, |holder, buf| unsafe {
-            holder.start(|engine| engine.receive_claimed(entry, buf))
+            holder.start(|engine| engine.receive_claimed(entry, buf, Awaited::Later))
         })
     }
 
@@ -60,7 +65,9 @@ impl<H: Holder> Message<H> {
 
 impl<H: Holder> Drop for Message<H> {
     fn drop(&mut self) {
-        self.holder.with(|engine| engine.discard(self.entry));
+        if self.holder.with(|engine| engine.discard(self.entry)).is_none() {
+            self.holder.defer(Dropped::Message(self.entry));
+        }
     }
 }
 

@@ -1,17 +1,20 @@
 //! Operations in flight that hold their buffers.
 
 use std::fmt;
-use std::mem::{self, ManuallyDrop};
+use std::mem::ManuallyDrop;
 
 use crate::buffer::{Buf, Loan};
-use crate::engine::{Id, Ticket};
+use crate::engine::{Awaited, Dropped, Id, Ticket};
 use crate::{Deadline, Dest, Error, Holder, Owned, Pattern, Result, Sink, Source, Status};
 
 /// A send or receive in flight, with its buffer `B`. `H` is the `&Worker` or
 /// [`Handle`](crate::Handle) that started it; with a handle, the request is also a future.
 ///
-/// Dropping a receive that has not matched cancels it. Any other operation goes on, and its
-/// buffer is dropped when it is over. A request from a [`Scope`](crate::Scope) is left to the scope.
+/// Only [`wait`](Self::wait), or awaiting it to its end, consumes a receive's message. Dropping a
+/// receive cancels it, and a message that had matched goes back, whole and in its old place, for
+/// the next one. So a receive is safe to use in `select!`. Dropping a send lets it go on. Either
+/// way the buffer is dropped once nothing uses it. A request from a [`Scope`](crate::Scope) is left
+/// to the scope.
 pub struct Request<H: Holder, B> {
     pub(crate) holder: H,
     pub(crate) ticket: Ticket,
@@ -34,6 +37,9 @@ impl<H: Holder, B: Owned> Request<H, B> {
     ) -> Self {
         let mut loan = Loan::new(buffer);
         let ticket = start(&holder, describe(loan.get_mut()));
+        if ticket.id().is_some() {
+            holder.keep_moving();
+        }
         Self::started(holder, ticket, loan)
     }
 
@@ -72,7 +78,7 @@ impl<H: Holder, B: Owned> Request<H, B> {
             |holder, buf| unsafe {
                 holder.start(
                     #[inline(always)]
-                    |engine| engine.receive(from, buf),
+                    |engine| engine.receive(from, buf, Awaited::Later),
                 )
             },
         )
@@ -148,7 +154,8 @@ impl<H: Holder, B> Request<H, B> {
     }
 
     /// Asks for a send back. It ends with [`Error::Cancelled`] unless a receive has matched it or
-    /// it has left without a handshake. Finding that out needs the receiver to make a call.
+    /// it has left without a handshake. Finding that out needs the receiver to make a call, or to be
+    /// [disconnected](crate::Worker::disconnect).
     pub fn retract(&self) {
         self.holder.with(|engine| engine.retract(self.ticket));
     }
@@ -183,9 +190,8 @@ fn hand_back<B>(
 fn abandon<B>(holder: &impl Holder, id: Id, loan: Loan<B>, park: Park<B>) {
     let mut loan = Some(loan);
     let parked = || park(loan.take().expect("parked only once"));
-    // Inside a convertor the engine cannot be told, so the operation keeps its buffer for ever.
     if holder.with(|engine| engine.abandon(id, parked)).is_none() {
-        mem::forget(loan);
+        holder.defer(Dropped::Request(id, park(loan.take().expect("it was not parked"))));
     }
 }
 

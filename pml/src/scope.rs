@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use crate::buffer::Loan;
 use crate::driver::Driver;
-use crate::engine::Ticket;
+use crate::engine::{Awaited, Engine, GRACE, Ticket};
 use crate::{Dest, Error, Exclusive, Pattern, Request, Result, Sharing, Sink, Source, Worker};
 
 /// Starts operations on borrowed buffers; see [`Worker::scope`].
@@ -21,8 +21,13 @@ pub struct Scope<'scope, 'env: 'scope, M: Sharing = Exclusive> {
 impl<M: Sharing> Worker<M> {
     /// Runs `body`, which may start operations on borrowed buffers, then waits for all of them.
     ///
-    /// If `body` fails or panics, receives that have not matched are cancelled first, and sends
-    /// that have not are taken back, which needs their receivers to make a call.
+    /// If `body` fails or panics, the receives that it has not waited for consume no message, and
+    /// sends that have not matched are taken back. That needs their receivers to make a call, unless
+    /// `body` has [disconnected](Self::disconnect) them. After a panic the scope does so itself, with
+    /// any that keeps it waiting for three seconds.
+    ///
+    /// For a `body` with errors of its own, use [`try_scope`](Self::try_scope). To this function
+    /// `Ok(Err(error))` is a success, so it would wait for every operation.
     ///
     /// ```
     /// use pml::{Tag, Worker};
@@ -48,18 +53,34 @@ impl<M: Sharing> Worker<M> {
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<R>,
     ) -> Result<R> {
+        self.try_scope(body)
+    }
+
+    /// Like [`scope`](Self::scope), for a `body` that fails with an error of your own.
+    ///
+    /// ```
+    /// use pml::{Any, Worker};
+    ///
+    /// let (worker, mut halo) = (Worker::join()?, [0.0_f64; 8]);
+    /// let outcome: Result<u32, Box<dyn std::error::Error>> = worker.try_scope(|scope| {
+    ///     scope.irecv((Any, Any), &mut halo);
+    ///     Ok("not a number".parse()?)
+    /// });
+    /// assert!(outcome.unwrap_err().is::<std::num::ParseIntError>());
+    /// # Ok::<(), pml::Error>(())
+    /// ```
+    pub fn try_scope<'env, R, E: From<Error>>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, M>) -> Result<R, E>,
+    ) -> Result<R, E> {
         /// Runs however `body` ends, and finds nothing to do if all went well.
         struct Recall<'a, M: Sharing>(&'a Worker<M>, &'a RefCell<Vec<Ticket>>);
         impl<M: Sharing> Drop for Recall<'_, M> {
             fn drop(&mut self) {
                 let tickets = self.1.take();
-                self.0.with(|engine| {
-                    for &ticket in &tickets {
-                        engine.cancel(ticket);
-                        engine.retract(ticket);
-                    }
-                });
-                let _ = finish_all(self.0, &tickets);
+                if !tickets.is_empty() {
+                    recall(self.0, &tickets);
+                }
                 self.0.with(|engine| engine.spare_tickets = tickets);
             }
         }
@@ -73,8 +94,28 @@ impl<M: Sharing> Worker<M> {
         let mut tickets = scope.tickets.borrow_mut();
         let outcome = finish_all(self, &tickets);
         tickets.clear();
-        outcome.map(|()| result)
+        Ok(outcome.map(|()| result)?)
     }
+}
+
+/// Takes back the operations of a scope that has failed, and waits until their buffers are free.
+#[cold]
+fn recall<M: Sharing>(worker: &Worker<M>, tickets: &[Ticket]) {
+    worker.with(|engine| {
+        // First of all, or a message that is put back would go to the next of these receives.
+        tickets.iter().for_each(|&ticket| _ = engine.cancel(ticket));
+        tickets.iter().for_each(|&ticket| engine.recall(ticket));
+    });
+    if std::thread::panicking() {
+        let until = GRACE.into();
+        for &ticket in tickets {
+            let is_over = |engine: &mut Engine| engine.is_done(ticket).then_some(());
+            if worker.block(until, is_over).is_err() {
+                worker.with(|engine| engine.stop_waiting_for(ticket));
+            }
+        }
+    }
+    let _ = finish_all(worker, tickets);
 }
 
 /// Waits for each ticket that no request has redeemed.
@@ -116,7 +157,8 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
         let (from, buf) = (from.into(), (**loan.get_mut()).writable());
         // SAFETY: `buffer` is borrowed for the whole scope, which does not end before the receive,
         // and the request gives the borrow back only after it.
-        let ticket = self.track(self.worker.start(|engine| unsafe { engine.receive(from, buf) }));
+        let start = |engine: &mut Engine| unsafe { engine.receive(from, buf, Awaited::Later) };
+        let ticket = self.track(self.worker.start(start));
         Request::scoped(self.worker, ticket, loan)
     }
 
@@ -131,6 +173,7 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
                 tickets.reserve(len);
             }
             tickets.push(ticket);
+            self.worker.keep_moving();
         }
         ticket
     }

@@ -3,23 +3,28 @@
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use btl::Memory;
 use bytemuck::Pod;
 
 use crate::buffer::Writable;
 use crate::driver::Driver;
-use crate::engine::{Awaited, Engine, Ticket};
+use crate::engine::{Awaited, Dropped, Engine, Ticket};
+use crate::envelope::Mode;
 use crate::message::vec_for;
 use crate::{
     Builder, Component, Deadline, Dest, Error, Exclusive, Failed, Message, Owned, Pattern, Rank,
     Request, Result, Setting, Sharing, Sink, Snapshot, Source, Status,
 };
 
+/// How long a buffered send that finds no space waits for the oldest one to end.
+const BUFFER_PATIENCE: Duration = Duration::from_secs(1);
+
 /// One rank of a job: it sends tagged messages to the others and receives theirs.
 ///
 /// Messages from one sender that match one receive arrive in the order sent. They move while the
-/// worker is being called, whatever for. A worker takes no lock, and can move between threads but
+/// worker waits, tests or makes [`progress`](Self::progress). A worker takes no lock, and can move between threads but
 /// not be shared; for that, [turn it into](Self::into_handle) a [`Handle`](crate::Handle).
 ///
 /// Dropping it is like [`close`](Self::close), and delivers every send that was reported complete.
@@ -53,7 +58,7 @@ impl Worker {
 
     /// Starts a receive that owns its buffer until [`Request::wait`] gives it back.
     #[inline(always)]
-    #[must_use = "dropping the request cancels the receive, or discards its message"]
+    #[must_use = "dropping the request cancels the receive"]
     pub fn irecv<B: Sink + Owned>(&self, from: impl Into<Pattern>, buffer: B) -> Request<&Self, B> {
         Request::receive(self, from.into(), buffer)
     }
@@ -122,12 +127,29 @@ impl<M: Sharing> Worker<M> {
     #[inline(always)]
     pub fn send<S: Source + ?Sized>(&self, dest: impl Into<Dest>, data: &S) -> Result<()> {
         let (dest, buf) = (dest.into(), data.readable());
+        if dest.mode == Mode::Buffered {
+            self.wait_for_buffer_space(buf.len);
+        }
         // SAFETY: `data` is borrowed until the send has finished.
-        self.finish(self.start(
+        let ticket = self.start(
             #[inline(always)]
             |engine| unsafe { engine.send(dest, buf, Awaited::AtOnce) },
-        ))
-        .map(drop)
+        );
+        if dest.mode == Mode::Buffered {
+            self.keep_moving();
+        }
+        self.finish(ticket).map(drop)
+    }
+
+    /// Waits until the attached buffer has room for `len` bytes, as long as its sends keep ending.
+    #[cold]
+    fn wait_for_buffer_space(&self, len: usize) {
+        while let Some(Some(id)) = self.with(|engine| engine.send_in_the_way(len)) {
+            let is_over = |engine: &mut Engine| engine.is_done(Ticket::in_flight(id)).then_some(());
+            if self.block(BUFFER_PATIENCE.into(), is_over).is_err() {
+                self.with(|engine| engine.mark_stuck(id));
+            }
+        }
     }
 
     /// Receives the oldest message that `from` accepts into the start of `buffer`.
@@ -141,7 +163,7 @@ impl<M: Sharing> Worker<M> {
         // SAFETY: `buffer` is borrowed until the receive has finished.
         self.finish(self.start(
             #[inline(always)]
-            |engine| unsafe { engine.receive(from, buf) },
+            |engine| unsafe { engine.receive(from, buf, Awaited::AtOnce) },
         ))
     }
 
@@ -155,7 +177,7 @@ impl<M: Sharing> Worker<M> {
     ) -> Result<Status> {
         let (from, until, buf) = (from.into(), until.into(), buffer.writable());
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        let ticket = self.start(|engine| unsafe { engine.receive(from, buf) });
+        let ticket = self.start(|engine| unsafe { engine.receive(from, buf, Awaited::AtOnce) });
         let late = self.block(until, |engine| engine.is_done(ticket).then_some(())).is_err();
         let cancelled = late && self.with(|engine| engine.cancel(ticket)) == Some(true);
         self.finish(ticket).map_err(|error| if cancelled { Error::TimedOut } else { error })
@@ -171,7 +193,7 @@ impl<M: Sharing> Worker<M> {
             vec = vec_for(engine.status_of(entry))?;
             engine.claim(entry);
             // SAFETY: the vector is left alone until the receive has finished.
-            Ok(unsafe { engine.receive_claimed(entry, vec.writable()) })
+            Ok(unsafe { engine.receive_claimed(entry, vec.writable(), Awaited::AtOnce) })
         };
         let ticket = self.block(Deadline::Never, |engine| {
             Some(engine.find(from).transpose()?.and_then(|entry| start(engine, entry)))
@@ -180,7 +202,7 @@ impl<M: Sharing> Worker<M> {
     }
 
     /// Sends and receives at once, so that a ring of such calls cannot deadlock. If the send
-    /// fails, the receive is cancelled unless it has matched, and the send's error is returned.
+    /// fails, its error is returned and no message is consumed.
     pub fn send_recv<S: Source + ?Sized, R: Sink + ?Sized>(
         &self,
         dest: impl Into<Dest>,
@@ -192,12 +214,12 @@ impl<M: Sharing> Worker<M> {
             (dest.into(), from.into(), data.readable(), buffer.writable());
         // SAFETY: both are borrowed until both operations have finished.
         let start = |engine: &mut Engine| unsafe {
-            (engine.receive(from, into), engine.send(dest, out, Awaited::AtOnce))
+            (engine.receive(from, into, Awaited::Later), engine.send(dest, out, Awaited::AtOnce))
         };
         let (receive, send) = self.with(start).unwrap_or((Ticket::REENTERED, Ticket::REENTERED));
         let sent = self.finish(send);
         if sent.is_err() {
-            self.with(|engine| engine.cancel(receive));
+            self.with(|engine| engine.recall(receive));
         }
         sent.and(self.finish(receive))
     }
@@ -257,6 +279,7 @@ impl<M: Sharing> Worker<M> {
 
     /// Gives [buffered](Dest::buffered) sends the length of `buffer` to copy into. A message
     /// takes exactly its own length, and space comes back in the order in which it was taken.
+    /// A blocking send that finds none waits for it, unless no message leaves for a second.
     ///
     /// # Errors
     ///
@@ -354,6 +377,15 @@ impl<M: Sharing> Driver for Worker<M> {
     #[inline(always)]
     fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
         self.driver.block(until, check)
+    }
+
+    #[inline(always)]
+    fn keep_moving(&self) {
+        self.driver.keep_moving();
+    }
+
+    fn defer(&self, dropped: Dropped) {
+        self.driver.defer(dropped);
     }
 
     fn identity(&self) -> *const () {

@@ -30,6 +30,7 @@ const PATHS: &[&str] = &[
     "pml_eager_sends",
     "pml_rendezvous_sends",
     "pml_allowance_stalls",
+    "pml_early_fetches",
     "pml_unexpected_messages",
     "pml_gets",
     "pml_puts",

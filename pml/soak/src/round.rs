@@ -42,6 +42,8 @@ btl::counters! {
         receives_wildcard: Counter,
         /// Receives that were cancelled in time.
         receives_cancelled: Counter,
+        /// Receives that were dropped, and so must have consumed nothing.
+        receives_dropped: Counter,
         /// Probes and matched probes that found a message.
         probes_answered: Counter,
         /// Buffers behind a convertor.
@@ -316,6 +318,9 @@ impl<'a> Round<'a> {
         self.deeds.receives_wildcard += u64::from(wanted.source.is_none() || wanted.tag.is_none());
         let (pattern, mut buffer) = (self.pattern(wanted), self.buffer(capacity));
 
+        if self.style.dropped.hit(&mut self.dice) {
+            self.drop_a_receive(pattern, message.len);
+        }
         if probed && self.dice.bool() {
             if let Some(status) = self.found(worker.probe(pattern, until)) {
                 self.enter(wanted, Outcome::Seen(status));
@@ -338,6 +343,17 @@ impl<'a> Round<'a> {
             }
         }
         self.post(wanted, buffer, false);
+    }
+
+    /// Posts a receive that may be too short, and drops it at some stage. The audit is not told.
+    fn drop_a_receive(&mut self, pattern: Pattern, len: usize) {
+        let capacity = self.dice.usize(len / 2..=2 * len);
+        let receive = self.worker.irecv(pattern, spare(|| vec![0_u8; capacity]));
+        if self.dice.bool() {
+            self.worker.progress();
+        }
+        drop(receive);
+        self.deeds.receives_dropped += 1;
     }
 
     fn found<T>(&mut self, probed: pml::Result<T>) -> Option<T> {

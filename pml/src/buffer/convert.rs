@@ -11,9 +11,6 @@ pub type ConvertError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// It runs in whichever call makes progress, and must not call the worker. If it fails or panics
 /// after a part has left, the receiver gets [`Error::Aborted`](crate::Error).
-///
-/// Dropping one of the worker's requests or messages is such a call. Here it only leaks them: a
-/// receive stays posted, and a message's sender may wait until the worker closes.
 pub trait Pack: Sync {
     /// The message's length in bytes.
     fn packed_len(&self) -> usize;
@@ -89,8 +86,9 @@ impl Buf {
 
     pub(super) fn unpacking(convertor: &mut dyn Unpack) -> Self {
         let (len, in_order) = (convertor.capacity(), !convertor.takes_any_order());
+        let can_repack = convertor.can_repack();
         // SAFETY: only the lifetime changes, on a raw pointer.
         let erased = unsafe { transmute::<*mut (dyn Unpack + '_), *mut dyn Unpack>(convertor) };
-        Self { len, place: Place::Unpack { convertor: erased, in_order } }
+        Self { len, place: Place::Unpack { convertor: erased, in_order, can_repack } }
     }
 }

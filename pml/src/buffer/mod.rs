@@ -70,6 +70,7 @@ pub(crate) enum Place {
     Unpack {
         convertor: *mut dyn Unpack,
         in_order: bool,
+        can_repack: bool,
     },
 }
 
@@ -82,6 +83,12 @@ impl Buf {
     #[inline]
     pub(crate) const fn host(address: *mut u8, len: usize) -> Self {
         Self { len, place: Place::Host(address) }
+    }
+
+    /// Whether a message of `len` bytes could be read back whole after being received here.
+    pub(crate) fn can_give_back(&self, len: usize) -> bool {
+        len == 0
+            || len <= self.len && !matches!(self.place, Place::Unpack { can_repack: false, .. })
     }
 }
 

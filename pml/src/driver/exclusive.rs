@@ -8,7 +8,7 @@ use std::sync::Arc;
 use btl::Memory;
 
 use super::{Driver, Keeper};
-use crate::engine::{Engine, Owner};
+use crate::engine::{Deferred, Dropped, Engine, Owner};
 use crate::{Deadline, Error, Result};
 
 /// The parameter of a plain [`Worker`](crate::Worker), which belongs to one thread at a time.
@@ -16,11 +16,13 @@ pub struct Exclusive {
     engine: RefCell<Box<Engine>>,
     descriptor: OnceCell<OwnedFd>,
     memory: Option<Arc<dyn Memory>>,
+    deferred: Arc<Deferred>,
 }
 
 impl Exclusive {
     pub(crate) fn new(engine: Box<Engine>) -> Self {
-        Self { memory: engine.memory(), engine: RefCell::new(engine), descriptor: OnceCell::new() }
+        let (memory, deferred) = (engine.memory(), engine.deferred());
+        Self { engine: RefCell::new(engine), descriptor: OnceCell::new(), memory, deferred }
     }
 
     pub(crate) fn into_engine(self) -> Box<Engine> {
@@ -63,6 +65,10 @@ impl Driver for Exclusive {
             Some(None) => Err(Error::TimedOut),
             None => Err(Error::Reentered),
         }
+    }
+
+    fn defer(&self, dropped: Dropped) {
+        self.deferred.push(dropped);
     }
 
     fn identity(&self) -> *const () {

@@ -1,5 +1,6 @@
 //! Who may run the engine, and how they wait: one owner without a lock, or many threads with one.
 
+mod background;
 mod backoff;
 mod exclusive;
 mod shared;
@@ -16,7 +17,8 @@ pub use shared::Shared;
 
 use crate::buffer::Buf;
 use crate::compose::MAX_TRANSPORTS;
-use crate::engine::{Awaited, Engine, Id, Ticket};
+use crate::engine::{Awaited, Dropped, Engine, Id, Ticket};
+use crate::envelope::Mode;
 use crate::{Deadline, Dest, Error, Handle, Result, Status, Worker};
 
 /// Who may use a [`Worker`]: [`Exclusive`] or [`Shared`]. Code that serves both takes a
@@ -56,6 +58,13 @@ pub(crate) trait Driver {
     ///
     /// Only [`Error::TimedOut`] and [`Error::Reentered`].
     fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R>;
+
+    /// Sees to it that operations in flight move while the user makes no call, if it can.
+    #[inline(always)]
+    fn keep_moving(&self) {}
+
+    /// Leaves something that was dropped inside the engine for it to deal with afterwards.
+    fn defer(&self, dropped: Dropped);
 
     /// The same for all holders of one worker, and for no other.
     fn identity(&self) -> *const ();
@@ -118,10 +127,17 @@ pub(crate) trait Driver {
                 |engine| engine.send_at_once(dest, buf).then_some(()),
             ) {
                 Some(()) => Ticket::sent(dest.key, buf.len),
-                None => self.start(
-                    #[inline(always)]
-                    |engine| engine.send(dest, buf, Awaited::Later),
-                ),
+                None => {
+                    let ticket = self.start(
+                        #[inline(always)]
+                        |engine| engine.send(dest, buf, Awaited::Later),
+                    );
+                    // A buffered send goes on behind a ticket that says it is over.
+                    if dest.mode == Mode::Buffered {
+                        self.keep_moving();
+                    }
+                    ticket
+                }
             }
         }
     }
@@ -145,6 +161,15 @@ impl<D: Driver> Driver for &D {
     #[inline(always)]
     fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
         (**self).block(until, check)
+    }
+
+    #[inline(always)]
+    fn keep_moving(&self) {
+        (**self).keep_moving();
+    }
+
+    fn defer(&self, dropped: Dropped) {
+        (**self).defer(dropped);
     }
 
     fn identity(&self) -> *const () {

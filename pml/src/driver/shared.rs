@@ -7,21 +7,18 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
 use btl::Memory;
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::process::{Pid, getpid};
 
+use super::background::{Background, Duty};
 use super::{Backoff, Driver, Keeper, sleep_on};
-use crate::engine::{Engine, Owner};
+use crate::engine::{Deferred, Dropped, Engine, Owner};
 use crate::{Deadline, Error, Result};
-
-/// How long the thread that wakes futures polls before it sleeps.
-const BACKGROUND_PATIENCE: Duration = Duration::from_micros(20);
 
 /// The parameter of a [`Handle`](crate::Handle), which any number of threads may use at once.
 #[derive(Clone)]
@@ -30,12 +27,12 @@ pub struct Shared(Arc<Users>);
 /// Lives as long as a handle, request or message does. The background thread holds only `common`.
 struct Users {
     common: Arc<Common>,
-    background: Mutex<Option<JoinHandle<()>>>,
+    background: Background,
     memory: Option<Arc<dyn Memory>>,
-    process: Pid,
+    deferred: Arc<Deferred>,
 }
 
-struct Common {
+pub(super) struct Common {
     room: Mutex<Room>,
     /// The thread that is inside the engine. It is only ever compared with the reader's own mark,
     /// which no other thread writes, so it needs no ordering.
@@ -43,7 +40,7 @@ struct Common {
     sleeper_woke: Condvar,
     transports: OwnedFd,
     bell: OwnedFd,
-    unused: AtomicBool,
+    pub(super) duty: Duty,
 }
 
 struct Room {
@@ -118,7 +115,22 @@ impl Common {
         Some(Visit { common: self, room })
     }
 
-    fn block<R>(
+    /// Has the sleeper, if there is one, look at the engine again.
+    pub(super) fn rouse(&self) {
+        drop(self.visit());
+    }
+
+    /// Looks at the engine without rousing anyone, once no other thread is asleep on the transports.
+    pub(super) fn when_awake<R>(&self, look: impl FnOnce(&Engine) -> R) -> R {
+        let mut room = self.lock();
+        if room.sleeper != Sleeper::Nobody {
+            room = self.sleeper_woke.wait(room).unwrap_or_else(PoisonError::into_inner);
+        }
+        look(&room.engine)
+    }
+
+    /// Waits with the `patience` given, or else with that of the settings.
+    pub(super) fn block<R>(
         &self,
         until: Deadline,
         patience: Option<Duration>,
@@ -178,24 +190,11 @@ impl Common {
         }
         self.sleeper_woke.notify_all();
     }
-
-    /// The background thread: makes progress while futures need it, and is parked otherwise.
-    fn serve_futures(&self) {
-        let unused = || self.unused.load(Ordering::Acquire);
-        while !unused() {
-            let idle = |engine: &mut Engine| (unused() || !engine.has_errands()).then_some(());
-            let _ = self.block(Deadline::Never, Some(BACKGROUND_PATIENCE), idle);
-            // A waker that parks may have used up the token meant for this.
-            if !unused() {
-                thread::park();
-            }
-        }
-    }
 }
 
 impl Shared {
     pub(crate) fn new(engine: Box<Engine>) -> Result<Self> {
-        let memory = engine.memory();
+        let (memory, deferred) = (engine.memory(), engine.deferred());
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let common = Common {
             bell: bell.map_err(|error| Error::setup(btl::Error::os("making an eventfd", error)))?,
@@ -203,44 +202,35 @@ impl Shared {
             room: Mutex::new(Room { engine, sleeper: Sleeper::Nobody }),
             inside: AtomicUsize::new(0),
             sleeper_woke: Condvar::new(),
-            unused: AtomicBool::new(false),
+            duty: Duty::default(),
         };
         Ok(Self(Arc::new(Users {
             common: Arc::new(common),
-            background: Mutex::new(None),
+            background: Background::default(),
             memory,
-            process: getpid(),
+            deferred,
         })))
     }
 
     /// Has the background thread make progress, now that a future waits. Says whether it exists.
     pub(crate) fn serve_futures(&self) -> bool {
-        let mut background = self.0.background.lock().unwrap_or_else(PoisonError::into_inner);
-        if background.is_none() {
-            let common = Arc::clone(&self.0.common);
-            let builder = thread::Builder::new().name("tagwire-futures".into());
-            *background = builder.spawn(move || common.serve_futures()).ok();
+        self.0.common.duty.summon();
+        self.wake_background()
+    }
+
+    #[cold]
+    fn wake_background(&self) -> bool {
+        let exists = self.0.background.wake(&self.0.common);
+        if !exists {
+            self.with(Engine::count_thread_failure);
         }
-        background.as_ref().inspect(|background| background.thread().unpark()).is_some()
+        exists
     }
 }
 
 impl Drop for Users {
     fn drop(&mut self) {
-        self.common.unused.store(true, Ordering::Release);
-        let background = self.background.get_mut().unwrap_or_else(PoisonError::into_inner).take();
-        let Some(background) = background else { return };
-        // A forked child has no such thread. Its share of the engine leaks with it.
-        if getpid() != self.process {
-            return std::mem::forget(background);
-        }
-        background.thread().unpark();
-        // It may be asleep on the transports instead.
-        drop(self.common.visit());
-        // Waking a task can drop it, and with it the last handle, on that very thread.
-        if background.thread().id() != thread::current().id() {
-            let _ = background.join();
-        }
+        self.background.stop(&self.common);
     }
 }
 
@@ -249,8 +239,34 @@ impl Driver for Shared {
         Some(self.0.common.visit()?.engine(work))
     }
 
-    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
-        self.0.common.block(until, None, check)
+    fn block<R>(
+        &self,
+        until: Deadline,
+        mut check: impl FnMut(&mut Engine) -> Option<R>,
+    ) -> Result<R> {
+        let (common, mut backlog) = (&self.0.common, false);
+        let outcome = common.block(until, None, |engine| {
+            common.duty.note_poll();
+            let answer = check(engine);
+            backlog = engine.has_backlog();
+            answer
+        });
+        // An operation that is over can still owe its peer a reply.
+        if backlog {
+            self.keep_moving();
+        }
+        outcome
+    }
+
+    #[inline]
+    fn keep_moving(&self) {
+        if !self.0.common.duty.is_on_call() {
+            self.wake_background();
+        }
+    }
+
+    fn defer(&self, dropped: Dropped) {
+        self.0.deferred.push(dropped);
     }
 
     fn identity(&self) -> *const () {

@@ -18,6 +18,8 @@ pub(super) struct Attached {
     bytes: Vec<u8>,
     /// Oldest first.
     sends: VecDeque<(Range<usize>, Id)>,
+    /// A send that did not end while a later one waited for its space.
+    stuck: Option<Id>,
 }
 
 impl Attached {
@@ -42,7 +44,7 @@ impl Engine {
         if self.attached.is_some() {
             return Some(bytes);
         }
-        self.attached = Some(Attached { bytes, sends: VecDeque::new() });
+        self.attached = Some(Attached { bytes, sends: VecDeque::new(), stuck: None });
         None
     }
 
@@ -62,6 +64,22 @@ impl Engine {
         }
     }
 
+    /// The send to wait for before `len` bytes can fit, if waiting may be of use.
+    pub(crate) fn send_in_the_way(&mut self, len: usize) -> Option<Id> {
+        if self.find_space(len).is_some() {
+            return None;
+        }
+        let attached = self.attached.as_ref().filter(|attached| len <= attached.bytes.len())?;
+        attached.sends.front().map(|&(_, id)| id).filter(|&id| attached.stuck != Some(id))
+    }
+
+    /// Spares later sends the wait for `id`, which has been in vain.
+    pub(crate) fn mark_stuck(&mut self, id: Id) {
+        if let Some(attached) = &mut self.attached {
+            attached.stuck = Some(id);
+        }
+    }
+
     fn find_space(&mut self, len: usize) -> Option<usize> {
         self.reclaim();
         self.attached.as_ref()?.place(len)
@@ -75,8 +93,7 @@ impl Engine {
         let done = Ticket::sent(key, len);
         if len == 0 {
             // SAFETY: there are no bytes to keep valid.
-            if let Some(id) = unsafe { self.queue_send(dest, Buf::EMPTY, Awaited::AtOnce) }?.id() {
-                self.state.ops[id].extra().buffered = true;
+            if let Some(id) = unsafe { self.queue_send(dest, Buf::EMPTY, Awaited::Never) }?.id() {
                 self.abandon(id, || Box::new(()));
             }
             return Ok(done);
@@ -92,10 +109,9 @@ impl Engine {
         // caller vouches for `buf`.
         unsafe { self.state.copy_out(buf, slice::from_raw_parts_mut(address, len)) }?;
         // SAFETY: the buffer is not detached, nor the range reused, until the send is over.
-        let ticket = unsafe { self.queue_send(dest, Buf::host(address, len), Awaited::AtOnce) }?;
+        let ticket = unsafe { self.queue_send(dest, Buf::host(address, len), Awaited::Never) }?;
         if let (Some(id), Some(attached)) = (ticket.id(), &mut self.attached) {
             attached.sends.push_back((start..start + len, id));
-            self.state.ops[id].extra().buffered = true;
             self.state.stop_watching(id);
         }
         Ok(done)

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use rustix::process::getpid;
 
-use super::op::{Op, Stage};
+use super::kept::Offered;
+use super::op::{Extra, Heir, Op, Stage};
 use super::outbox::Out;
 use super::peer::{Peer, Route};
 use super::route::Directory;
@@ -117,9 +118,20 @@ impl Engine {
         // These entries are their messages' to free, but no longer stand for anything.
         for entry in mem::take(&mut state.claimed) {
             let rank = Rank(state.unexpected.get(entry).0.rank);
-            if let Some(send) = mem::take(state.unexpected.payload_mut(entry)).offered_send() {
+            state.forget_offer(entry);
+            let kept = mem::take(state.unexpected.payload_mut(entry));
+            if let Some(Offered { send, .. }) = kept.offer() {
                 state.reply(rank, FIN, Fin { send, verdict: Fin::CLOSING });
             }
+        }
+        // Nor does anything want the messages that are being fetched for later receives.
+        let (mut from, is_unwanted) = (0, |op: &Op| {
+            let has_heir = |extra: &Extra| matches!(extra.heir, Some(Heir::Entry(_)));
+            op.stage == Stage::Pulling
+                && op.extra.as_deref().is_some_and(|it| has_heir(it) && it.exposed.is_empty())
+        });
+        while let Some(id) = state.ops.next(&mut from, is_unwanted) {
+            state.fail(id, Error::Closed);
         }
         self.chores();
 
@@ -251,7 +263,7 @@ impl Engine {
     }
 
     /// Whether this is a copy in a forked child.
-    fn is_inherited(&self) -> bool {
+    pub(super) fn is_inherited(&self) -> bool {
         getpid() != self.process
     }
 
@@ -291,7 +303,9 @@ impl Engine {
         let mut from = 0;
         while let Some(id) = state.ops.next(&mut from, |op| op.stage != Stage::Done) {
             state.ops[id].set_error(Error::Closed);
-            state.ops[id].extra().reads.clear();
+            let extra = state.ops[id].extra();
+            extra.reads.clear();
+            (extra.copy, extra.heir) = (None, None);
             state.complete(id);
         }
     }

@@ -8,8 +8,10 @@ btl::counters! {
         rendezvous_sends: Counter,
         /// Of those, sends that would have been eager had they not been part of a run.
         bulk_offers: Counter,
-        /// Messages that took a handshake only because the receiver held too much already.
+        /// Messages that took a handshake only because this rank had no credit at their receiver.
         allowance_stalls: Counter,
+        /// Offered messages copied here before their receive, so that their senders could go on.
+        early_fetches: Counter,
         /// Requests completed. A send that leaves at once needs none.
         completions: Counter,
         /// Messages that arrived before their receive.
@@ -34,11 +36,11 @@ btl::counters! {
         failed_peers: Counter,
         /// Times that the worker got ready to sleep.
         sleeps: Counter,
-        /// Times that the thread that wakes futures could not be started, so they polled instead.
+        /// Times that a handle's background thread could not be started, so futures polled instead.
         thread_failures: Counter,
         /// Most messages waiting for a receive at once.
         most_unexpected: HighWater,
-        /// Most bytes of allowance in use by one sender at once.
+        /// Most bytes of the budget for unexpected messages in use by one sender at once.
         most_unexpected_bytes: HighWater,
         /// Most requests alive at once.
         most_requests: HighWater,

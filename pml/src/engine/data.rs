@@ -185,7 +185,7 @@ impl State {
         Err(Error::buffer(format!("{len} bytes at {address:p} are not all usable device memory")))
     }
 
-    /// Copies all of a send's buffer into `out`, which is as long.
+    /// Copies all of a buffer into `out`, which is as long.
     ///
     /// # Safety
     ///
@@ -198,6 +198,11 @@ impl State {
             }
             // SAFETY: as the caller promises.
             (Place::Pack(convertor), _) => convert(|| unsafe { &*convertor }.pack(0, out))?,
+            (Place::Unpack { convertor, .. }, _) if !out.is_empty() => {
+                // SAFETY: as the caller promises.
+                convert(|| unsafe { &*convertor }.repack(0, out))?;
+            }
+            (Place::Unpack { .. }, _) => {}
             (Place::Foreign(base), Some(memory)) => {
                 let piece = memory.piece().max(1);
                 for (index, out) in out.chunks_mut(piece).enumerate() {
@@ -219,6 +224,9 @@ impl State {
     /// the receive keeps, the rest is dropped.
     pub(super) fn deliver(&mut self, id: Id, offset: usize, data: &[u8]) {
         let op = &mut self.ops[id];
+        if let Some(copy) = op.extra.as_mut().and_then(|extra| extra.copy.as_mut()) {
+            copy[offset..][..data.len()].copy_from_slice(data);
+        }
         let data = &data[..data.len().min(op.buf.len.saturating_sub(offset))];
         if data.is_empty() || op.error().is_some() {
             return;
@@ -238,7 +246,9 @@ impl State {
                 // side, where a convertor would wait for each in turn.
                 black_box(data.iter().step_by(64).fold(0, |seen, byte| seen | byte));
                 // SAFETY: the convertor is valid, and ours alone, while the receive lasts.
-                convert(|| unsafe { &mut *convertor }.unpack(offset, data))
+                let outcome = convert(|| unsafe { &mut *convertor }.unpack(offset, data));
+                self.chores |= self.deferred.is_pending();
+                outcome
             }
             Place::Foreign(base) => self.write_foreign(id, base.wrapping_add(offset), data),
             _ => unreachable!("the buffer was checked when the receive started"),

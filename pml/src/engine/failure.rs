@@ -25,6 +25,7 @@ impl State {
     pub(super) fn starve(&mut self, rank: Rank) {
         if !matches!(self.peers[rank].ending, Some(Error::PeerFailed { .. })) {
             let cause = OutOfMemory.into();
+            self.peers[rank].banned = true;
             self.end_soon(rank, Error::PeerFailed { rank, transport: "pml", cause });
         }
     }
@@ -51,6 +52,7 @@ impl Engine {
             self.drain_own_messages();
             self.state.fail_wildcards(&Error::NoPeers);
         }
+        self.fetch_buffered(rank);
         Ok(())
     }
 
@@ -59,6 +61,7 @@ impl Engine {
     pub(super) fn link_ended(&mut self, link: LinkId, cause: Option<btl::Error>) {
         let Some(rank) = self.remove_link(link) else { return };
         self.state.peers[rank].said_goodbye |= cause.is_none();
+        self.state.peers[rank].ended.push(link);
         let error = match cause {
             Some(cause) => Error::PeerFailed { rank, transport: self.transports.name(link), cause },
             None => Error::PeerClosed { rank },
@@ -140,7 +143,7 @@ impl Engine {
         let waiting = peer.gone().is_none() && !peer.leaving;
         if waiting {
             let attempts = format!("a barrier's message to it could not be sent: {cause}");
-            self.lose(rank, Error::Unreachable { rank, attempts });
+            self.ban(rank, Error::Unreachable { rank, attempts });
         }
         waiting
     }
@@ -160,16 +163,21 @@ impl Engine {
     /// Drops a peer that has done nothing wrong, so that nothing here waits for it any more.
     pub(super) fn expel(&mut self, rank: Rank, why: &'static str) {
         let cause = btl::Error::new(btl::ErrorKind::Lost, why);
-        self.lose(rank, Error::PeerFailed { rank, transport: "pml", cause });
+        self.ban(rank, Error::PeerFailed { rank, transport: "pml", cause });
     }
 
     /// Drops a peer that has broken the protocol, or whose messages cannot be kept.
     #[cold]
     pub(super) fn cut_off(&mut self, rank: Rank, link: LinkId, cause: btl::Error) {
-        self.lose(rank, Error::PeerFailed { rank, transport: self.transports.name(link), cause });
+        self.ban(rank, Error::PeerFailed { rank, transport: self.transports.name(link), cause });
     }
 
-    fn lose(&mut self, rank: Rank, error: Error) {
+    fn ban(&mut self, rank: Rank, error: Error) {
+        self.state.peers.meet(rank).banned = true;
+        self.lose(rank, error);
+    }
+
+    pub(super) fn lose(&mut self, rank: Rank, error: Error) {
         let is_me = rank == self.state.peers.me;
         let peer = self.state.peers.meet(rank);
         if peer.gone().is_some() {
@@ -179,6 +187,7 @@ impl Engine {
         (peer.route, peer.direct, peer.watched) = (Route::Gone(error.clone()), 0, false);
         (peer.queue, peer.streams, peer.candidates, peer.ending) = Default::default();
         for link in std::mem::take(&mut peer.links) {
+            peer.ended.push(link.id);
             self.transports.count_link(link.id, -1);
             if let Some(transport) = self.transports.btl(link.id) {
                 transport.disconnect(link.id.peer);

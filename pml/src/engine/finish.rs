@@ -22,6 +22,9 @@ impl State {
 
     #[inline(never)]
     fn tell_owner(&mut self, id: Id) {
+        if let Some(heir) = self.ops[id].extra().heir.take() {
+            self.bequeath(id, heir);
+        }
         let op = &mut self.ops[id];
         let Some(owner) = op.extra().owner.take() else { return };
         match owner {
@@ -60,8 +63,13 @@ impl State {
     pub(super) fn fail(&mut self, id: Id, error: Error) {
         let op = &mut self.ops[id];
         match op.stage {
-            Stage::Posted | Stage::PostedAny => self.posted.remove(id.index),
-            Stage::Filling | Stage::Getting | Stage::Pulling => {}
+            Stage::Posted | Stage::PostedAny => {
+                op.returnable = false;
+                self.posted.remove(id.index);
+            }
+            Stage::Filling | Stage::Getting | Stage::Pulling | Stage::Inheriting => {
+                op.extra().copy = None;
+            }
             _ => op.extra().undelivered = error != Error::Cancelled,
         }
         op.set_error(error);
@@ -87,6 +95,7 @@ impl State {
             return Ticket::OUT_OF_MEMORY;
         };
         self.ops[id].set_error(error);
+        self.counters.completions += 1;
         Ticket::in_flight(id)
     }
 

@@ -79,7 +79,7 @@ impl Engine {
         for (key, kept) in
             state.unexpected.entries().take(LISTED).map(|at| state.unexpected.get(at))
         {
-            let form = if kept.offered_send().is_some() { "offered" } else { "here" };
+            let form = if kept.offer().is_some() { "offered" } else { "here" };
             writeln!(out, "  {key}, {} bytes {form}", kept.len())?;
         }
 
@@ -94,7 +94,7 @@ impl Engine {
                 peer.queue.len(),
                 peer.streams.len(),
                 peer.credit,
-                peer.held,
+                peer.held + peer.borrowed,
             )?;
         }
         for part in self.parts() {

@@ -9,7 +9,7 @@ use crate::matching::Unexpected;
 use crate::{Error, Result};
 
 // Envelopes are never refused, so their cost is a promise.
-static_assertions::const_assert!(Unexpected::<Kept>::BYTES_PER_ENTRY <= 128);
+static_assertions::const_assert!(Unexpected::<Kept>::BYTES_PER_ENTRY <= 136);
 
 #[derive(Debug)]
 pub(super) enum Kept {
@@ -19,25 +19,46 @@ pub(super) enum Kept {
     },
     /// Payload, perhaps still arriving.
     Stored(Stored),
-    Offer {
-        len: usize,
-        send: Id,
-        can_put: bool,
-    },
+    Offer(Offered),
     /// An offer with grants, which count against the sender's allowance as payload does.
-    Granted(Box<Offered>),
+    Granted(Box<(Offered, Vec<u8>)>),
+    Fetched(Box<Fetched>),
     Lost {
         len: usize,
         why: Loss,
     },
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, Copy)]
 pub(super) struct Offered {
     pub(super) len: usize,
     pub(super) send: Id,
     pub(super) can_put: bool,
-    pub(super) grants: Vec<u8>,
+    pub(super) buffered: bool,
+}
+
+/// A message that a receive has taken in without consuming it: one that was put back, or one that
+/// was fetched before its own receive so that its sender could go on.
+#[derive(Debug)]
+pub(super) struct Fetched {
+    pub(super) len: usize,
+    /// What it takes of the budget.
+    pub(super) cost: usize,
+    pub(super) content: Content,
+}
+
+#[derive(Debug)]
+pub(super) enum Content {
+    /// That receive is still under way.
+    Arriving(Id),
+    Whole(Vec<u8>),
+    Failed(Error),
+}
+
+impl From<Result<Vec<u8>>> for Content {
+    fn from(outcome: Result<Vec<u8>>) -> Self {
+        outcome.map_or_else(Self::Failed, Self::Whole)
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -59,36 +80,35 @@ impl Kept {
         match self {
             Self::Inline { len, .. } => usize::from(*len),
             Self::Stored(stored) => stored.len(),
-            Self::Offer { len, .. } | Self::Lost { len, .. } => *len,
-            Self::Granted(offer) => offer.len,
+            Self::Offer(Offered { len, .. }) | Self::Lost { len, .. } => *len,
+            Self::Granted(granted) => granted.0.len,
+            Self::Fetched(fetched) => fetched.len,
         }
     }
 
     /// What its sender was charged.
     pub(super) fn cost(&self) -> usize {
         match self {
-            Self::Offer { .. } => 0,
-            Self::Granted(offer) => cost(offer.grants.len()),
+            Self::Offer(_) => 0,
+            Self::Granted(granted) => cost(granted.1.len()),
+            Self::Fetched(fetched) => fetched.cost,
             _ => cost(self.len()),
         }
     }
 
-    pub(super) fn offered_send(&self) -> Option<Id> {
-        match self {
-            Self::Offer { send, .. } => Some(*send),
-            Self::Granted(offer) => Some(offer.send),
-            _ => None,
+    pub(super) fn offered(offer: Offered, grants: Vec<u8>) -> Self {
+        if grants.is_empty() {
+            Self::Offer(offer)
+        } else {
+            Self::Granted(Box::new((offer, grants)))
         }
     }
-}
 
-impl From<Offered> for Kept {
-    fn from(offer: Offered) -> Self {
-        let Offered { len, send, can_put, .. } = offer;
-        if offer.grants.is_empty() {
-            Self::Offer { len, send, can_put }
-        } else {
-            Self::Granted(Box::new(offer))
+    pub(super) fn offer(&self) -> Option<Offered> {
+        match self {
+            Self::Offer(offer) => Some(*offer),
+            Self::Granted(granted) => Some(granted.0),
+            _ => None,
         }
     }
 }

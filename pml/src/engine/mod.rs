@@ -7,10 +7,12 @@
 //! reads payload is a method of [`State`], which cannot reach the transports, and leaves replies
 //! as chores. Methods of [`Engine`] do those before progress returns.
 
+mod budget;
 mod buffered;
 mod close;
 mod counters;
 mod data;
+mod deferred;
 mod failure;
 mod finish;
 mod flush;
@@ -21,8 +23,11 @@ mod op;
 mod outbox;
 mod peer;
 mod progress;
+mod put_back;
 mod receive;
 mod rendezvous;
+mod restart;
+mod retraction;
 mod route;
 mod send;
 mod short;
@@ -33,21 +38,26 @@ mod wait;
 mod watch;
 pub(crate) mod wire;
 
-use std::collections::{BTreeSet, HashMap, LinkedList, VecDeque};
+use std::collections::{BTreeSet, LinkedList, VecDeque};
 use std::sync::Arc;
 
 use btl::{Classifier, Memory, Staged};
+pub(crate) use budget::allowance;
+pub(crate) use close::GRACE;
+pub(crate) use deferred::{Deferred, Dropped};
 pub(crate) use op::{Id, Owner};
 pub(crate) use route::Directory;
 pub(crate) use send::Awaited;
 pub(crate) use ticket::Ticket;
 
+use self::budget::{Pool, StallWarning};
 use self::buffered::Attached;
 use self::close::Phase;
 use self::counters::Counters;
 use self::kept::{Kept, Stash};
 use self::op::Ops;
 use self::peer::Peers;
+use self::retraction::OfferIndex;
 use self::transports::Transports;
 use crate::compose::{Component, Stack};
 use crate::matching::{Entry, Posted, Unexpected};
@@ -66,6 +76,9 @@ pub(crate) struct Engine {
     armed: bool,
     /// The coarse clock when unused transports were last polled.
     last_glance: rustix::time::Timespec,
+    /// The same when a send last made progress for earlier ones.
+    last_catch_up: rustix::time::Timespec,
+    stall_warning: StallWarning,
     /// Attempts in a row that found nothing to do.
     fruitless: u32,
     next_report: Deadline,
@@ -87,6 +100,10 @@ struct State {
     unexpected: Unexpected<Kept>,
     /// Offers that a matched probe has taken out of that queue.
     claimed: BTreeSet<Entry>,
+    offers: OfferIndex,
+    /// The number of the last message that arrived, by which one that is put back finds its place.
+    arrivals: u64,
+    pool: Pool,
     peers: Peers,
     counters: Counters,
     phase: Phase,
@@ -104,8 +121,7 @@ struct State {
     backlog: Vec<Rank>,
     /// Peers that a transport has given up on.
     endings: Vec<Rank>,
-    /// Offers that their senders want back, and where each waits once that has been found out.
-    retractions: HashMap<(Rank, Id), Option<Entry>>,
+    deferred: Arc<Deferred>,
     /// Finished operations whose buffers are not yet free.
     settling: Vec<Id>,
     /// Copies into foreign memory, oldest first.
@@ -140,6 +156,9 @@ impl Engine {
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             claimed: BTreeSet::new(),
+            offers: OfferIndex::default(),
+            arrivals: 0,
+            pool: Pool::new(&settings, size),
             peers: Peers::new(rank, size, allowance(&settings, size)),
             counters: Counters::default(),
             phase: Phase::Open,
@@ -151,7 +170,7 @@ impl Engine {
             polling: false,
             backlog: Vec::new(),
             endings: Vec::new(),
-            retractions: HashMap::new(),
+            deferred: Arc::default(),
             settling: Vec::new(),
             writes: VecDeque::new(),
             transfers: 0,
@@ -168,6 +187,8 @@ impl Engine {
             recent: 0,
             armed: false,
             last_glance: Default::default(),
+            last_catch_up: Default::default(),
+            stall_warning: StallWarning::NoStall,
             fruitless: 0,
             next_report: inspect::next_report(&settings),
             attached: None,
@@ -223,11 +244,6 @@ impl Engine {
 #[inline(always)]
 fn aside<T: Copy>(value: T) -> T {
     std::hint::black_box(value)
-}
-
-/// How much payload each other rank may have waiting here.
-pub(crate) fn allowance(settings: &Settings, size: u32) -> usize {
-    settings.unexpected_limit.0 / (size as usize - 1).max(1)
 }
 
 impl Drop for Engine {

@@ -12,8 +12,8 @@ use bytemuck::{Pod, Zeroable};
 use super::transfer::Exposed;
 use crate::buffer::Buf;
 use crate::error::OutOfMemory;
-use crate::matching::Key;
-use crate::{Error, Result, Status};
+use crate::matching::{Entry, Key};
+use crate::{Deadline, Error, Result, Status};
 
 /// Names an operation, also on the wire. The generation tells it from later users of its slot,
 /// and is always odd.
@@ -50,6 +50,8 @@ pub(super) enum Stage {
     Getting,
     /// A receive that has asked the sender to move the data.
     Pulling,
+    /// A receive whose message another one is still taking in, and will pass on.
+    Inheriting,
 
     /// A send of which nothing has left.
     Queued,
@@ -74,7 +76,11 @@ pub(super) struct Op {
     /// The message's, once there is one; before that, the receive's pattern.
     pub(super) key: Key,
     pub(super) stage: Stage,
+    /// Whether it is a receive that has to put its message back if nobody waits for it.
+    pub(super) returnable: bool,
     generation: u32,
+    /// The number of a matched message among all that have arrived.
+    pub(super) arrival: u64,
     /// The message's length.
     pub(super) len: usize,
     /// Bytes sent or received so far. In a free slot, the next free one.
@@ -95,7 +101,14 @@ pub(super) struct Extra {
     pub(super) undelivered: bool,
     /// Whether it is a buffered send, which has been reported complete and so must be delivered.
     pub(super) buffered: bool,
-    /// The operation at the other end.
+    /// When to warn, if it is a send that is offered only for lack of credit.
+    pub(super) stalled: Option<Deadline>,
+    /// Whether it is a receive from any source that was ended by the news of a peer's failure.
+    pub(super) bears_news: bool,
+    /// Room for the whole message, beside a buffer that could not give it back.
+    pub(super) copy: Option<Vec<u8>>,
+    pub(super) heir: Option<Heir>,
+    /// The operation at the other end, or the receive that this one inherits from.
     pub(super) remote: Id,
     /// How much the receiver asked for, and whether it wants that in order.
     pub(super) wanted: usize,
@@ -112,6 +125,13 @@ pub(super) struct Extra {
     pub(super) refusal: Option<Declined>,
     /// Staged reads, the first of which holds byte `moved`.
     pub(super) reads: VecDeque<Box<dyn Staged>>,
+}
+
+/// Where the message goes when a receive that does not consume it is over.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Heir {
+    Entry(Entry),
+    Receive(Id),
 }
 
 /// Who must hear that an operation is done.
@@ -143,6 +163,14 @@ impl Op {
     #[inline]
     pub(super) fn error(&self) -> Option<&Error> {
         self.extra.as_ref()?.error.as_ref()
+    }
+
+    /// Makes it the receive of a message.
+    pub(super) fn matched(&mut self, key: Key, len: usize, arrival: u64) {
+        (self.key, self.len, self.arrival, self.stage) = (key, len, arrival, Stage::Filling);
+        if self.returnable && !self.buf.can_give_back(len) {
+            self.extra().copy = bytemuck::try_zeroed_vec(len).ok();
+        }
     }
 
     pub(super) fn is_in_bulk(&self) -> bool {
@@ -179,6 +207,8 @@ pub(super) struct Ops {
     free: usize,
     /// Operations that a task waits for.
     pub(super) awaited: usize,
+    /// Operations that have ever been put in the table.
+    pub(super) started: u64,
 }
 
 impl Ops {
@@ -199,7 +229,9 @@ impl Ops {
         let index = self.free;
         let op = self.slots.get_mut(index)?;
         self.free = op.moved;
-        (op.buf, op.key, op.stage, op.len, op.moved) = (buf, key, stage, buf.len, 0);
+        self.started += 1;
+        (op.buf, op.key, op.len, op.moved) = (buf, key, buf.len, 0);
+        (op.stage, op.returnable) = (stage, false);
         Some(Id { index: index as u32, generation: op.generation })
     }
 
@@ -208,7 +240,8 @@ impl Ops {
         let moved = u32::try_from(self.slots.len() + 1).map_err(|_| OutOfMemory)? as usize;
         self.slots.try_reserve(1)?;
         let (buf, key, stage) = (Buf::EMPTY, Key::default(), Stage::Free);
-        self.slots.push(Op { buf, key, stage, generation: 1, len: 0, moved, extra: None });
+        let (returnable, generation, arrival, len, extra) = (false, 1, 0, 0, None);
+        self.slots.push(Op { buf, key, stage, returnable, generation, arrival, len, moved, extra });
         Ok(())
     }
 

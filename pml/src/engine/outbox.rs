@@ -144,7 +144,10 @@ impl Engine {
         let offered = matches!(op.buf.place, Place::Foreign(_)) && rank != self.state.peers.me;
         let (len, short) = (op.len, !offered && op.len <= peer.limits.eager);
         if !short || cost(len) > peer.credit {
-            self.state.counters.allowance_stalls += u64::from(short);
+            if short {
+                self.state.counters.allowance_stalls += 1;
+                self.stall_warning.watch(op);
+            }
             op.stage = Stage::Offering;
             return Ok(());
         }

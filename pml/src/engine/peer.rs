@@ -19,6 +19,8 @@ pub(super) struct Peer {
     pub(super) primary: LinkId,
     /// What is left of our allowance at the peer.
     pub(super) credit: usize,
+    /// That allowance whole, once its address has been read.
+    pub(super) full_credit: Option<usize>,
     /// Whether a receive can wait for this peer, knowing that its death would be noticed.
     pub(super) watched: bool,
 
@@ -27,6 +29,8 @@ pub(super) struct Peer {
     pub(super) allowance: usize,
     pub(super) held: usize,
     pub(super) owed: usize,
+    /// How much more of its payload waits here, on loan from the pool.
+    pub(super) borrowed: usize,
     /// The message that is arriving in pieces, unasked.
     pub(super) inflow: Option<Inflow>,
 
@@ -55,6 +59,12 @@ pub(super) struct Peer {
     pub(super) said_goodbye: bool,
     /// Whether it has said that it starts no further message.
     pub(super) leaving: bool,
+    /// The connections to it that have ended.
+    pub(super) ended: Vec<LinkId>,
+    /// Whether this rank has cut it off on purpose.
+    pub(super) banned: bool,
+    /// Whether a receive from any source has told the user of its failure.
+    pub(super) failure_heard: bool,
 }
 
 #[derive(Debug)]
@@ -91,10 +101,12 @@ impl Peer {
             direct: 0,
             primary: LinkId::LOOPBACK,
             credit: 0,
+            full_credit: None,
             watched: false,
             allowance,
             held: 0,
             owed: 0,
+            borrowed: 0,
             inflow: None,
             route: Route::Unknown,
             limits: Limits::new(Limits::MIN_MESSAGE),
@@ -111,7 +123,24 @@ impl Peer {
             ending: None,
             said_goodbye: false,
             leaving: false,
+            ended: Vec::new(),
+            banned: false,
+            failure_heard: false,
         }
+    }
+
+    /// Forgets all but what outlasts a restart of the peer.
+    pub(super) fn start_over(&mut self) {
+        let Self { allowance, full_credit, borrowed, in_backlog, flushes_sent, .. } = *self;
+        *self = Self {
+            credit: full_credit.unwrap_or(0),
+            full_credit,
+            borrowed,
+            in_backlog,
+            flushes_sent,
+            flushes_answered: flushes_sent,
+            ..Self::new(allowance)
+        };
     }
 
     /// The length of the pieces of the message at the front of the queue.

@@ -96,11 +96,24 @@ impl Engine {
             return false;
         }
         self.report_if_due();
-        let mut worked = self.seek_a_sender();
+        self.warn_if_stalled();
+        self.state.chores |= self.state.deferred.is_pending();
+        let mut worked = self.seek_a_sender() | self.fetch_waiting();
         for slot in 0..self.transports.slots.len() {
             worked |= self.transports.slots[slot].links == 0 && self.poll(slot);
         }
         worked
+    }
+
+    /// Lets earlier sends move, once in a tick of the coarse clock. A program that only starts sends
+    /// would otherwise never hear that their receivers are waiting.
+    pub(super) fn catch_up(&mut self) {
+        if self.in_flight() > self.state.posted.len() as u64 {
+            let now = clock_gettime(ClockId::MonotonicCoarse);
+            if std::mem::replace(&mut self.last_catch_up, now) != now {
+                self.attempt(|_| None::<()>);
+            }
+        }
     }
 
     /// Handles one event of a transport, if it has any.
@@ -156,8 +169,8 @@ impl Engine {
     #[inline(never)]
     pub(super) fn chores(&mut self) -> bool {
         (self.state.stirred, self.state.polling) = (false, false);
+        self.run_deferred();
         self.judge_endings();
-        self.grant_retractions();
         self.collect_transfers();
         self.state.collect_writes();
         self.settle();
@@ -166,6 +179,7 @@ impl Engine {
         let state = &mut self.state;
         state.chores = state.transfers > 0
             || state.phase.is_closing()
+            || state.deferred.is_pending()
             || !(state.backlog.is_empty()
                 && state.endings.is_empty()
                 && state.settling.is_empty()

@@ -7,10 +7,9 @@ use tracing::{Level, level_enabled};
 
 use super::kept::{Kept, Loss, Offered};
 use super::op::{Id, Stage};
-use super::outbox::Out;
 use super::ticket::Ticket;
 use super::wire::{self, BROKEN, First, INLINE, cost, violation};
-use super::{Engine, State, aside};
+use super::{Awaited, Engine, State, aside};
 use crate::buffer::{Buf, Place};
 use crate::matching::{Entry, Key};
 use crate::{Error, Pattern, Rank, Result, Status};
@@ -35,15 +34,26 @@ impl Engine {
     ///
     /// # Safety
     ///
-    /// `buf` stays writable until the ticket's operation is over.
+    /// `buf` stays writable until the ticket's operation is over. If that is awaited later, it also
+    /// stays readable until the ticket has been redeemed.
     #[inline(always)]
-    pub(crate) unsafe fn receive(&mut self, pattern: Pattern, buf: Buf) -> Ticket {
+    pub(crate) unsafe fn receive(
+        &mut self,
+        pattern: Pattern,
+        buf: Buf,
+        awaited: Awaited,
+    ) -> Ticket {
         let buf = self.locate(buf);
         // SAFETY: as the caller promises.
         unsafe {
             match self.post_at_once(pattern, buf) {
-                Some(id) => Ticket::in_flight(id),
-                None => self.match_or_post(aside(pattern), aside(buf)),
+                Some(id) => {
+                    if awaited == Awaited::Later {
+                        self.state.ops[id].returnable = true;
+                    }
+                    Ticket::in_flight(id)
+                }
+                None => self.match_or_post(aside(pattern), aside(buf), awaited),
             }
         }
     }
@@ -85,26 +95,33 @@ impl Engine {
     ///
     /// As for [`receive`](Self::receive).
     #[inline(never)]
-    unsafe fn match_or_post(&mut self, pattern: Pattern, buf: Buf) -> Ticket {
+    unsafe fn match_or_post(&mut self, pattern: Pattern, buf: Buf, awaited: Awaited) -> Ticket {
         trace_receive(pattern, buf.len);
-        let ticket = match self.state.check_buffer(buf).and_then(|()| self.find(pattern)) {
-            Ok(Some(entry)) => match self.state.ops.insert(buf, pattern.key, Stage::Filling) {
-                Ok(id) => {
-                    self.state.unexpected.unlink(entry);
-                    self.adopt(id, entry);
-                    Ticket::in_flight(id)
-                }
-                Err(_) => Ticket::OUT_OF_MEMORY,
-            },
-            Ok(None) => {
-                let room = self.state.ops.make_room().and_then(|()| self.state.posted.make_room());
-                let id = room.ok().and_then(|()| self.state.post(pattern, buf));
-                id.map_or(Ticket::OUT_OF_MEMORY, Ticket::in_flight)
+        let found = match self.state.check_buffer(buf).and_then(|()| self.find(pattern)) {
+            Ok(found) => found,
+            Err(error) => {
+                let ticket = self.state.refuse_receive(pattern, error);
+                self.tidy();
+                return ticket;
             }
-            Err(error) => self.state.refuse(error),
         };
+        let state = &mut self.state;
+        let id = match found {
+            Some(_) => state.ops.insert(buf, pattern.key, Stage::Filling).ok(),
+            None => {
+                let room = state.ops.make_room().and_then(|()| state.posted.make_room());
+                room.ok().and_then(|()| state.post(pattern, buf))
+            }
+        };
+        if let Some(id) = id {
+            state.ops[id].returnable = awaited == Awaited::Later;
+            if let Some(entry) = found {
+                state.unexpected.unlink(entry);
+                self.adopt(id, entry);
+            }
+        }
         self.tidy();
-        ticket
+        id.map_or(Ticket::OUT_OF_MEMORY, Ticket::in_flight)
     }
 
     /// The oldest waiting message that `pattern` accepts. Without one, makes sure that waiting
@@ -134,17 +151,22 @@ impl Engine {
     /// Keeps a waiting message from every receive but [`receive_claimed`](Self::receive_claimed).
     pub(crate) fn claim(&mut self, entry: Entry) {
         self.state.unexpected.unlink(entry);
-        if self.state.unexpected.get(entry).1.offered_send().is_some() {
+        if self.state.unexpected.get(entry).1.offer().is_some() {
             self.state.claimed.insert(entry);
         }
     }
 
-    /// Starts receiving a claimed message. If the receive cannot start, the message is dropped.
+    /// Starts receiving a claimed message. If the receive cannot start, the message goes back.
     ///
     /// # Safety
     ///
     /// As for [`receive`](Self::receive).
-    pub(crate) unsafe fn receive_claimed(&mut self, entry: Entry, buf: Buf) -> Ticket {
+    pub(crate) unsafe fn receive_claimed(
+        &mut self,
+        entry: Entry,
+        buf: Buf,
+        awaited: Awaited,
+    ) -> Ticket {
         let buf = self.locate(buf);
         let (key, _) = self.state.unexpected.get(entry);
         let usable = match self.state.phase.is_open() {
@@ -154,11 +176,15 @@ impl Engine {
         let ticket =
             match usable.and_then(|()| Ok(self.state.ops.insert(buf, key, Stage::Filling)?)) {
                 Ok(id) => {
+                    self.state.ops[id].returnable = awaited == Awaited::Later;
                     self.adopt(id, entry);
                     Ticket::in_flight(id)
                 }
                 Err(error) => {
-                    self.discard(entry);
+                    match self.state.phase.is_open() {
+                        true => self.restore(entry),
+                        false => self.discard(entry),
+                    }
                     self.state.refuse(error)
                 }
             };
@@ -172,28 +198,31 @@ impl Engine {
         self.tidy();
     }
 
-    /// Gives a claimed message to a new receive.
-    fn adopt(&mut self, id: Id, entry: Entry) {
+    /// Gives a message that is in no queue to a receive that is in none either.
+    pub(super) fn adopt(&mut self, id: Id, entry: Entry) {
         let state = &mut self.state;
+        let arrival = state.unexpected.arrival(entry);
         let (key, kept, filled) = state.take_kept(entry, Target::Receive(id));
         let (rank, len) = (Rank(key.rank), kept.len());
-        (state.ops[id].key, state.ops[id].len) = (key, len);
+        state.ops[id].matched(key, len, arrival);
         match kept {
             Kept::Inline { bytes, .. } => state.deliver(id, 0, &bytes[..len]),
             Kept::Stored(stored) => {
                 state.deliver(id, 0, stored.bytes(filled));
                 state.stash.put(stored);
             }
-            Kept::Offer { len, send, can_put } => {
-                return self.accept(id, Offered { len, send, can_put, grants: Vec::new() });
-            }
-            Kept::Granted(offer) => return self.accept(id, *offer),
-            Kept::Lost { why: Loss::OutOfMemory, .. } => {
-                state.ops[id].set_error(Error::OutOfMemory)
-            }
-            Kept::Lost { why: Loss::Incomplete, .. } => {
-                let error = state.peers[rank].gone().cloned().unwrap_or(Error::Aborted { rank });
+            Kept::Offer(offer) => return self.accept(id, offer, &[]),
+            Kept::Granted(granted) => return self.accept(id, granted.0, &granted.1),
+            Kept::Fetched(fetched) => return state.inherit(id, fetched.content),
+            Kept::Lost { why, .. } => {
+                let error = match why {
+                    Loss::OutOfMemory => Error::OutOfMemory,
+                    Loss::Incomplete => {
+                        state.peers[rank].gone().cloned().unwrap_or(Error::Aborted { rank })
+                    }
+                };
                 state.ops[id].set_error(error);
+                state.ops[id].extra().copy = None;
             }
         }
         if filled == len {
@@ -202,14 +231,17 @@ impl Engine {
     }
 
     /// Cancels a receive that nothing has matched, and says whether it was one.
-    pub(crate) fn cancel(&mut self, ticket: Ticket) -> bool {
-        let Some(id) = ticket.id() else { return false };
+    pub(crate) fn cancel_posted(&mut self, id: Id) -> bool {
         let posted = |op: &mut super::op::Op| matches!(op.stage, Stage::Posted | Stage::PostedAny);
         let posted = self.state.ops.live(id).is_some_and(posted);
         if posted {
             self.state.fail(id, Error::Cancelled);
         }
         posted
+    }
+
+    pub(crate) fn cancel(&mut self, ticket: Ticket) -> bool {
+        ticket.id().is_some_and(|id| self.cancel_posted(id))
     }
 }
 
@@ -233,23 +265,35 @@ impl State {
             return self.keep_whole(key.context, key.rank, key.tag, data);
         };
         let id = self.ops.id(index);
-        let op = &mut self.ops[id];
-        (op.key, op.len) = (key, data.len());
+        let (arrival, op) = (self.next_arrival(), &mut self.ops[id]);
+        (op.key, op.len, op.arrival) = (key, data.len(), arrival);
         match op.buf.place {
             Place::Host(address) if data.len() <= op.buf.len => {
                 // SAFETY: the buffer is writable until the receive is over, and long enough.
                 copy(unsafe { slice::from_raw_parts_mut(address, data.len()) }, data);
                 self.complete(id);
             }
-            _ => {
-                self.deliver(id, 0, data);
-                self.conclude(id);
-            }
+            _ => self.deliver_whole(id, data),
         }
         if data.len() > INLINE {
             self.repay(Rank(key.rank), cost(data.len()));
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn deliver_whole(&mut self, id: Id, data: &[u8]) {
+        let op = &mut self.ops[id];
+        op.matched(op.key, op.len, op.arrival);
+        self.deliver(id, 0, data);
+        self.conclude(id);
+    }
+
+    /// Numbers a message that has just arrived.
+    #[inline(always)]
+    pub(super) fn next_arrival(&mut self) -> u64 {
+        self.arrivals += 1;
+        self.arrivals
     }
 
     pub(super) fn on_first(&mut self, rank: Rank, head: First, data: &[u8]) -> btl::Result<()> {
@@ -267,9 +311,8 @@ impl State {
         let target = match self.posted.take(key)? {
             None => self.keep_payload(key, len, data)?,
             Some(index) => {
-                let id = self.ops.id(index);
-                let op = &mut self.ops[id];
-                (op.key, op.len, op.stage) = (key, len, Stage::Filling);
+                let (id, arrival) = (self.ops.id(index), self.next_arrival());
+                self.ops[id].matched(key, len, arrival);
                 self.deliver(id, 0, data);
                 self.repay(rank, cost(len));
                 Target::Receive(id)
@@ -350,19 +393,10 @@ impl State {
         self.keep(key, kept).map(Target::Kept)
     }
 
-    /// Counts waiting payload against the allowance of `rank`, which must have kept to it.
-    pub(super) fn charge(&mut self, rank: Rank, cost: usize) -> btl::Result<()> {
-        let peer = self.peers.meet(rank);
-        let held = peer.held.checked_add(cost).filter(|&held| held <= peer.allowance);
-        peer.held = held.ok_or_else(|| violation("more than its allowance"))?;
-        let most = &mut self.counters.most_unexpected_bytes;
-        *most = (peer.held as u64).max(*most);
-        Ok(())
-    }
-
     #[inline(always)]
     pub(super) fn keep(&mut self, key: Key, kept: Kept) -> btl::Result<Entry> {
-        let entry = self.unexpected.push(key, kept)?;
+        let arrival = self.next_arrival();
+        let entry = self.unexpected.push(key, arrival, kept)?;
         let counters = &mut self.counters;
         counters.unexpected_messages += 1;
         counters.most_unexpected = counters.most_unexpected.max(self.unexpected.len() as u64);
@@ -372,6 +406,7 @@ impl State {
     /// Takes a claimed message, with the number of its bytes that have arrived. Any others will
     /// go to `rest`.
     fn take_kept(&mut self, entry: Entry, rest: Target) -> (Key, Kept, usize) {
+        self.forget_offer(entry);
         let (key, kept) = self.unexpected.free(entry);
         let (peer, cost) = (&mut self.peers[Rank(key.rank)], kept.cost());
         let mut filled = kept.len();
@@ -384,8 +419,7 @@ impl State {
             (inflow.target, filled) = (rest, inflow.filled);
         }
         if cost > 0 {
-            peer.held -= cost;
-            self.repay(Rank(key.rank), cost);
+            self.discharge(Rank(key.rank), cost);
         }
         (key, kept, filled)
     }
@@ -393,19 +427,8 @@ impl State {
     /// Drops a claimed message. The sender of an offer hears `verdict`.
     pub(super) fn discard(&mut self, entry: Entry, verdict: u64) {
         let (key, kept, _) = self.take_kept(entry, Target::Nowhere);
-        if let Some(send) = kept.offered_send() {
+        if let Some(Offered { send, .. }) = kept.offer() {
             self.reply(Rank(key.rank), wire::FIN, wire::Fin { send, verdict });
-        }
-    }
-
-    /// Gives allowance back, a quarter of it at a time.
-    #[inline]
-    pub(super) fn repay(&mut self, rank: Rank, cost: usize) {
-        let Some(peer) = self.peers.get_mut(rank) else { return };
-        peer.owed = peer.owed.saturating_add(cost);
-        if peer.owed > peer.allowance / 4 && self.phase.is_open() {
-            let owed = std::mem::take(&mut peer.owed);
-            self.enqueue(rank, Out::Credit(owed as u64));
         }
     }
 }

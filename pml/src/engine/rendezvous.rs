@@ -20,7 +20,6 @@ use super::kept::{Kept, Offered};
 use super::op::{Id, Op, Ops, Stage};
 use super::outbox::Out;
 use super::receive::trace_arrival;
-use super::ticket::Ticket;
 use super::transfer::Ending;
 use super::wire::{self, BROKEN, Data, Fin, Label, Offer, Pull, cost, violation};
 use super::{Engine, State};
@@ -89,9 +88,13 @@ impl Engine {
             self.state.ops[id].extra().grants = Some(grants);
         }
 
-        let can_put = (zero_copy && self.may(Access::Put)).into();
+        let mut flags = if zero_copy && self.may(Access::Put) { Offer::CAN_PUT } else { 0 };
         let (peer, op) = (&mut self.state.peers[rank], &mut self.state.ops[id]);
-        let offer = Offer { label: Label::of(op.key), len: op.len as u64, send: id, can_put };
+        if let Some(extra) = &op.extra {
+            flags |= if extra.stalled.is_some() { Offer::STALLED } else { 0 };
+            flags |= if extra.buffered { Offer::BUFFERED } else { 0 };
+        }
+        let offer = Offer { label: Label::of(op.key), len: op.len as u64, send: id, flags };
         let grants =
             op.extra.as_ref().and_then(|extra| extra.grants.as_deref()).unwrap_or_default();
         self.transports.send(peer.primary, wire::OFFER, bytes_of(&offer), grants)?;
@@ -142,22 +145,6 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes back a send that nothing has matched. The receiver must agree to that once the offer
-    /// has left, and a message that has started to leave unasked goes on.
-    pub(crate) fn retract(&mut self, ticket: Ticket) {
-        let Some(id) = ticket.id() else { return };
-        let Some(&mut Op { stage, key, .. }) = self.state.ops.live(id) else { return };
-        match stage {
-            Stage::Queued | Stage::Offering => {
-                self.withdraw(id, Ending::Released);
-                self.state.fail(id, Error::Cancelled);
-            }
-            Stage::Offered => self.state.reply(Rank(key.rank), wire::RETRACT, id),
-            _ => {}
-        }
-        self.tidy();
-    }
-
     /// Goes on with an operation whose gets or puts have all ended.
     pub(super) fn after_transfers(&mut self, id: Id) {
         let state = &mut self.state;
@@ -191,52 +178,34 @@ impl Engine {
         let (key, len, send) = (head.label.from(rank), wire::length(head.len)?, head.send);
         trace_arrival(key, len);
         let cost = cost(grants.len());
-        let offer = Offered { len, send, can_put: head.can_put != 0, grants };
+        let is = |flag| head.flags & flag != 0;
+        let offer =
+            Offered { len, send, can_put: is(Offer::CAN_PUT), buffered: is(Offer::BUFFERED) };
         match state.posted.take(key)? {
             Some(index) => {
-                let id = state.ops.id(index);
-                let op = &mut state.ops[id];
-                (op.key, op.len, op.stage) = (key, len, Stage::Getting);
+                let (id, arrival) = (state.ops.id(index), state.next_arrival());
+                state.ops[id].matched(key, len, arrival);
                 state.repay(rank, cost);
-                self.accept(id, offer);
+                self.accept(id, offer, &grants);
             }
             None if state.phase.is_open() => {
                 state.charge(rank, cost)?;
-                state.keep(key, Kept::from(offer))?;
+                let entry = state.keep(key, Kept::offered(offer, grants))?;
+                if is(Offer::STALLED) && !self.fetch(entry) {
+                    self.state.pool.enlist(rank, self.state.arrivals, entry);
+                }
             }
             None => state.reply(rank, wire::FIN, Fin { send, verdict: Fin::CLOSING }),
         }
         Ok(())
     }
 
-    /// Gives back the offers that their senders want back and that nothing has matched. Retractions
-    /// come in bunches, so one pass over the queue serves all that have arrived.
-    pub(super) fn grant_retractions(&mut self) {
-        if self.state.retractions.is_empty() {
-            return;
-        }
-        self.drain_transports();
-        let state = &mut self.state;
-        let mut wanted = mem::take(&mut state.retractions);
-        for entry in state.unexpected.entries() {
-            let (key, kept) = state.unexpected.get(entry);
-            if let Some(send) = kept.offered_send()
-                && let Some(place) = wanted.get_mut(&(Rank(key.rank), send))
-            {
-                *place = Some(entry);
-            }
-        }
-        for entry in wanted.into_values().flatten() {
-            state.unexpected.unlink(entry);
-            state.discard(entry, Fin::RETRACTED);
-        }
-        state.stirred = true;
-    }
-
     /// Starts on an offer that the receive `id` has matched.
-    pub(super) fn accept(&mut self, id: Id, offer: Offered) {
+    pub(super) fn accept(&mut self, id: Id, offer: Offered, grants: &[u8]) {
         let op = &mut self.state.ops[id];
-        let (rank, len) = (Rank(op.key.rank), op.len.min(op.buf.len));
+        // A private copy needs all of the message, and needs it to pass through `deliver`.
+        let copied = op.extra.as_ref().is_some_and(|extra| extra.copy.is_some());
+        let (rank, len) = (Rank(op.key.rank), if copied { op.len } else { op.len.min(op.buf.len) });
         if let Some(error) = self.state.peers[rank].gone() {
             return self.state.fail(id, error.clone());
         }
@@ -245,13 +214,13 @@ impl Engine {
             return self.state.conclude(id);
         }
         op.stage = Stage::Getting;
-        let contiguous = !matches!(op.buf.place, Place::Unpack { .. });
+        let zero_copy = !copied && !matches!(op.buf.place, Place::Unpack { .. });
         let in_order = matches!(op.buf.place, Place::Unpack { in_order: true, .. });
         let extra = op.extra();
-        (extra.remote, extra.wanted, extra.can_put) = (offer.send, len, offer.can_put);
-        extra.in_order = in_order;
-        if contiguous && !offer.grants.is_empty() && self.may(Access::Get) {
-            self.start_transfers(id, &offer.grants, len, Access::Get);
+        (extra.remote, extra.wanted, extra.in_order) = (offer.send, len, in_order);
+        extra.can_put = zero_copy && offer.can_put;
+        if zero_copy && !grants.is_empty() && self.may(Access::Get) {
+            self.start_transfers(id, grants, len, Access::Get);
         } else {
             self.pull(id, None);
         }
@@ -329,13 +298,5 @@ impl State {
         }
         self.conclude(id);
         Ok(())
-    }
-
-    pub(super) fn on_retract(&mut self, rank: Rank, send: Id) {
-        if self.retractions.try_reserve(1).is_err() {
-            return self.starve(rank);
-        }
-        self.retractions.insert((rank, send), None);
-        self.chores = true;
     }
 }

@@ -107,10 +107,12 @@ impl Engine {
         let unlisted = address.is_err();
         match address.and_then(|bytes| Card::decode(&bytes, rank, self.state.peers.size)) {
             Ok(card) => {
-                self.state.peers[rank].credit = card.allowance;
+                let peer = &mut self.state.peers[rank];
+                (peer.credit, peer.full_credit) = (card.allowance, Some(card.allowance));
                 self.state.peers[rank].candidates = self.candidates(rank, &card).into();
             }
             Err(why) => {
+                self.state.peers[rank].full_credit = (!unlisted).then_some(0);
                 let Some(search) = self.search(rank) else { return };
                 search.unlisted = unlisted;
                 search.note(why);
@@ -233,8 +235,13 @@ impl Engine {
         let rank = self.state.peers.rank_of(id.peer);
         tracing::debug!(rank = rank.0, transport = self.transports.name(id), ?limits, "connected");
         let stranger = rank == self.state.peers.me;
+        let restarted = !stranger && self.is_restart(rank, id);
+        if restarted {
+            self.begin_new_life(rank);
+        }
         let peer = self.state.peers.meet(rank);
         if stranger || peer.gone().is_some() {
+            peer.ended.push(id);
             return self.transports.btl(id).into_iter().for_each(|btl| btl.disconnect(id.peer));
         }
         let longest = limits.max_message.saturating_sub(PIECE_HEAD).max(1);
@@ -251,6 +258,10 @@ impl Engine {
         peer.watched = self.state.phase.is_open() && !peer.leaving;
         match peer.route {
             Route::Trying(_) if peer.primary == id => self.choose(rank, id, limits),
+            // The directory has given its one answer, which was for the old life.
+            Route::Unknown if restarted && peer.full_credit.is_some() => {
+                self.choose(rank, id, limits)
+            }
             Route::Thwarted(_) => peer.route = Route::Unknown,
             _ => {}
         }

@@ -16,13 +16,15 @@ use crate::envelope::Mode;
 use crate::matching::Key;
 use crate::{Dest, Error, Rank, Result};
 
-/// When the caller waits for a send.
+/// When the caller waits for an operation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Awaited {
-    /// In the same call, or never.
+    /// In the same call.
     AtOnce,
-    /// Through a request, perhaps after starting others.
+    /// Through a request, perhaps after starting others, or perhaps not at all.
     Later,
+    /// Never, since it is a buffered send that has been reported complete.
+    Never,
 }
 
 impl Engine {
@@ -122,6 +124,7 @@ impl Engine {
         if rank == self.state.peers.me {
             self.transports.loopback.prepare()?;
         }
+        self.catch_up();
         let peer = self.state.peers.meet(rank);
         if buf.len <= peer.limits.eager && cost(buf.len) > peer.credit {
             // A rank that only sends has not looked for returned allowance.
@@ -146,8 +149,10 @@ impl Engine {
         peer.queue.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
         peer.sent_to = true;
         let id = self.state.ops.insert(buf, dest.key, stage)?;
-        if (stage, awaited) == (Stage::Queued, Awaited::Later) {
-            self.offer_if_in_bulk(rank, id);
+        match (stage, awaited) {
+            (Stage::Queued, Awaited::Later) => self.offer_if_in_bulk(rank, id),
+            (_, Awaited::Never) => self.state.ops[id].extra().buffered = true,
+            _ => {}
         }
         self.state.enqueue(rank, Out::Send(id));
         self.chores();

@@ -25,7 +25,7 @@ impl State {
             return;
         }
         let (rank, receives) = (self.peers.rank_of(peer), self.posted.in_order());
-        let (ops, mut rest) = (self.ops.by_index(), receives);
+        let (ops, mut rest, mut arrival) = (self.ops.by_index(), receives, self.arrivals);
         transport.take_while(
             peer,
             #[inline(always)]
@@ -40,7 +40,9 @@ impl State {
                     && data.len() <= op.buf.len
                     && op.extra.is_none()
                 {
+                    arrival += 1;
                     (op.key, op.len, op.stage) = (label.from(rank), data.len(), Stage::Done);
+                    op.arrival = arrival;
                     // SAFETY: the buffer is writable until the receive is over, and long enough.
                     copy(unsafe { slice::from_raw_parts_mut(address, data.len()) }, data);
                     rest = later;
@@ -51,6 +53,7 @@ impl State {
         );
         let taken = receives.len() - rest.len();
         self.posted.skip(taken);
+        self.arrivals = arrival;
         self.counters.completions += taken as u64;
     }
 
@@ -78,7 +81,8 @@ impl State {
         };
         let data = bytes.get(..usize::from(*len)).filter(|data| data.len() <= capacity)?;
         let id = self.ops.fill(Buf::host(address, capacity), key, Stage::Done)?;
-        self.ops[id].len = data.len();
+        let op = &mut self.ops[id];
+        (op.len, op.arrival) = (data.len(), self.unexpected.arrival(entry));
         // SAFETY: as the caller promises.
         copy(unsafe { slice::from_raw_parts_mut(address, data.len()) }, data);
         self.counters.completions += 1;

@@ -112,7 +112,9 @@ impl Engine {
     /// The outcome, if there is one yet, in exchange for the ticket.
     pub(crate) fn redeem(&mut self, id: Id) -> Option<Result<Status>> {
         let outcome = self.peek(id)?;
-        self.state.ops[id].extra = None;
+        if self.state.ops[id].extra.take().is_some_and(|extra| extra.bears_news) {
+            self.state.note_failure_heard(&outcome);
+        }
         self.state.ops.remove(id);
         Some(outcome)
     }
@@ -129,13 +131,37 @@ impl Engine {
         Some(status)
     }
 
-    /// Gives up a ticket. An unmatched receive is cancelled; anything else that is not over takes
+    /// Gives up a ticket. A receive consumes no message. An operation that is not over takes
     /// `buffer` along and goes on.
     pub(crate) fn abandon(&mut self, id: Id, buffer: impl FnOnce() -> Box<dyn Send>) {
-        self.cancel(Ticket::in_flight(id));
+        self.disown(id, buffer);
+        self.tidy();
+    }
+
+    pub(super) fn disown(&mut self, id: Id, buffer: impl FnOnce() -> Box<dyn Send>) {
+        self.unpost(id);
         self.state.stop_watching(id);
         if self.redeem(id).is_none() {
             self.state.set_owner(id, Owner::Parked(buffer()));
+        }
+    }
+
+    /// Takes back whatever can be of an operation that will be waited for only to free its buffer.
+    pub(crate) fn recall(&mut self, ticket: Ticket) {
+        if let Some(id) = ticket.id() {
+            self.unpost(id);
+        }
+        self.retract(ticket);
+    }
+
+    /// Cuts off the peer that an operation is waiting for, if it is not over.
+    pub(crate) fn stop_waiting_for(&mut self, ticket: Ticket) {
+        let Some(op) = ticket.id().and_then(|id| self.state.ops.live(id)) else { return };
+        if op.is_active() {
+            let rank = Rank(op.key.rank);
+            self.warn(format_args!("a scope that was unwinding had to disconnect {rank}"));
+            self.expel(rank, "it made no call while a scope here was unwinding");
+            self.tidy();
         }
     }
 
@@ -144,9 +170,24 @@ impl Engine {
         self.state.set_owner(id, Owner::Task(waker));
     }
 
-    /// Whether a task waits for an operation, or a peer for something that has not left.
-    pub(crate) fn has_errands(&self) -> bool {
-        self.state.ops.awaited > 0 || !self.state.backlog.is_empty()
+    /// Whether a task waits for an operation.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.state.ops.awaited > 0
+    }
+
+    /// How many operations are not over.
+    pub(super) fn in_flight(&self) -> u64 {
+        self.state.ops.started - self.state.counters.completions
+    }
+
+    /// Whether a peer waits for something that has not left.
+    pub(crate) fn has_backlog(&self) -> bool {
+        !self.state.backlog.is_empty()
+    }
+
+    /// Whether anything that has been started still needs progress.
+    pub(crate) fn has_work(&self) -> bool {
+        self.in_flight() > 0 || self.has_backlog()
     }
 
     /// Changes whenever an operation ends.

@@ -77,14 +77,14 @@ impl Engine {
 
     /// Gets ready to sleep on the descriptors, and says for how long that is safe.
     pub(crate) fn arm(&mut self) -> Deadline {
-        if self.progress() || self.seek_a_sender() || self.state.polling {
+        if self.progress() || self.seek_a_sender() || self.fetch_waiting() || self.state.polling {
             return Deadline::Now;
         }
         self.state.counters.sleeps += 1;
         // The next round polls, and so disarms, every transport.
         self.armed = true;
         self.rounds |= FAIR - 1;
-        let mut until = self.next_report;
+        let mut until = self.next_report.earlier(self.stall_warning.due());
         for slot in &mut self.transports.slots {
             match slot.transport.get_mut().arm() {
                 Armed::Ready => return Deadline::Now,

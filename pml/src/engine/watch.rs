@@ -1,9 +1,10 @@
 //! Making sure that a receive which has to wait would hear if its message can never come.
 
-use super::op::Stage;
+use super::op::{Id, Stage};
 use super::peer::{Peer, Route};
+use super::ticket::Ticket;
 use super::{Engine, State};
-use crate::{Error, Rank, Result};
+use crate::{Error, Pattern, Rank, Result, Status};
 
 impl State {
     /// Says why a receive from any source should not wait.
@@ -24,9 +25,42 @@ impl State {
     pub(super) fn fail_wildcards(&mut self, error: &Error) -> bool {
         let mut from = 0;
         while let Some(id) = self.ops.next(&mut from, |op| op.stage == Stage::PostedAny) {
+            self.ops[id].extra().bears_news = matches!(error, Error::PeerFailed { .. });
             self.fail(id, error.clone());
         }
         from > 0
+    }
+
+    /// A ticket for a receive that could not start.
+    #[cold]
+    pub(super) fn refuse_receive(&mut self, pattern: Pattern, error: Error) -> Ticket {
+        let is_news = pattern.source().is_none() && matches!(error, Error::PeerFailed { .. });
+        let ticket = self.refuse(error);
+        if let Some(id) = ticket.id() {
+            self.ops[id].extra().bears_news = is_news;
+        }
+        ticket
+    }
+
+    /// Passes the news of a failure on from a receive that nobody will wait for, unless the user
+    /// has heard it from another.
+    pub(super) fn repeat_failure(&mut self, id: Id) {
+        let Some(extra) = &mut self.ops[id].extra else { return };
+        if std::mem::take(&mut extra.bears_news)
+            && let Some(error) = extra.error.clone()
+            && error.rank().is_some_and(|rank| !self.peers[rank].failure_heard)
+            && !self.unreported.contains(&error)
+        {
+            self.tell_wildcards(error);
+        }
+    }
+
+    /// Notes that a receive from any source has given the user the failure in `outcome`.
+    pub(super) fn note_failure_heard(&mut self, outcome: &Result<Status>) {
+        if let Err(error @ Error::PeerFailed { rank, .. }) = outcome {
+            self.peers[*rank].failure_heard = true;
+            self.unreported.retain(|other| other != error);
+        }
     }
 
     /// The same, but if there are none the next one is told.

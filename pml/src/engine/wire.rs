@@ -48,10 +48,17 @@ pub(super) const INLINE: usize = 16;
 /// The length of an `EAGER` packet with that much payload.
 pub(super) const SHORT: usize = size_of::<Label>() + INLINE;
 
+/// The bookkeeping that waiting payload is charged for.
+pub(super) const OVERHEAD: usize = 128;
+
 /// The allowance that `len` bytes use while they wait: their size class, and its bookkeeping.
 #[inline]
 pub(super) fn cost(len: usize) -> usize {
-    if len <= INLINE { 0 } else { len.checked_next_power_of_two().map_or(usize::MAX, |n| n + 128) }
+    if len <= INLINE {
+        0
+    } else {
+        len.checked_next_power_of_two().map_or(usize::MAX, |n| n + OVERHEAD)
+    }
 }
 
 macro_rules! heads {
@@ -81,8 +88,7 @@ heads! {
         label: Label,
         len: u64,
         send: Id,
-        /// Not zero if the sender could write into an exposed buffer.
-        can_put: u64,
+        flags: u64,
     }
     /// The receiver has matched an offer and asks the sender to move the data.
     Pull(32) {
@@ -108,6 +114,15 @@ heads! {
         user: u32,
         key_len: u32,
     }
+}
+
+impl Offer {
+    /// The sender could write into an exposed buffer.
+    pub(super) const CAN_PUT: u64 = 1;
+    /// The message would have been eager if the sender had had the credit.
+    pub(super) const STALLED: u64 = 2;
+    /// The send has been reported complete, and the sender cannot leave without it.
+    pub(super) const BUFFERED: u64 = 4;
 }
 
 impl Fin {

@@ -7,6 +7,7 @@
 
 mod index;
 mod posted;
+mod restored;
 #[cfg(test)]
 mod tests;
 mod unexpected;
@@ -20,7 +21,7 @@ pub(crate) use unexpected::{Entry, Unexpected};
 const NONE: u32 = u32::MAX;
 
 /// What matching compares. It starts like a packet's label, so that both move as one word.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
 pub(crate) struct Key {
     pub(crate) context: u32,
@@ -48,7 +49,7 @@ impl fmt::Display for Key {
 }
 
 /// Which fields of a pattern are wildcards.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Shape(u8);
 
 impl Shape {

@@ -29,6 +29,7 @@ enum Step {
     Probe(Wish),
     Cancel(usize),
     Retract(usize),
+    PutBack(usize),
 }
 
 /// With few tags the lists of one key grow long, and with many the tables grow.
@@ -48,6 +49,7 @@ fn step(tags: u32, exact: f64) -> impl Strategy<Value = Step> {
         2 => wish.prop_map(Step::Probe),
         1 => any::<usize>().prop_map(Step::Cancel),
         1 => any::<usize>().prop_map(Step::Retract),
+        2 => any::<usize>().prop_map(Step::PutBack),
     ]
 }
 
@@ -63,6 +65,7 @@ proptest! {
         let (mut posted, mut unexpected) = (Posted::default(), Unexpected::<usize>::default());
         let mut receives: Vec<(Wish, u32)> = Vec::new();
         let mut messages: Vec<(Key, usize)> = Vec::new();
+        let mut received: Vec<(Key, usize)> = Vec::new();
 
         for (serial, step) in steps.into_iter().enumerate() {
             match step {
@@ -72,7 +75,7 @@ proptest! {
                     prop_assert_eq!(posted.take(key), Ok(expected));
                     if expected.is_none() {
                         messages.push((key, serial));
-                        unexpected.push(key, serial).unwrap();
+                        unexpected.push(key, serial as u64, serial).unwrap();
                     }
                 }
                 Step::Post(wish) | Step::Probe(wish) => {
@@ -82,6 +85,7 @@ proptest! {
                     prop_assert_eq!(serial, at.map(|at| messages[at].1));
                     match (step, at.zip(found)) {
                         (Step::Post(_), Some((at, entry))) => {
+                            received.push(messages[at]);
                             unexpected.unlink(entry);
                             prop_assert_eq!(unexpected.free(entry), messages.remove(at));
                         }
@@ -100,11 +104,18 @@ proptest! {
                 }
                 Step::Retract(pick) if !messages.is_empty() => {
                     let at = pick % messages.len();
-                    let entry = unexpected.entries().nth(at).unwrap();
+                    let is_it = |&entry: &_| *unexpected.get(entry).1 == messages[at].1;
+                    let entry = unexpected.entries().find(is_it).unwrap();
                     unexpected.unlink(entry);
                     prop_assert_eq!(unexpected.free(entry), messages.remove(at));
                 }
-                Step::Cancel(_) | Step::Retract(_) => {}
+                Step::PutBack(pick) if !received.is_empty() => {
+                    let (key, serial) = received.remove(pick % received.len());
+                    messages.insert(messages.partition_point(|it| it.1 < serial), (key, serial));
+                    let entry = unexpected.insert_unlinked(key, serial as u64, serial).unwrap();
+                    unexpected.restore(entry);
+                }
+                Step::Cancel(_) | Step::Retract(_) | Step::PutBack(_) => {}
             }
             prop_assert_eq!(posted.is_empty(), receives.is_empty());
             prop_assert_eq!((posted.len(), unexpected.len()), (receives.len(), messages.len()));

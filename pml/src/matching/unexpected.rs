@@ -3,6 +3,7 @@
 use std::mem;
 
 use super::index::{Index, Links, Nodes};
+use super::restored::Restored;
 use super::{Key, NONE, Shape};
 use crate::Pattern;
 use crate::error::OutOfMemory;
@@ -10,11 +11,14 @@ use crate::error::OutOfMemory;
 /// Nodes come in chunks, so that a deep queue has no doubled vector's slack and is never copied.
 const CHUNK: usize = 64;
 
+/// In [`Node::indexed`]: the node is among the restored ones, and not in the queue's own lists.
+const RESTORED: u8 = 1 << 4;
+
 /// Names a message from [`Unexpected::push`] until [`Unexpected::free`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Entry(u32);
 
-/// Messages in order of arrival, each with a payload `T`.
+/// Messages in order of arrival, each with a payload `T`. The caller numbers the arrivals.
 #[derive(Debug)]
 pub(crate) struct Unexpected<T> {
     arena: Arena<T>,
@@ -25,6 +29,7 @@ pub(crate) struct Unexpected<T> {
     indexes: [Index; 4],
     /// For each shape, the oldest message that is not in its index. No newer one is either.
     unindexed: [u32; 4],
+    restored: Restored,
 }
 
 #[derive(Debug)]
@@ -35,8 +40,9 @@ struct Node<T> {
     key: Key,
     /// A bit for each shape whose index holds this node.
     indexed: u8,
+    arrival: u64,
     /// In order of arrival, ending in `NONE`. A free node's `newer` is the next free one.
-    arrival: Neighbours,
+    queue: Neighbours,
     by_shape: [Links; 4],
     payload: T,
 }
@@ -83,6 +89,7 @@ impl<T> Default for Unexpected<T> {
             len: 0,
             indexes: Default::default(),
             unindexed: [NONE; 4],
+            restored: Restored::default(),
         }
     }
 }
@@ -96,23 +103,49 @@ impl<T: Default> Unexpected<T> {
         self.len
     }
 
+    /// Makes an entry that is in no queue.
     #[inline(always)]
-    pub(crate) fn push(&mut self, key: Key, payload: T) -> Result<Entry, OutOfMemory> {
+    pub(crate) fn insert_unlinked(
+        &mut self,
+        key: Key,
+        arrival: u64,
+        payload: T,
+    ) -> Result<Entry, OutOfMemory> {
         if self.free == NONE {
             self.grow()?;
         }
         let at = self.free;
         let node = self.arena.get_mut(at);
-        self.free = node.arrival.newer;
-        (node.key, node.payload) = (key, payload);
-        node.arrival = Neighbours { older: self.newest, newer: NONE };
+        self.free = node.queue.newer;
+        (node.key, node.arrival, node.payload) = (key, arrival, payload);
+        Ok(Entry(at))
+    }
+
+    /// Queues a message that has arrived after all the others.
+    #[inline(always)]
+    pub(crate) fn push(
+        &mut self,
+        key: Key,
+        arrival: u64,
+        payload: T,
+    ) -> Result<Entry, OutOfMemory> {
+        let Entry(at) = self.insert_unlinked(key, arrival, payload)?;
+        self.arena.get_mut(at).queue = Neighbours { older: self.newest, newer: NONE };
         match mem::replace(&mut self.newest, at) {
             NONE => self.oldest = at,
-            older => self.arena.get_mut(older).arrival.newer = at,
+            older => self.arena.get_mut(older).queue.newer = at,
         }
         self.unindexed = self.unindexed.map(|first| if first == NONE { at } else { first });
         self.len += 1;
         Ok(Entry(at))
+    }
+
+    /// Queues an unlinked entry in the place that its arrival gives it.
+    pub(crate) fn restore(&mut self, entry: Entry) {
+        let node = self.arena.get_mut(entry.0);
+        node.indexed = RESTORED;
+        self.restored.insert(node.key, node.arrival, entry);
+        self.len += 1;
     }
 
     #[cold]
@@ -122,10 +155,9 @@ impl<T: Default> Unexpected<T> {
         let mut chunk = Vec::new();
         chunk.try_reserve_exact(CHUNK)?;
         chunk.extend(
-            (first + 1..end).chain([NONE]).map(|newer| Node {
-                arrival: Neighbours { older: NONE, newer },
-                ..Node::default()
-            }),
+            (first + 1..end)
+                .chain([NONE])
+                .map(|newer| Node { queue: Neighbours { older: NONE, newer }, ..Node::default() }),
         );
         self.arena.0.try_reserve(1)?;
         self.arena.0.push(chunk.try_into().map_err(|_| OutOfMemory)?);
@@ -145,6 +177,15 @@ impl<T: Default> Unexpected<T> {
 
     #[inline(never)]
     fn search(&mut self, pattern: Pattern) -> Result<Option<Entry>, OutOfMemory> {
+        let queued = self.search_queue(pattern)?;
+        if self.restored.is_empty() {
+            return Ok(queued);
+        }
+        Ok(queued.into_iter().chain(self.restored.find(pattern)).min_by_key(|&it| self.arrival(it)))
+    }
+
+    #[inline(always)]
+    fn search_queue(&mut self, pattern: Pattern) -> Result<Option<Entry>, OutOfMemory> {
         let shape = pattern.shape.index();
         let (index, next) = (&mut self.indexes[shape], &mut self.unindexed[shape]);
         let mut view = View(&mut self.arena, pattern.shape);
@@ -158,15 +199,16 @@ impl<T: Default> Unexpected<T> {
             index.push(&mut view, *next)?;
             let node = view.0.get_mut(*next);
             node.indexed |= 1 << shape;
-            *next = node.arrival.newer;
+            *next = node.queue.newer;
         }
         Ok(None)
     }
 
-    /// The oldest message of all, if `pattern` accepts it.
+    /// The oldest message of all, if `pattern` accepts it and none has been restored.
     #[inline(always)]
     pub(crate) fn next_for(&self, pattern: Pattern) -> Option<(Entry, Key, &T)> {
-        let Node { key, payload, .. } = (self.len > 0).then(|| self.arena.get(self.oldest))?;
+        let is_plain = self.len > 0 && self.restored.is_empty();
+        let Node { key, payload, .. } = is_plain.then(|| self.arena.get(self.oldest))?;
         pattern.accepts(*key).then_some((Entry(self.oldest), *key, payload))
     }
 
@@ -174,34 +216,40 @@ impl<T: Default> Unexpected<T> {
     #[inline(always)]
     pub(crate) fn unlink(&mut self, Entry(at): Entry) {
         let node = self.arena.get_mut(at);
-        let (Neighbours { older, newer }, indexed) = (node.arrival, mem::take(&mut node.indexed));
+        let (Neighbours { older, newer }, indexed) = (node.queue, mem::take(&mut node.indexed));
+        self.len -= 1;
+        if indexed != 0 && self.unindex(at, indexed) {
+            return;
+        }
         match older {
             NONE => self.oldest = newer,
-            _ => self.arena.get_mut(older).arrival.newer = newer,
+            _ => self.arena.get_mut(older).queue.newer = newer,
         }
         match newer {
             NONE => self.newest = older,
-            _ => self.arena.get_mut(newer).arrival.older = older,
+            _ => self.arena.get_mut(newer).queue.older = older,
         }
         self.unindexed = self.unindexed.map(|first| if first == at { newer } else { first });
-        self.len -= 1;
-        if indexed != 0 {
-            self.unindex(at, indexed);
-        }
     }
 
+    /// Takes a node out of the indexes that hold it, and says whether it was a restored one.
     #[inline(never)]
-    fn unindex(&mut self, node: u32, indexed: u8) {
+    fn unindex(&mut self, node: u32, indexed: u8) -> bool {
+        if indexed == RESTORED {
+            let Node { key, arrival, .. } = *self.arena.get(node);
+            self.restored.remove(key, arrival);
+        }
         for shape in Shape::ALL.into_iter().filter(|shape| indexed & 1 << shape.index() != 0) {
             self.indexes[shape.index()].remove(&mut View(&mut self.arena, shape), node);
         }
+        indexed == RESTORED
     }
 
     /// Ends an entry that has been unlinked.
     #[inline(always)]
     pub(crate) fn free(&mut self, Entry(at): Entry) -> (Key, T) {
         let node = self.arena.get_mut(at);
-        node.arrival.newer = mem::replace(&mut self.free, at);
+        node.queue.newer = mem::replace(&mut self.free, at);
         (node.key, mem::take(&mut node.payload))
     }
 
@@ -210,15 +258,27 @@ impl<T: Default> Unexpected<T> {
         (node.key, &node.payload)
     }
 
+    pub(crate) fn arrival(&self, Entry(at): Entry) -> u64 {
+        self.arena.get(at).arrival
+    }
+
     pub(crate) fn payload_mut(&mut self, Entry(at): Entry) -> &mut T {
         &mut self.arena.get_mut(at).payload
     }
 
-    /// The queued messages, oldest first.
+    /// The queued messages: those that were restored, and then the others, oldest first.
     pub(crate) fn entries(&self) -> impl Iterator<Item = Entry> {
+        self.restored.entries().chain(self.walk(self.oldest, |links| links.newer))
+    }
+
+    /// The queued messages that are newer than `arrival` and were not restored, newest first.
+    pub(crate) fn arrived_after(&self, arrival: u64) -> impl Iterator<Item = Entry> {
+        let newest_first = self.walk(self.newest, |links| links.older);
+        newest_first.take_while(move |&entry| self.arrival(entry) > arrival)
+    }
+
+    fn walk(&self, from: u32, step: fn(Neighbours) -> u32) -> impl Iterator<Item = Entry> {
         let valid = |node| (node != NONE).then_some(Entry(node));
-        std::iter::successors(valid(self.oldest), move |at| {
-            valid(self.arena.get(at.0).arrival.newer)
-        })
+        std::iter::successors(valid(from), move |at| valid(step(self.arena.get(at.0).queue)))
     }
 }

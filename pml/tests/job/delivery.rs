@@ -45,7 +45,6 @@ on_every_stack!(
     a_wildcard_stays_in_its_context,
     truncation_is_an_error_that_harms_nothing_else,
     a_million_sends_complete_when_the_last_is_received_first,
-    a_sender_past_its_allowance_offers_instead,
     ten_thousand_blocking_sends_pass_head_to_head,
     close_delivers_what_was_sent,
     a_barrier_holds_every_rank_until_the_last_arrives
@@ -149,30 +148,6 @@ fn a_million_sends_complete_when_the_last_is_received_first(stack: Stack) {
             assert_eq!(data, [tag, !tag]);
         }
         Ok(())
-    });
-}
-
-fn a_sender_past_its_allowance_offers_instead(stack: Stack) {
-    let count = stack.scaled(32_000) as u32;
-    stack.with("unexpected_limit", "64k").run(2, |worker, _| {
-        let peer = other(worker);
-        if worker.rank() == Rank(0) {
-            let send = |tag| worker.isend((peer, Tag(tag)), pattern(tag.into(), 1000));
-            worker.wait_all(&(0..count).map(send).collect::<Vec<_>>(), Deadline::Never)?;
-            assert!(counter(worker, "pml_allowance_stalls") > u64::from(count) - 64);
-            worker.barrier()?;
-            // The allowance is back, now that those have been received.
-            let eager = counter(worker, "pml_eager_sends");
-            worker.send((peer, Tag(0)), &pattern(0, 1000))?;
-            assert_eq!(counter(worker, "pml_eager_sends"), eager + 1);
-            return Ok(());
-        }
-        for tag in (0..count).rev() {
-            assert_pattern(tag.into(), &worker.recv_vec((peer, Tag(tag)))?.1);
-        }
-        assert!((60 << 10..=64 << 10).contains(&counter(worker, "pml_most_unexpected_bytes")));
-        worker.barrier()?;
-        worker.recv_vec::<u8>((peer, Tag(0))).map(drop)
     });
 }
 

@@ -1,13 +1,10 @@
 //! A rank that leaves holds nobody up for ever, and knows whether its messages arrived.
 
-use std::io::{Read, Seek};
-
 use pml::{Any, Deadline, Error, Rank, Tag, Worker};
-use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use testkit::{assert_pattern, pattern};
 
-use crate::stack::{Stack, on_every_stack, other};
+use crate::stack::{Stack, on_every_stack, other, standard_error};
 
 const LONG: usize = 1 << 20;
 
@@ -125,13 +122,9 @@ fn a_forked_child_that_drops_its_worker_leaves_the_parent_connected(stack: Stack
 #[test]
 fn without_a_launcher_an_abort_prints_its_message() {
     Stack::new("sm").start(1, |worker, _| {
-        let mut log = std::fs::File::from(memfd_create("log", MemfdFlags::CLOEXEC).unwrap());
-        let (_, status) = fork_with(&worker, |worker| {
-            rustix::stdio::dup2_stderr(&log).unwrap();
-            worker.abort(3, "no input")
-        });
-        let mut text = String::new();
-        log.rewind().and_then(|()| log.read_to_string(&mut text)).unwrap();
+        let mut status = None;
+        let abort = |worker: &Worker| worker.abort(3, "no input");
+        let text = standard_error(|_| status = fork_with(&worker, abort).1);
         assert_eq!(
             (status, &*text),
             (Some(3), "tagwire: rank 0 aborted with status 3: no input\n")

@@ -59,6 +59,7 @@ fn memory_reused_after_dropping_a_receive_in_flight_is_not_written(stack: Stack)
                 drop(worker.irecv(peer, vec![1_u8; LONG]));
                 // The allocator would give that very block out again, had it been freed.
                 let reused = std::hint::black_box(vec![7_u8; LONG]);
+                assert_pattern(1, &worker.recv_vec(peer)?.1);
                 worker.barrier()?;
                 assert!(reused.iter().all(|&byte| byte == 7));
             }

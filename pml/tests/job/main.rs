@@ -1,7 +1,9 @@
 //! Whole jobs of real processes, on every transport.
 
+mod budget;
 mod convertors;
 mod delivery;
+mod dropped_receives;
 mod failure;
 mod foreign;
 #[cfg(feature = "usnic")]
@@ -10,10 +12,13 @@ mod leaving;
 mod lifetimes;
 mod limits;
 mod operations;
+mod progress;
+mod restart;
 mod shared_memory;
 mod stack;
 mod threads;
 mod tokens;
+mod unresponsive;
 mod variables;
 #[cfg(feature = "verbs")]
 mod verbs;

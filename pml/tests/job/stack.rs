@@ -1,6 +1,10 @@
 //! The stacks that every test here runs on.
 
+use std::fs::File;
+use std::io::{Read, Seek};
+
 use pml::{Builder, Result, Worker};
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{PTracer, getppid, set_ptracer};
 use testkit::{Process, processes};
 
@@ -84,6 +88,19 @@ impl Stack {
 /// The rank that is not `worker`'s in a job of two.
 pub(crate) fn other(worker: &Worker) -> pml::Rank {
     pml::Rank(1 - worker.rank().0)
+}
+
+/// Runs `work`, and returns what this process wrote to its standard error meanwhile.
+pub(crate) fn standard_error(work: impl FnOnce(&File)) -> String {
+    let mut log = File::from(memfd_create("log", MemfdFlags::CLOEXEC).unwrap());
+    let usual = rustix::io::dup(std::io::stderr()).unwrap();
+    rustix::stdio::dup2_stderr(&log).unwrap();
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&log)));
+    rustix::stdio::dup2_stderr(usual).unwrap();
+    let mut text = String::new();
+    log.rewind().and_then(|()| log.read_to_string(&mut text)).unwrap();
+    assert!(outcome.is_ok(), "{text}");
+    text
 }
 
 pub(crate) fn counter<M: pml::Sharing>(worker: &Worker<M>, name: &str) -> u64 {

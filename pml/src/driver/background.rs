@@ -1,0 +1,135 @@
+//! The thread that makes progress for a handle while its users do not.
+//!
+//! It serves a future that waits at once. For any other operation in flight it is only on call: it
+//! looks in once a tick, and takes over when no user has polled for that long. So it stays off the
+//! lock of a program that waits for its own requests. With nothing in flight it is parked.
+
+use std::mem::{self, MaybeUninit};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, getpid};
+
+use super::shared::Common;
+use crate::Deadline;
+use crate::engine::Engine;
+
+/// How long the thread polls before it sleeps on the transports.
+const PATIENCE: Duration = Duration::from_micros(20);
+
+const TICK: Duration = Duration::from_millis(2);
+
+/// What the users and the thread know of each other.
+#[derive(Default)]
+pub(super) struct Duty {
+    /// Whether the thread will look at the engine again without being woken. It is cleared under the
+    /// engine's lock, so a user that starts an operation afterwards sees that.
+    on_call: AtomicBool,
+    /// Whether a future has begun to wait since the thread last looked.
+    summoned: AtomicBool,
+    /// Counts the users' polls. It is written only under the engine's lock.
+    polls: AtomicU64,
+    /// Whether the last user has gone.
+    dismissed: AtomicBool,
+}
+
+impl Duty {
+    #[inline]
+    pub(super) fn is_on_call(&self) -> bool {
+        self.on_call.load(Relaxed)
+    }
+
+    /// The wake-up that follows this publishes it.
+    pub(super) fn summon(&self) {
+        self.summoned.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn note_poll(&self) {
+        self.polls.store(self.polls.load(Relaxed) + 1, Relaxed);
+    }
+}
+
+/// The thread once it has started, and the process that it is in.
+#[derive(Default)]
+pub(super) struct Background(Mutex<Option<(JoinHandle<()>, Pid)>>);
+
+impl Background {
+    /// Puts the thread on call, and starts it if need be. Says whether it exists.
+    pub(super) fn wake(&self, common: &Arc<Common>) -> bool {
+        let mut started = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if started.is_none() {
+            let (common, name) = (Arc::clone(common), "tagwire-handle".into());
+            let spawn = || thread::Builder::new().name(name).spawn(move || serve(&common));
+            *started = without_signals(spawn).ok().map(|thread| (thread, getpid()));
+        }
+        let Some((thread, _)) = &*started else { return false };
+        common.duty.on_call.store(true, Relaxed);
+        thread.thread().unpark();
+        true
+    }
+
+    pub(super) fn stop(&mut self, common: &Common) {
+        common.duty.dismissed.store(true, Release);
+        let started = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        let Some((thread, process)) = started else { return };
+        // A forked child has no such thread. Its share of the engine leaks with it.
+        if getpid() != process {
+            return mem::forget(thread);
+        }
+        thread.thread().unpark();
+        // It may be asleep on the transports instead.
+        common.rouse();
+        // Waking a task can drop it, and with it the last handle, on that very thread.
+        if thread.thread().id() != thread::current().id() {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn serve(common: &Common) {
+    let duty = &common.duty;
+    let (mut polls, mut since) = (duty.polls.load(Relaxed), Instant::now());
+    while !duty.dismissed.load(Acquire) {
+        if mem::replace(&mut polls, duty.polls.load(Relaxed)) != polls {
+            since = Instant::now();
+        }
+        let is_quiet = since.elapsed() >= TICK;
+        if !duty.summoned.swap(false, Relaxed) && !is_quiet {
+            thread::park_timeout(TICK);
+            continue;
+        }
+        let is_needed = |engine: &Engine| {
+            let is_unattended = is_quiet && duty.polls.load(Relaxed) == polls;
+            !duty.dismissed.load(Acquire)
+                && (engine.is_awaited() || is_unattended && engine.has_work())
+        };
+        let (needed, idle) = common.when_awake(|engine| {
+            duty.on_call.store(engine.has_work(), Relaxed);
+            (is_needed(engine), !engine.has_work())
+        });
+        if needed {
+            let relieved = |engine: &mut Engine| (!is_needed(engine)).then_some(());
+            let _ = common.block(Deadline::Never, Some(PATIENCE), relieved);
+        } else if idle {
+            thread::park();
+        }
+    }
+}
+
+/// Runs `spawn` with every signal blocked, so that the new thread never takes one of the program's.
+fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: the first call initialises `all`, and the second `before`.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let spawned = spawn();
+    // SAFETY: `before` was initialised above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    spawned
+}
