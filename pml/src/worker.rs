@@ -29,7 +29,7 @@ const BUFFER_PATIENCE: Duration = Duration::from_secs(1);
 ///
 /// Dropping it is like [`close`](Self::close), and delivers every send that was reported complete.
 /// But it waits only three seconds for a receive to match a send whose request was dropped, and it
-/// prints a line to standard error if anything may not have arrived. During a panic it waits for
+/// prints a line to standard error if such a send, or a buffered one, fails. During a panic it waits for
 /// nothing, and peers see it fail. A forked child may drop its copy, which leaves the parent's as it
 /// is.
 #[derive(Debug)]

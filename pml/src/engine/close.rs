@@ -223,10 +223,7 @@ impl Engine {
         }
         self.begin_close();
         let mut unreceived = None;
-        let outcome = loop {
-            if let Some(outcome) = self.closed() {
-                break outcome;
-            }
+        while self.closed().is_none() {
             let seen = self.completions();
             let moved =
                 |engine: &mut Self| engine.closed().is_some() || engine.completions() > seen;
@@ -235,16 +232,16 @@ impl Engine {
                 unreceived = self.state.describe_unreceived();
                 self.give_up();
             }
-        };
-        match (unreceived, outcome) {
+        }
+        match (unreceived, &self.state.unseen_failure) {
             (Some(what), _) => self.warn(format_args!(
                 "the worker was dropped, and gave up after {GRACE:?} on {what}; \
                  to deliver it, wait for its request or call `close`"
             )),
-            (None, Err(error)) => self.warn(format_args!(
-                "the worker was dropped, and something that it sent may not have arrived: {error}"
+            (None, Some(error)) => self.warn(format_args!(
+                "the worker was dropped, and a send that nothing waited for had failed: {error}"
             )),
-            (None, Ok(())) => {}
+            (None, None) => {}
         }
     }
 

@@ -83,8 +83,9 @@ impl State {
     pub(super) fn stop_watching(&mut self, id: Id) {
         let extra = self.ops[id].extra();
         extra.unwatched = true;
-        if extra.undelivered && self.undelivered.is_none() {
-            self.undelivered = extra.error.clone();
+        if extra.undelivered && self.unseen_failure.is_none() {
+            self.unseen_failure = extra.error.clone();
+            self.undelivered = self.undelivered.take().or(extra.error.clone());
         }
     }
 

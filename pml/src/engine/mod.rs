@@ -134,8 +134,10 @@ struct State {
     unreported: VecDeque<Error>,
     /// Whether anything has waited for any source, since the last search for a sender that failed.
     wildcards_used: bool,
-    /// The first reason why a send that nobody waits for may not have arrived.
+    /// The first reason why something sent may not have arrived.
     undelivered: Option<Error>,
+    /// The first failure of a send that nobody waits for.
+    unseen_failure: Option<Error>,
     /// Buffers to drop and tasks to wake, once the engine is no longer borrowed.
     /// Not an array, since nobody could be told if doubling one failed.
     released: LinkedList<Owner>,
@@ -178,6 +180,7 @@ impl Engine {
             unreported: VecDeque::new(),
             wildcards_used: false,
             undelivered: None,
+            unseen_failure: None,
             released: LinkedList::new(),
         };
         let engine = Box::new(Self {

@@ -86,8 +86,8 @@ settings! {
     /// The longest message sent before a receive has matched it. With `auto` each transport chooses,
     /// and may choose less for a run of non-blocking sends.
     eager_limit: Option<Size> = "auto",
-    /// The most payload that a rank holds for receives not yet posted. Each sender gets an equal
-    /// share, and uses a handshake when its share is spent.
+    /// The most payload that a rank holds for receives not yet posted. Senders borrow it as they
+    /// need, and wait for their receives when it is spent.
     unexpected_limit: Size = "64 MiB",
     /// How data moves after a handshake: read by the receiver, written by the sender, or copied in
     /// pieces. `auto` tries them in that order, and each falls back to copying.
