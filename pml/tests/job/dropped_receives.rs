@@ -1,11 +1,10 @@
 //! A receive that nobody waits for consumes no message, whatever stage it has reached.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use pml::{
-    Any, Convert, ConvertError, Deadline, Error, Handle, Owned, Pieces, Rank, Request, Result,
-    Sink, Stride, Strided, Tag, Unpack, Worker,
+    Any, Convert, ConvertError, Deadline, Error, Owned, Pieces, Rank, Result, Sink, Stride,
+    Strided, Tag, Unpack, Worker,
 };
 use testkit::{assert_pattern, pattern};
 
@@ -209,7 +208,7 @@ fn the_news_of_a_death_is_not_lost_with_a_dropped_receive(stack: Stack) {
 }
 
 /// Drops whatever it holds when its message comes.
-struct Dropper(Mutex<Option<(Request<Handle, Vec<u8>>, pml::Message<Handle>)>>);
+struct Dropper(Option<Box<dyn Send>>);
 
 impl Unpack for Dropper {
     fn capacity(&self) -> usize {
@@ -217,7 +216,7 @@ impl Unpack for Dropper {
     }
 
     fn unpack(&mut self, _: usize, _: &[u8]) -> Result<(), ConvertError> {
-        *self.0.get_mut().unwrap() = None;
+        self.0 = None;
         Ok(())
     }
 }
@@ -229,7 +228,7 @@ fn a_request_or_message_that_a_convertor_drops_does_not_linger() {
         let offer = handle.isend(pml::Dest::from(me(2)).synchronous(), vec![2_u8]);
         let held = (handle.irecv(me(1), vec![0]), handle.mprobe(me(2), Deadline::Never)?);
         handle.send(me(0), &[0_u8])?;
-        handle.recv(me(0), &mut Convert(Dropper(Mutex::new(Some(held)))))?;
+        handle.recv(me(0), &mut Convert(Dropper(Some(Box::new(held)))))?;
 
         offer.wait()?;
         handle.send(me(1), &[1_u8])?;
