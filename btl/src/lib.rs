@@ -18,6 +18,7 @@ mod message;
 pub mod net;
 #[cfg(feature = "opaque")]
 pub mod opaque;
+mod pacer;
 mod peer;
 mod rma;
 
@@ -27,5 +28,6 @@ pub use error::{Error, ErrorKind, Result, SendError};
 pub use inspect::{Class, Inspect, Reading};
 pub use memory::{Allocation, DmaBuf, Memory, Region, Staged};
 pub use message::{Armed, Btl, Event, Kind, Limits};
+pub use pacer::Pacer;
 pub use peer::{HostId, Identity, Peer, PeerMap, Secret};
 pub use rma::{Access, Completion, Declined, Exposure, Note, Outcome, Rma, Token};
