@@ -18,12 +18,8 @@ fn derive(
 }
 
 /// `len` elements that start `at` elements in.
-fn block(of: &Layout, at: impl Count, len: impl Count) -> Result<Block<'_>> {
+fn block(of: &Layout, at: impl Count, len: impl Count) -> Result<Block<&Layout>> {
     Ok(Block { at: i128::from(at.into()) * of.extent() as i128, count: non_negative(len)?, of })
-}
-
-fn of_blocks<'a>(blocks: impl Iterator<Item = Result<Block<'a>>>) -> Result<Layout> {
-    Layout::of_blocks(blocks.collect::<Result<Vec<_>>>()?)
 }
 
 pub(crate) fn type_contiguous(
@@ -43,7 +39,7 @@ pub(crate) fn type_vector(
 ) -> Result<()> {
     derive(old, new, |old| {
         let stride = i128::from(stride.into()) * old.extent() as i128;
-        Layout::of_blocks([block(old, 0, len)?])?.repeated(0, non_negative(count)?, stride)
+        Ok(Layout::of_blocks([block(old, 0, len)])?.repeated(non_negative(count)?, stride)?)
     })
 }
 
@@ -55,7 +51,9 @@ pub(crate) fn type_indexed(
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
     let blocks = places.array(count)?.iter().zip(lens.array(count)?);
-    derive(old, new, |old| of_blocks(blocks.map(|(at, len)| block(old, at.get(), len.get()))))
+    derive(old, new, |old| {
+        Layout::of_blocks(blocks.map(|(at, len)| block(old, at.get(), len.get())))
+    })
 }
 
 pub(crate) fn type_create_indexed_block(
@@ -66,7 +64,7 @@ pub(crate) fn type_create_indexed_block(
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
     derive(old, new, |old| {
-        of_blocks(places.array(count)?.iter().map(|at| block(old, at.get(), len)))
+        Layout::of_blocks(places.array(count)?.iter().map(|at| block(old, at.get(), len)))
     })
 }
 
@@ -78,11 +76,10 @@ pub(crate) fn type_create_struct(
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
     runtime::get()?;
-    let types = types.array(count)?.iter().map(|handle| Datatype::find(handle.get()));
-    let types = types.collect::<Result<Vec<_>>>()?;
-    let fields = types.iter().zip(places.array(count)?).zip(lens.array(count)?);
-    let layout = of_blocks(fields.map(|((datatype, at), len)| {
-        Ok(Block { at: at.get().into(), ..block(datatype.layout(), 0, len.get())? })
+    let fields = types.array(count)?.iter().zip(places.array(count)?).zip(lens.array(count)?);
+    let layout = Layout::of_blocks(fields.map(|((datatype, at), len)| -> Result<_> {
+        let of = Datatype::find(datatype.get())?;
+        Ok(Block { at: at.get().into(), count: non_negative(len.get())?, of })
     }))?;
     new.cell()?.set(Datatype::create(layout, false)?);
     Ok(())
@@ -94,7 +91,7 @@ pub(crate) fn type_create_resized(
     extent: MPI_Aint,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
-    derive(old, new, |old| old.resized(lb, extent))
+    derive(old, new, |old| Ok(old.resized(lb, extent)?))
 }
 
 pub(crate) fn type_dup(old: MPI_Datatype, new: Ptr<MPI_Datatype>) -> Result<()> {

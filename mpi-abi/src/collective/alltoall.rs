@@ -1,7 +1,7 @@
 //! All-to-all. With `outgoing` of `None`, what is sent is in the place of what is received.
 
 use super::{Team, around};
-use crate::datatype::{Data, too_large};
+use crate::datatype::Data;
 use crate::error::Result;
 use crate::link::zeroed;
 
@@ -26,13 +26,13 @@ impl Team {
         self.link.copy(&around(outgoing, self.rank, size)?, &Data::of(&mut held))?;
         for digit in self.doublings() {
             let moving = held.chunks_mut(len).enumerate().filter(|(n, _)| n & digit != 0);
-            let moving = Data::joined(moving.map(|(_, it)| Data::of(it))).ok_or_else(too_large)?;
+            let moving = Data::joined(moving.map(|(_, it)| Data::of(it)))?;
             let arrived = Data::of(&mut arrived[..moving.len()]);
             self.exchange(self.ahead(digit), &moving, self.behind(digit), &arrived)?;
             self.link.copy(&arrived, &moving)?;
         }
         let places = (0..size).map(|distance| incoming[self.behind(distance)].clone());
-        self.link.copy(&Data::of(&mut held), &Data::joined(places).ok_or_else(too_large)?)
+        self.link.copy(&Data::of(&mut held), &Data::joined(places)?)
     }
 
     /// Pairwise: in each round, ranks whose sum is that round's number swap blocks.

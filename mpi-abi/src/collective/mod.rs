@@ -12,7 +12,7 @@ mod tree;
 
 use crate::abi::*;
 use crate::comm::CommRef;
-use crate::datatype::{Data, too_large};
+use crate::datatype::Data;
 use crate::error::{Result, error};
 use crate::link::Link;
 use crate::runtime;
@@ -90,5 +90,5 @@ fn wait_all(transfers: impl Iterator<Item = Transfer>) -> Result<()> {
 /// convertor then does the rotating and packing that these algorithms usually need a buffer for.
 fn around(blocks: &[Data], first: usize, count: usize) -> Result<Data> {
     let (before, after) = blocks.split_at(first);
-    Data::joined(after.iter().chain(before).take(count).cloned()).ok_or_else(too_large)
+    Ok(Data::joined(after.iter().chain(before).take(count).cloned())?)
 }

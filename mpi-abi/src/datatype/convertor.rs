@@ -9,7 +9,7 @@ use pml::{ConvertError, Pack, Unpack};
 
 use super::Data;
 use crate::abi::*;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 
 /// The step of a copy that neither side can take directly.
 const STEP: usize = 64 << 10;
@@ -114,7 +114,8 @@ impl Convertor {
 
     fn copy_in_steps(&self, to: &Self) -> Result<()> {
         let len = self.data.len();
-        let mut buffer = vec![0; len.min(STEP)];
+        let no_memory = |()| Error::out_of_memory(len.min(STEP));
+        let mut buffer = bytemuck::try_zeroed_vec(len.min(STEP)).map_err(no_memory)?;
         (0..len).step_by(STEP).try_for_each(|offset| {
             let step = &mut buffer[..STEP.min(len - offset)];
             self.read(offset, step)?;

@@ -1,8 +1,11 @@
 //! A datatype's type map: its shape, and the bounds that say how elements follow one another.
 
-use super::shape::Shape;
-use super::too_large;
-use crate::error::Result;
+use std::borrow::Borrow;
+
+use super::join::Joiner;
+use super::shape::{Shape, ShapeError};
+
+type Result<T, E = ShapeError> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Layout {
@@ -23,13 +26,16 @@ struct Span {
 
 impl Span {
     /// Keeps far enough from the ends of `isize` that extents cannot overflow.
-    fn new(low: i128, high: i128) -> Option<Self> {
-        let bound = |at: i128| (at.unsigned_abs() < 1 << 61).then_some(at as isize);
-        Some(Self { low: bound(low)?, high: bound(high)? })
+    fn new(low: i128, high: i128) -> Result<Self> {
+        let bound = |at: i128| match at.unsigned_abs() < 1 << 61 {
+            true => Ok(at as isize),
+            false => Err(ShapeError::TooLarge),
+        };
+        Ok(Self { low: bound(low)?, high: bound(high)? })
     }
 
     /// What it covers when copies start anywhere from `first` to `last`.
-    fn swept(self, first: i128, last: i128) -> Option<Self> {
+    fn swept(self, first: i128, last: i128) -> Result<Self> {
         Self::new(self.low as i128 + first.min(last), self.high as i128 + first.max(last))
     }
 
@@ -39,10 +45,10 @@ impl Span {
 }
 
 /// Consecutive elements at a displacement in bytes.
-pub(crate) struct Block<'a> {
+pub(crate) struct Block<L> {
     pub(crate) at: i128,
     pub(crate) count: usize,
-    pub(crate) of: &'a Layout,
+    pub(crate) of: L,
 }
 
 impl Layout {
@@ -75,7 +81,7 @@ impl Layout {
 
     /// The shape of `count` consecutive elements.
     pub(crate) fn elements(&self, count: usize) -> Result<Shape> {
-        self.shape.repeated(count, self.extent()).ok_or_else(too_large)
+        self.shape.repeated(count, self.extent())
     }
 
     /// The lowest displacement, and the length, of memory that holds `count` elements with their
@@ -83,39 +89,48 @@ impl Layout {
     pub(crate) fn room_for(&self, count: usize) -> Result<(isize, usize)> {
         let last = (count.max(1) - 1) as i128 * self.extent() as i128;
         let bounds = Span { low: self.lower_bound(), high: self.lower_bound() + self.extent() };
-        let all =
-            bounds.union(self.data.unwrap_or_default()).swept(0, last).ok_or_else(too_large)?;
+        let all = bounds.union(self.data.unwrap_or_default()).swept(0, last)?;
         Ok((all.low, all.high.abs_diff(all.low)))
     }
 
-    /// `count` copies, the first at `at`, and `stride` bytes apart.
-    pub(crate) fn repeated(&self, at: i128, count: usize, stride: i128) -> Result<Self> {
-        let Some(later) = count.checked_sub(1) else { return Ok(Self::EMPTY) };
-        // Far enough to be refused by a span, and not so far as to overflow in one.
-        let last = at + stride.saturating_mul(later as i128).clamp(-1 << 100, 1 << 100);
-        let swept = |span: Span| span.swept(at, last).ok_or_else(too_large);
-        let shape = self.shape.repeated(count, stride as isize).ok_or_else(too_large)?;
-        Ok(Self {
-            shape: shape.shifted(at as isize),
-            data: self.data.map(swept).transpose()?,
-            marks: self.marks.map(swept).transpose()?,
-            align: self.align,
-        })
+    /// `count` copies, `stride` bytes apart.
+    pub(crate) fn repeated(&self, count: usize, stride: i128) -> Result<Self> {
+        let mut all = Self::EMPTY;
+        all.cover(self, 0, count, stride)?;
+        Ok(Self { shape: self.shape.repeated(count, stride as isize)?, ..all })
     }
 
-    pub(crate) fn of_blocks<'a>(blocks: impl IntoIterator<Item = Block<'a>>) -> Result<Self> {
-        let place = |Block { at, count, of }| of.repeated(at, count, of.extent() as i128);
-        let parts = blocks.into_iter().map(place).collect::<Result<Vec<_>>>()?;
-        Ok(Self {
-            data: parts.iter().filter_map(|part| part.data).reduce(Span::union),
-            marks: parts.iter().filter_map(|part| part.marks).reduce(Span::union),
-            align: parts.iter().map(|part| part.align).max().unwrap_or(1),
-            shape: Shape::joined(parts.into_iter().map(|part| part.shape)).ok_or_else(too_large)?,
-        })
+    /// Takes blocks one at a time, so that a long list of them is never held twice.
+    pub(crate) fn of_blocks<L: Borrow<Self>, E: From<ShapeError>>(
+        blocks: impl IntoIterator<Item = Result<Block<L>, E>>,
+    ) -> Result<Self, E> {
+        let (mut all, mut joiner) = (Self::EMPTY, Joiner::default());
+        for block in blocks {
+            let Block { at, count, of } = block?;
+            let (of, extent) = (of.borrow(), of.borrow().extent());
+            all.cover(of, at, count, extent as i128)?;
+            joiner.push(at as isize, count, extent, &of.shape)?;
+        }
+        Ok(Self { shape: joiner.finish()?, ..all })
+    }
+
+    /// Widens the bounds to cover `count` copies of `part`, the first at `at`, and `stride` apart.
+    fn cover(&mut self, part: &Self, at: i128, count: usize, stride: i128) -> Result<()> {
+        let Some(later) = count.checked_sub(1) else { return Ok(()) };
+        // Far enough to be refused by a span, and not so far as to overflow in one.
+        let last = at + stride.saturating_mul(later as i128).clamp(-1 << 100, 1 << 100);
+        for (all, span) in [(&mut self.data, part.data), (&mut self.marks, part.marks)] {
+            if let Some(span) = span {
+                let swept = span.swept(at, last)?;
+                *all = Some(all.map_or(swept, |all| all.union(swept)));
+            }
+        }
+        self.align = self.align.max(part.align);
+        Ok(())
     }
 
     pub(crate) fn resized(&self, low: i64, extent: i64) -> Result<Self> {
-        let marks = Span::new(low as i128, low as i128 + extent as i128).ok_or_else(too_large)?;
+        let marks = Span::new(low as i128, low as i128 + extent as i128)?;
         Ok(Self { marks: Some(marks), ..self.clone() })
     }
 }

@@ -1,11 +1,14 @@
 //! Datatypes, and buffers described by them.
 
 mod convertor;
+mod join;
 mod layout;
 mod predefined;
 mod row;
 mod shape;
+mod walk;
 
+use std::borrow::Borrow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -14,6 +17,7 @@ pub(crate) use layout::{Block, Layout};
 use pml::Raw;
 pub(crate) use predefined::Predefined;
 pub(crate) use shape::Shape as Data;
+use shape::ShapeError;
 
 use crate::abi::*;
 use crate::error::{Error, Result, ensure, error};
@@ -90,6 +94,12 @@ impl Datatype {
     }
 }
 
+impl Borrow<Layout> for Datatype {
+    fn borrow(&self) -> &Layout {
+        self.layout()
+    }
+}
+
 pub(crate) fn non_negative(count: impl Into<i64>) -> Result<usize> {
     let count = count.into();
     usize::try_from(count).map_err(|_| error!(MPI_ERR_COUNT, "a count of {count} is negative"))
@@ -97,6 +107,16 @@ pub(crate) fn non_negative(count: impl Into<i64>) -> Result<usize> {
 
 pub(crate) fn too_large() -> Error {
     error!(MPI_ERR_COUNT, "the data would be larger than the address space")
+}
+
+impl From<ShapeError> for Error {
+    #[cold]
+    fn from(error: ShapeError) -> Self {
+        match error {
+            ShapeError::TooLarge => too_large(),
+            ShapeError::OutOfMemory => error!(MPI_ERR_NO_MEM, "no memory to describe the data"),
+        }
+    }
 }
 
 /// A buffer, count and datatype as the program gave them.

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use memoffset::offset_of;
 
-use super::{Block, Layout};
+use super::{Block, Layout, ShapeError};
 use crate::abi::*;
 use crate::op::{Kernel, LongDouble, Pair, kernels};
 
@@ -15,6 +15,9 @@ pub(crate) struct Predefined {
     /// The code for each predefined operation that applies.
     pub(crate) kernel: fn(MPI_Op) -> Option<Kernel>,
 }
+
+/// A type's handle and name, what makes its layout, and what finds its kernels.
+type Row = (MPI_Datatype, &'static str, fn() -> Layout, fn(MPI_Op) -> Option<Kernel>);
 
 /// Predefined handles are a block of this many.
 const HANDLES: usize = 256;
@@ -38,13 +41,16 @@ macro_rules! predefined {
             sizes
         };
 
-        static ALL: LazyLock<[Option<Predefined>; HANDLES]> = LazyLock::new(|| {
-            let mut all = [const { None }; HANDLES];
-            let mut add = |handle, name, layout, kernel: fn(_) -> _| {
-                all[index(handle)] = Some(Predefined { name, layout, kernel });
-            };
-            $($(add($name, stringify!($name), scalar::<$type>(), kernels::$family::<$type>);)+)+
-            $(add($pair, stringify!($pair), pair::<$value>(), kernels::pair::<$value>);)+
+        /// The table is built on the heap, since it would not fit a small thread's stack.
+        static ALL: LazyLock<Vec<Option<Predefined>>> = LazyLock::new(|| {
+            static ROWS: &[Row] = &[
+                $($(($name, stringify!($name), scalar::<$type>, kernels::$family::<$type>),)+)+
+                $(($pair, stringify!($pair), pair::<$value>, kernels::pair::<$value>),)+
+            ];
+            let mut all: Vec<_> = (0..HANDLES).map(|_| None).collect();
+            for &(handle, name, layout, kernel) in ROWS {
+                all[index(handle)] = Some(Predefined { name, layout: layout(), kernel });
+            }
             all
         });
     };
@@ -119,7 +125,7 @@ fn scalar<T>() -> Layout {
 fn pair<T>() -> Layout {
     let value = Block { at: 0, count: 1, of: &scalar::<T>() };
     let index = Block { at: offset_of!(Pair<T>, index) as i128, count: 1, of: &scalar::<c_int>() };
-    Layout::of_blocks([value, index]).expect("a pair is small")
+    Layout::of_blocks([value, index].map(Ok::<_, ShapeError>)).expect("a pair is small")
 }
 
 impl Predefined {
