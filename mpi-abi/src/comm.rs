@@ -13,6 +13,7 @@ use pml::{Context, Dest, Pattern, Rank, Status, Tag};
 
 use crate::abi::*;
 use crate::attribute::Attributes;
+use crate::collective::Health;
 use crate::error::{Error, Result, ensure, error};
 use crate::group::Group;
 use crate::object::{Object, lock, pooled};
@@ -65,6 +66,7 @@ pub(crate) struct Comm {
     rank: usize,
     pub(crate) group: Group,
     pub(crate) attributes: Attributes,
+    pub(crate) health: Health,
     handler: AtomicUsize,
     /// The handle and every `CommRef`; zero if it is predefined, and never freed.
     users: AtomicUsize,
@@ -93,7 +95,13 @@ impl Comm {
     ) -> Self {
         let group = Group::new(routes.iter().map(|route| route.0));
         let (handler, users) = (handler.0.into(), 1.into());
-        Self { routes, own, rank, group, attributes: Attributes::default(), handler, users }
+        let (attributes, health) = (Attributes::default(), Health::new());
+        Self { routes, own, rank, group, attributes, health, handler, users }
+    }
+
+    /// Every communicator that has not been freed. No other thread may free one meanwhile.
+    pub(crate) fn all() -> Vec<CommRef> {
+        Object::all().into_iter().map(CommRef::share).collect()
     }
 
     pub(crate) fn into_handle(self) -> Result<MPI_Comm> {
@@ -153,14 +161,20 @@ impl Comm {
         Ok(found)
     }
 
-    /// Members start collectives in the same order, and messages keep theirs, so one tag will do.
-    pub(crate) fn collective_dest(&self, rank: usize) -> Dest {
-        let (rank, theirs) = self.routes[rank];
-        Dest::new(rank, Tag(0)).context(theirs.get(1))
+    /// A member's rank in the job.
+    pub(crate) fn process(&self, rank: usize) -> Rank {
+        self.routes[rank].0
     }
 
-    pub(crate) fn collective_source(&self, rank: usize) -> Pattern {
-        Pattern::from((self.routes[rank].0, Tag(0))).context(self.own.0.get(1))
+    /// Members start collectives in the same order, and messages keep theirs, so the tag is not
+    /// needed for matching.
+    pub(crate) fn collective_dest(&self, rank: usize, tag: Tag) -> Dest {
+        let (rank, theirs) = self.routes[rank];
+        Dest::new(rank, tag).context(theirs.get(1))
+    }
+
+    pub(crate) fn collective_source(&self, rank: usize, tag: Option<Tag>) -> Pattern {
+        Pattern::new(Some(self.process(rank)), tag).context(self.own.0.get(1))
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::abi::*;
 use crate::comm::Comm;
-use crate::runtime;
+use crate::{deaths, runtime};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -116,6 +116,9 @@ impl From<pml::Error> for Error {
             OutOfMemory => MPI_ERR_NO_MEM,
             _ => MPI_ERR_OTHER,
         };
+        if let (MPI_ERR_PROC_ABORTED, Some(rank)) = (class, error.rank()) {
+            deaths::record(rank);
+        }
         error!(class, "{error}")
     }
 }

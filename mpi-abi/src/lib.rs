@@ -14,6 +14,7 @@ mod attribute;
 mod collective;
 mod comm;
 mod datatype;
+mod deaths;
 mod group;
 mod link;
 mod mode;

@@ -10,7 +10,7 @@ use crate::abi::MPI_ERR_PROC_ABORTED;
 use crate::datatype::{Convertor, Data};
 use crate::error::{Error, Result, error};
 use crate::mode::Attached;
-use crate::transfer::Transfer;
+use crate::transfer::{Direction, Transfer};
 
 pub(crate) struct Link {
     driver: Driver,
@@ -66,7 +66,7 @@ impl<H: Holder + 'static> Claimed for pml::Message<H> {
     }
 
     fn receive(self: Box<Self>, link: &Link, data: &Data) -> Transfer {
-        with_buffer!(link, data, buffer => Transfer::boxed(self.irecv(buffer)))
+        with_buffer!(link, data, buffer => Transfer::boxed(Direction::Receive, self.irecv(buffer)))
     }
 }
 
@@ -101,9 +101,9 @@ impl Link {
 
     pub(crate) fn isend(&'static self, dest: Dest, data: &Data) -> Transfer {
         match (self.exclusive(), data.as_raw()) {
-            (Some(worker), Some(raw)) => Transfer::Direct(worker.isend(dest, raw)),
+            (Some(worker), Some(raw)) => Transfer::Direct(Direction::Send, worker.isend(dest, raw)),
             _ => with_buffer!(self, data, buffer => {
-                with_worker!(&self.driver, it => Transfer::boxed(it.isend(dest, buffer)))
+                with_worker!(&self.driver, it => Transfer::boxed(Direction::Send, it.isend(dest, buffer)))
             }),
         }
     }
@@ -112,16 +112,20 @@ impl Link {
     pub(crate) fn isend_copy(&'static self, dest: Dest, data: &Data) -> Result<Transfer> {
         let mut bytes = zeroed(data.len())?;
         self.convertor(data).read(0, &mut bytes)?;
-        Ok(with_worker!(&self.driver, it => Transfer::boxed(it.isend(dest, bytes))))
+        Ok(
+            with_worker!(&self.driver, it => Transfer::boxed(Direction::Send, it.isend(dest, bytes))),
+        )
     }
 
     /// A `from` of `None` is `MPI_PROC_NULL`.
     pub(crate) fn irecv(&'static self, from: Option<Pattern>, data: &Data) -> Transfer {
         let Some(from) = from else { return Transfer::Null };
         match (self.exclusive(), data.as_raw()) {
-            (Some(worker), Some(raw)) => Transfer::Direct(worker.irecv(from, raw)),
+            (Some(worker), Some(raw)) => {
+                Transfer::Direct(Direction::Receive, worker.irecv(from, raw))
+            }
             _ => with_buffer!(self, data, buffer => {
-                with_worker!(&self.driver, it => Transfer::boxed(it.irecv(from, buffer)))
+                with_worker!(&self.driver, it => Transfer::boxed(Direction::Receive, it.irecv(from, buffer)))
             }),
         }
     }

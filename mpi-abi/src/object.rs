@@ -158,6 +158,13 @@ impl<T: Pooled> Object<T> {
         }
     }
 
+    /// Every object of this type that a handle names.
+    pub(crate) fn all() -> Vec<Self> {
+        let batches = lock(&T::pool().batches);
+        let slots = batches.iter().flat_map(|&batch| batch);
+        slots.filter(|slot| slot.mark.load(Relaxed) == T::pool().mark()).map(Self).collect()
+    }
+
     #[inline]
     pub(crate) fn handle(self) -> usize {
         ptr::from_ref(self.0).expose_provenance()

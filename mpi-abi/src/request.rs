@@ -19,7 +19,7 @@ use crate::link::Link;
 use crate::mode::Mode;
 use crate::object::{FIRST_OBJECT, Object, Vacant, lock, pooled};
 use crate::runtime::{self, Runtime, is_threaded};
-use crate::transfer::Transfer;
+use crate::transfer::{Direction, Transfer};
 
 /// The handle of every send that was over as soon as it started, which needs no object.
 pub(crate) const SENT: MPI_Request = MPI_Request(FIRST_OBJECT / 2);
@@ -98,7 +98,7 @@ impl Request {
         let (worker, world) = runtime::direct(MPI_COMM_WORLD)?;
         // SAFETY: the C caller passes only handles that it was given, and this request is
         // neither dropped nor used beyond the call that found it.
-        let transfer = Transfer::Direct(unsafe { worker.resume(token) }?);
+        let transfer = Transfer::Direct(Direction::Receive, unsafe { worker.resume(token) }?);
         Some(Self { transfer: Some(transfer).into(), comm: CommRef::share(world), plan: None })
     }
 
@@ -115,11 +115,16 @@ impl Request {
     }
 
     /// Cancels its transfer, which another thread may be waiting for and about to end.
-    pub(crate) fn cancel(&self) {
+    pub(crate) fn cancel(&self) -> Result<()> {
         let _steady = steady();
-        if let Some(transfer) = self.transfer() {
-            transfer.cancel();
+        if self.transfer().is_none_or(Transfer::try_cancel) {
+            return Ok(());
         }
+        let refusal = error!(
+            MPI_ERR_REQUEST,
+            "a send-receive cannot be cancelled; use MPI_Isend and MPI_Irecv, which can"
+        );
+        Err(refusal.on(&self.comm))
     }
 
     /// Starts a persistent request.
@@ -199,7 +204,7 @@ fn complete_object(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Resul
         status.offer(MPI_Status::EMPTY);
         return if handle.get() == MPI_REQUEST_NULL { Ok(()) } else { Err(invalid(handle.get())) };
     };
-    if let (Some(Transfer::Direct(direct)), None) = (request.transfer(), &request.plan) {
+    if let (Some(Transfer::Direct(_, direct)), None) = (request.transfer(), &request.plan) {
         handle.set(MPI_REQUEST_NULL);
         // SAFETY: these are all that the request owns, and are not dropped with it. Its handle is
         // gone. Taking them one by one keeps the rest of it from being copied.
@@ -269,7 +274,8 @@ pub(crate) fn free(handle: &Cell<MPI_Request>) -> Result<()> {
         Some(Found::Object(object)) => unsafe { object.remove() }.transfer.into_inner(),
         _ => ReceiveToken::from_bits(handle.get().0 as u64).and_then(|token| {
             // SAFETY: as in `Request::resume`.
-            unsafe { runtime::direct(MPI_COMM_WORLD)?.0.take_over(token) }.map(Transfer::Direct)
+            let receive = unsafe { runtime::direct(MPI_COMM_WORLD)?.0.take_over(token) }?;
+            Some(Transfer::Direct(Direction::Receive, receive))
         }),
     };
     handle.set(MPI_REQUEST_NULL);

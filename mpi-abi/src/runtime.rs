@@ -12,7 +12,7 @@ use crate::comm::{Comm, CommRef};
 use crate::error::{Result, ensure, error};
 use crate::link::Link;
 use crate::object::Object;
-use crate::{request, tool};
+use crate::{collective, request, tool};
 
 pub(crate) struct Runtime {
     pub(crate) link: Link,
@@ -81,6 +81,7 @@ pub(crate) fn finalize() -> Result<()> {
     // Their callbacks may still communicate.
     runtime.myself.attributes.clear(MPI_COMM_SELF)?;
     runtime.world.attributes.clear(MPI_COMM_WORLD)?;
+    collective::leave_all(&runtime.link);
     // A rank that left early would fail the probes and freed receives of those still at work.
     let met = runtime.link.barrier();
     let drained = request::finish_orphans(&runtime.link);

@@ -9,13 +9,19 @@ pub(crate) type Outcome = pml::Result<Option<Status>>;
 pub(crate) type Direct = pml::Request<&'static Worker, Raw>;
 
 pub(crate) enum Transfer {
-    Direct(Direct),
+    Direct(Direction, Direct),
     /// Any other kind of `pml` request.
-    Boxed(Box<dyn Operation>),
+    Boxed(Direction, Box<dyn Operation>),
     /// A send and a receive. The outcome is the receive's, unless the send fails.
     Pair(Box<(Transfer, Transfer)>),
     /// There was nothing to wait for.
     Null,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Send,
+    Receive,
 }
 
 /// A `pml` request, whatever its worker and buffer.
@@ -24,6 +30,7 @@ pub(crate) trait Operation {
     fn wait_until(&self, until: Deadline) -> bool;
     fn outcome(&self) -> Option<pml::Result<Status>>;
     fn cancel(&self);
+    fn retract(&self);
     fn wait(self: Box<Self>) -> pml::Result<Status>;
 }
 
@@ -42,6 +49,9 @@ impl<H: Holder, B> Operation for pml::Request<H, B> {
 
     fn cancel(&self) {
         self.cancel();
+    }
+
+    fn retract(&self) {
         self.retract();
     }
 
@@ -51,8 +61,8 @@ impl<H: Holder, B> Operation for pml::Request<H, B> {
 }
 
 impl Transfer {
-    pub(crate) fn boxed(request: impl Operation + 'static) -> Self {
-        Self::Boxed(Box::new(request))
+    pub(crate) fn boxed(direction: Direction, request: impl Operation + 'static) -> Self {
+        Self::Boxed(direction, Box::new(request))
     }
 
     pub(crate) fn pair(send: Self, receive: Self) -> Self {
@@ -63,13 +73,13 @@ impl Transfer {
     /// gives up on its receive here.
     fn operation(&self) -> Option<&dyn Operation> {
         match self {
-            Self::Direct(request) => Some(request),
-            Self::Boxed(operation) => Some(&**operation),
+            Self::Direct(_, request) => Some(request),
+            Self::Boxed(_, operation) => Some(&**operation),
             Self::Pair(pair) => match pair.0.outcome() {
                 None => pair.0.operation(),
                 Some(sent) => {
                     if sent.is_err() {
-                        pair.1.cancel();
+                        pair.1.cancel_receive();
                     }
                     pair.1.operation()
                 }
@@ -96,18 +106,48 @@ impl Transfer {
         Some(sent.and(last))
     }
 
-    /// Cancels an operation that nothing has matched; of a pair, the receive.
-    pub(crate) fn cancel(&self) {
+    /// Whether [`wait`](Self::wait) would return at once. Makes no progress.
+    #[inline]
+    pub(crate) fn is_over(&self) -> bool {
         match self {
-            Self::Pair(pair) => pair.1.cancel(),
-            _ => self.operation().into_iter().for_each(Operation::cancel),
+            Self::Direct(_, request) => request.outcome().is_some(),
+            _ => self.outcome().is_some(),
         }
+    }
+
+    pub(crate) fn is_receive(&self) -> bool {
+        matches!(self, Self::Direct(Direction::Receive, _) | Self::Boxed(Direction::Receive, _))
+    }
+
+    /// Cancels a lone receive, unless a message has matched it.
+    pub(crate) fn cancel_receive(&self) {
+        self.operation().into_iter().for_each(Operation::cancel);
+    }
+
+    /// Takes back a lone send, unless a receive has matched it or it has left without a handshake.
+    pub(crate) fn retract(&self) {
+        self.operation().into_iter().for_each(Operation::retract);
+    }
+
+    /// Cancels what nothing has matched. Returns `false`, and does nothing, for a send-receive that
+    /// is under way: either half may be matched while the other is being cancelled, and one status
+    /// could not report that.
+    pub(crate) fn try_cancel(&self) -> bool {
+        match self {
+            Self::Pair(pair) => match &**pair {
+                (Self::Null, only) | (only, Self::Null) => return only.try_cancel(),
+                _ => return self.is_over(),
+            },
+            _ if self.is_receive() => self.cancel_receive(),
+            _ => self.retract(),
+        }
+        true
     }
 
     pub(crate) fn wait(self) -> Outcome {
         match self {
-            Self::Direct(request) => Ok(Some(request.wait()?.0)),
-            Self::Boxed(operation) => operation.wait().map(Some),
+            Self::Direct(_, request) => Ok(Some(request.wait()?.0)),
+            Self::Boxed(_, operation) => operation.wait().map(Some),
             Self::Pair(pair) => pair.1.wait_after(pair.0.wait().map(drop)),
             Self::Null => Ok(None),
         }
@@ -116,7 +156,7 @@ impl Transfer {
     /// Ends the receive of a send-receive. It lets go of its buffer even if the send has failed.
     pub(crate) fn wait_after(self, sent: pml::Result<()>) -> Outcome {
         if sent.is_err() {
-            self.cancel();
+            self.cancel_receive();
         }
         let received = self.wait();
         sent.and(received)

@@ -12,7 +12,7 @@ use super::{MPI_ERR_ARG, MPI_ERR_COUNT, c_int};
 use crate::error::{Result, error};
 
 /// A `void *` or a function pointer, which may also be one of the standard's small sentinels.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct Address(pub(crate) usize);
 

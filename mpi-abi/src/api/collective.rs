@@ -43,16 +43,18 @@ impl Rooted {
         blocks: impl FnOnce() -> Result<Vec<Data>>,
     ) -> Result<Self> {
         let root = team.root(root)?;
-        if team.rank == root {
-            Ok(Self { root, own: own.unless_in_place()?, blocks: blocks()? })
-        } else {
-            Ok(Self { root, own: Some(own.data()?), blocks: Vec::new() })
-        }
+        let (own, blocks) = team.attempt(|| match team.rank == root {
+            true => Ok((own.unless_in_place()?, blocks()?)),
+            false => Ok((Some(own.data()?), Vec::new())),
+        });
+        Ok(Self { root, own, blocks })
     }
 }
 
 pub(crate) fn barrier(comm: MPI_Comm) -> Result<()> {
-    Team::new(comm)?.barrier()
+    let team = Team::new(comm)?;
+    team.barrier();
+    team.finish()
 }
 
 pub(crate) fn bcast(
@@ -63,7 +65,9 @@ pub(crate) fn bcast(
     comm: MPI_Comm,
 ) -> Result<()> {
     let team = Team::new(comm)?;
-    team.bcast(&Buffer::new(buffer, count, datatype).data()?, team.root(root)?)
+    let root = team.root(root)?;
+    team.bcast(&team.attempt(|| Buffer::new(buffer, count, datatype).data()), root);
+    team.finish()
 }
 
 pub(crate) fn gather(
@@ -79,7 +83,8 @@ pub(crate) fn gather(
     let (team, own) = (Team::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
     let blocks = || equal(&team, Buffer::new(recvbuf, recvcount, recvtype));
     let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
-    team.gather(own.as_ref(), &blocks, root)
+    team.gather(own.as_ref(), &blocks, root);
+    team.finish()
 }
 
 pub(crate) fn gatherv(
@@ -96,7 +101,8 @@ pub(crate) fn gatherv(
     let (team, own) = (Team::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
     let blocks = || unequal(&team, recvbuf, recvcounts, displs, recvtype);
     let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
-    team.gatherv(own.as_ref(), &blocks, root)
+    team.gatherv(own.as_ref(), &blocks, root);
+    team.finish()
 }
 
 pub(crate) fn scatter(
@@ -112,7 +118,8 @@ pub(crate) fn scatter(
     let (team, own) = (Team::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
     let blocks = || equal(&team, Buffer::new(sendbuf, sendcount, sendtype));
     let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
-    team.scatter(&blocks, own.as_ref(), root)
+    team.scatter(&blocks, own.as_ref(), root);
+    team.finish()
 }
 
 pub(crate) fn scatterv(
@@ -129,7 +136,8 @@ pub(crate) fn scatterv(
     let (team, own) = (Team::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
     let blocks = || unequal(&team, sendbuf, sendcounts, displs, sendtype);
     let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
-    team.scatterv(&blocks, own.as_ref(), root)
+    team.scatterv(&blocks, own.as_ref(), root);
+    team.finish()
 }
 
 pub(crate) fn allgather(
@@ -142,8 +150,10 @@ pub(crate) fn allgather(
     comm: MPI_Comm,
 ) -> Result<()> {
     let team = Team::new(comm)?;
-    let own = Buffer::new(sendbuf, sendcount, sendtype).unless_in_place()?;
-    team.allgather(own.as_ref(), &equal(&team, Buffer::new(recvbuf, recvcount, recvtype))?)
+    let own = team.attempt(|| Buffer::new(sendbuf, sendcount, sendtype).unless_in_place());
+    let blocks = team.attempt(|| equal(&team, Buffer::new(recvbuf, recvcount, recvtype)));
+    team.allgather(own.as_ref(), &blocks);
+    team.finish()
 }
 
 pub(crate) fn allgatherv(
@@ -157,8 +167,10 @@ pub(crate) fn allgatherv(
     comm: MPI_Comm,
 ) -> Result<()> {
     let team = Team::new(comm)?;
-    let own = Buffer::new(sendbuf, sendcount, sendtype).unless_in_place()?;
-    team.allgather(own.as_ref(), &unequal(&team, recvbuf, recvcounts, displs, recvtype)?)
+    let own = team.attempt(|| Buffer::new(sendbuf, sendcount, sendtype).unless_in_place());
+    let blocks = team.attempt(|| unequal(&team, recvbuf, recvcounts, displs, recvtype));
+    team.allgather(own.as_ref(), &blocks);
+    team.finish()
 }
 
 pub(crate) fn alltoall(
@@ -172,8 +184,10 @@ pub(crate) fn alltoall(
 ) -> Result<()> {
     let team = Team::new(comm)?;
     let outgoing = || equal(&team, Buffer::new(sendbuf, sendcount, sendtype));
-    let outgoing = (sendbuf != MPI_IN_PLACE).then(outgoing).transpose()?;
-    team.alltoall(outgoing.as_deref(), &equal(&team, Buffer::new(recvbuf, recvcount, recvtype))?)
+    let outgoing = (sendbuf != MPI_IN_PLACE).then(|| team.attempt(outgoing));
+    let blocks = team.attempt(|| equal(&team, Buffer::new(recvbuf, recvcount, recvtype)));
+    team.alltoall(outgoing.as_deref(), &blocks);
+    team.finish()
 }
 
 pub(crate) fn alltoallv(
@@ -189,6 +203,8 @@ pub(crate) fn alltoallv(
 ) -> Result<()> {
     let team = Team::new(comm)?;
     let outgoing = || unequal(&team, sendbuf, sendcounts, sdispls, sendtype);
-    let outgoing = (sendbuf != MPI_IN_PLACE).then(outgoing).transpose()?;
-    team.alltoallv(outgoing.as_deref(), &unequal(&team, recvbuf, recvcounts, rdispls, recvtype)?)
+    let outgoing = (sendbuf != MPI_IN_PLACE).then(|| team.attempt(outgoing));
+    let blocks = team.attempt(|| unequal(&team, recvbuf, recvcounts, rdispls, recvtype));
+    team.alltoallv(outgoing.as_deref(), &blocks);
+    team.finish()
 }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::abi::*;
-use crate::collective::Team;
+use crate::collective::{self, Team};
 use crate::comm::{Comm, CommRef, Contexts, Lease};
 use crate::datatype::Data;
 use crate::error::{Result, ensure, error};
@@ -45,19 +45,60 @@ struct Bid {
     contexts: u32,
 }
 
-fn split(team: &Team, color: c_int, key: c_int) -> Result<MPI_Comm> {
+/// Makes this rank's new communicator, unless the collective fails or its colour is undefined.
+fn exchange_bids(team: &Team, color: c_int, key: c_int) -> Option<CommRef> {
     let lease = Lease::new();
-    let mut bids = zeroed::<Bid>(team.size)?;
-    bids[team.rank] = Bid { color, key, contexts: lease.0.0 };
-    team.allgather(None, &bids.chunks_mut(1).map(Data::of).collect::<Vec<_>>())?;
+    let mut bids = team.attempt(|| {
+        let mut bids = zeroed::<Bid>(team.size)?;
+        bids[team.rank] = Bid { color, key, contexts: lease.0.0 };
+        Ok(bids)
+    });
+    team.allgather(None, &bids.chunks_mut(1).map(Data::of).collect::<Vec<_>>());
     if color == MPI_UNDEFINED {
-        return Ok(MPI_COMM_NULL);
+        return None;
     }
-    let mut ranks: Vec<_> = (0..team.size).filter(|&rank| bids[rank].color == color).collect();
-    ranks.sort_by_key(|&rank| bids[rank].key);
-    let me = ranks.iter().position(|&rank| rank == team.rank).expect("it has its own colour");
-    let route = |&rank: &usize| (team.comm.group.members()[rank], Contexts(bids[rank].contexts));
-    Comm::new(ranks.iter().map(route).collect(), me, lease, team.comm.handler()).into_handle()
+    team.attempt(|| {
+        let mut ranks: Vec<_> = (0..team.size).filter(|&rank| bids[rank].color == color).collect();
+        ranks.sort_by_key(|&rank| bids[rank].key);
+        let me = ranks.iter().position(|&rank| rank == team.rank).expect("it has its own colour");
+        let route = |&rank: &usize| (team.comm.process(rank), Contexts(bids[rank].contexts));
+        let comm = Comm::new(ranks.iter().map(route).collect(), me, lease, team.comm.handler());
+        find(comm.into_handle()?).map(Some)
+    })
+}
+
+/// Gives the program its part of `comm`, once `prepare` has accepted the parent and that part.
+fn split(
+    comm: MPI_Comm,
+    color: c_int,
+    key: c_int,
+    newcomm: Ptr<MPI_Comm>,
+    prepare: impl FnOnce(&Comm, &Comm) -> Result<()>,
+) -> Result<()> {
+    newcomm.offer(MPI_COMM_NULL);
+    let team = Team::new(comm)?;
+    team.attempt(|| {
+        ensure!(
+            color >= 0 || color == MPI_UNDEFINED,
+            MPI_ERR_ARG,
+            "the colour {color} is negative"
+        );
+        newcomm.cell().map(drop)
+    });
+    let new = exchange_bids(&team, color, key);
+    // A death may fail the call on some ranks only. Nobody passes this barrier until all have made
+    // the new communicator, so those that fail can revoke it rather than leave the rest waiting.
+    team.barrier();
+    let (link, parent) = (team.link, team.comm.clone());
+    let Some(new) = new else { return team.finish() };
+    let handle = MPI_Comm(new.object().handle());
+    if let Err(error) = team.finish().and_then(|()| prepare(&parent, &new)) {
+        collective::abandon(link, &new, &parent, &error);
+        let _ = new.attributes.clear(handle);
+        new.free_handle();
+        return Err(error);
+    }
+    newcomm.set(handle)
 }
 
 pub(crate) fn comm_split(
@@ -66,31 +107,20 @@ pub(crate) fn comm_split(
     key: c_int,
     newcomm: Ptr<MPI_Comm>,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    ensure!(color >= 0 || color == MPI_UNDEFINED, MPI_ERR_ARG, "the colour {color} is negative");
-    newcomm.cell()?.set(split(&team, color, key)?);
-    Ok(())
+    split(comm, color, key, newcomm, |_, _| Ok(()))
 }
 
 pub(crate) fn comm_dup(comm: MPI_Comm, newcomm: Ptr<MPI_Comm>) -> Result<()> {
-    let team = Team::new(comm)?;
-    newcomm.set(MPI_COMM_NULL)?;
-    let handle = split(&team, 0, 0)?;
-    let duplicate = find(handle)?;
-    if let Err(error) = team.comm.attributes.copy_to(comm, &duplicate.attributes) {
-        let _ = duplicate.attributes.clear(handle);
-        duplicate.free_handle();
-        return Err(error);
-    }
-    newcomm.set(handle)
+    split(comm, 0, 0, newcomm, |old, new| old.attributes.copy_to(comm, &new.attributes))
 }
 
 pub(crate) fn comm_free(handle: Ptr<MPI_Comm>) -> Result<()> {
-    let comm = find(handle.get()?)?;
+    let (link, comm) = runtime::enter(handle.get()?)?;
     if [MPI_COMM_WORLD, MPI_COMM_SELF].contains(&handle.get()?) {
         return Err(error!(MPI_ERR_COMM, "a predefined communicator cannot be freed").on(&comm));
     }
     comm.attributes.clear(handle.get()?).map_err(|error| error.on(&comm))?;
+    collective::leave(link, &comm);
     comm.free_handle();
     handle.set(MPI_COMM_NULL)
 }

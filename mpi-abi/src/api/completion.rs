@@ -232,10 +232,7 @@ pub(crate) fn cancel(request: Ptr<MPI_Request>) -> Result<()> {
     runtime::get()?;
     let handle = request.get()?;
     ensure!(handle != MPI_REQUEST_NULL, MPI_ERR_REQUEST, "the request is null");
-    if let Some(request) = Request::find(handle)? {
-        request.cancel();
-    }
-    Ok(())
+    Request::find(handle)?.map_or(Ok(()), |request| request.cancel())
 }
 
 pub(crate) fn request_free(request: Ptr<MPI_Request>) -> Result<()> {

@@ -10,7 +10,7 @@ use crate::link::Claimed;
 use crate::object::{Object, Vacant, pooled};
 use crate::request::Place;
 use crate::runtime;
-use crate::transfer::Transfer;
+use crate::transfer::{Direction, Transfer};
 
 #[inline(always)]
 pub(crate) fn recv(
@@ -86,7 +86,7 @@ fn irecv_with_object(
     {
         let place = Place::new(request)?;
         let receive = worker.irecv(from, bytes);
-        place.put(CommRef::share(comm), Transfer::Direct(receive));
+        place.put(CommRef::share(comm), Transfer::Direct(Direction::Receive, receive));
         return Ok(());
     }
     start(Buffer::new(buf, count, datatype), source, tag, comm, request)

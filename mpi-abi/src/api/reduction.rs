@@ -8,6 +8,12 @@ use crate::object::Object;
 use crate::op::{Callback, Reduction, UserOp};
 use crate::runtime;
 
+/// A rank whose arguments are bad still takes part, so that the others hear of it.
+fn reduction(team: &Team, op: MPI_Op, datatype: MPI_Datatype, count: i64) -> Reduction {
+    let valid = team.attempt(|| Reduction::new(op, datatype, count).map(Some));
+    valid.unwrap_or_else(|| Reduction::empty(op))
+}
+
 /// Checks both buffers of a rank that gets a whole result, and says where its input is.
 fn input(op: &Reduction, sendbuf: Address, recvbuf: Address) -> Result<Address> {
     let is_empty = op.data(recvbuf)?.len() == 0;
@@ -25,10 +31,12 @@ pub(crate) fn reduce(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (team, op) = (Team::new(comm)?, Reduction::new(op, datatype, count.into())?);
-    let root = team.root(root)?;
-    let input = if team.rank == root { input(&op, sendbuf, recvbuf)? } else { sendbuf };
-    team.reduce(&op, input, recvbuf, root)
+    let team = Team::new(comm)?;
+    let (root, op) = (team.root(root)?, reduction(&team, op, datatype, count.into()));
+    let input =
+        if team.rank == root { team.attempt(|| input(&op, sendbuf, recvbuf)) } else { sendbuf };
+    team.reduce(&op, input, recvbuf, root);
+    team.finish()
 }
 
 pub(crate) fn allreduce(
@@ -39,8 +47,10 @@ pub(crate) fn allreduce(
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (team, op) = (Team::new(comm)?, Reduction::new(op, datatype, count.into())?);
-    team.allreduce(&op, input(&op, sendbuf, recvbuf)?, recvbuf)
+    let team = Team::new(comm)?;
+    let op = reduction(&team, op, datatype, count.into());
+    team.allreduce(&op, team.attempt(|| input(&op, sendbuf, recvbuf)), recvbuf);
+    team.finish()
 }
 
 pub(crate) fn reduce_scatter(
@@ -52,9 +62,8 @@ pub(crate) fn reduce_scatter(
     comm: MPI_Comm,
 ) -> Result<()> {
     let team = Team::new(comm)?;
-    let counts = recvcounts.array(team.size as c_int)?;
-    let counts: Vec<_> = counts.iter().map(|count| count.get().into()).collect();
-    reduce_in_parts(&team, sendbuf, recvbuf, &counts, datatype, op)
+    let counts = team.attempt(|| recvcounts.array(team.size as c_int));
+    reduce_in_parts(team, sendbuf, recvbuf, counts.iter().map(|it| it.get().into()), datatype, op)
 }
 
 pub(crate) fn reduce_scatter_block(
@@ -66,25 +75,32 @@ pub(crate) fn reduce_scatter_block(
     comm: MPI_Comm,
 ) -> Result<()> {
     let team = Team::new(comm)?;
-    reduce_in_parts(&team, sendbuf, recvbuf, &vec![recvcount.into(); team.size], datatype, op)
+    let counts = std::iter::repeat_n(recvcount.into(), team.size);
+    reduce_in_parts(team, sendbuf, recvbuf, counts, datatype, op)
 }
 
 fn reduce_in_parts(
-    team: &Team,
+    team: Team,
     sendbuf: Address,
     recvbuf: Address,
-    counts: &[i64],
+    counts: impl Iterator<Item = i64>,
     datatype: MPI_Datatype,
     op: MPI_Op,
 ) -> Result<()> {
-    ensure!(counts.iter().all(|&count| count >= 0), MPI_ERR_COUNT, "a count is negative");
-    let mut starts = vec![0_i64];
-    for (rank, &count) in counts.iter().enumerate() {
-        starts.push(starts[rank].checked_add(count).ok_or_else(too_large)?);
-    }
-    let op = Reduction::new(op, datatype, starts[team.size])?;
-    let own = op.datatype.elements(recvbuf, 0, counts[team.rank])?;
-    team.reduce_scatter(&op, if sendbuf == MPI_IN_PLACE { recvbuf } else { sendbuf }, &starts, &own)
+    let starts = team.attempt(|| {
+        let mut starts = vec![0_i64];
+        for (rank, count) in counts.enumerate() {
+            ensure!(count >= 0, MPI_ERR_COUNT, "a count is negative");
+            starts.push(starts[rank].checked_add(count).ok_or_else(too_large)?);
+        }
+        Ok(starts)
+    });
+    let op = reduction(&team, op, datatype, starts.last().copied().unwrap_or(0));
+    let own_count = || starts[team.rank + 1] - starts[team.rank];
+    let own = team.attempt(|| op.datatype.elements(recvbuf, 0, own_count()));
+    let input = if sendbuf == MPI_IN_PLACE { recvbuf } else { sendbuf };
+    team.reduce_scatter(&op, input, &starts, &own);
+    team.finish()
 }
 
 pub(crate) fn reduce_local(

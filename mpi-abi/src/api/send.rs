@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::mode::{Attached, Mode};
 use crate::request::{Place, SENT};
 use crate::runtime;
-use crate::transfer::Transfer;
+use crate::transfer::{Direction, Transfer};
 
 pub(crate) use self::{isend as irsend, send as rsend};
 
@@ -79,7 +79,7 @@ fn isend_longer(
             Some(Ok(status)) if status.len <= ENDED_EARLY => {
                 request.set(send.wait().map(|_| SENT).map_err(pml::Error::from)?)?
             }
-            _ => place.put(CommRef::share(comm), Transfer::Direct(send)),
+            _ => place.put(CommRef::share(comm), Transfer::Direct(Direction::Send, send)),
         }
         return Ok(());
     }

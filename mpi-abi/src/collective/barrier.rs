@@ -1,13 +1,11 @@
 //! Barrier, by dissemination.
 
-use super::Team;
-use crate::datatype::Data;
-use crate::error::Result;
+use super::{NO_DATA, Team};
 
 impl Team {
-    pub(crate) fn barrier(&self) -> Result<()> {
-        self.doublings().try_for_each(|distance| {
-            self.exchange(self.ahead(distance), &Data::EMPTY, self.behind(distance), &Data::EMPTY)
-        })
+    pub(crate) fn barrier(&self) {
+        for distance in self.doublings() {
+            self.exchange(self.ahead(distance), &NO_DATA, self.behind(distance), &NO_DATA);
+        }
     }
 }

@@ -1,19 +1,14 @@
 //! Broadcast, down a binomial tree.
 
-use super::{Team, wait_all};
+use super::Team;
 use crate::datatype::Data;
-use crate::error::Result;
 
 impl Team {
-    pub(crate) fn bcast(&self, data: &Data, root: usize) -> Result<()> {
+    pub(crate) fn bcast(&self, data: &Data, root: usize) {
         let tree = self.tree(root);
-        let received = tree.parent.map_or(Ok(()), |parent| self.recv(parent, data));
-        // A buffer that was too short is no reason to leave the subtree waiting.
-        let passed_on =
-            || wait_all(tree.children().rev().map(|child| self.isend(child.rank, data)));
-        match received {
-            Err(error) if error.class() != crate::abi::MPI_ERR_TRUNCATE => Err(error),
-            _ => received.and(passed_on()),
+        if let Some(parent) = tree.parent {
+            self.recv(parent, data);
         }
+        self.send_all(tree.children().rev().map(|child| (child.rank, data.clone())));
     }
 }

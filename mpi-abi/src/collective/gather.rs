@@ -4,86 +4,88 @@
 //! go directly. `blocks` has each rank's place in the root's buffer, and is empty elsewhere;
 //! `own` is `None` if the root's block is in place.
 
-use super::tree::{Child, Tree};
-use super::{Team, around, wait_all};
+use super::tree::Child;
+use super::{NO_DATA, Team, block};
 use crate::datatype::{Data, too_large};
 use crate::error::Result;
 use crate::link::zeroed;
 
 impl Team {
-    pub(crate) fn gather(&self, own: Option<&Data>, blocks: &[Data], root: usize) -> Result<()> {
+    pub(crate) fn gather(&self, own: Option<&Data>, blocks: &[Data], root: usize) {
         let tree = self.tree(root);
-        let (Some(parent), Some(own)) = (tree.parent, own) else {
-            let parts = Self::parts(&tree, blocks)?;
-            wait_all(parts.iter().map(|(child, data)| self.irecv(*child, data)))?;
-            return own.map_or(Ok(()), |own| self.link.copy(own, &blocks[root]));
+        let Some(parent) = tree.parent else {
+            if tree.children().any(|child| child.ranks > 1) {
+                self.require_exact_lengths();
+            }
+            self.recv_all(tree.children().map(|child| self.subtree(&child, blocks)));
+            return own.into_iter().for_each(|own| self.copy(own, block(blocks, root)));
         };
+        let own = own.unwrap_or(&NO_DATA);
         if tree.ranks == 1 {
             return self.send(parent, own);
         }
-        let mut relay = Relay::new(&tree, own)?;
-        self.link.copy(own, &relay.blocks(0, 1))?;
-        wait_all(tree.children().map(|child| self.irecv(child.rank, &relay.part(&child))))?;
-        self.send(parent, &relay.blocks(0, tree.ranks))
+        self.require_exact_lengths();
+        let mut relay = self.attempt(|| Relay::new(tree.ranks, own));
+        self.copy(own, &relay.blocks(0, 1));
+        self.recv_all(tree.children().map(|child| relay.subtree(&child)));
+        self.send(parent, &relay.blocks(0, tree.ranks));
     }
 
-    pub(crate) fn scatter(&self, blocks: &[Data], own: Option<&Data>, root: usize) -> Result<()> {
+    pub(crate) fn scatter(&self, blocks: &[Data], own: Option<&Data>, root: usize) {
         let tree = self.tree(root);
-        let (Some(parent), Some(own)) = (tree.parent, own) else {
-            let parts = Self::parts(&tree, blocks)?;
-            wait_all(parts.iter().rev().map(|(child, data)| self.isend(*child, data)))?;
-            return own.map_or(Ok(()), |own| self.link.copy(&blocks[root], own));
+        let Some(parent) = tree.parent else {
+            self.send_all(tree.children().rev().map(|child| self.subtree(&child, blocks)));
+            return own.into_iter().for_each(|own| self.copy(block(blocks, root), own));
         };
+        let own = own.unwrap_or(&NO_DATA);
         if tree.ranks == 1 {
             return self.recv(parent, own);
         }
-        let mut relay = Relay::new(&tree, own)?;
-        self.recv(parent, &relay.blocks(0, tree.ranks))?;
-        wait_all(tree.children().rev().map(|child| self.isend(child.rank, &relay.part(&child))))?;
-        self.link.copy(&relay.blocks(0, 1), own)
+        self.require_exact_lengths();
+        let mut relay = self.attempt(|| Relay::new(tree.ranks, own));
+        self.recv(parent, &relay.blocks(0, tree.ranks));
+        self.send_all(tree.children().rev().map(|child| relay.subtree(&child)));
+        self.copy(&relay.blocks(0, 1), own);
     }
 
-    /// Each of the root's children, with the blocks of its subtree.
-    fn parts(tree: &Tree<'_>, blocks: &[Data]) -> Result<Vec<(usize, Data)>> {
-        tree.children()
-            .map(|child| Ok((child.rank, around(blocks, child.rank, child.ranks)?)))
-            .collect()
+    /// A child of the root, with the blocks of its subtree.
+    fn subtree(&self, child: &Child, blocks: &[Data]) -> (usize, Data) {
+        (child.rank, self.around(blocks, child.rank, child.ranks))
     }
 
-    pub(crate) fn gatherv(&self, own: Option<&Data>, blocks: &[Data], root: usize) -> Result<()> {
-        match own {
-            Some(own) if self.rank != root => self.send(root, own),
-            _ => {
-                wait_all(self.others().map(|rank| self.irecv(rank, &blocks[rank])))?;
-                own.map_or(Ok(()), |own| self.link.copy(own, &blocks[root]))
-            }
+    pub(crate) fn gatherv(&self, own: Option<&Data>, blocks: &[Data], root: usize) {
+        if self.rank != root {
+            return self.send(root, own.unwrap_or(&NO_DATA));
         }
+        self.recv_all(self.others(blocks));
+        own.into_iter().for_each(|own| self.copy(own, block(blocks, root)));
     }
 
-    pub(crate) fn scatterv(&self, blocks: &[Data], own: Option<&Data>, root: usize) -> Result<()> {
-        match own {
-            Some(own) if self.rank != root => self.recv(root, own),
-            _ => {
-                wait_all(self.others().map(|rank| self.isend(rank, &blocks[rank])))?;
-                own.map_or(Ok(()), |own| self.link.copy(&blocks[root], own))
-            }
+    pub(crate) fn scatterv(&self, blocks: &[Data], own: Option<&Data>, root: usize) {
+        if self.rank != root {
+            return self.recv(root, own.unwrap_or(&NO_DATA));
         }
+        self.send_all(self.others(blocks));
+        own.into_iter().for_each(|own| self.copy(block(blocks, root), own));
     }
 
-    fn others(&self) -> impl Iterator<Item = usize> {
-        (1..self.size).map(|distance| self.ahead(distance))
+    /// Each other rank, with its block.
+    fn others(&self, blocks: &[Data]) -> impl Iterator<Item = (usize, Data)> {
+        let ranks = (1..self.size).map(|distance| self.ahead(distance));
+        ranks.map(|rank| (rank, block(blocks, rank).clone()))
     }
 }
 
 /// The packed blocks of a subtree, on their way through its head.
+#[derive(Default)]
 struct Relay {
     bytes: Vec<u8>,
     block: usize,
 }
 
 impl Relay {
-    fn new(tree: &Tree<'_>, own: &Data) -> Result<Self> {
-        let len = own.len().checked_mul(tree.ranks).ok_or_else(too_large)?;
+    fn new(ranks: usize, own: &Data) -> Result<Self> {
+        let len = own.len().checked_mul(ranks).ok_or_else(too_large)?;
         Ok(Self { bytes: zeroed(len)?, block: own.len() })
     }
 
@@ -91,7 +93,7 @@ impl Relay {
         Data::of(&mut self.bytes[first * self.block..][..count * self.block])
     }
 
-    fn part(&mut self, child: &Child) -> Data {
-        self.blocks(child.distance, child.ranks)
+    fn subtree(&mut self, child: &Child) -> (usize, Data) {
+        (child.rank, self.blocks(child.distance, child.ranks))
     }
 }

@@ -1,6 +1,12 @@
 //! Collective operations, over point-to-point in a communicator's second context.
 //!
-//! Each works for any number of ranks, and no transfer outlives the call that started it.
+//! Each works for any number of ranks, and no transfer of data outlives the call that started it.
+//! The algorithms leave failures to [`Team`]. Once it has failed, their arguments may be empty.
+
+mod fault;
+mod revoke;
+mod team;
+mod tree;
 
 mod allgather;
 mod alltoall;
@@ -8,38 +14,16 @@ mod barrier;
 mod bcast;
 mod gather;
 mod reduce;
-mod tree;
 
-use crate::abi::*;
-use crate::comm::CommRef;
+pub(crate) use revoke::{Health, abandon, leave, leave_all};
+pub(crate) use team::Team;
+
 use crate::datatype::Data;
-use crate::error::{Result, error};
-use crate::link::Link;
-use crate::runtime;
-use crate::transfer::Transfer;
+use crate::error::Result;
 
-/// A communicator's ranks, as one of them sees them during a collective.
-pub(crate) struct Team {
-    pub(crate) link: &'static Link,
-    pub(crate) comm: CommRef,
-    pub(crate) rank: usize,
-    pub(crate) size: usize,
-}
+static NO_DATA: Data = Data::EMPTY;
 
 impl Team {
-    pub(crate) fn new(comm: MPI_Comm) -> Result<Self> {
-        let (link, comm) = runtime::enter(comm)?;
-        Ok(Self { link, rank: comm.rank(), size: comm.size(), comm })
-    }
-
-    pub(crate) fn root(&self, root: c_int) -> Result<usize> {
-        let size = self.size;
-        let valid = usize::try_from(root).ok().filter(|&root| root < size);
-        valid.ok_or_else(|| {
-            error!(MPI_ERR_ROOT, "there is no rank {root} in a communicator of {size}")
-        })
-    }
-
     /// The rank that is `distance` after this one, round the ring.
     fn ahead(&self, distance: usize) -> usize {
         (self.rank + distance) % self.size
@@ -54,41 +38,21 @@ impl Team {
         (0..self.size.next_power_of_two().ilog2()).map(|round| 1 << round)
     }
 
-    fn send(&self, to: usize, data: &Data) -> Result<()> {
-        Ok(self.link.send(self.comm.collective_dest(to), data)?)
+    fn copy(&self, from: &Data, to: &Data) {
+        self.attempt(|| self.link.copy(from, to));
     }
 
-    fn recv(&self, from: usize, data: &Data) -> Result<()> {
-        Ok(self.link.recv(self.comm.collective_source(from), data).map(drop)?)
-    }
-
-    fn isend(&self, to: usize, data: &Data) -> Transfer {
-        self.link.isend(self.comm.collective_dest(to), data)
-    }
-
-    fn irecv(&self, from: usize, data: &Data) -> Transfer {
-        self.link.irecv(Some(self.comm.collective_source(from)), data)
-    }
-
-    fn exchange(&self, to: usize, outgoing: &Data, from: usize, incoming: &Data) -> Result<()> {
-        let receive = self.irecv(from, incoming);
-        receive.wait_after(self.link.send(self.comm.collective_dest(to), outgoing))?;
-        Ok(())
+    /// `count` of `blocks`, from number `first` on and round to the start, as one message. The
+    /// convertor then does the rotating and packing that these algorithms usually need a buffer for.
+    fn around(&self, blocks: &[Data], first: usize, count: usize) -> Data {
+        self.attempt(|| -> Result<_> {
+            let (before, after) = blocks.split_at(first);
+            Ok(Data::joined(after.iter().chain(before).take(count).cloned())?)
+        })
     }
 }
 
-/// Starts all of `transfers`, and waits for all, even after an error.
-fn wait_all(transfers: impl Iterator<Item = Transfer>) -> Result<()> {
-    let mut outcome = Ok(());
-    for transfer in transfers.collect::<Vec<_>>() {
-        outcome = outcome.and(transfer.wait().map(drop));
-    }
-    Ok(outcome?)
-}
-
-/// `count` of `blocks`, from number `first` on and round to the start, as one message. The
-/// convertor then does the rotating and packing that these algorithms usually need a buffer for.
-fn around(blocks: &[Data], first: usize, count: usize) -> Result<Data> {
-    let (before, after) = blocks.split_at(first);
-    Ok(Data::joined(after.iter().chain(before).take(count).cloned())?)
+/// The block of `rank`. There are none if the collective failed before they were found.
+fn block(blocks: &[Data], rank: usize) -> &Data {
+    blocks.get(rank).unwrap_or(&NO_DATA)
 }

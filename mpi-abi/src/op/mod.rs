@@ -54,6 +54,7 @@ pub(crate) struct Reduction {
 }
 
 /// A vector in host memory, laid out as its datatype says: the program's, or one of our own.
+#[derive(Default)]
 pub(crate) struct Vector {
     pub(crate) address: Address,
     pub(crate) data: Data,
@@ -72,6 +73,14 @@ impl Reduction {
         };
         let misfit = || error!(MPI_ERR_OP, "{:#x} is not an operation on this datatype", op.0);
         Ok(Self { code: code.ok_or_else(misfit)?, handle, datatype, count })
+    }
+
+    /// Stands in for a reduction with bad arguments. It has no elements, but commutes if `op` does,
+    /// so that its messages take the same way as on the other ranks.
+    #[cold]
+    pub(crate) fn empty(op: MPI_Op) -> Self {
+        let empty = Self::new(op, MPI_BYTE, 0).or_else(|_| Self::new(MPI_BOR, MPI_BYTE, 0));
+        empty.expect("MPI_BOR applies to bytes")
     }
 
     pub(crate) fn commutes(&self) -> bool {

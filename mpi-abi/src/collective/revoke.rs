@@ -1,0 +1,106 @@
+//! Ending the collectives of a communicator for good, and telling its other members.
+//!
+//! A notice follows all that its sender has sent for earlier collectives. So a member meets it only
+//! in a collective in which it would otherwise wait for that sender for ever.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use pml::Deadline;
+
+use super::NO_DATA;
+use super::fault::{Fault, REVOKED};
+use crate::comm::Comm;
+use crate::deaths;
+use crate::error::Error;
+use crate::link::Link;
+
+/// How long a call waits for its notices to leave. Any that have not go on in later calls.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// What has gone wrong with the collectives of one communicator on this rank.
+pub(crate) struct Health {
+    revoked: OnceLock<Fault>,
+    /// The first failure of a single collective.
+    failed: OnceLock<Fault>,
+    /// How many deaths had been reported when the communicator was made.
+    earlier_deaths: usize,
+}
+
+impl Health {
+    pub(crate) fn new() -> Self {
+        Self { revoked: OnceLock::new(), failed: OnceLock::new(), earlier_deaths: deaths::count() }
+    }
+
+    #[inline]
+    pub(super) fn revoked(&self) -> Option<Fault> {
+        self.revoked.get().copied()
+    }
+
+    pub(super) fn note_failure(&self, fault: Fault) {
+        let _ = self.failed.set(fault);
+    }
+}
+
+/// Makes every later collective on `comm` fail here, and elsewhere if it needs this rank.
+#[cold]
+pub(super) fn revoke(link: &'static Link, comm: &Comm, fault: Fault) {
+    let fault = Fault { revokes: true, ..fault };
+    if comm.health.revoked.set(fault).is_err() {
+        return;
+    }
+    let others = (0..comm.size()).filter(|&member| member != comm.rank());
+    let notify = |member| {
+        [fault.to_tag(), REVOKED].map(|tag| link.isend(comm.collective_dest(member, tag), &NO_DATA))
+    };
+    let notices: Vec<_> = others.flat_map(notify).collect();
+    let until = Deadline::from(PATIENCE);
+    for notice in notices {
+        notice.wait_until(until);
+    }
+}
+
+/// Revokes a new communicator that this rank must give up because of `error`, although other
+/// members may have been given theirs.
+pub(crate) fn abandon(link: &'static Link, comm: &Comm, parent: &Comm, error: &Error) {
+    let own = Fault { rank: comm.process(comm.rank()), class: error.class(), revokes: true };
+    revoke(link, comm, parent.health.revoked().unwrap_or(own));
+}
+
+/// Called when the program frees `comm`. After an error it may have skipped collectives that other
+/// members have entered, so they are told.
+pub(crate) fn leave(link: &'static Link, comm: &Comm) {
+    leave_after(link, comm, comm.health.earlier_deaths);
+}
+
+/// The same for every communicator that is left at `MPI_Finalize`.
+pub(crate) fn leave_all(link: &'static Link) {
+    Comm::all().iter().for_each(|comm| leave_after(link, comm, 0));
+}
+
+fn leave_after(link: &'static Link, comm: &Comm, earlier_deaths: usize) {
+    let death = deaths::after(earlier_deaths).map(Fault::death);
+    if let Some(fault) = death.or(comm.health.failed.get().copied()) {
+        revoke(link, comm, fault);
+    }
+}
+
+/// Whether `member` has revoked `comm`.
+pub(super) fn has_revoked(link: &Link, comm: &Comm, member: usize) -> bool {
+    let notice = comm.collective_source(member, Some(REVOKED));
+    matches!(link.probe(notice, Deadline::Now), Ok(Some(_)))
+}
+
+/// Why `member` has revoked `comm`, if it has. Its messages before the notice are discarded.
+#[cold]
+pub(super) fn read_notice(link: &Link, comm: &Comm, member: usize) -> Option<Fault> {
+    while has_revoked(link, comm, member) {
+        let received = link.recv(comm.collective_source(member, None), &NO_DATA);
+        match received.map(|status| Fault::from_tag(status.tag)) {
+            Ok(Some(fault)) if fault.revokes => return Some(fault),
+            Err(pml::Error::OutOfMemory) => break,
+            _ => {}
+        }
+    }
+    None
+}
