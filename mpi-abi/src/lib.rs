@@ -19,6 +19,7 @@ mod group;
 mod link;
 mod mode;
 mod op;
+mod orphans;
 mod request;
 mod runtime;
 mod transfer;

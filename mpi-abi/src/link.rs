@@ -4,7 +4,9 @@ use std::convert::identity;
 use std::sync::{Arc, Mutex};
 
 use pml::btl::{Classifier, Memory};
-use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Status, Waitable, Worker};
+use pml::{
+    Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Rank, Status, Waitable, Worker,
+};
 
 use crate::abi::MPI_ERR_PROC_ABORTED;
 use crate::datatype::{Convertor, Data};
@@ -24,12 +26,19 @@ enum Driver {
     Shared(Handle),
 }
 
+/// `pml` inlines its fast paths even into unoptimised code, where each copy takes kilobytes of its
+/// caller's stack frame. A closure keeps those copies apart, and costs optimised code nothing.
+#[inline(always)]
+pub(crate) fn own_frame<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
 /// Evaluates `$body` with `$worker` as whichever kind this is.
 macro_rules! with_worker {
     ($driver:expr, $worker:ident => $body:expr) => {
         match $driver {
-            Driver::Exclusive($worker) => $body,
-            Driver::Shared($worker) => $body,
+            Driver::Exclusive($worker) => own_frame(|| $body),
+            Driver::Shared($worker) => own_frame(|| $body),
         }
     };
 }
@@ -101,7 +110,9 @@ impl Link {
 
     pub(crate) fn isend(&'static self, dest: Dest, data: &Data) -> Transfer {
         match (self.exclusive(), data.as_raw()) {
-            (Some(worker), Some(raw)) => Transfer::Direct(Direction::Send, worker.isend(dest, raw)),
+            (Some(worker), Some(raw)) => {
+                Transfer::Direct(Direction::Send, own_frame(|| worker.isend(dest, raw)))
+            }
             _ => with_buffer!(self, data, buffer => {
                 with_worker!(&self.driver, it => Transfer::boxed(Direction::Send, it.isend(dest, buffer)))
             }),
@@ -122,7 +133,7 @@ impl Link {
         let Some(from) = from else { return Transfer::Null };
         match (self.exclusive(), data.as_raw()) {
             (Some(worker), Some(raw)) => {
-                Transfer::Direct(Direction::Receive, worker.irecv(from, raw))
+                Transfer::Direct(Direction::Receive, own_frame(|| worker.irecv(from, raw)))
             }
             _ => with_buffer!(self, data, buffer => {
                 with_worker!(&self.driver, it => Transfer::boxed(Direction::Receive, it.irecv(from, buffer)))
@@ -152,6 +163,16 @@ impl Link {
     /// Makes progress until one of `pending` is over or the deadline passes.
     pub(crate) fn wait_any(&self, pending: &[&dyn Waitable], until: Deadline) -> Result<()> {
         in_time(with_worker!(&self.driver, it => it.wait_any(pending, until))).map(drop)
+    }
+
+    /// Waits until every message that has been sent has reached its receiver's queues.
+    pub(crate) fn flush(&self) -> Result<()> {
+        Ok(with_worker!(&self.driver, it => it.flush())?)
+    }
+
+    /// Makes `rank` see this rank fail.
+    pub(crate) fn disconnect(&self, rank: Rank) {
+        let _ = with_worker!(&self.driver, it => it.disconnect(rank));
     }
 
     pub(crate) fn barrier(&self) -> Result<()> {

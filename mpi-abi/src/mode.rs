@@ -7,7 +7,7 @@ use crate::datatype::Data;
 use crate::error::{Result, ensure};
 use crate::link::{Link, zeroed};
 use crate::object::lock;
-use crate::request::Orphans;
+use crate::orphans::Orphans;
 use crate::transfer::Transfer;
 
 /// A ready send is a standard one.
@@ -71,6 +71,12 @@ impl Attached {
         ensure!(taken, MPI_ERR_BUFFER, "the last buffer is still being detached");
         *attached = Some(Self::Fixed(buffer, size as usize));
         Ok(())
+    }
+
+    /// Leaves buffered messages to the worker's close, and gives the first error of any so far.
+    pub(crate) fn finalize(link: &Link) -> Result<()> {
+        let attached = lock(&link.attached).take();
+        if let Some(Self::Automatic(sends)) = attached { sends.finish_matched() } else { Ok(()) }
     }
 
     /// Waits until the buffered messages have left, and returns what was attached.

@@ -6,8 +6,8 @@
 use std::cell::{Cell, UnsafeCell};
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
+use std::ptr;
 use std::sync::{Mutex, MutexGuard};
-use std::{mem, ptr};
 
 use pml::{Deadline, Dest, Pattern, ReceiveToken};
 
@@ -18,6 +18,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::link::Link;
 use crate::mode::Mode;
 use crate::object::{FIRST_OBJECT, Object, Vacant, lock, pooled};
+use crate::orphans::Orphans;
 use crate::runtime::{self, Runtime, is_threaded};
 use crate::transfer::{Direction, Transfer};
 
@@ -230,41 +231,8 @@ fn complete_object(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Resul
     reported
 }
 
-/// Transfers that nobody will wait for. Dropping a receive would cancel it, so they are kept.
-#[derive(Default)]
-pub(crate) struct Orphans {
-    transfers: Vec<Transfer>,
-    /// How many the last sweep left. The next comes at twice that, so each costs a constant.
-    survivors: usize,
-    first_error: Option<pml::Error>,
-}
-
-// SAFETY: threads share the library only when every transfer is on a `pml::Handle`.
-unsafe impl Send for Orphans {}
-
+/// The transfers of requests that were freed.
 static ORPHANS: Mutex<Option<Orphans>> = Mutex::new(None);
-
-impl Orphans {
-    pub(crate) fn adopt(&mut self, transfer: Transfer) {
-        self.transfers.push(transfer);
-        if self.transfers.len() > 2 * self.survivors {
-            let over: Vec<_> = self.transfers.extract_if(.., |it| it.outcome().is_some()).collect();
-            over.into_iter().for_each(|transfer| self.bury(transfer));
-            self.survivors = self.transfers.len();
-        }
-    }
-
-    fn bury(&mut self, transfer: Transfer) {
-        let error = transfer.wait().err().filter(|error| *error != pml::Error::Cancelled);
-        self.first_error = self.first_error.take().or(error);
-    }
-
-    /// Waits for them all, and gives the first error that any has had.
-    pub(crate) fn finish(mut self) -> Result<()> {
-        mem::take(&mut self.transfers).into_iter().for_each(|transfer| self.bury(transfer));
-        self.first_error.map_or(Ok(()), |error| Err(error.into()))
-    }
-}
 
 /// Frees a request. Its transfer goes on.
 pub(crate) fn free(handle: &Cell<MPI_Request>) -> Result<()> {
@@ -285,11 +253,8 @@ pub(crate) fn free(handle: &Cell<MPI_Request>) -> Result<()> {
     Ok(())
 }
 
-/// Ends what the program left running, before the worker closes. Receives that have matched get
-/// their data, and sends are left to the worker, which gives up on those that nothing receives.
-pub(crate) fn finish_orphans(link: &Link) -> Result<()> {
-    drop(lock(&link.attached).take());
-    let Some(mut orphans) = lock(&ORPHANS).take() else { return Ok(()) };
-    orphans.transfers.retain(|transfer| transfer.wait_until(Deadline::Now));
-    orphans.finish()
+/// Ends the transfers of freed requests, once every message that could match one has arrived.
+pub(crate) fn finish_freed() -> Result<()> {
+    let orphans = lock(&ORPHANS).take();
+    orphans.map_or(Ok(()), Orphans::finish_matched)
 }

@@ -11,6 +11,7 @@ use crate::abi::*;
 use crate::comm::{Comm, CommRef};
 use crate::error::{Result, ensure, error};
 use crate::link::Link;
+use crate::mode::Attached;
 use crate::object::Object;
 use crate::{collective, request, tool};
 
@@ -82,9 +83,11 @@ pub(crate) fn finalize() -> Result<()> {
     runtime.myself.attributes.clear(MPI_COMM_SELF)?;
     runtime.world.attributes.clear(MPI_COMM_WORLD)?;
     collective::leave_all(&runtime.link);
-    // A rank that left early would fail the probes and freed receives of those still at work.
-    let met = runtime.link.barrier();
-    let drained = request::finish_orphans(&runtime.link);
+    // A rank that left early would fail the probes and freed receives of those still at work. The
+    // flush keeps the barrier from overtaking messages that those receives are to match.
+    let flushed = runtime.link.flush();
+    let met = runtime.link.barrier().and(flushed);
+    let drained = request::finish_freed().and(Attached::finalize(&runtime.link));
     // SAFETY: it came from a box, and the swap puts it out of reach.
     let take = || unsafe { Box::from_raw(RUNTIME.swap(ptr::null_mut(), AcqRel)) };
     let closed = tool::outlive(&runtime.link, take).link.close();

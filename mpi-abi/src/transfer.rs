@@ -115,6 +115,14 @@ impl Transfer {
         }
     }
 
+    #[inline]
+    pub(crate) fn has_succeeded(&self) -> bool {
+        match self {
+            Self::Direct(_, request) => matches!(request.outcome(), Some(Ok(_))),
+            _ => matches!(self.outcome(), Some(Ok(_))),
+        }
+    }
+
     pub(crate) fn is_receive(&self) -> bool {
         matches!(self, Self::Direct(Direction::Receive, _) | Self::Boxed(Direction::Receive, _))
     }
@@ -153,12 +161,14 @@ impl Transfer {
         }
     }
 
-    /// Ends the receive of a send-receive. It lets go of its buffer even if the send has failed.
+    /// Ends the receive of a send-receive. If the send has failed, no status will tell the program
+    /// of a message, so none is consumed.
     pub(crate) fn wait_after(self, sent: pml::Result<()>) -> Outcome {
-        if sent.is_err() {
-            self.cancel_receive();
-        }
-        let received = self.wait();
-        sent.and(received)
+        let Err(error) = sent else { return self.wait() };
+        self.cancel_receive();
+        // Dropping it puts its message back. It must be over first, to let go of the buffer.
+        self.wait_until(Deadline::Never);
+        drop(self);
+        Err(error)
     }
 }

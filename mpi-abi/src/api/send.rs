@@ -4,6 +4,7 @@ use crate::abi::*;
 use crate::comm::CommRef;
 use crate::datatype::Buffer;
 use crate::error::Result;
+use crate::link::own_frame;
 use crate::mode::{Attached, Mode};
 use crate::request::{Place, SENT};
 use crate::runtime;
@@ -74,10 +75,10 @@ fn isend_longer(
         && let Some(dest) = comm.member_dest(dest, tag)
     {
         let place = Place::new(request)?;
-        let send = worker.isend(dest, bytes);
+        let send = own_frame(|| worker.isend(dest, bytes));
         match send.outcome() {
             Some(Ok(status)) if status.len <= ENDED_EARLY => {
-                request.set(send.wait().map(|_| SENT).map_err(pml::Error::from)?)?
+                request.set(own_frame(|| send.wait()).map(|_| SENT).map_err(pml::Error::from)?)?
             }
             _ => place.put(CommRef::share(comm), Transfer::Direct(Direction::Send, send)),
         }

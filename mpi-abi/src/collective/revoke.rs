@@ -51,12 +51,16 @@ pub(super) fn revoke(link: &'static Link, comm: &Comm, fault: Fault) {
     }
     let others = (0..comm.size()).filter(|&member| member != comm.rank());
     let notify = |member| {
-        [fault.to_tag(), REVOKED].map(|tag| link.isend(comm.collective_dest(member, tag), &NO_DATA))
+        let send = |tag| link.isend(comm.collective_dest(member, tag), &NO_DATA);
+        [fault.to_tag(), REVOKED].map(|tag| (comm.process(member), send(tag)))
     };
     let notices: Vec<_> = others.flat_map(notify).collect();
     let until = Deadline::from(PATIENCE);
-    for notice in notices {
-        notice.wait_until(until);
+    for (process, notice) in notices {
+        // A member that cannot be told must not be left waiting either.
+        if notice.wait_until(until) && notice.wait() == Err(pml::Error::OutOfMemory) {
+            link.disconnect(process);
+        }
     }
 }
 

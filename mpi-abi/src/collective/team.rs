@@ -12,7 +12,7 @@
 use std::cell::{Cell, OnceCell};
 use std::time::Duration;
 
-use pml::{Rank, Status, Tag};
+use pml::{Dest, Rank, Status, Tag};
 
 use super::NO_DATA;
 use super::fault::{Fault, REVOKED, SHORT_ALGORITHM};
@@ -25,8 +25,10 @@ use crate::link::Link;
 use crate::runtime;
 use crate::transfer::{Outcome, Transfer};
 
-/// How often a send that is waiting checks whether its receiver has revoked the communicator.
-const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// A send that is waiting checks whether its receiver has revoked the communicator, at intervals
+/// that double from the first of these to the second.
+const FIRST_CHECK: Duration = Duration::from_millis(10);
+const SLOWEST_CHECK: Duration = Duration::from_millis(500);
 
 /// A communicator's ranks, as one of them sees them during a collective.
 #[must_use = "`finish` says how the collective went"]
@@ -120,7 +122,7 @@ impl Team {
     }
 
     pub(super) fn send(&self, to: usize, data: &Data) {
-        self.check_send(to, self.wait_for_send(to, self.start_send(to, data)));
+        self.check_send(to, self.send_now(to, data));
     }
 
     pub(super) fn recv(&self, from: usize, data: &Data) {
@@ -132,7 +134,7 @@ impl Team {
 
     pub(super) fn exchange(&self, to: usize, outgoing: &Data, from: usize, incoming: &Data) {
         let receive = self.start_receive(from, incoming);
-        let sent = self.wait_for_send(to, self.start_send(to, outgoing));
+        let sent = self.send_now(to, outgoing);
         // The receive may have matched the notice that explains a failed send, so it comes first.
         self.finish_receive(receive);
         self.check_send(to, sent);
@@ -140,8 +142,16 @@ impl Team {
 
     /// Starts a send to each of several ranks, and waits for them all.
     pub(super) fn send_all(&self, messages: impl Iterator<Item = (usize, Data)>) {
-        let sends: Vec<_> = messages.map(|(to, data)| (to, self.start_send(to, &data))).collect();
-        for (to, send) in sends {
+        let mut pending = Vec::new();
+        for (to, data) in messages {
+            let send = self.start_send(to, &data);
+            if send.has_succeeded() {
+                self.check_send(to, send.wait());
+            } else {
+                pending.push((to, send));
+            }
+        }
+        for (to, send) in pending {
             self.check_send(to, self.wait_for_send(to, send));
         }
     }
@@ -164,10 +174,23 @@ impl Team {
     }
 
     #[inline]
-    fn start_send(&self, to: usize, data: &Data) -> Transfer {
-        let Some(data) = self.payload(data) else { return Transfer::Null };
+    fn dest(&self, to: usize) -> Dest {
         let fault = if let State::Failed(fault) = self.state.get() { fault.to_tag().0 } else { 0 };
-        self.link.isend(self.comm.collective_dest(to, Tag(fault | self.algorithm.get())), data)
+        self.comm.collective_dest(to, Tag(fault | self.algorithm.get()))
+    }
+
+    #[inline]
+    fn start_send(&self, to: usize, data: &Data) -> Transfer {
+        self.payload(data).map_or(Transfer::Null, |data| self.link.isend(self.dest(to), data))
+    }
+
+    /// An empty message never waits for its receive, so it needs no request to take it back with.
+    #[inline]
+    fn send_now(&self, to: usize, data: &Data) -> Outcome {
+        match self.payload(data) {
+            Some(data) if data.len() == 0 => self.link.send(self.dest(to), data).map(|()| None),
+            _ => self.wait_for_send(to, self.start_send(to, data)),
+        }
     }
 
     /// Gives the receive, and the length of its buffer.
@@ -180,15 +203,17 @@ impl Team {
     /// A rank that has revoked the communicator posts no more receives, so a send to it is retracted.
     #[inline]
     fn wait_for_send(&self, to: usize, send: Transfer) -> Outcome {
+        let mut interval = FIRST_CHECK;
         while !send.is_over() {
             let is_stopped = self.state.get() == State::Stopped;
-            if !is_stopped && send.wait_until(CHECK_INTERVAL.into()) {
+            if !is_stopped && send.wait_until(interval.into()) {
                 break;
             }
             if is_stopped || has_revoked(self.link, &self.comm, to) {
                 send.retract();
                 break;
             }
+            interval = SLOWEST_CHECK.min(2 * interval);
         }
         send.wait()
     }

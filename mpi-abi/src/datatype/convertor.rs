@@ -156,4 +156,12 @@ impl Unpack for Convertor {
     fn takes_any_order(&self) -> bool {
         true
     }
+
+    fn can_repack(&self) -> bool {
+        true
+    }
+
+    fn repack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+        self.pack(offset, out)
+    }
 }

@@ -141,7 +141,8 @@ impl Buffer {
         if size == 0 || self.count as u64 >= 1 << 56 || self.address.0 <= MPI_IN_PLACE.0 {
             return None;
         }
-        // SAFETY: the standard leaves the buffer to the library until its operation is over.
+        // SAFETY: the standard leaves the buffer to the library until its request is completed. It
+        // is the C caller's memory, and that caller answers for what it sends being initialised.
         Some(unsafe { Raw::new(self.address.as_ptr(), self.count as usize * size) })
     }
 

@@ -42,7 +42,8 @@ impl Row {
     ///
     /// The rows have the same `len` and `count`. These runs are readable, those of `to` are
     /// writable, and none of these overlaps one of those.
-    #[inline(always)]
+    // Unoptimised copies of it would swell the stack frame of each level of a walk.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) unsafe fn copy_to(self, to: Self) {
         // SAFETY: the caller's promises, and each arm has the length that it needs.
         unsafe {
@@ -84,7 +85,7 @@ impl Row {
     /// # Safety
     ///
     /// As for [`copy_to`](Self::copy_to), and `len` is from `N` to `2 * N`.
-    #[inline(always)]
+    #[inline]
     unsafe fn copy_by<const N: usize>(self, to: Self) {
         let runs = self.starts().zip(to.starts());
         // SAFETY: both moves lie within a run.

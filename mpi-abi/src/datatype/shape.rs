@@ -29,7 +29,7 @@ pub(super) fn valid_len(len: Option<usize>) -> Result<usize, ShapeError> {
 
 /// Trees up to this deep are walked and dropped by recursion. Deeper ones need a stack on the heap,
 /// since the thread's own may be small.
-pub(super) const MAX_RECURSION: usize = 6;
+pub(super) const MAX_RECURSION: usize = 4;
 
 /// Runs of bytes, in message order, as a tree that is no larger than the calls that made it.
 ///
@@ -134,7 +134,9 @@ impl Shape {
     }
 
     pub(crate) fn as_raw(&self) -> Option<Raw> {
-        // SAFETY: whoever made the shape keeps its memory valid.
+        // SAFETY: whoever made the shape keeps its memory valid. That is the C caller's, who answers
+        // for what it sends being initialised, or the library's own, which starts as zeros and is
+        // written only from messages, from the caller's data and with whole values of operations.
         self.contiguous().map(|start| unsafe { Raw::new(start.as_ptr(), self.len) })
     }
 }

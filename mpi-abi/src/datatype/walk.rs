@@ -80,10 +80,11 @@ impl Shape {
                     (index, skip) = (index + 1, 0);
                 }
             }
-            Some(Form::Indexed(entries, None)) => walk_runs(entries, origin, offset, left, visit),
-            Some(Form::Indexed(entries, Some(elements))) => {
-                for (start, skip, len) in blocks(entries, origin, offset, left) {
-                    elements.walk(start, skip, len, visit);
+            Some(Form::Indexed(entries, elements)) => {
+                let blocks = blocks(entries, origin, offset, left);
+                match elements {
+                    Some(elements) => elements.walk_blocks(blocks, visit),
+                    None => walk_runs(blocks, visit),
                 }
             }
         }
@@ -127,7 +128,18 @@ impl Elements {
         if offset == 0 { (0, 0) } else { (offset / self.each.len, offset % self.each.len) }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn walk_blocks(&self, blocks: impl Blocks, visit: &mut impl FnMut(Row)) {
+        for (start, skip, len) in blocks {
+            if skip + len <= self.each.len {
+                self.each.enter(start, skip, len, visit);
+            } else {
+                self.walk(start, skip, len, visit);
+            }
+        }
+    }
+
+    #[inline(always)]
     fn walk(&self, origin: Address, offset: usize, mut left: usize, visit: &mut impl FnMut(Row)) {
         let (each, stride) = (&self.each, self.stride);
         let (mut index, mut skip) = self.find(offset);
@@ -146,27 +158,20 @@ impl Elements {
 }
 
 #[inline(never)]
-fn walk_runs(
-    entries: &[Entry],
-    origin: Address,
-    offset: usize,
-    len: usize,
-    visit: &mut impl FnMut(Row),
-) {
-    for (start, skip, len) in blocks(entries, origin, offset, len) {
+fn walk_runs(blocks: impl Blocks, visit: &mut impl FnMut(Row)) {
+    for (start, skip, len) in blocks {
         visit(Row::single(start.offset(skip as isize), len));
     }
 }
 
-/// The blocks that hold `len` bytes at `offset`: where each starts, how many of its bytes to skip,
-/// and how many to take.
+/// For each block of a piece: where it starts, how many of its bytes to skip, and how many to take.
+trait Blocks: Iterator<Item = (Address, usize, usize)> {}
+
+impl<I: Iterator<Item = (Address, usize, usize)>> Blocks for I {}
+
+/// The blocks that hold `len` bytes at `offset`.
 #[inline(always)]
-fn blocks(
-    entries: &[Entry],
-    origin: Address,
-    mut offset: usize,
-    len: usize,
-) -> impl Iterator<Item = (Address, usize, usize)> {
+fn blocks(entries: &[Entry], origin: Address, mut offset: usize, len: usize) -> impl Blocks {
     let ((first, mut start), limit) = (find_entry(entries, offset), offset + len);
     entries[first..].iter().map_while(move |&Entry { at, end }| {
         let end = limit.min(end as usize);

@@ -3,6 +3,7 @@
 #define CHECK_H
 
 #include <mpi.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -36,6 +37,28 @@ static inline int count_of(const MPI_Status *status, MPI_Datatype datatype) {
     int count;
     MPI_Get_count(status, datatype, &count);
     return count;
+}
+
+/* The level that a command line's "single" or "multiple" stands for. */
+static inline int thread_level(const char *name) {
+    return strcmp(name, "multiple") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE;
+}
+
+static inline void *call_function(void *function) {
+    (*(void (**)(void))function)();
+    return NULL;
+}
+
+/* Runs `work` on a thread with a stack of 32 KiB, or with the least that the system allows. */
+static inline void on_small_stack(void (*work)(void)) {
+    long least = sysconf(_SC_THREAD_STACK_MIN);
+    pthread_attr_t attributes;
+    pthread_t thread;
+    pthread_attr_init(&attributes);
+    EQ(pthread_attr_setstacksize(&attributes, least > 32 << 10 ? least : 32 << 10), 0);
+    EQ(pthread_create(&thread, &attributes, call_function, &work), 0);
+    EQ(pthread_join(thread, NULL), 0);
+    pthread_attr_destroy(&attributes);
 }
 
 /* Joins the job, with a watchdog. */

@@ -1,9 +1,8 @@
 /* Collectives that fail on some rank, for `tagwire run --keep-going`. Each rank that gets to the end
  * prints "survived". VICTIMS has a bit for each rank that dies.
  * Usage: failures list
- *        failures single|multiple local
- *        failures single|multiple before|elsewhere|unmet VICTIMS
- *        failures single|multiple inside VICTIMS COLLECTIVE COUNT */
+ *        failures single|multiple VICTIMS local|before|elsewhere|unmet|sendrecv
+ *        failures single|multiple VICTIMS inside COLLECTIVE COUNT */
 #define _DEFAULT_SOURCE
 #include "collectives.h"
 #include <signal.h>
@@ -144,21 +143,48 @@ static void elsewhere(void) {
     }
 }
 
+/* A send-receive whose send fails reports no message, so it must leave the one that it matched. */
+static void sendrecv(void) {
+    int victim = __builtin_ctz(victims), got[2];
+    MPI_Request request;
+    die_once_all_are_here();
+    check_death(MPI_Recv(NULL, 0, MPI_INT, victim, 0, WORLD, IGNORE), 1);
+    FOR(form, 4) {
+        int code, found;
+        MPI_Send(&form, 1, MPI_INT, rank, 0, WORLD);
+        MPI_Probe(rank, 0, WORLD, IGNORE);
+        got[0] = got[1] = -1;
+        if (form == 0) code = MPI_Sendrecv(&rank, 1, MPI_INT, victim, 0, got, 1, MPI_INT, rank, 0, WORLD, IGNORE);
+        else if (form == 1) code = MPI_Sendrecv(&rank, 1, MPI_INT, victim, 0, got, 1, MPI_SHORT_INT, rank, 0, WORLD, IGNORE);
+        else if (form == 2) code = MPI_Sendrecv_replace(got, 1, MPI_INT, victim, 0, rank, 0, WORLD, IGNORE);
+        else {
+            MPI_Isendrecv(&rank, 1, MPI_INT, victim, 0, got, 1, MPI_INT, rank, 0, WORLD, &request);
+            code = MPI_Wait(&request, IGNORE);
+        }
+        check_death(code, 1);
+        MPI_Iprobe(rank, 0, WORLD, &found, IGNORE);
+        CHECK(found);
+        MPI_Recv(&found, 1, MPI_INT, rank, 0, WORLD, IGNORE);
+        EQ(found, form);
+    }
+}
+
 int main(int argc, char **argv) {
     if (argc == 2 && !strcmp(argv[1], "list")) {
         EACH_COLLECTIVE(it) puts(it->name);
         return 0;
     }
-    CHECK(argc >= 3);
-    start(strcmp(argv[1], "multiple") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE);
+    CHECK(argc >= 4);
+    start(thread_level(argv[1]));
     alarm(120);
     handle_errors(MPI_ERRORS_RETURN);
-    if (!strcmp(argv[2], "local")) return local(), puts("survived"), 0;
+    if (!strcmp(argv[3], "local")) return local(), puts("survived"), 0;
 
-    victims = atoi(argv[3]);
-    if (!strcmp(argv[2], "before")) before();
-    if (!strcmp(argv[2], "unmet")) unmet();
-    if (!strcmp(argv[2], "elsewhere")) elsewhere();
+    victims = atoi(argv[2]);
+    if (!strcmp(argv[3], "before")) before();
+    if (!strcmp(argv[3], "sendrecv")) sendrecv();
+    if (!strcmp(argv[3], "unmet")) unmet();
+    if (!strcmp(argv[3], "elsewhere")) elsewhere();
     EACH_COLLECTIVE(it) if (argc == 6 && !strcmp(argv[4], it->name)) inside(it, atoi(argv[5]));
     EQ(MPI_Finalize(), MPI_ERR_PROC_ABORTED);
     puts("survived");

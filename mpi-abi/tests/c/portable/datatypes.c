@@ -65,6 +65,35 @@ TEST(derived_datatypes_select_the_right_bytes) {
     CHECK(t[0] == MPI_DATATYPE_NULL);
 }
 
+TEST(datatypes_of_many_blocks_or_levels_select_the_right_bytes) {
+    enum { BLOCKS = 3000 };
+    static int lens[BLOCKS], places[BLOCKS];
+    static MPI_Aint offsets[BLOCKS];
+    static MPI_Datatype kinds[BLOCKS];
+    MPI_Datatype t[6], inner;
+    MPI_Type_create_resized(MPI_SHORT, 0, 6, t);
+    FOR(i, BLOCKS) {
+        lens[i] = i % 4, places[i] = 3 * (i * 7 % BLOCKS), offsets[i] = 8 * places[i];
+        kinds[i] = i % 100 < 40 ? MPI_SHORT_INT : i % 100 < 45 ? MPI_DOUBLE_INT : i % 2 ? MPI_INT : MPI_DOUBLE;
+    }
+    MPI_Type_indexed(BLOCKS, lens, places, MPI_INT, t + 1);
+    try_out("many runs", t[1], 5);
+    MPI_Type_indexed(BLOCKS, lens, places, t[0], t + 2);
+    try_out("many blocks with gaps", t[2], 5);
+    MPI_Type_create_indexed_block(BLOCKS, 2, places, MPI_SHORT_INT, t + 3);
+    try_out("many blocks of pairs", t[3], 3);
+    MPI_Type_create_struct(BLOCKS, lens, offsets, kinds, t + 4);
+    try_out("many fields", t[4], 3);
+    MPI_Type_dup(MPI_INT, t + 5);
+    FOR(level, 12) {
+        inner = t[5];
+        MPI_Type_indexed(2, (int[]){1, 1}, (int[]){level % 3 ? 1 : 2, 0}, inner, t + 5);
+        MPI_Type_free(&inner);
+    }
+    try_out("many levels", t[5], 2);
+    FOR(i, LEN(t)) MPI_Type_free(t + i);
+}
+
 TEST(a_datatype_may_hold_addresses_and_be_freed_while_in_use) {
     int whole = -1, *out = pattern(rank, 3);
     static int part[2];

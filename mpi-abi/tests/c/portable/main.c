@@ -1,5 +1,6 @@
 /* The portable suite: only what the standard promises, on any number of ranks.
- * Usage: portable single|multiple [TEST] */
+ * Usage: portable single|multiple [TEST]
+ * With SMALL_STACK set, every call is made from a thread with a small stack. */
 #include "../check.h"
 
 int rank, size, next, prev;
@@ -29,18 +30,20 @@ static int at_finalize(MPI_Comm comm, int key, void *value, void *state) {
     return MPI_SUCCESS;
 }
 
-int main(int argc, char **argv) {
-    char library[MPI_MAX_LIBRARY_VERSION_STRING];
+static const char *threads, *only;
+
+static void run_suite(void) {
+    static char library[MPI_MAX_LIBRARY_VERSION_STRING];
     int flag, key;
     MPI_Initialized(&flag);
-    CHECK(argc > 1 && !flag);
+    CHECK(!flag);
     MPI_Get_library_version(library, &flag);
-    start(strcmp(argv[1], "multiple") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE);
+    start(thread_level(threads));
     SHOW("%.*s", (int)strcspn(library, "\n"), library);
 
     qsort(tests, count, sizeof *tests, by_name);
     FOR(i, count) {
-        if (argc > 2 && strcmp(argv[2], tests[i].name)) continue;
+        if (only && strcmp(only, tests[i].name)) continue;
         handle_errors(MPI_ERRORS_ARE_FATAL);
         tests[i].run();
         MPI_Barrier(WORLD);
@@ -57,6 +60,13 @@ int main(int argc, char **argv) {
     CHECK(flag);
     MPI_Initialized(&flag);
     CHECK(flag);
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc > 1);
+    threads = argv[1], only = argv[2];
+    if (getenv("SMALL_STACK")) on_small_stack(run_suite);
+    else run_suite();
     return 0;
 }
 

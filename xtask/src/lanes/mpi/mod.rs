@@ -1,6 +1,7 @@
 //! The C programs in `mpi-abi/tests/c`, compiled once against MPICH's standard-ABI header, and the
 //! folder that `cargo xtask dist` makes.
 
+mod failures;
 mod header;
 
 use std::fs;
@@ -14,6 +15,7 @@ use crate::dist::Dist;
 use crate::peers::Peer;
 use crate::shell;
 
+const LIBRARY: &str = "tagwire-mpi-abi";
 const STRICT: [&str; 5] = ["-std=c11", "-O1", "-Wall", "-Wextra", "-Werror"];
 
 /// Where the portable suite runs on Tagwire: ranks, transport, and whether with threads. Every
@@ -30,6 +32,21 @@ const RUNS: &[(u32, &str, &str)] = &[
     (9, "sm", "single"),
     (3, "usnic", "single"),
     (2, "usnic", "multiple"),
+];
+
+/// Each transport, with and without threads.
+const SETUPS: [(&str, &str); 4] =
+    [("sm", "single"), ("usnic", "single"), ("sm", "multiple"), ("usnic", "multiple")];
+
+/// The cases of `delivery.c`, with their numbers of ranks.
+const DELIVERIES: &[(&str, u32)] = &[
+    ("cancelled-sendrecv", 2),
+    ("cancelled-sends", 2),
+    ("freed-receives", 2),
+    ("freed-receives", 4),
+    ("freed-receives", 7),
+    ("paced-bsends", 2),
+    ("head-to-head", 32),
 ];
 
 /// The cases of `tagwire.c` that end the job: the exit status, and what standard error must say.
@@ -63,6 +80,9 @@ impl Options {
         header::check(&lane)?;
         lane.same_results()?;
         lane.own_behaviour()?;
+        lane.deliveries()?;
+        failures::check(&lane)?;
+        lane.resources()?;
         lane.device_memory()?;
         lane.moved()
     }
@@ -88,10 +108,17 @@ impl Lane<'_> {
         Ok(binary)
     }
 
-    fn on_tagwire(&self, ranks: u32, transport: &str, program: &Path) -> Command {
+    /// `tagwire run`, ready for more options or the program.
+    fn launcher(&self, ranks: u32, transport: &str) -> Command {
         let mut command = self.dist.launcher();
-        command.args(["--bind-to", "none", "-n", &ranks.to_string()]).arg(program);
+        command.args(["--bind-to", "none", "-n", &ranks.to_string()]);
         command.env("TAGWIRE_BTL", transport).env("TAGWIRE_IF_INCLUDE", "lo");
+        command
+    }
+
+    fn on_tagwire(&self, ranks: u32, transport: &str, program: &Path) -> Command {
+        let mut command = self.launcher(ranks, transport);
+        command.arg(program);
         command
     }
 
@@ -157,6 +184,43 @@ impl Lane<'_> {
                 "{case} should end with {code} and {text:?}, not {status}:\n{stderr}"
             );
             println!("ok: {case}");
+        }
+        Ok(())
+    }
+
+    fn deliveries(&self) -> Result<()> {
+        let program = self.compile(self.mpich.compiler(), "delivery")?;
+        for &(case, ranks) in DELIVERIES {
+            for (transport, threads) in SETUPS {
+                shell::run(self.on_tagwire(ranks, transport, &program).args([threads, case]))?;
+            }
+            println!("ok: {case} with {ranks}");
+        }
+        Ok(())
+    }
+
+    /// Stack frames are largest without optimisation, so a debug build of the library runs too.
+    fn resources(&self) -> Result<()> {
+        let program = self.compile(self.mpich.compiler(), "resources")?;
+        shell::run(self.on_tagwire(1, "sm", &program).args(["single", "long-datatypes"]))?;
+        println!("ok: a datatype of ten million blocks");
+
+        let (built, debug) =
+            (Artifacts::build(["--package", LIBRARY])?, self.scratch.join("debug"));
+        fs::create_dir(&debug)?;
+        fs::copy(built.shared_library(LIBRARY)?, debug.join("libmpi_abi.so.1"))?;
+        let suite = self.compile(self.mpich.compiler(), "portable")?;
+        for (build, folder) in [("release", self.dist.0.join("lib")), ("debug", debug)] {
+            for (transport, threads) in SETUPS {
+                let on_small_stack = |ranks, program, args: &[&str]| {
+                    let mut command = self.on_tagwire(ranks, transport, program);
+                    command.env("LD_PRELOAD", folder.join("libmpi_abi.so.1"));
+                    shell::read(command.env("SMALL_STACK", "1").arg(threads).args(args))
+                };
+                on_small_stack(4, &suite, &[])?;
+                on_small_stack(2, &program, &["deep-datatypes"])?;
+            }
+            println!("ok: the suite and deep datatypes on a small stack, in a {build} build");
         }
         Ok(())
     }

@@ -1,0 +1,57 @@
+//! Transfers that nobody will wait for: those of freed requests, and automatic buffered sends.
+
+use std::mem;
+
+use crate::error::Result;
+use crate::transfer::Transfer;
+
+/// Keeps transfers until they are over. Dropping a receive would cancel it, or put its message back.
+#[derive(Default)]
+pub(crate) struct Orphans {
+    transfers: Vec<Transfer>,
+    /// How many the last sweep left. The next comes at twice that, so each costs a constant.
+    survivors: usize,
+    first_error: Option<pml::Error>,
+}
+
+// SAFETY: threads share the library only when every transfer is on a `pml::Handle`.
+unsafe impl Send for Orphans {}
+
+impl Orphans {
+    pub(crate) fn adopt(&mut self, transfer: Transfer) {
+        if let Transfer::Pair(pair) = transfer {
+            return <[Transfer; 2]>::from(*pair).into_iter().for_each(|half| self.adopt(half));
+        }
+        self.transfers.push(transfer);
+        if self.transfers.len() > 2 * self.survivors {
+            let over: Vec<_> = self.transfers.extract_if(.., |it| it.is_over()).collect();
+            over.into_iter().for_each(|transfer| self.wait_for(transfer));
+            self.survivors = self.transfers.len();
+        }
+    }
+
+    fn wait_for(&mut self, transfer: Transfer) {
+        let is_receive = transfer.is_receive();
+        match transfer.wait() {
+            Ok(_) | Err(pml::Error::Cancelled) => {}
+            // The ranks that could have matched it have finalized, which is as good as cancelling.
+            Err(pml::Error::PeerClosed { .. } | pml::Error::NoPeers) if is_receive => {}
+            Err(error) => _ = self.first_error.get_or_insert(error),
+        }
+    }
+
+    /// Waits for them all, and gives the first error that any has had.
+    pub(crate) fn finish(mut self) -> Result<()> {
+        mem::take(&mut self.transfers).into_iter().for_each(|transfer| self.wait_for(transfer));
+        self.first_error.map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// The same once every message has arrived. Receives that have matched get their data, and the
+    /// others are cancelled. Sends that are not over are left to the worker's close, since their
+    /// receivers turn down what nothing has matched only in their own.
+    pub(crate) fn finish_matched(mut self) -> Result<()> {
+        self.transfers.retain(|transfer| transfer.is_receive() || transfer.is_over());
+        self.transfers.iter().for_each(Transfer::cancel_receive);
+        self.finish()
+    }
+}

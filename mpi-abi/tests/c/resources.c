@@ -1,0 +1,109 @@
+/* What the library may take of a program's stack and memory. Usage: resources single|multiple CASE */
+#define _DEFAULT_SOURCE
+#include "check.h"
+#include <sys/resource.h>
+
+int rank, size, next, prev;
+
+enum { DEPTH = 100000, CONSTRUCTORS = 7 };
+
+/* Wraps `inner`, which selects the first `ints` even-numbered ints. A struct adds the next. */
+static MPI_Datatype wrap(MPI_Datatype inner, int constructor, int *ints) {
+    MPI_Datatype outer;
+    switch (constructor) {
+    case 0: MPI_Type_contiguous(1, inner, &outer); break;
+    case 1: MPI_Type_vector(1, 1, 3, inner, &outer); break;
+    case 2: MPI_Type_indexed(2, (int[]){0, 1}, (int[]){5, 0}, inner, &outer); break;
+    case 3: MPI_Type_create_indexed_block(1, 1, (int[]){0}, inner, &outer); break;
+    case 4: MPI_Type_create_resized(inner, 0, 2 * *ints * sizeof(int), &outer); break;
+    case 5: MPI_Type_dup(inner, &outer); break;
+    default:
+        MPI_Type_create_struct(2, (int[]){1, 1}, (MPI_Aint[]){0, 2 * (*ints)++ * sizeof(int)},
+                               (MPI_Datatype[]){inner, MPI_INT}, &outer);
+    }
+    MPI_Type_free(&inner);
+    return outer;
+}
+
+/* Two elements of `type` select the first `ints` even-numbered ints. It is freed while in use. */
+static void use_and_free(MPI_Datatype type, int ints) {
+    int *spread = pattern(rank, 2 * ints), *packed = pattern(-1, ints);
+    MPI_Request request;
+    MPI_Type_commit(&type);
+    MPI_Sendrecv(spread, 2, type, next, 0, packed, ints, MPI_INT, prev, 0, WORLD, IGNORE);
+    FOR(i, ints) EQ(packed[i], prev * 1000003 + 2 * i);
+    MPI_Irecv(spread, 2, type, prev, 0, WORLD, &request);
+    MPI_Type_free(&type);
+    FOR(i, ints) packed[i] = -i;
+    MPI_Send(packed, ints, MPI_INT, next, 0, WORLD);
+    MPI_Wait(&request, IGNORE);
+    FOR(i, 2 * ints) EQ(spread[i], i % 2 ? rank * 1000003 + i : -i / 2);
+    free(spread), free(packed);
+}
+
+/* With each constructor alone, and then with all in turn. */
+static void deep_datatypes(void) {
+    FOR(only, CONSTRUCTORS + 1) {
+        MPI_Datatype type;
+        int ints = 2;
+        MPI_Type_vector(ints, 1, 2, MPI_INT, &type);
+        FOR(level, DEPTH) type = wrap(type, only < CONSTRUCTORS ? only : level % CONSTRUCTORS, &ints);
+        type = wrap(type, 4, &ints);
+        use_and_free(type, 2 * ints);
+    }
+}
+
+/* Each level has many blocks, which takes the most stack to walk. */
+static void bushy_datatypes(void) {
+    int places[16];
+    FOR(i, LEN(places)) places[i] = i;
+    FOR(levels, 4) {
+        MPI_Datatype type, inner;
+        int ints = 2;
+        MPI_Type_vector(ints, 1, 2, MPI_INT, &inner);
+        type = wrap(inner, 4, &ints);
+        FOR(level, levels + 1) {
+            inner = type, ints *= LEN(places);
+            MPI_Type_create_indexed_block(LEN(places), 1, places, inner, &type);
+            MPI_Type_free(&inner);
+        }
+        use_and_free(type, 2 * ints);
+    }
+}
+
+static long peak_bytes(void) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss * 1024;
+}
+
+/* MPICH takes 16 bytes for each block. */
+static void long_datatypes(void) {
+    enum { BLOCKS = 10000000 };
+    int *lens = pattern(0, BLOCKS), *places = pattern(0, BLOCKS), bytes;
+    FOR(i, BLOCKS) lens[i] = 1 + i % 2, places[i] = 3 * i;
+    long before = peak_bytes();
+    FOR(form, 3) {
+        MPI_Datatype type;
+        if (form == 0) MPI_Type_indexed(BLOCKS, lens, places, MPI_INT, &type);
+        if (form == 1) MPI_Type_indexed(BLOCKS, lens, places, MPI_SHORT_INT, &type);
+        if (form == 2) MPI_Type_create_indexed_block(BLOCKS, 2, places, MPI_INT, &type);
+        MPI_Type_commit(&type);
+        MPI_Type_size(type, &bytes);
+        EQ(bytes, BLOCKS * ((int[]){6, 9, 8})[form]);
+        MPI_Type_free(&type);
+    }
+    CHECK(peak_bytes() - before < 16L * BLOCKS);
+    free(lens), free(places);
+}
+
+int main(int argc, char **argv) {
+    int known = 0;
+    CHECK(argc == 3);
+    start(thread_level(argv[1]));
+#define CASE(name) if (!strcmp(argv[2], name) && (known = 1))
+    CASE("deep-datatypes") on_small_stack(deep_datatypes), on_small_stack(bushy_datatypes);
+    CASE("long-datatypes") long_datatypes();
+    MPI_Finalize();
+    return !known;
+}
