@@ -59,8 +59,10 @@ impl Team {
             };
             self.exchange(to, data, from, block(incoming, from));
         };
-        if let Some(outgoing) = outgoing {
-            self.copy(block(outgoing, self.rank), block(incoming, self.rank));
+        match outgoing {
+            Some(outgoing) => self.copy(block(outgoing, self.rank), block(incoming, self.rank)),
+            // The sender of a short block has too little room for the one that it gets in return.
+            None => self.require_exact_lengths(),
         }
         self.doublings().for_each(&mut round);
         if self.is_short_algorithm() {
