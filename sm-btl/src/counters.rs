@@ -17,7 +17,7 @@ btl::counters! {
         streamed_records: Counter,
         /// Messages filled straight in the ring, which is slower, for lack of memory for a draft.
         undrafted: Counter,
-        /// Rings made, one for each peer.
+        /// Rings made, one for each connection.
         rings_made: Counter,
         /// Rings made smaller than the setting, because many peers had one already.
         small_rings: Counter,
@@ -31,6 +31,10 @@ btl::counters! {
         wakeups: Counter,
         /// System calls made to look for new, dead and waking peers.
         socket_checks: Counter,
+        /// Peers that have no socket of their own, and are probed in turn for their death.
+        probed_peers: State,
+        /// Times that a peer was probed.
+        probes: Counter,
         /// Sends that needed a fence: the ring was new or parked, or membarrier is denied.
         fenced_sends: Counter,
         /// 1 if membarrier is denied to this process, so that every send to or from it is fenced.
@@ -43,6 +47,8 @@ btl::counters! {
         unwatched_peers: Counter,
         /// Peers that died, cut the connection or broke the protocol.
         failed_peers: Counter,
+        /// Connections with a new endpoint that has the number of an earlier one.
+        restarts: Counter,
         /// Bytes that this side read from peers' memory.
         bytes_read: Counter,
         /// Bytes of this side's gets that came through peers' rings.

@@ -14,6 +14,8 @@ struct Words {
     rung: AtomicU64,
     /// Not zero while the owner may be asleep on its descriptor.
     asleep: AtomicU64,
+    /// A bit for each button that a peer who has hung up would press.
+    hung_up: AtomicU64,
 }
 
 /// An endpoint's doorbell, which it shares with all its peers.
@@ -46,6 +48,21 @@ impl Doorbell {
     pub(crate) fn ring(&self, me: Peer) {
         // Pairs with the swap in `answer`.
         self.words().rung.fetch_or(1 << Self::button(me), Release);
+    }
+
+    /// Says that `me` has hung up. The owner may still need waking.
+    pub(crate) fn note_hang_up(&self, me: Peer) {
+        // Pairs with the swap in `take_hang_ups`.
+        self.words().hung_up.fetch_or(1 << Self::button(me), Release);
+    }
+
+    pub(crate) fn has_hang_ups(&self) -> bool {
+        self.words().hung_up.load(Relaxed) != 0
+    }
+
+    /// The buttons of the peers that have hung up since the last call, as bits.
+    pub(crate) fn take_hang_ups(&self) -> u64 {
+        self.words().hung_up.swap(0, Acquire)
     }
 
     /// Whether the owner may miss what the caller has just stored, unless it is woken.

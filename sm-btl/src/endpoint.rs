@@ -1,6 +1,6 @@
 //! The endpoint, and the fast paths of sending and polling.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::Poll;
@@ -14,17 +14,21 @@ use rustix::process::{Pid, getpid};
 use static_assertions::{assert_impl_all, assert_not_impl_any};
 
 use crate::config::Config;
-use crate::connect::Attempt;
+use crate::connect::{Attempt, NewRing};
 use crate::counters::Counters;
 use crate::doorbell::Doorbell;
 use crate::hello::{Address, VERSION};
 use crate::inbox::Inbox;
+use crate::life::{Ended, Life};
 use crate::link::Link;
+use crate::liveness::Liveness;
 use crate::progress::{EMPTY_POLL, Pace};
 use crate::ring::Writer;
 use crate::rma::Provider;
+use crate::sockets::Sockets;
+use crate::status::Refusal;
 use crate::stores::{LONG, Tuner, stream};
-use crate::switchboard::Switchboard;
+use crate::waker::Waker;
 
 /// A message of such a length is filled in private and then copied. Scattered stores would wait for
 /// each of the ring's lines to come from the reader, which a plain copy need not.
@@ -48,14 +52,25 @@ pub struct SmBtl {
     pub(crate) links: PeerMap<Link>,
     /// Peers to which a send has been refused for lack of room.
     pub(crate) blocked: Vec<Peer>,
-    /// Peers whose links are draining or cut.
-    pub(crate) ending: Vec<Peer>,
-    /// Peers that may never connect again.
-    pub(crate) over: BTreeSet<Peer>,
-    pub(crate) closed: bool,
+    /// Peers whose links are draining or cut. All that a draining one had sent by then lies before
+    /// the given position of its ring.
+    pub(crate) ending: Vec<(Peer, u64)>,
+    /// Peers that may not have our doorbell yet. A wake-up does not say who sent it, so each one
+    /// makes us look at all of these.
+    pub(crate) handshaking: BTreeSet<Peer>,
+    pub(crate) ended: BTreeMap<Peer, Ended>,
+    /// What callers are told, once this endpoint is closed or being dropped.
+    pub(crate) closed: Option<Refusal>,
+    pub(crate) liveness: Liveness,
 
-    pub(crate) switchboard: Switchboard,
+    pub(crate) sockets: Sockets,
+    pub(crate) waker: Waker,
+    /// Oldest first, which is the order in which endpoints with one number get their turns.
     pub(crate) attempts: Vec<Attempt>,
+    /// The ring of a hello that was put off. It serves whichever attempt comes next.
+    pub(crate) unsent_ring: Option<NewRing>,
+    /// The kernel has refused a hello, because too many descriptors are in transit.
+    pub(crate) is_congested: bool,
     /// Accepted sockets that have been silent so far, oldest first.
     pub(crate) callers: VecDeque<OwnedFd>,
     /// The listener may have callers for which it will not become ready again.
@@ -81,7 +96,7 @@ pub(crate) enum Notice {
 }
 
 impl Notice {
-    fn peer(&self) -> Peer {
+    pub(crate) fn peer(&self) -> Peer {
         let (Self::Connected(peer, _)
         | Self::Unreachable(peer, _)
         | Self::Closed(peer)
@@ -112,10 +127,11 @@ impl SmBtl {
         let address = Address {
             version: VERSION,
             host: HostId::current()?.0,
-            name: Secret::random()?.0,
+            life: Life::new()?,
             secret: Secret::random()?.0,
         };
         let (doorbell, doorbell_memory) = Doorbell::create()?;
+        let sockets = Sockets::listen(address.life)?;
         Ok(Self {
             writers: PeerMap::default(),
             inbox: Inbox::new(doorbell),
@@ -128,10 +144,15 @@ impl SmBtl {
             links: PeerMap::default(),
             blocked: Vec::new(),
             ending: Vec::new(),
-            over: BTreeSet::new(),
-            closed: false,
-            switchboard: Switchboard::listen(&address.name)?,
+            handshaking: BTreeSet::new(),
+            ended: BTreeMap::new(),
+            closed: None,
+            liveness: Liveness::default(),
+            waker: Waker::open(address.life, &sockets)?,
+            sockets,
             attempts: Vec::new(),
+            unsent_ring: None,
+            is_congested: false,
             callers: VecDeque::new(),
             callers_waiting: false,
             doorbell_memory,
@@ -233,12 +254,16 @@ impl SmBtl {
         true
     }
 
-    /// Cuts every peer off.
-    fn cut_all(&mut self) {
-        self.closed = true;
-        self.attempts.clear();
+    /// Cuts every peer off, and gives `refusal` to each caller that has had no reply.
+    fn shut_down(&mut self, refusal: Refusal) {
+        let refusal = *self.closed.get_or_insert(refusal);
         let peers: Vec<Peer> = self.links.iter().map(|(peer, _)| peer).collect();
         peers.into_iter().for_each(|peer| self.cut(peer));
+        mem::take(&mut self.attempts).into_iter().for_each(|attempt| self.cancel(attempt, refusal));
+        self.unsent_ring = None;
+        // This comes last, because a peer that finds no listener takes our ring to be complete.
+        // Closing the listener would not turn callers away while a forked child holds a copy.
+        self.accept_last_callers();
         self.notices.clear();
     }
 }
@@ -342,7 +367,7 @@ unsafe impl Btl for SmBtl {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.switchboard.descriptor()
+        self.sockets.descriptor()
     }
 
     fn arm(&mut self) -> Armed {
@@ -350,18 +375,15 @@ unsafe impl Btl for SmBtl {
     }
 
     fn disconnect(&mut self, peer: Peer) {
-        self.cut(peer);
-        self.notices.retain(|notice| notice.peer() != peer);
+        self.cut_off(peer);
     }
 
     fn close(&mut self) -> Poll<()> {
-        if !self.closed {
-            // Those who have dialled count themselves as connected, and are owed a goodbye.
-            self.admit_last_callers();
+        if self.closed.is_none() {
             for (peer, _) in self.links.iter() {
                 self.writers.remove(peer).into_iter().for_each(|writer| writer.finish());
             }
-            self.cut_all();
+            self.shut_down(Refusal::Closed);
         }
         // What was sent is in memory that each peer holds, or that the kernel holds for it.
         Poll::Ready(())
@@ -381,6 +403,7 @@ impl Inspect for SmBtl {
     fn counters(&self) -> Vec<Reading> {
         let mut counters = self.counters.clone();
         counters.hot_rings = self.inbox.hot().count() as u64;
+        counters.probed_peers = self.liveness.probed.len() as u64;
         counters.reserving = self.tuner.reserves.into();
         counters.claiming = self.tuner.claims.into();
         counters.membarrier_denied = (!self.inbox.enrolled).into();
@@ -389,12 +412,16 @@ impl Inspect for SmBtl {
 
     fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
         for attempt in &self.attempts {
-            writeln!(out, "{}: waiting for the kernel to take our hello", attempt.peer)?;
+            let obstacle = match self.links.get(attempt.peer) {
+                Some(_) => "an earlier endpoint's connection to end",
+                None => "the kernel to take our hello",
+            };
+            writeln!(out, "{}: waiting for {obstacle}", attempt.peer)?;
         }
         for (peer, link) in self.links.iter() {
             write!(out, "{peer}: {:?}, ring of {} bytes", link.phase, link.ours.capacity())?;
             if let Some(writer) = self.writers.get(peer) {
-                let full = link.refused.is_some_and(|len| !writer.fits(len));
+                let full = link.refused.is_some_and(|len| !writer.fits(len as usize));
                 let state = if full { " (full)" } else { "" };
                 write!(out, ", {} written{state}", writer.position())?;
             }
@@ -418,9 +445,7 @@ impl Drop for SmBtl {
     fn drop(&mut self) {
         // A forked child shares the sockets and the rings, which are still its parent's.
         if getpid() == self.owner {
-            self.cut_all();
-            // Closing the listener would not turn these away while a forked child holds a copy.
-            self.admit_last_callers();
+            self.shut_down(Refusal::Rejected);
             self.outwait_writers();
         }
     }

@@ -2,14 +2,14 @@
 
 use std::os::fd::OwnedFd;
 
-use crate::{SmBtl, switchboard};
+use crate::{SmBtl, sockets};
 
-/// Takes the next caller's socket before `endpoint` sees it.
-pub fn intercept(endpoint: &mut SmBtl) -> OwnedFd {
-    endpoint.switchboard.accept().expect("accepting").expect("a caller")
+/// Takes the next caller's socket, if there is one, before `endpoint` sees it.
+pub fn intercept(endpoint: &mut SmBtl) -> Option<OwnedFd> {
+    endpoint.sockets.accept().expect("accepting")
 }
 
 /// A socket to the listener of `endpoint`.
 pub fn dial(endpoint: &SmBtl) -> OwnedFd {
-    switchboard::dial(&endpoint.address.name).expect("dialling")
+    sockets::dial(endpoint.address.life).expect("dialling")
 }

@@ -2,28 +2,29 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytemuck::{Pod, Zeroable};
 use rustix::io::Errno;
 use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketType,
 };
 use static_assertions::const_assert_eq;
 
+use crate::life::Life;
 use crate::rma::Beacon;
+use crate::sockets::FLAGS;
 
 /// Names this transport, the version of all its layouts, and the width of its addresses.
-pub(crate) const VERSION: [u8; 4] = [b's', b'm', 1, usize::BITS as u8];
+pub(crate) const VERSION: [u8; 4] = [b's', b'm', 2, usize::BITS as u8];
 
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Address {
     pub(crate) version: [u8; 4],
     pub(crate) host: [u8; 16],
-    /// The listening socket's name, which anyone on the host can list.
-    pub(crate) name: [u8; 16],
+    pub(crate) life: Life,
     pub(crate) secret: [u8; 16],
 }
 
@@ -36,23 +37,29 @@ pub(crate) struct Hello {
     pub(crate) to: u32,
     /// Of the sender's ring.
     pub(crate) capacity: u32,
-    /// From the listener's address.
+    /// The sender's, which names the listener that takes the reply.
+    pub(crate) life: Life,
+    /// From the address of the side that was called, in a reply too.
     pub(crate) secret: [u8; 16],
+    /// Not zero if this answers a hello, and so starts no connection.
+    pub(crate) is_reply: u32,
     /// Not zero if heavy fences reach the sender.
-    pub(crate) enrolled: u32,
+    pub(crate) enrolled: u16,
     /// Not zero if the sender takes part in cross-memory copies.
-    pub(crate) cross_memory: u32,
+    pub(crate) cross_memory: u16,
     pub(crate) beacon: Beacon,
 }
 
 const_assert_eq!(size_of::<Address>(), 52);
-const_assert_eq!(size_of::<Hello>(), 56);
+const_assert_eq!(size_of::<Hello>(), 72);
 
 /// What a socket had to say when a hello was due.
 #[derive(Debug)]
 pub(crate) enum Heard {
     Nothing,
-    /// The descriptors are missing if this process had no room for them.
+    /// This process has no room for even one descriptor, so the hello is still unread.
+    NoDescriptors,
+    /// The second descriptor is missing if this process had no room for it.
     Hello(Hello, Vec<OwnedFd>),
     /// A hang-up, or anything else.
     Noise,
@@ -77,7 +84,9 @@ impl Hello {
         let mut space = [MaybeUninit::new(0); rustix::cmsg_space!(ScmRights(2))];
         let mut rights = RecvAncillaryBuffer::new(&mut space);
         let mut bytes = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut hello))];
-        let received = net::recvmsg(socket, &mut bytes, &mut rights, RecvFlags::CMSG_CLOEXEC);
+        // Reading for good would lose the descriptors for which there is no room.
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
+        let received = net::recvmsg(socket, &mut bytes, &mut rights, flags);
         let mut memory = Vec::new();
         for message in rights.drain() {
             if let RecvAncillaryMessage::ScmRights(fds) = message {
@@ -87,9 +96,21 @@ impl Hello {
         match received {
             Err(Errno::AGAIN) => Heard::Nothing,
             Ok(got) if got.bytes == size_of::<Self>() && hello.version == VERSION => {
+                if memory.is_empty() && got.flags.contains(ReturnFlags::CTRUNC) {
+                    return Heard::NoDescriptors;
+                }
+                let _ = net::recv(socket, &mut [0; size_of::<Self>()], RecvFlags::empty());
                 Heard::Hello(hello, memory)
             }
             _ => Heard::Noise,
         }
     }
+}
+
+/// Whether the kernel would refuse a hello now, as it does while this user has more descriptors in
+/// transit than this process's `ulimit -n`. It finds out by sending `any` to itself.
+pub(crate) fn is_congested(any: BorrowedFd<'_>) -> bool {
+    net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).is_ok_and(
+        |(near, _far)| Hello::zeroed().send(near.as_fd(), [any; 2]) == Err(Errno::TOOMANYREFS),
+    )
 }

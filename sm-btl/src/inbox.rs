@@ -65,6 +65,13 @@ impl Inbox {
         sources.find(|source| source.peer == peer).map(|source| &source.reader)
     }
 
+    /// The peers that may have hung up since the last call.
+    pub(crate) fn take_hang_ups(&self) -> Vec<Peer> {
+        let buttons = self.doorbell.take_hang_ups();
+        let peers = self.hot().chain(self.parked.iter().flatten()).map(|source| source.peer);
+        peers.filter(|&peer| buttons >> Doorbell::button(peer) & 1 != 0).collect()
+    }
+
     /// The next record of the current ring.
     #[inline]
     pub(crate) fn peek(&self) -> Option<Header> {

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod accept;
 mod config;
 mod connect;
 mod counters;
@@ -9,15 +10,20 @@ mod endpoint;
 pub mod fuzzing;
 mod hello;
 mod inbox;
+mod life;
 mod link;
+mod liveness;
 mod mapping;
+mod process;
 mod progress;
 mod ring;
 mod rma;
 mod segment;
+mod sockets;
+mod status;
 mod stores;
-mod switchboard;
 mod sync;
+mod waker;
 
 /// The traits that this crate implements, and the types in their signatures.
 pub use btl;

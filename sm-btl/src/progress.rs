@@ -9,8 +9,9 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::counters::Counters;
 use crate::endpoint::{Notice, SmBtl};
 use crate::link::blame;
+use crate::liveness::LONGEST_SLEEP;
 use crate::ring::{self, Header, Writer};
-use crate::switchboard::{Line, Switchboard};
+use crate::sockets::{Sockets, Source};
 
 /// How many messages one ring may deliver before the chores are done and another has its turn.
 const CREDIT: i32 = 64;
@@ -55,6 +56,13 @@ pub(crate) struct Pace {
     armed: bool,
 }
 
+impl Pace {
+    /// Has the sockets looked at without waiting for the clock to tick.
+    pub(crate) fn look_soon(&mut self) {
+        self.looked = None;
+    }
+}
+
 impl SmBtl {
     #[cold]
     pub(crate) fn find_room(&mut self, peer: Peer, len: usize) -> Result<(), SendError> {
@@ -66,7 +74,7 @@ impl SmBtl {
             return Ok(());
         }
         self.counters.ring_full += 1;
-        if self.links.get_mut(peer).is_some_and(|link| link.refused.replace(len).is_none()) {
+        if self.links.get_mut(peer).is_some_and(|link| link.refused.replace(len as u32).is_none()) {
             self.blocked.push(peer);
         }
         Err(SendError::Busy)
@@ -81,7 +89,7 @@ impl SmBtl {
         {
             self.counters.doorbells += 1;
             link.theirs.iter().for_each(|theirs| theirs.doorbell.ring(self.identity.me));
-            link.nudge(&mut self.counters);
+            link.wake_if_asleep(&mut self.waker, &mut self.counters);
         }
     }
 
@@ -112,7 +120,7 @@ impl SmBtl {
             && source.reader.release()
             && let Some(link) = self.links.get(source.peer)
         {
-            link.knock(&mut self.counters);
+            link.wake(&mut self.waker, &mut self.counters);
         }
     }
 
@@ -171,8 +179,7 @@ impl SmBtl {
         pace.quiet_rounds = if busy { 0 } else { pace.quiet_rounds + 1 };
         if pace.looked != Some(now) || pace.quiet_rounds == QUIET_ROUNDS {
             (pace.looked, pace.quiet_rounds) = (Some(now), 0);
-            self.look_at_sockets();
-            self.retry();
+            self.look_at_peers(now);
             if now - self.pace.swept >= SWEEP {
                 self.pace.swept = now;
                 self.inbox.sweep(&mut self.counters);
@@ -188,23 +195,44 @@ impl SmBtl {
         }
     }
 
+    /// Learns of new, dead and departed peers, and sends the hellos and wake-ups that are owed.
+    #[inline(never)]
+    fn look_at_peers(&mut self, now: Duration) {
+        self.look_at_sockets();
+        if self.inbox.doorbell.has_hang_ups() {
+            self.inbox.take_hang_ups().into_iter().for_each(|peer| self.check_status(peer));
+        }
+        self.probe_peers(now);
+        self.pursue_attempts();
+        self.waker.resend();
+    }
+
     fn look_at_sockets(&mut self) {
         self.counters.socket_checks += 1;
-        let lines = self.switchboard.ready();
-        if lines.len() == Switchboard::BATCH {
-            self.pace.looked = None;
+        let sources = self.sockets.ready();
+        if sources.len() == Sockets::BATCH {
+            self.pace.look_soon();
         }
-        let mut callers = false;
-        for line in lines {
-            match line {
-                Line::Callers => callers = true,
-                Line::Own(peer) | Line::Crossed(peer) | Line::Process(peer) => {
-                    self.hear(peer, line);
-                }
+        let mut callers = self.callers_waiting;
+        for source in sources {
+            match source {
+                Source::Callers => callers = true,
+                Source::Wakeups => self.answer_wakeups(),
+                Source::Socket(peer) => self.check_socket(peer),
+                Source::Process(peer) => self.note_gone(peer),
             }
         }
         if callers {
-            self.admit_callers();
+            self.accept_callers();
+        }
+    }
+
+    fn answer_wakeups(&mut self) {
+        self.waker.drain();
+        let mut from = Peer(0);
+        while let Some(&peer) = self.handshaking.range(from..).next() {
+            self.check_status(peer);
+            from = Peer(peer.0 + 1);
         }
     }
 
@@ -222,15 +250,22 @@ impl SmBtl {
         {
             return Armed::Ready;
         }
-        self.pace.looked = None;
+        self.pace.look_soon();
+        if self.inbox.doorbell.has_hang_ups() {
+            return Armed::Ready;
+        }
         let connecting = !self.attempts.is_empty() || self.callers_waiting;
-        if connecting || !self.ending.is_empty() || self.rma.is_withdrawing() {
+        let is_ending = !self.ending.is_empty() || self.rma.is_withdrawing();
+        if connecting || is_ending || self.waker.has_unsent() {
             return Armed::Until(Instant::now() + RETRY);
+        }
+        if !self.liveness.probed.is_empty() {
+            return Armed::Until(Instant::now() + LONGEST_SLEEP);
         }
         Armed::Idle
     }
 
-    /// Whether a refused message would fit now. The readers of the other full rings will knock.
+    /// Whether a refused message would fit now. The readers of the other full rings will wake us.
     fn has_room_again(&mut self) -> bool {
         let mut room = false;
         self.blocked.retain(|&peer| {
@@ -238,7 +273,8 @@ impl SmBtl {
             else {
                 return false;
             };
-            link.refused.take_if(|&mut len| writer.reclaim(len) || writer.reclaim_or_wait(len));
+            let mut fits = |len| writer.reclaim(len) || writer.reclaim_or_wait(len);
+            link.refused.take_if(|&mut len| fits(len as usize));
             room |= link.refused.is_none();
             link.refused.is_some()
         });
@@ -249,7 +285,7 @@ impl SmBtl {
     pub(crate) fn outwait_writers(&mut self) {
         while !self.ending.is_empty() {
             std::thread::sleep(RETRY);
-            self.look_at_sockets();
+            self.look_at_peers(coarse_time());
             self.settle_endings();
         }
     }

@@ -12,19 +12,22 @@ use static_assertions::const_assert_eq;
 use crate::mapping::Mapping;
 use crate::ring::{self, Control, LINE};
 use crate::rma::Board;
+use crate::status::Status;
 use crate::sync::AtomicU64;
 use crate::sync::Ordering::Relaxed;
 
 /// What comes before the ring's records. It is all atomics, so any content is valid.
 #[repr(C)]
 struct Front {
+    status: Status,
     control: Control,
     board: Board,
 }
 
 // A change here needs a new wire version.
-const_assert_eq!(offset_of!(Front, board), 256);
-const_assert_eq!(size_of::<Front>(), 2944);
+const_assert_eq!(offset_of!(Front, status), 0);
+const_assert_eq!(offset_of!(Front, board), 384);
+const_assert_eq!(size_of::<Front>(), 3072);
 
 /// The ring that its maker writes, and the board on which its maker posts gets.
 #[derive(Debug, Clone)]
@@ -72,6 +75,10 @@ impl Segment {
     fn front(&self) -> &Front {
         // SAFETY: the mapping is aligned, long enough and alive, and any content is valid.
         unsafe { self.front.as_ref() }
+    }
+
+    pub(crate) fn status(&self) -> &Status {
+        &self.front().status
     }
 
     #[inline]

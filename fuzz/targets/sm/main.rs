@@ -101,6 +101,10 @@ impl Node {
 
     fn poll(&mut self, is_honest: bool) {
         if let Some(event) = self.btl.poll() {
+            // A changed hello may claim to come from a new endpoint.
+            if !is_honest && self.life == Life::Over && matches!(event, Event::Connected { .. }) {
+                self.life = Life::Down;
+            }
             self.life.note(&event);
             if let Event::Message { kind, data, .. } = event {
                 // Reading it shows that it is all mapped.
@@ -151,11 +155,15 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     let [hello, reply] = input.hellos.unwrap_or_default();
 
     caller.btl.connect(caller.peer, listener.btl.address()).unwrap();
-    let (near, far) = (fuzzing::intercept(&mut listener.btl), fuzzing::dial(&listener.btl));
-    let mut shared = relay(&near, &far, &hello);
-    listener.wake(is_honest);
-    shared.extend(relay(&far, &near, &reply));
-    caller.wake(is_honest);
+    let (mut shared, mut sockets) = (Vec::new(), Vec::new());
+    for (node, tampering) in [(&mut listener, hello), (&mut caller, reply)] {
+        if let Some(near) = fuzzing::intercept(&mut node.btl) {
+            let far = fuzzing::dial(&node.btl);
+            shared.extend(relay(&near, &far, &tampering));
+            sockets.extend([near, far]);
+        }
+        node.wake(is_honest);
+    }
     assert!(!is_honest || [caller.life, listener.life].iter().all(|it| matches!(it, Life::Up(_))));
 
     for (at_listener, step) in input.steps.0 {
@@ -190,13 +198,19 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
         }
     }
 
-    // One cuts the connection. The other sees it hang up, and reads its ring to the end.
-    let cutter = if input.listener_cuts { &mut listener } else { &mut caller };
+    // One cuts the connection. The other learns of that, and reads its ring to the end. If the two
+    // were given different memory, it learns only when the first has gone.
+    let [mut cutter, other] =
+        if input.listener_cuts { [listener, caller] } else { [caller, listener] };
     cutter.btl.disconnect(cutter.peer);
     cutter.life = Life::Over;
-    drop((near, far));
-    for node in [&mut caller, &mut listener] {
-        let ended = (0..1000).any(|_| {
+    drop(sockets);
+    for mut node in [cutter, other] {
+        let ended = (0..2000).any(|round| {
+            if round >= 1000 {
+                // A peer that has no socket is probed by the clock.
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
             node.wake(is_honest);
             if node.is_closing {
                 node.btl.close().is_ready()
@@ -204,7 +218,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
                 !matches!(node.life, Life::Up(_))
             }
         });
-        assert!(ended, "a connection outlives its socket");
+        assert!(ended, "a connection outlives its peer");
         node.wake(is_honest);
         assert!(node.transfers.is_empty(), "a transfer outlives its connection");
         for &exposure in &node.exposures {

@@ -19,7 +19,7 @@ pub(super) struct Key {
     /// The address of the seal: the owner's copy of this key, which it wipes on withdrawal.
     pub(super) seal: u64,
     /// The owner's random word, so that no other process has the same seal.
-    owner: u64,
+    pub(super) owner: u64,
     peer: u32,
     writable: u32,
 }
@@ -60,6 +60,8 @@ fn slot(exposure: u64) -> usize {
 struct Slot {
     key: Key,
     state: State,
+    /// The connection for which the region was exposed is over.
+    is_orphan: bool,
     /// Boxed, because peers read it by its address.
     seal: Box<Seal>,
 }
@@ -111,12 +113,17 @@ impl Exposures {
             // A helper knows a source by its `exposure` alone. Generations start at random, so that
             // another owner's key does not name one of our regions.
             let key = Key { exposure: owner, ..Key::zeroed() };
-            self.slots.push(Slot { key, state: State::Free, seal: Box::default() });
+            self.slots.push(Slot {
+                key,
+                state: State::Free,
+                is_orphan: false,
+                seal: Box::default(),
+            });
             self.slots.len() as u32 - 1
         });
         let slot = &mut self.slots[index as usize];
         let generation = (slot.key.exposure >> 32) + 1;
-        slot.state = State::Exposed;
+        (slot.state, slot.is_orphan) = (State::Exposed, false);
         slot.key = Key {
             exposure: generation << 32 | u64::from(index),
             address: region.address.expose_provenance() as u64,
@@ -138,8 +145,9 @@ impl Exposures {
         offset: u64,
         len: u64,
     ) -> Result<u64, Reason> {
-        let Slot { key, state, .. } = self.slots.get(slot(exposure)).ok_or(Reason::Key)?;
-        let live = *state == State::Exposed && key.exposure == exposure;
+        let Slot { key, state, is_orphan, .. } =
+            self.slots.get(slot(exposure)).ok_or(Reason::Key)?;
+        let live = *state == State::Exposed && !is_orphan && key.exposure == exposure;
         let valid = live && key.covers(peer, Access::Get, offset, len);
         valid.then(|| key.address + offset).ok_or(Reason::Key)
     }
@@ -156,6 +164,20 @@ impl Exposures {
         // A reader that sees the region reused must also see the seal wiped.
         std::sync::atomic::fence(Release);
         Some(slot.key)
+    }
+
+    /// Voids the keys of `peer`, as `revoke` does. Their slots stay taken until they are withdrawn.
+    pub(super) fn orphan(&mut self, peer: Peer) {
+        for slot in self.slots.iter_mut().filter(|slot| slot.key.peer() == peer) {
+            slot.is_orphan = true;
+            slot.write_seal(Key::zeroed());
+        }
+        // As in `revoke`. The user may drop the endpoint and reuse the regions without withdrawing.
+        std::sync::atomic::fence(Release);
+    }
+
+    pub(super) fn is_orphan(&self, key: &Key) -> bool {
+        self.slots[slot(key.exposure)].is_orphan
     }
 
     /// Frees the slot of a revoked key.

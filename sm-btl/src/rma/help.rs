@@ -14,6 +14,7 @@ use crate::counters::Counters;
 use crate::link::Link;
 use crate::ring::{self, Writer};
 use crate::stores::{LONG, stream};
+use crate::waker::Waker;
 
 /// The most in one record of a staged share, and the most records in a share.
 const PIECE: usize = 32 << 10;
@@ -43,6 +44,7 @@ impl Provider {
         peer: Peer,
         link: &mut Link,
         writer: &mut Writer,
+        waker: &mut Waker,
         counters: &mut Counters,
     ) -> bool {
         let Some(board) = link.theirs.as_ref().map(|theirs| theirs.segment.board()) else {
@@ -66,7 +68,7 @@ impl Provider {
             Some(_) => self.write_directly(peer, link, STOPGAP_SHARE, counters),
             None => self.write_directly(peer, link, LONGEST_SHARE, counters),
         }
-        link.nudge(counters);
+        link.wake_if_asleep(waker, counters);
         announce
     }
 

@@ -10,6 +10,7 @@ use super::{Reason, valgrind};
 use crate::counters::Counters;
 use crate::endpoint::SmBtl;
 use crate::link::Link;
+use crate::waker::Waker;
 
 /// A get of this length outlasts a wake-up, so a sleeping helper is worth its system call.
 const WORTH_WAKING: usize = 512 << 10;
@@ -23,7 +24,7 @@ impl SmBtl {
         access: Access,
         offset: u64,
         region: Region<'_>,
-    ) -> Result<(&mut Link, Key, &mut Counters), Declined> {
+    ) -> Result<(&mut Link, Key, &mut Waker, &mut Counters), Declined> {
         let me = self.identity.me;
         let checked = self.rma.usable(self.links.get_mut(peer), region).and_then(|link| {
             link.transfers.we_cannot.map_or(Ok(()), Err)?;
@@ -33,13 +34,15 @@ impl SmBtl {
                 Access::Get => link.transfers.gets.make_room()?,
                 Access::Put => link.transfers.puts.try_reserve(1)?,
             }
-            let valid = region.len > 0 && key.covers(me, access, offset, region.len as u64);
+            let is_theirs = link.transfers.owner.is_none_or(|owner| owner.get() == key.owner);
+            let valid =
+                is_theirs && region.len > 0 && key.covers(me, access, offset, region.len as u64);
             valid.then_some((link, key)).ok_or(Reason::Key)
         });
         let (link, key) = checked.map_err(|reason| reason.decline(&mut self.counters))?;
         self.rma.unfinished += 1;
         self.rma.activate(peer, &mut link.transfers);
-        Ok((link, key, &mut self.counters))
+        Ok((link, key, &mut self.waker, &mut self.counters))
     }
 }
 
@@ -69,7 +72,9 @@ unsafe impl Rma for SmBtl {
 
     fn withdraw(&mut self, exposure: Exposure, outcome: Outcome<'_>) -> Poll<()> {
         let Some(key) = self.rma.exposures.revoke(exposure) else { return Poll::Ready(()) };
-        if let Some(link) = self.links.get_mut(key.peer()) {
+        if let Some(link) = self.links.get_mut(key.peer())
+            && !self.rma.exposures.is_orphan(&key)
+        {
             if key.access() == Access::Get {
                 link.transfers.offered -= 1;
             } else if link.ours.board().door.is_inside(key.errand()) && !link.gone {
@@ -96,7 +101,7 @@ unsafe impl Rma for SmBtl {
         into: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
-        let (link, key, counters) = self.begin(peer, key, Access::Get, offset, into)?;
+        let (link, key, waker, counters) = self.begin(peer, key, Access::Get, offset, into)?;
         let address = into.address.expose_provenance() as u64;
         // A peer that has been offered data will be busy with gets of its own.
         let expects_help = link.transfers.offered == 0;
@@ -105,7 +110,7 @@ unsafe impl Rma for SmBtl {
         counters.halved_gets += u64::from(is_halved);
         link.transfers.gets.post(link.ours.board());
         if into.len >= WORTH_WAKING {
-            link.nudge(counters);
+            link.wake_if_asleep(waker, counters);
         }
         Ok(())
     }
@@ -118,7 +123,7 @@ unsafe impl Rma for SmBtl {
         from: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
-        let (link, key, _) = self.begin(peer, key, Access::Put, offset, from)?;
+        let (link, key, ..) = self.begin(peer, key, Access::Put, offset, from)?;
         let (len, from) = (from.len as u64, from.address.expose_provenance() as u64);
         link.transfers.puts.push_back(Put { key, from, to: key.address + offset, len, token });
         Ok(())

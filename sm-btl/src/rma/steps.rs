@@ -34,7 +34,7 @@ impl SmBtl {
         if !link.transfers.puts.is_empty() {
             rma.put(link, counters);
         } else if !has_read && can_help(link, writer) {
-            announce = rma.help(peer, link, writer, counters);
+            announce = rma.help(peer, link, writer, &mut self.waker, counters);
         }
         link.transfers.listed = !link.transfers.is_idle();
         if link.transfers.listed {
@@ -79,8 +79,11 @@ impl SmBtl {
         !self.rma.completions.is_empty() || self.rma.active.iter().any(has_work)
     }
 
-    /// Fails the transfers of a peer that will never write to us again.
-    pub(crate) fn abandon_transfers(&mut self, link: &mut Link) {
+    /// Fails the transfers of a peer that will never write to us again, and leaves nothing of
+    /// them for the next endpoint with its number.
+    pub(crate) fn abandon_transfers(&mut self, peer: Peer, link: &mut Link) {
+        self.rma.exposures.orphan(peer);
+        self.rma.active.retain(|&other| other != peer);
         let puts = link.transfers.puts.drain(..).map(|put| put.token);
         for token in link.transfers.gets.abandon().chain(puts) {
             self.rma.complete(token, Err(Reason::Gone), &mut self.counters);

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::num::NonZeroU64;
 
 use btl::Token;
 use rustix::process::Pid;
@@ -17,6 +18,8 @@ use crate::hello::Hello;
 pub(crate) struct Transfers {
     /// The peer's number in our PID namespace, as the kernel gave it.
     pub(super) pid: Option<Pid>,
+    /// The word that is in all of the peer's keys, once its hello has come.
+    pub(super) owner: Option<NonZeroU64>,
     /// Present if we may help with the peer's gets by writing to its memory.
     pub(super) identification: Option<Identification>,
     /// Why we cannot access the peer's memory, and why it cannot access ours.
@@ -45,6 +48,7 @@ impl Transfers {
     pub(crate) fn new(pid: Option<Pid>, on_mesh: bool) -> Self {
         Self {
             pid,
+            owner: None,
             identification: None,
             we_cannot: pid.is_none().then_some(Reason::Namespace),
             it_cannot: None,
@@ -57,6 +61,7 @@ impl Transfers {
     }
 
     pub(crate) fn meet(&mut self, hello: &Hello) {
+        self.owner = NonZeroU64::new(hello.beacon.value);
         if hello.cross_memory == 0 {
             (self.we_cannot, self.it_cannot) = (Some(Reason::Off), Some(Reason::Off));
         } else if self.pid.is_some() {

@@ -5,10 +5,8 @@ use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 
-use btl::{Btl, ErrorKind, Identity, Peer};
+use btl::{Btl, ErrorKind, Peer};
 use rustix::process::Resource;
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use sm_btl::SmBtl;
 use testkit::{CountingAllocator, assert_pattern, deny_syscalls, pattern, processes, watchdog};
 
 use crate::node::{Node, config, limit};
@@ -76,13 +74,12 @@ fn a_wrong_secret_gets_no_message_in_and_no_memory_out() {
 fn silent_and_babbling_callers_hold_up_nobody_and_few_descriptors() {
     let _watchdog = watchdog();
     let mut hub = Node::open(0, &config());
-    hub.btl = SmBtl::open(Identity::new(Peer(0), 10), &config()).unwrap();
     let mut silent: Vec<_> = (0..100).map(|_| call(&hub)).collect();
-    let mut babblers = [1, 56, 4000].map(|len| (call(&hub), len));
+    let mut babblers = [1, 72, 4000].map(|len| (call(&hub), len));
     babblers.iter_mut().for_each(|(socket, len)| socket.write_all(&vec![b'x'; *len]).unwrap());
     Node::spoke(1, &mut hub);
-    // There is room for 64, and for each peer to be slow with its hello.
-    assert_eq!(hub.counter("strangers"), 100 - (64 + 10) + 3);
+    // There is room for eight.
+    assert_eq!(hub.counter("strangers"), 100 - 8 + 3);
     assert_eq!(silent[0].read(&mut [0]).unwrap(), 0, "the oldest was dropped");
 }
 
@@ -108,25 +105,20 @@ fn a_full_backlog_is_waited_out() {
 }
 
 #[test]
-fn sixty_four_ranks_all_dial_at_once_within_1024_descriptors() {
-    processes(64, |me| {
-        limit(Resource::Nofile, 1024);
-        // Privilege would lift the limit on descriptors in transit.
-        let mut sets = capabilities(None).unwrap();
-        sets.effective -= CapabilitySet::SYS_RESOURCE | CapabilitySet::SYS_ADMIN;
-        set_capabilities(None, sets).unwrap();
-
+fn a_close_is_a_goodbye_to_a_caller_that_it_has_no_means_to_answer() {
+    processes(2, |me| {
         let mut node = Node::open(me.rank(), &config());
         let addresses = me.all_gather(node.btl.address());
-        let others = || (0..me.size()).filter(|&peer| peer != me.rank());
-        others().for_each(|peer| node.dial(peer, &addresses[peer as usize]));
-        let retried = me.all_gather(&[(node.counter("connect_retries") > 0).into()]);
-        assert!(retried.contains(&vec![1]), "the limit was never reached");
-
-        let seed = |from: u32, to: u32| u64::from(from << 8 | to);
-        others().for_each(|peer| node.send(peer, &pattern(seed(me.rank(), peer), 1000)));
-        others().for_each(|peer| assert_pattern(seed(peer, me.rank()), &node.receive(peer)));
-        assert!(node.counter("rings_made") - node.counter("small_rings") <= 8);
+        if me.rank() == 1 {
+            node.dial(0, &addresses[0]);
+            node.limits(0);
+            me.barrier();
+            return assert_eq!(node.end(0), Ok(()));
+        }
+        me.barrier();
+        deny_syscalls(&[libc::SYS_sendmsg], libc::ETOOMANYREFS);
+        limit(Resource::Nofile, 64);
+        let _hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
         assert!(node.btl.close().is_ready());
     });
 }

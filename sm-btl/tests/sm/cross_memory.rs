@@ -285,8 +285,11 @@ fn another_owners_key_gets_no_help() {
     let (mut meant, mut other, mut into) = (pattern(1, 100), pattern(2, 100), vec![0; 100]);
     let (mut getter, mut owner) = Node::pair();
     let mut bystander = Node::spoke(2, &mut getter);
-    let (_, key) = owner.expose(0, &mut meant, Access::Get).unwrap();
-    bystander.expose(0, &mut other, Access::Get).unwrap();
+    let (_, mut key) = owner.expose(0, &mut meant, Access::Get).unwrap();
+    let (_, others) = bystander.expose(0, &mut other, Access::Get).unwrap();
+    assert!(getter.get(2, &key, &mut into).is_err());
+    // The getter cannot tell whose key it is before the owner's hello has come. Nor can it here.
+    key[32..40].copy_from_slice(&others[32..40]);
     getter.get(2, &key, &mut into).unwrap();
     while bystander.counter("bytes_staged") + bystander.counter("shares_returned") == 0 {
         bystander.step();

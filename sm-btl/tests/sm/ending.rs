@@ -142,7 +142,7 @@ fn nothing_writes_a_target_after_a_cut_or_a_drop() {
 #[test]
 fn a_cut_in_the_middle_of_a_peers_write_waits_for_it_but_is_told_at_once() {
     /// The bytes from a segment's door to its first record.
-    const DOOR: usize = 2944 - 320;
+    const DOOR: usize = 3072 - 448;
     let _watchdog = watchdog();
     for closes in [false, true] {
         let (mut data, mut into) = (pattern(1, 100), vec![0; 100]);

@@ -3,10 +3,14 @@
 mod conformance;
 mod connecting;
 mod cross_memory;
+mod descriptors;
 mod ending;
 mod namespaces;
 mod node;
+mod restarts;
 mod rings;
+mod stacks;
+mod unreceived;
 
 #[global_allocator]
 static ALLOCATOR: testkit::CountingAllocator = testkit::CountingAllocator;

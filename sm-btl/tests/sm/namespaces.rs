@@ -5,6 +5,7 @@ use std::io;
 use btl::{Btl, ErrorKind};
 use testkit::{pattern, processes};
 
+use crate::descriptors::deaths_show_although_forked_children_hold_the_sockets;
 use crate::node::{Node, config, fork, join};
 
 fn unshare(namespace: libc::c_int) {
@@ -46,6 +47,15 @@ fn a_getter_that_can_see_into_the_owners_pid_namespace_copies_alone() {
             node.send_large(1, 1);
             assert_eq!(node.counter("bytes_helped"), 0);
         }));
+    });
+}
+
+#[test]
+#[ignore = "makes namespaces: cargo xtask test sm"]
+fn deaths_show_to_a_listener_that_cannot_see_its_callers_pids() {
+    deaths_show_although_forked_children_hold_the_sockets(|listen| {
+        unshare(libc::CLONE_NEWPID);
+        join(fork(listen));
     });
 }
 

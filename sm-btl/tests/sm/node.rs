@@ -129,7 +129,7 @@ impl Node {
         }
     }
 
-    fn sleep(&mut self) {
+    pub(crate) fn sleep(&mut self) {
         let timeout = match self.btl.arm() {
             Armed::Ready => return,
             Armed::Until(end) => Timespec::try_from(end - Instant::now()).ok(),
@@ -248,6 +248,25 @@ pub(crate) fn join(pid: libc::pid_t) {
     // SAFETY: `status` is valid for the write.
     unsafe { libc::waitpid(pid, &raw mut status, 0) };
     assert_eq!(status, 0, "the child failed");
+}
+
+/// Ends this process as a crash would.
+pub(crate) fn crash() {
+    rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)
+        .unwrap();
+}
+
+/// Waits for a child that is killed.
+pub(crate) fn reap(pid: libc::pid_t) {
+    let mut status = -1;
+    // SAFETY: `status` is valid for the write.
+    unsafe { libc::waitpid(pid, &raw mut status, 0) };
+    assert!(libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == libc::SIGKILL, "{status:#x}");
+}
+
+pub(crate) fn open_descriptors() -> usize {
+    // The listing takes one itself.
+    std::fs::read_dir("/proc/self/fd").unwrap().count() - 1
 }
 
 /// Lowers one of this process's limits.
