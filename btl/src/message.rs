@@ -20,9 +20,21 @@ pub struct Kind(pub u8);
 /// Either side calls [`connect`](Self::connect), or both do at once. Each side then gets one
 /// [`Event::Connected`] and may send; the passive side never needs the other's address. Messages
 /// follow. The last event is [`Event::Closed`] or [`Event::Failed`], which comes only after every
-/// message that reached this host, and is final.
+/// message that reached this host, and is final: those two endpoints never connect again.
 ///
 /// Dropping an endpoint before [`close`](Self::close) is ready looks like death to its peers.
+///
+/// # Restarted peers
+///
+/// A new endpoint may use the number of an earlier one. A transport does one of two things with it,
+/// and never lets it connect, send and close without an error while its messages go unreported.
+///
+/// - It admits the newcomer. The earlier connection's remaining messages and last event come first,
+///   unless it was [disconnected](Self::disconnect). Then comes a new [`Event::Connected`] for the
+///   same [`Peer`], and the newcomer's messages. No message, key or transfer of one connection has
+///   any effect on the other.
+/// - It refuses the newcomer, whose `connect` or `send` fails, or which gets [`Event::Unreachable`]
+///   or [`Event::Failed`] by the time that its `close` is ready.
 ///
 /// # Safety
 ///
@@ -42,7 +54,8 @@ pub unsafe trait Btl: Inspect + Send {
 
     /// Starts connecting, unless a connection is under way, up or over. The attempt ends in
     /// [`Event::Connected`] or [`Event::Unreachable`]. A peer that is alive but not polling is
-    /// waited for.
+    /// waited for. A transport that admits restarted peers may take the address of a new endpoint
+    /// for a number whose connection is over.
     ///
     /// # Errors
     ///
@@ -94,12 +107,16 @@ pub unsafe trait Btl: Inspect + Send {
     /// other call in between may use up the promise, so arm again after it.
     fn arm(&mut self) -> Armed;
 
-    /// Cuts `peer` off for good. No more events name it, and it sees [`Event::Failed`].
+    /// Cuts `peer` off for good. No more events come from that endpoint, and it sees
+    /// [`Event::Failed`]. A restarted peer that has not been reported yet is not affected.
     fn disconnect(&mut self, peer: Peer);
 
     /// Says goodbye to every peer. Call it between polls until it is ready, which is when each
     /// accepted message would survive this process's exit or its peer is gone. It does not wait
     /// for peers to close. From the first call on, nothing can be sent and messages may be dropped.
+    ///
+    /// Nor does it wait for exposures to be withdrawn. If the endpoint is dropped with a region
+    /// still exposed, a peer's get from it either fails or has the bytes from before the drop.
     fn close(&mut self) -> Poll<()>;
 
     /// Zero-copy access to connected peers' memory, if this transport has it.

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use super::rma::Exposed;
 use crate::{Error, ErrorKind, Identity, Kind, Peer, Secret};
 
-/// A node's place in the hub. It is never given to another.
+/// A node's place in the hub. Its secret tells it from the nodes that had the place before.
 pub(super) type NodeId = usize;
 
 #[derive(Debug, Default)]
 pub(super) struct Hub {
     nodes: Vec<Option<Node>>,
+    vacant: Vec<NodeId>,
     /// Buffers of delivered messages, so that steady traffic allocates nothing.
     pub(super) spare: Vec<Vec<u8>>,
 }
@@ -107,7 +108,11 @@ impl Node {
 
 impl Hub {
     pub(super) fn add(&mut self, identity: Identity, secret: Secret) -> NodeId {
-        self.nodes.push(Some(Node {
+        let id = self.vacant.pop().unwrap_or_else(|| {
+            self.nodes.push(None);
+            self.nodes.len() - 1
+        });
+        self.nodes[id] = Some(Node {
             identity,
             secret,
             closed: false,
@@ -116,13 +121,14 @@ impl Hub {
             exposed: BTreeMap::new(),
             bell: Bell::default(),
             room: false,
-        }));
-        self.nodes.len() - 1
+        });
+        id
     }
 
     pub(super) fn remove(&mut self, id: NodeId) {
         self.end_all(id, || Packet::Failed("was dropped without closing"));
         self.nodes[id] = None;
+        self.vacant.push(id);
     }
 
     /// The node of a live endpoint, or the far end of a link that is up.
