@@ -5,6 +5,7 @@
 //! hello is in the kernel, so it never waits for a peer that is computing, and it need not keep the
 //! socket. When both call at once, each hello stands for the reply to the other.
 
+use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
 
 use btl::{Error, ErrorKind, Peer, Result};
@@ -35,6 +36,16 @@ pub(crate) struct Attempt {
     pub(crate) caller: Option<(Hello, Result<Theirs>)>,
 }
 
+/// A reply that the kernel would not take. Its link is up and delivers the caller's messages, which
+/// must not wait for other processes to poll. Sends to the caller are busy meanwhile.
+#[derive(Debug)]
+pub(crate) struct OwedReply {
+    pub(crate) peer: Peer,
+    /// Of the ring that will go with it.
+    pub(crate) capacity: usize,
+    hello: Hello,
+}
+
 /// A ring that has not been handed to a peer yet.
 #[derive(Debug)]
 pub(crate) struct NewRing {
@@ -46,7 +57,7 @@ pub(crate) struct NewRing {
 enum Delivery {
     Sent(NewRing, OwnedFd),
     /// Nobody listens at that name, for this reason.
-    Undeliverable(NewRing, &'static str),
+    Undeliverable(&'static str),
     Deferred,
 }
 
@@ -94,9 +105,10 @@ impl SmBtl {
         self.links.get(peer).is_none() && !(self.ended.contains_key(&peer) && is_unreported())
     }
 
-    /// Tries the first attempt for each peer.
+    /// Tries the owed replies, and the first attempt for each peer.
     pub(crate) fn pursue_attempts(&mut self) {
         self.is_congested = self.is_congested && hello::is_congested(self.doorbell_memory.as_fd());
+        self.send_owed_replies();
         let mut index = 0;
         while let Some(attempt) = self.attempts.get(index) {
             let peer = attempt.peer;
@@ -114,7 +126,7 @@ impl SmBtl {
                 }
             }
         }
-        if self.attempts.is_empty() {
+        if self.attempts.is_empty() && self.owed_replies.is_empty() {
             // A burst of callers may have made the list long.
             (self.attempts, self.unsent_ring, self.is_congested) = (Vec::new(), None, false);
         }
@@ -128,20 +140,46 @@ impl SmBtl {
             return Err(error.clone());
         }
         let is_reply = attempt.caller.is_some();
-        match self.send_hello(peer, life, secret, is_reply)? {
-            Delivery::Sent(ring, socket) => self.establish(index, ring, Some(socket)),
-            // The caller has gone already, but its messages are still to be delivered.
-            Delivery::Undeliverable(ring, _) if is_reply => self.establish(index, ring, None),
-            Delivery::Undeliverable(_, why) => {
+        let capacity = self.config.capacity(self.counters.rings_made);
+        match self.send_hello(peer, life, secret, is_reply, capacity)? {
+            Delivery::Sent(ring, socket) => {
+                let ours = ring.writer.segment().clone();
+                let caller = self.make_link(index, ours, capacity);
+                self.start_writing(peer, ring, socket, caller);
+            }
+            // Even if the caller has gone, its messages are still to be delivered.
+            unsent if is_reply => {
+                let (placeholder, _) = Segment::create(*Segment::CAPACITIES.start())?;
+                let caller = self.make_link(index, placeholder, capacity);
+                self.liveness.probed.insert(peer);
+                let is_up = self.links.get(peer).is_some_and(|link| link.phase == Phase::Up);
+                if matches!(unsent, Delivery::Undeliverable(_)) {
+                    self.note_gone(peer);
+                } else if let Some(hello) = caller.filter(|_| is_up) {
+                    self.owed_replies.push(OwedReply { peer, capacity, hello });
+                }
+            }
+            Delivery::Undeliverable(why) => {
                 self.attempts.remove(index);
                 self.give_up(peer, why);
             }
-            Delivery::Deferred => {
-                self.counters.connect_retries += 1;
-                return Ok(false);
-            }
+            Delivery::Deferred => return Ok(false),
         }
         Ok(true)
+    }
+
+    fn send_owed_replies(&mut self) {
+        for reply in mem::take(&mut self.owed_replies) {
+            let OwedReply { peer, capacity, hello } = reply;
+            match self.send_hello(peer, hello.life, hello.secret, true, capacity) {
+                Ok(Delivery::Sent(ring, socket)) => {
+                    self.start_writing(peer, ring, socket, Some(hello));
+                }
+                Ok(Delivery::Undeliverable(_)) => self.note_gone(peer),
+                Ok(Delivery::Deferred) => self.owed_replies.push(reply),
+                Err(error) => self.fail(peer, blame(peer, error.kind(), error)),
+            }
+        }
     }
 
     fn send_hello(
@@ -150,17 +188,20 @@ impl SmBtl {
         life: Life,
         secret: [u8; 16],
         is_reply: bool,
+        capacity: usize,
     ) -> Result<Delivery> {
         // Each try would leave an empty connection in the listener's backlog.
         if self.is_congested && !self.waker.is_closed(life) {
+            self.counters.connect_retries += 1;
             return Ok(Delivery::Deferred);
         }
-        let ring = self.unsent_ring.take().map_or_else(|| self.make_ring(), Ok)?;
+        let kept = self.unsent_ring.take().filter(|it| it.writer.segment().capacity() == capacity);
+        let ring = kept.map_or_else(|| self.make_ring(capacity), Ok)?;
         let hello = Hello {
             version: VERSION,
             from: self.identity.me.0,
             to: peer.0,
-            capacity: ring.writer.segment().capacity() as u32,
+            capacity: capacity as u32,
             life: self.address.life,
             secret,
             is_reply: is_reply.into(),
@@ -179,6 +220,7 @@ impl SmBtl {
             // The backlog is full, the listener did not wait, or too many descriptors are in transit.
             Err(error @ (Errno::AGAIN | Errno::PIPE | Errno::CONNRESET | Errno::TOOMANYREFS)) => {
                 self.is_congested |= error == Errno::TOOMANYREFS;
+                self.counters.connect_retries += 1;
                 self.unsent_ring = Some(ring);
                 return Ok(Delivery::Deferred);
             }
@@ -188,11 +230,11 @@ impl SmBtl {
             }
             Err(error) => return Err(Error::os(format_args!("connecting to {peer}"), error)),
         };
-        Ok(Delivery::Undeliverable(ring, why))
+        Ok(Delivery::Undeliverable(why))
     }
 
-    fn make_ring(&self) -> Result<NewRing> {
-        let (segment, memory) = Segment::create(self.config.capacity(self.counters.rings_made))?;
+    fn make_ring(&self, capacity: usize) -> Result<NewRing> {
+        let (segment, memory) = Segment::create(capacity)?;
         Ok(NewRing { writer: Writer::new(segment, self.tuner), memory })
     }
 
@@ -230,41 +272,47 @@ impl SmBtl {
         }
     }
 
-    /// Turns an attempt into a link. With no `socket`, the peer did not get our ring.
-    fn establish(&mut self, index: usize, ring: NewRing, socket: Option<OwnedFd>) {
+    /// Turns an attempt into a link that can receive, and returns the hello of its caller.
+    fn make_link(&mut self, index: usize, ours: Segment, capacity: usize) -> Option<Hello> {
         let Attempt { peer, life, secret, is_requested, caller } = self.attempts.remove(index);
-        let NewRing { writer, memory } = ring;
-        // The pidfd may need this descriptor's place.
-        drop(memory);
-        let ours = writer.segment().clone();
         self.counters.rings_made += 1;
-        self.counters.small_rings += u64::from(ours.capacity() < self.config.ring_size);
+        self.counters.small_rings += u64::from(capacity < self.config.ring_size);
         self.counters.restarts += u64::from(self.ended.contains_key(&peer));
-        self.notify_connected(peer, ours.capacity());
-        self.writers.get_or_insert_with(peer, || writer);
+        self.notify_connected(peer, capacity);
         self.links.get_or_insert_with(peer, || Link {
             phase: Phase::Up,
             life,
             secret,
             is_requested,
+            has_sent_hello: false,
             monitor: Monitor::default(),
             ours,
             theirs: None,
             gone: false,
             refused: None,
-            transfers: Transfers::new(socket.as_ref().and_then(process::pid), self.tuner.reserves),
+            transfers: Transfers::new(None, self.tuner.reserves),
         });
         self.handshaking.insert(peer);
-        if let Some((hello, Ok(theirs))) = caller {
-            if socket.is_none() {
-                // It may be alive, but beyond our reach.
-                theirs.segment.status().refuse(Refusal::Rejected);
-            }
-            self.attach(peer, &hello, theirs);
+        let (hello, theirs) = caller?;
+        self.attach(peer, &hello, theirs.ok()?);
+        Some(hello)
+    }
+
+    /// Lets a link send, now that `socket` has taken its ring to the peer.
+    fn start_writing(&mut self, peer: Peer, ring: NewRing, socket: OwnedFd, caller: Option<Hello>) {
+        let NewRing { writer, memory } = ring;
+        // The pidfd may need this descriptor's place.
+        drop(memory);
+        let Some(link) = self.links.get_mut(peer) else { return };
+        (link.has_sent_hello, link.ours) = (true, writer.segment().clone());
+        link.transfers = Transfers::new(process::pid(&socket), self.tuner.reserves);
+        if let Some(hello) = caller {
+            link.transfers.meet(&hello);
+            link.ours.status().note_doorbell();
         }
-        match socket {
-            Some(socket) => self.start_monitoring(peer, socket),
-            None => self.note_gone(peer),
+        if link.phase == Phase::Up {
+            self.writers.get_or_insert_with(peer, || writer);
+            self.start_monitoring(peer, socket);
         }
     }
 

@@ -14,7 +14,7 @@ use rustix::process::{Pid, getpid};
 use static_assertions::{assert_impl_all, assert_not_impl_any};
 
 use crate::config::Config;
-use crate::connect::{Attempt, NewRing};
+use crate::connect::{Attempt, NewRing, OwedReply};
 use crate::counters::Counters;
 use crate::doorbell::Doorbell;
 use crate::hello::{Address, VERSION};
@@ -67,6 +67,7 @@ pub struct SmBtl {
     pub(crate) waker: Waker,
     /// Oldest first, which is the order in which endpoints with one number get their turns.
     pub(crate) attempts: Vec<Attempt>,
+    pub(crate) owed_replies: Vec<OwedReply>,
     /// The ring of a hello that was put off. It serves whichever attempt comes next.
     pub(crate) unsent_ring: Option<NewRing>,
     /// The kernel has refused a hello, because too many descriptors are in transit.
@@ -151,6 +152,7 @@ impl SmBtl {
             waker: Waker::open(address.life, &sockets)?,
             sockets,
             attempts: Vec::new(),
+            owed_replies: Vec::new(),
             unsent_ring: None,
             is_congested: false,
             callers: VecDeque::new(),
@@ -264,7 +266,6 @@ impl SmBtl {
         // This comes last, because a peer that finds no listener takes our ring to be complete.
         // Closing the listener would not turn callers away while a forked child holds a copy.
         self.accept_last_callers();
-        self.notices.clear();
     }
 }
 
@@ -380,13 +381,15 @@ unsafe impl Btl for SmBtl {
 
     fn close(&mut self) -> Poll<()> {
         if self.closed.is_none() {
+            self.closed = Some(Refusal::Closed);
+            self.report_rejections();
             for (peer, _) in self.links.iter() {
                 self.writers.remove(peer).into_iter().for_each(|writer| writer.finish());
             }
             self.shut_down(Refusal::Closed);
         }
         // What was sent is in memory that each peer holds, or that the kernel holds for it.
-        Poll::Ready(())
+        if self.notices.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     }
 
     #[inline]
@@ -417,6 +420,9 @@ impl Inspect for SmBtl {
                 None => "the kernel to take our hello",
             };
             writeln!(out, "{}: waiting for {obstacle}", attempt.peer)?;
+        }
+        for reply in &self.owed_replies {
+            writeln!(out, "{}: waiting for the kernel to take our reply", reply.peer)?;
         }
         for (peer, link) in self.links.iter() {
             write!(out, "{peer}: {:?}, ring of {} bytes", link.phase, link.ours.capacity())?;

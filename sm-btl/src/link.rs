@@ -11,10 +11,10 @@ use crate::liveness::Monitor;
 use crate::ring::{Ending, Reader};
 use crate::rma::Transfers;
 use crate::segment::Segment;
-use crate::status::Refusal;
+use crate::status::{HangUp, Refusal};
 use crate::waker::Waker;
 
-/// A connection with one endpoint, from our hello until that endpoint can no longer write to us.
+/// A connection with one endpoint, from the first hello until that endpoint can no longer write to us.
 #[derive(Debug)]
 pub(crate) struct Link {
     pub(crate) phase: Phase,
@@ -23,6 +23,8 @@ pub(crate) struct Link {
     pub(crate) secret: [u8; 16],
     /// Whether the user has called `connect` for this endpoint.
     pub(crate) is_requested: bool,
+    /// Until then, `ours` is a placeholder that the peer has not seen.
+    pub(crate) has_sent_hello: bool,
     pub(crate) monitor: Monitor,
     pub(crate) ours: Segment,
     /// What came with the peer's hello. We can send before that arrives.
@@ -70,6 +72,13 @@ impl Link {
             None => self.ours.status().refusal().is_some(),
         }
     }
+
+    fn is_rejected(&self) -> bool {
+        match &self.theirs {
+            Some(theirs) => theirs.segment.status().is_superseded(),
+            None => self.ours.status().refusal() == Some(Refusal::Rejected),
+        }
+    }
 }
 
 /// An error that names `peer`.
@@ -104,7 +113,7 @@ impl SmBtl {
     pub(crate) fn supersede(&mut self, peer: Peer) {
         if self.links.get(peer).is_some_and(|link| link.phase == Phase::Up) {
             self.start_draining(peer);
-            self.hang_up(peer);
+            self.hang_up(peer, HangUp::Superseded);
         }
     }
 
@@ -118,19 +127,41 @@ impl SmBtl {
             let end = |reader: &Reader| reader.position() + reader.segment().capacity() as u64;
             let limit = self.inbox.reader(peer).map_or(u64::MAX, end);
             self.writers.remove(peer);
+            self.owed_replies.retain(|reply| reply.peer != peer);
             self.ending.push((peer, limit));
         }
         self.inbox.look_at(peer);
     }
 
     /// Tells `peer` that we have ended the connection.
-    fn hang_up(&mut self, peer: Peer) {
-        if let Some(link) = self.links.get(peer)
-            && link.ours.status().hang_up()
-            && !link.gone
-        {
+    fn hang_up(&mut self, peer: Peer, why: HangUp) {
+        let Some(link) = self.links.get(peer).filter(|link| link.ours.status().hang_up(why)) else {
+            return;
+        };
+        if !link.has_sent_hello {
+            // Even a caller that counts as gone may be alive, but beyond our reach.
+            let refusal = self.closed.unwrap_or(Refusal::Rejected);
+            link.theirs.iter().for_each(|theirs| theirs.segment.status().refuse(refusal));
+            link.wake(&mut self.waker, &mut self.counters);
+        } else if !link.gone {
             link.theirs.iter().for_each(|theirs| theirs.doorbell.note_hang_up(self.identity.me));
             link.wake_if_asleep(&mut self.waker, &mut self.counters);
+        }
+    }
+
+    /// Before a close: fails the connections whose peers have turned this endpoint down, and
+    /// discards every other notice. The close would otherwise hide that messages were lost.
+    pub(crate) fn report_rejections(&mut self) {
+        // A peer that refused our hello may have left its own, and have ended that in good order.
+        self.accept_callers();
+        let is_rejected =
+            |(_, link): &(Peer, &Link)| link.phase != Phase::Cut && link.is_rejected();
+        let peers: Vec<Peer> =
+            self.links.iter().filter(is_rejected).map(|(peer, _)| peer).collect();
+        self.notices.retain(|notice| peers.contains(&notice.peer()));
+        for peer in peers {
+            let why = "it refused the connection, or gave our number to a new endpoint";
+            self.fail(peer, blame(peer, ErrorKind::Lost, why));
         }
     }
 
@@ -172,11 +203,12 @@ impl SmBtl {
         self.writers.remove(peer);
         self.inbox.remove(peer);
         self.handshaking.remove(&peer);
+        self.owed_replies.retain(|reply| reply.peer != peer);
         if link.phase == Phase::Up {
             self.ending.push((peer, 0));
         }
         link.phase = Phase::Cut;
-        self.hang_up(peer);
+        self.hang_up(peer, HangUp::Ended);
         self.try_to_free(peer);
     }
 
@@ -225,6 +257,9 @@ impl SmBtl {
                 }
                 Some(Ending::Corrupt) => (ErrorKind::Protocol, "its ring is corrupt"),
                 _ if !link.gone => (ErrorKind::Lost, "a new endpoint has taken its number"),
+                _ if link.theirs.is_some() && link.is_rejected() => {
+                    (ErrorKind::Lost, "it gave our number to a new endpoint")
+                }
                 _ if link.theirs.is_none() => {
                     (ErrorKind::Lost, "it died or refused the connection")
                 }

@@ -66,11 +66,13 @@ impl Pace {
 impl SmBtl {
     #[cold]
     pub(crate) fn find_room(&mut self, peer: Peer, len: usize) -> Result<(), SendError> {
-        let writer = self.writers.get_mut(peer).ok_or(SendError::NotConnected)?;
-        if len > ring::longest(writer.segment().capacity()) {
+        let writer = self.writers.get_mut(peer);
+        let owed = || self.owed_replies.iter().find(|it| it.peer == peer).map(|it| it.capacity);
+        let capacity = writer.as_ref().map(|writer| writer.segment().capacity()).or_else(owed);
+        if len > ring::longest(capacity.ok_or(SendError::NotConnected)?) {
             return Err(SendError::TooLong);
         }
-        if writer.fits(len) || writer.reclaim(len) {
+        if writer.is_some_and(|writer| writer.fits(len) || writer.reclaim(len)) {
             return Ok(());
         }
         self.counters.ring_full += 1;
@@ -254,7 +256,8 @@ impl SmBtl {
         if self.inbox.doorbell.has_hang_ups() {
             return Armed::Ready;
         }
-        let connecting = !self.attempts.is_empty() || self.callers_waiting;
+        let connecting =
+            !self.attempts.is_empty() || !self.owed_replies.is_empty() || self.callers_waiting;
         let is_ending = !self.ending.is_empty() || self.rma.is_withdrawing();
         if connecting || is_ending || self.waker.has_unsent() {
             return Armed::Until(Instant::now() + RETRY);
@@ -271,7 +274,7 @@ impl SmBtl {
         self.blocked.retain(|&peer| {
             let (Some(link), Some(writer)) = (self.links.get_mut(peer), self.writers.get_mut(peer))
             else {
-                return false;
+                return self.owed_replies.iter().any(|reply| reply.peer == peer);
             };
             let mut fits = |len| writer.reclaim(len) || writer.reclaim_or_wait(len);
             link.refused.take_if(|&mut len| fits(len as usize));

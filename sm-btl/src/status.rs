@@ -6,7 +6,7 @@ use rustix::fs::{SealFlags, fcntl_get_seals};
 use rustix::process::{Resource, getrlimit};
 
 use crate::sync::AtomicU64;
-use crate::sync::Ordering::{Acquire, Release};
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
 
 /// Why a hello gets no reply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,6 +17,15 @@ pub(crate) enum Refusal {
     Closed,
 }
 
+/// Why the maker of a segment has ended the connection.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum HangUp {
+    /// Its ring tells whether that was in good order.
+    Ended = 1,
+    /// A new endpoint has called with the peer's number.
+    Superseded,
+}
+
 /// It is at the start of its segment.
 #[derive(Debug)]
 #[repr(C, align(128))]
@@ -25,7 +34,7 @@ pub(crate) struct Status {
     refusal: AtomicU64,
     /// Not zero once the maker has its peer's doorbell, and so uses that for all its news.
     has_doorbell: AtomicU64,
-    /// Not zero once the maker will send nothing more, and will not write to its peer's memory.
+    /// A [`HangUp`], once the maker will send nothing more nor write to its peer's memory.
     hung_up: AtomicU64,
 }
 
@@ -60,8 +69,12 @@ impl Status {
     }
 
     /// Says whether this is the first call. Whoever sees its effect sees every record too.
-    pub(crate) fn hang_up(&self) -> bool {
-        self.hung_up.swap(1, Release) == 0
+    pub(crate) fn hang_up(&self, why: HangUp) -> bool {
+        self.hung_up.compare_exchange(0, why as u64, Release, Relaxed).is_ok()
+    }
+
+    pub(crate) fn is_superseded(&self) -> bool {
+        self.hung_up.load(Acquire) == HangUp::Superseded as u64
     }
 
     pub(crate) fn has_hung_up(&self) -> bool {

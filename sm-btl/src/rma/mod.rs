@@ -126,6 +126,6 @@ impl Provider {
     ) -> Result<&'a mut Link, Reason> {
         self.off.map_or(Ok(()), Err)?;
         region.memory.map_or(Ok(()), |_| Err(Reason::Memory))?;
-        link.filter(|link| link.phase == Phase::Up).ok_or(Reason::Gone)
+        link.filter(|link| link.phase == Phase::Up && link.has_sent_hello).ok_or(Reason::Gone)
     }
 }

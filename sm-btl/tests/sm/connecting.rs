@@ -5,11 +5,11 @@ use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 
-use btl::{Btl, ErrorKind, Peer};
+use btl::{Btl, ErrorKind, Peer, SendError};
 use rustix::process::Resource;
 use testkit::{CountingAllocator, assert_pattern, deny_syscalls, pattern, processes, watchdog};
 
-use crate::node::{Node, config, limit};
+use crate::node::{KIND, Node, config, limit};
 
 /// Where the parts of an address start.
 const VERSION: usize = 2;
@@ -83,15 +83,51 @@ fn silent_and_babbling_callers_hold_up_nobody_and_few_descriptors() {
     assert_eq!(silent[0].read(&mut [0]).unwrap(), 0, "the oldest was dropped");
 }
 
+fn fill_backlog(node: &Node) {
+    // A caller that has hung up keeps its place in the queue.
+    let backlog = std::fs::read_to_string("/proc/sys/net/core/somaxconn").unwrap();
+    (0..=backlog.trim().parse().unwrap()).for_each(|_: u32| drop(call(node)));
+}
+
+#[test]
+fn a_callers_messages_do_not_wait_for_the_reply_to_go_out() {
+    for closes in [false, true] {
+        processes(2, |me| {
+            let mut node = Node::open(me.rank(), &config());
+            let addresses = me.all_gather(node.btl.address());
+            if me.rank() == 1 {
+                node.dial(0, &addresses[0]);
+                node.send(0, b"question");
+                fill_backlog(&node);
+                me.barrier();
+                me.barrier();
+                if !closes {
+                    assert_eq!(node.receive(0), b"answer");
+                    assert!(node.receive_large(0, 1));
+                }
+                return assert_eq!(node.end(0), Ok(()));
+            }
+            me.barrier();
+            assert_eq!(node.receive(1), b"question");
+            assert_eq!(node.btl.send(Peer(1), KIND, &[], b"answer"), Err(SendError::Busy));
+            assert!(!closes || node.btl.close().is_ready());
+            me.barrier();
+            if !closes {
+                node.send(1, b"answer");
+                node.send_large(1, 1);
+                assert!(node.btl.close().is_ready());
+            }
+        });
+    }
+}
+
 #[test]
 fn a_full_backlog_is_waited_out() {
     processes(2, |me| {
         let mut node = Node::open(me.rank(), &config());
         let addresses = me.all_gather(node.btl.address());
         if me.rank() == 0 {
-            // A caller that has hung up keeps its place in the queue.
-            let backlog = std::fs::read_to_string("/proc/sys/net/core/somaxconn").unwrap();
-            (0..=backlog.trim().parse().unwrap()).for_each(|_: u32| drop(call(&node)));
+            fill_backlog(&node);
             me.barrier();
             me.barrier();
             return assert_eq!(node.receive(1), b"at last");

@@ -125,6 +125,27 @@ fn a_newcomer_supersedes_a_life_that_is_still_sending() {
 }
 
 #[test]
+fn a_close_does_not_hide_that_a_life_was_superseded_or_refused() {
+    for is_superseded in [true, false] {
+        processes(1, |_| {
+            let mut server = Node::open(0, &config());
+            let mut first = client(&server, 0);
+            if is_superseded {
+                expect(&mut server, [Connected, Message(0)]);
+            } else {
+                server.btl.disconnect(Peer(1));
+            }
+            come_and_go(&server, 1);
+            while next(&mut server) != Closed {}
+            let _ = first.btl.send(Peer(0), KIND, &[], b"lost");
+            assert!(first.btl.close().is_pending());
+            expect(&mut first, [Failed]);
+            assert!(first.btl.close().is_ready());
+        });
+    }
+}
+
+#[test]
 fn a_life_that_is_cut_off_stays_out_and_the_next_gets_in() {
     // It is cut off when connected, when still at the listener, and before it has called.
     for stage in 0..3 {
