@@ -155,6 +155,7 @@ macro_rules! __conformance_suite {
             the_death_of_an_idle_peer_is_noticed
             disconnect_silences_one_peer_and_fails_it
             a_peer_that_is_cut_off_before_it_is_connected_stays_out
+            a_restarted_peer_is_heard_or_told_that_it_is_not
         }
     };
     (@rma $metas:tt $how:ident $open:expr) => {

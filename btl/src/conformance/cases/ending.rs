@@ -1,7 +1,9 @@
 //! Closing, dying and being cut off.
 
+use std::time::Duration;
+
 use crate::conformance::Case;
-use crate::conformance::rank::{A_WHILE, PLAIN, Rank, State};
+use crate::conformance::rank::{A_WHILE, Link, PLAIN, Rank, State};
 use crate::{Peer, SendError};
 
 pub fn close_delivers_all_that_was_accepted() -> Case {
@@ -190,5 +192,44 @@ pub fn a_peer_that_is_cut_off_before_it_is_connected_stays_out() -> Case {
         }
         // Rank 0 polls here, and fails on any event that names either.
         rank.barrier();
+    })
+}
+
+pub fn a_restarted_peer_is_heard_or_told_that_it_is_not() -> Case {
+    Case::new(2, |rank| {
+        let close = |rank: &mut Rank<'_>| {
+            rank.until("close to be ready", |rank| rank.btl().close().is_ready());
+        };
+        rank.star();
+        if rank.me == 0 {
+            rank.expect_end(1, State::Closed);
+        } else {
+            close(rank);
+        }
+        rank.barrier();
+        // From here on, a new connection with the same number is no fault.
+        *rank.link(rank.other()) = Link::default();
+        rank.silent_barrier();
+        if rank.me == 0 {
+            if rank.gather(&[], Duration::ZERO)[1] == [1] {
+                rank.expect_connected(1);
+                rank.receive(1, 100);
+                rank.expect_end(1, State::Closed);
+            }
+            return rank.link(1).inbox.clear();
+        }
+        rank.reopen(rank.identity);
+        let address = rank.addresses[0].clone();
+        let is_sent = rank.dial_at(0, &address).is_ok()
+            && rank.state_after(0, &[State::Connecting]) == State::Up
+            && rank
+                .wait("room", |rank| {
+                    Some(rank.offer(0, 100)).filter(|sent| *sent != Err(SendError::Busy))
+                })
+                .is_ok();
+        close(rank);
+        let is_unaware = is_sent && rank.link(0).state == State::Up;
+        rank.silent_gather(&[is_unaware.into()]);
+        rank.vanish();
     })
 }
