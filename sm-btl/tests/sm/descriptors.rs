@@ -63,7 +63,7 @@ fn four_hundred_processes_call_one_root_and_are_woken_and_their_deaths_show() {
             node.dial(0, &address);
             node.send(0, &me.to_ne_bytes());
             assert_eq!(node.receive(0), b"thanks");
-            if me % 2 == 0 {
+            if me.is_multiple_of(2) {
                 crash();
             }
             assert!(node.btl.close().is_ready());
