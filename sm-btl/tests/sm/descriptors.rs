@@ -70,7 +70,8 @@ fn four_hundred_processes_call_one_root_and_are_woken_and_their_deaths_show() {
         };
         let callers: Vec<_> = (1..=CALLERS).map(|me| (me, fork(|| call(me)))).collect();
         (1..=CALLERS).for_each(|peer| assert_eq!(root.receive(peer), peer.to_ne_bytes()));
-        assert!(open_descriptors() - before <= MOST);
+        // One more holds the ring of a reply that the kernel has put off.
+        assert!(open_descriptors() - before <= MOST + 1);
         (1..=CALLERS).for_each(|peer| root.send(peer, b"thanks"));
         for (peer, pid) in callers {
             assert_eq!(root.end(peer).is_err(), peer % 2 == 0);
