@@ -22,8 +22,7 @@ impl Raw {
     ///
     /// # Safety
     ///
-    /// From the start of each operation on this value until it completes, and for a non-blocking
-    /// receive until its request has also been waited for or dropped:
+    /// From the start of each operation on this value until it completes:
     ///
     /// - The bytes stay allocated, readable for a send, and readable and writable for a receive.
     /// - For a send every byte is initialised, padding included, since its receiver may be safe
@@ -35,7 +34,9 @@ impl Raw {
     ///   `TAGWIRE_CUDA=off`, takes every address for the host's.
     /// - No device is still working on them.
     ///
-    /// An operation whose request is dropped or forgotten may last until the worker is closed.
+    /// An operation whose request is dropped or forgotten may last until the worker is closed. If a
+    /// receive is dropped after it has completed, or its scope fails, its message is read back from
+    /// the bytes, so all of this must hold until then.
     #[inline]
     pub unsafe fn new(address: *mut u8, len: usize) -> Self {
         Self { address, len, on_host: false }
