@@ -4,11 +4,12 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use crate::ancestors::{Ancestor, ancestors};
 use crate::detect::{self, Launch};
 use crate::manager::Manager;
 use crate::pmi1::Pmi1;
 use crate::pmix::Pmix;
-use crate::{Error, Result};
+use crate::{Error, Notifier, Result};
 
 /// Leaves room for a rank and a piece number within the 63 bytes of a PMI-1 key.
 const MAX_KEY: usize = 40;
@@ -35,6 +36,7 @@ impl Default for Config {
 #[derive(Debug)]
 pub struct Client {
     manager: Box<dyn Manager>,
+    notifier: Notifier,
     published: HashSet<String>,
     /// Why the manager can no longer be asked, once that is so.
     closed: Option<String>,
@@ -59,16 +61,19 @@ impl Client {
         }
         let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
         let timeout = config.timeout;
-        Ok(Some(match detect::launch(&variable)? {
+        let client = match detect::launch(&variable, ancestors().map(Ancestor::read))? {
             Launch::Alone => return Ok(None),
             Launch::Socket { socket, place } => Self::new(Pmi1::over(socket, place, timeout)?),
             Launch::Port { address, id } => Self::new(Pmi1::dial(&address, id, timeout)?),
             Launch::Pmix => Self::new(Pmix::init(timeout)?),
-        }))
+        };
+        client.notifier.announce_exit();
+        Ok(Some(client))
     }
 
     pub(crate) fn new(manager: impl Manager + 'static) -> Self {
-        Self { manager: Box::new(manager), published: HashSet::new(), closed: None }
+        let notifier = Notifier::new(manager.notices());
+        Self { manager: Box::new(manager), notifier, published: HashSet::new(), closed: None }
     }
 
     /// This process's rank, from 0 to `size() - 1`.
@@ -129,8 +134,13 @@ impl Client {
     pub fn abort(&mut self, status: i32, message: &str) {
         // Tried even after a time-out, which is when a job most needs ending. If it fails, the
         // caller's exit is all that is left to tell the manager.
-        let _ = self.manager.abort(status, message);
+        self.notifier.abort(status, message);
         self.closed = Some("the job was aborted".to_owned());
+    }
+
+    /// A way to abort from another thread or a signal handler, while this client is in use.
+    pub fn notifier(&self) -> Notifier {
+        self.notifier.clone()
     }
 
     /// Tells the manager that this rank is leaving in good order. It waits for no other rank.
@@ -139,6 +149,7 @@ impl Client {
     }
 
     fn leave(&mut self) -> Result<()> {
+        self.notifier.set_finalized();
         let result = self.ask(|manager| manager.finalize());
         self.closed = Some("this rank left the job".to_owned());
         result
@@ -158,6 +169,8 @@ impl Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
+        // Whatever ends the scope of a client may be an error that has not been reported yet.
+        self.notifier.leaving();
         if !std::thread::panicking() {
             // Whoever wants the error calls `finalize`.
             let _ = self.leave();

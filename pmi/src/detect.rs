@@ -6,7 +6,9 @@ use std::str::FromStr;
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{SocketType, sockopt};
 
+use crate::ancestors::Ancestor;
 use crate::manager::Place;
+use crate::nesting::{self, Offer};
 use crate::{Error, Result};
 
 /// Looks up an environment variable.
@@ -37,24 +39,26 @@ const TASK_COUNTS: [(&str, &str); 3] = [
     ("PMI_SIZE", "let the launcher's PMI_FD variable and descriptor through to the program"),
 ];
 
-pub(crate) fn launch(variables: Variables<'_>) -> Result<Launch> {
+pub(crate) fn launch(
+    variables: Variables<'_>,
+    ancestors: impl Iterator<Item = Ancestor>,
+) -> Result<Launch> {
     let set = |name: &str| variables(name).filter(|value| !value.is_empty());
-    let pmix = set("PMIX_NAMESPACE").is_some();
-
-    // Launchers nest, and the outer one's variables leak through the inner one. A descriptor that
-    // is really there cannot be such a leftover, so it goes first.
-    if set("PMI_FD").is_some() {
-        match inherited_socket(number(&set, "PMI_FD")?) {
-            Ok(socket) => return Ok(Launch::Socket { socket, place: place(&set)? }),
-            Err(Error::Environment { .. }) if pmix => {}
-            Err(error) => return Err(error),
-        }
-    }
-    if let Some(address) = set("PMI_PORT") {
-        return Ok(Launch::Port { address, id: number(&set, "PMI_ID")? });
-    }
-    if pmix {
-        return Ok(Launch::Pmix);
+    let offers = nesting::innermost(&set, ancestors);
+    for &offer in &offers {
+        return match offer {
+            Offer::Socket => match inherited_socket(number(&set, "PMI_FD")?) {
+                Ok(socket) => Ok(Launch::Socket { socket, place: place(&set)? }),
+                // The variable has outlived its descriptor, so it is the outer launcher's.
+                Err(Error::Environment { .. }) if offers.len() > 1 => continue,
+                Err(error) => Err(error),
+            },
+            Offer::Port => {
+                let address = set("PMI_PORT").unwrap_or_default();
+                Ok(Launch::Port { address, id: number(&set, "PMI_ID")? })
+            }
+            Offer::Pmix => Ok(Launch::Pmix),
+        };
     }
     for (variable, advice) in TASK_COUNTS {
         if let Ok(tasks @ 2..) = number(&set, variable) {
@@ -112,10 +116,20 @@ mod tests {
     use super::*;
 
     fn launch_with(settings: &str) -> Result<Launch> {
-        launch(&|name| {
+        launch_below(settings, &[])
+    }
+
+    /// `ancestors` are the programs above this one, nearest first, each with its own variables.
+    fn launch_below(settings: &str, ancestors: &[(&str, &str)]) -> Result<Launch> {
+        let variables = |name: &str| {
             let mut pairs = settings.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.find(|(key, _)| *key == name).map(|(_, value)| value.to_owned())
-        })
+        };
+        let ancestor = |&(name, settings): &(&str, &str)| {
+            let environment = settings.split(' ').map(str::to_owned).collect();
+            Ancestor { pid: 0, name: name.to_owned(), environment }
+        };
+        launch(&variables, ancestors.iter().map(ancestor))
     }
 
     fn inheritable_socket() -> UnixStream {
@@ -148,6 +162,38 @@ mod tests {
         assert!(matches!(launch_with(&both), Ok(Launch::Socket { .. })));
         // The socket is close-on-exec now, so it no longer passes for an inherited one.
         assert!(matches!(launch_with(&both), Ok(Launch::Pmix)));
+    }
+
+    #[test]
+    fn a_port_wins_over_pmix_only_if_its_launcher_is_the_inner_one() {
+        let (port, pmix) = ("PMI_PORT=host:1 PMI_ID=0", "PMIX_NAMESPACE=job");
+        let both = &*format!("{port} {pmix}");
+        for (ancestors, port_wins) in [
+            (&[("sh", both), ("prterun", port), ("hydra_pmi_proxy", "")][..], false),
+            (&[("sh", both), ("hydra_pmi_proxy", pmix), ("prterun", "")], true),
+            // A daemon on another host was not started with either launcher's variables.
+            (&[("sh", both), ("slurmstepd", "")], false),
+            (&[("sh", both), ("hydra_pmi_proxy", "")], true),
+            (&[], false),
+        ] {
+            let launch = launch_below(both, ancestors).unwrap();
+            assert_eq!(matches!(launch, Launch::Port { .. }), port_wins, "{ancestors:?}");
+        }
+    }
+
+    #[test]
+    fn an_outer_launchers_socket_loses_although_it_is_still_open() {
+        let socket = inheritable_socket();
+        let outer = format!("PMI_RANK=0 PMI_SIZE=1 PMI_FD={}", socket.as_raw_fd());
+        let launch = launch_below(&format!("{outer} PMI_PORT=host:1 PMI_ID=0"), &[("", &outer)]);
+        assert!(matches!(launch, Ok(Launch::Port { .. })));
+    }
+
+    #[test]
+    fn a_rank_that_has_lost_the_inner_launchers_socket_does_not_join_the_outer_job() {
+        let outer = "PMIX_NAMESPACE=job";
+        let launch = launch_below(&format!("{outer} PMI_FD=-1"), &[("hydra_pmi_proxy", outer)]);
+        assert!(launch.unwrap_err().to_string().contains("no such socket was inherited"));
     }
 
     #[test]

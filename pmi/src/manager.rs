@@ -12,8 +12,15 @@ pub(crate) trait Manager: fmt::Debug + Send {
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()>;
     fn fence(&mut self) -> Result<()>;
     fn get(&mut self, rank: u32, key: &str) -> Result<Option<Vec<u8>>>;
-    fn abort(&mut self, status: i32, message: &str) -> Result<()>;
+    fn notices(&self) -> Box<dyn Notices>;
     fn finalize(&mut self) -> Result<()>;
+}
+
+/// The requests that any thread or signal handler may make, while the conversation goes on.
+pub(crate) trait Notices: Send + Sync {
+    /// Returns whether the manager was told.
+    fn abort(&self, status: i32, message: &str) -> bool;
+    fn leaving(&self, _panicking: bool) {}
 }
 
 /// This process's place in its job.

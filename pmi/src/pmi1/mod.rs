@@ -3,19 +3,22 @@
 //! Only what every manager accepts is sent: short keys, short hexadecimal values, and each line in
 //! one write.
 
+mod notices;
 mod pieces;
+mod socket;
 #[cfg(test)]
 mod tests;
 mod wire;
 
-use std::fmt::Write;
 use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use self::notices::Pmi1Notices;
+pub(crate) use self::socket::peer_pid;
 use self::wire::Wire;
 use crate::ancestors::ancestors;
-use crate::manager::{Awaited, Manager, Place};
+use crate::manager::{Awaited, Manager, Notices, Place};
 use crate::{Error, Result};
 
 /// Slurm reads a request with one call for 1,024 bytes, so a value must leave room for the rest.
@@ -29,6 +32,7 @@ pub(crate) struct Pmi1 {
     store: String,
     /// The most characters in one value.
     max_value: usize,
+    takes_leaving: bool,
 }
 
 impl Pmi1 {
@@ -59,7 +63,9 @@ impl Pmi1 {
     fn greet(mut wire: Wire, place: Place) -> Result<Self> {
         let awaited = Awaited::Greeting;
         // Slurm matches this line letter for letter.
-        wire.call("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init", awaited)?;
+        let init =
+            wire.call("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init", awaited)?;
+        let takes_leaving = init.field("tagwire_leaving").is_ok();
         let maxes = wire.call("cmd=get_maxes", "maxes", awaited)?;
         // The manager's limit counts a terminating NUL.
         let max_value = maxes.number::<usize>("vallen_max")?.saturating_sub(1).min(MAX_VALUE);
@@ -67,7 +73,13 @@ impl Pmi1 {
             return Err(maxes.unexpected());
         }
         let store = wire.call("cmd=get_my_kvsname", "my_kvsname", awaited)?;
-        Ok(Self { store: store.field("kvsname")?.to_owned(), wire, place, max_value })
+        Ok(Self {
+            store: store.field("kvsname")?.to_owned(),
+            wire,
+            place,
+            max_value,
+            takes_leaving,
+        })
     }
 
     /// The words that name one piece of a rank's value.
@@ -86,7 +98,7 @@ impl Manager for Pmi1 {
     }
 
     fn launcher_pid(&self) -> Option<u32> {
-        self.wire.peer_pid().filter(|&peer| ancestors().any(|pid| pid == peer))
+        self.wire.socket().peer_pid().filter(|&peer| ancestors().any(|pid| pid == peer))
     }
 
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
@@ -120,21 +132,8 @@ impl Manager for Pmi1 {
         Ok(Some(value))
     }
 
-    fn abort(&mut self, status: i32, message: &str) -> Result<()> {
-        let mut request = format!("cmd=abort exitcode={status}");
-        if !message.is_empty() {
-            request += " message=";
-        }
-        for byte in message.bytes() {
-            if request.len() > MAX_VALUE {
-                break;
-            } else if byte.is_ascii_graphic() && !b"%=\\".contains(&byte) {
-                request.push(byte.into());
-            } else {
-                let _infallible = write!(request, "%{byte:02x}");
-            }
-        }
-        self.wire.send(&request, Awaited::Farewell)
+    fn notices(&self) -> Box<dyn Notices> {
+        Box::new(Pmi1Notices { socket: self.wire.socket(), takes_leaving: self.takes_leaving })
     }
 
     fn finalize(&mut self) -> Result<()> {

@@ -1,14 +1,12 @@
 //! Sending lines and reading replies, never for longer than the time-out.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
-
+use super::socket::{Failure, Socket};
 use crate::manager::Awaited;
 use crate::{Error, Result};
 
@@ -17,14 +15,18 @@ const MAX_LINE: usize = 8192;
 
 #[derive(Debug)]
 pub(super) struct Wire {
-    socket: OwnedFd,
+    socket: Arc<Socket>,
     timeout: Duration,
     unread: Vec<u8>,
 }
 
 impl Wire {
     pub(super) fn new(socket: OwnedFd, timeout: Duration) -> Self {
-        Self { socket, timeout, unread: Vec::new() }
+        Self { socket: Arc::new(Socket::new(socket)), timeout, unread: Vec::new() }
+    }
+
+    pub(super) fn socket(&self) -> Arc<Socket> {
+        Arc::clone(&self.socket)
     }
 
     /// Sends `request` and reads its reply, which must be a successful `command`.
@@ -34,20 +36,11 @@ impl Wire {
         command: &str,
         awaited: Awaited<'a>,
     ) -> Result<Reply<'a>> {
-        self.send(request, awaited)?;
+        let socket = self.socket();
+        let _turn = socket.take_turn();
+        let sent = socket.send(format!("{request}\n").as_bytes(), self.deadline());
+        sent.map_err(|failure| self.explain(failure, awaited))?;
         self.receive(command, awaited)
-    }
-
-    pub(super) fn send(&mut self, request: &str, awaited: Awaited<'_>) -> Result<()> {
-        let start = Instant::now();
-        let line = format!("{request}\n");
-        let mut unsent = line.as_bytes();
-        while !unsent.is_empty() {
-            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-            let attempt = || send(&self.socket, unsent, flags);
-            unsent = &unsent[self.when_ready(PollFlags::OUT, start, awaited, attempt)?..];
-        }
-        Ok(())
     }
 
     pub(super) fn receive<'a>(&mut self, command: &str, awaited: Awaited<'a>) -> Result<Reply<'a>> {
@@ -64,19 +57,8 @@ impl Wire {
         }
     }
 
-    /// The process that made the socket, if it is a local one that this process can see.
-    pub(super) fn peer_pid(&self) -> Option<u32> {
-        // Not through rustix, whose process ids cannot be the 0 that stands for "unknown".
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        let (fd, out) = (self.socket.as_raw_fd(), (&raw mut peer).cast());
-        // SAFETY: the kernel writes at most `len` bytes of plain integers to `peer`.
-        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
-        u32::try_from(peer.pid).ok().filter(|&pid| pid != 0)
-    }
-
     fn read_line(&mut self, awaited: Awaited<'_>) -> Result<String> {
-        let start = Instant::now();
+        let deadline = self.deadline();
         let mut buffer = [0; 1024];
         loop {
             if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
@@ -88,35 +70,24 @@ impl Wire {
                 let answer = format!("a line of more than {MAX_LINE} bytes");
                 return Err(Error::Protocol { awaited: awaited.to_string(), answer });
             }
-            let attempt = || Ok(recv(&self.socket, &mut buffer, RecvFlags::DONTWAIT)?.0);
-            match self.when_ready(PollFlags::IN, start, awaited, attempt)? {
+            let received = self.socket.receive(&mut buffer, deadline);
+            match received.map_err(|failure| self.explain(failure, awaited))? {
                 0 => return Err(lost(awaited, io::Error::other("it closed the connection"))),
                 len => self.unread.extend_from_slice(&buffer[..len]),
             }
         }
     }
 
-    /// Repeats a non-blocking `attempt`, sleeping in between, until the time-out after `start`.
-    fn when_ready(
-        &self,
-        ready: PollFlags,
-        start: Instant,
-        awaited: Awaited<'_>,
-        mut attempt: impl FnMut() -> Result<usize, Errno>,
-    ) -> Result<usize> {
-        loop {
-            match attempt() {
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                result => return result.map_err(|errno| lost(awaited, errno.into())),
+    fn deadline(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.timeout)
+    }
+
+    fn explain(&self, failure: Failure, awaited: Awaited<'_>) -> Error {
+        match failure {
+            Failure::TimedOut => {
+                Error::Timeout { awaited: awaited.to_string(), after: self.timeout }
             }
-            let Some(left) = self.timeout.checked_sub(start.elapsed()) else {
-                return Err(Error::Timeout { awaited: awaited.to_string(), after: self.timeout });
-            };
-            let left = Timespec::try_from(left).ok();
-            match poll(&mut [PollFd::new(&self.socket, ready)], left.as_ref()) {
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(errno) => return Err(lost(awaited, errno.into())),
-            }
+            Failure::Broken(errno) => lost(awaited, errno.into()),
         }
     }
 }

@@ -12,7 +12,7 @@ use std::{io, thread};
 
 use self::ffi::{Found, Library, Proc, Status};
 use self::server::Server;
-use crate::manager::{Awaited, Manager, Place};
+use crate::manager::{Awaited, Manager, Notices, Place};
 use crate::{Error, Result};
 
 /// Ends every value, because libpmix does not carry empty ones.
@@ -100,9 +100,8 @@ impl Manager for Pmix {
         }
     }
 
-    fn abort(&mut self, status: i32, message: &str) -> Result<()> {
-        let message = c_string(message);
-        self.caller.call(Awaited::Farewell, move |library| library.abort(status, &message))
+    fn notices(&self) -> Box<dyn Notices> {
+        Box::new(self.caller)
     }
 
     fn finalize(&mut self) -> Result<()> {
@@ -111,7 +110,7 @@ impl Manager for Pmix {
 }
 
 /// Calls libpmix with a time-out.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 struct Caller {
     library: Library,
     timeout: Duration,
@@ -143,6 +142,13 @@ impl Caller {
             }
             (_, reason) => Error::Refused { awaited: awaited(), reason },
         })
+    }
+}
+
+impl Notices for Caller {
+    fn abort(&self, status: i32, message: &str) -> bool {
+        let message = c_string(message);
+        self.call(Awaited::Farewell, move |library| library.abort(status, &message)).is_ok()
     }
 }
 

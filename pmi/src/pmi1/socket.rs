@@ -1,0 +1,94 @@
+//! The connection to the manager, with a deadline on every wait.
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+#[derive(Debug)]
+pub(super) struct Socket {
+    fd: OwnedFd,
+    /// Held from a request until its reply has been read.
+    turn: Mutex<()>,
+}
+
+/// Why nothing was sent or received.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Failure {
+    TimedOut,
+    Broken(Errno),
+}
+
+impl Socket {
+    pub(super) fn new(fd: OwnedFd) -> Self {
+        Self { fd, turn: Mutex::new(()) }
+    }
+
+    pub(super) fn take_turn(&self) -> MutexGuard<'_, ()> {
+        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn try_take_turn(&self) -> Option<MutexGuard<'_, ()>> {
+        self.turn.try_lock().ok()
+    }
+
+    pub(super) fn send(&self, mut line: &[u8], deadline: Option<Instant>) -> Result<(), Failure> {
+        while !line.is_empty() {
+            let attempt = || send(&self.fd, line, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            line = &line[self.when_ready(PollFlags::OUT, deadline, attempt)?..];
+        }
+        Ok(())
+    }
+
+    /// Returns how many bytes came, which is 0 if the manager has closed the connection.
+    pub(super) fn receive(
+        &self,
+        buffer: &mut [u8],
+        deadline: Option<Instant>,
+    ) -> Result<usize, Failure> {
+        let attempt = || Ok(recv(&self.fd, &mut *buffer, RecvFlags::DONTWAIT)?.0);
+        self.when_ready(PollFlags::IN, deadline, attempt)
+    }
+
+    /// Repeats a non-blocking `attempt`, and sleeps in between.
+    fn when_ready(
+        &self,
+        ready: PollFlags,
+        deadline: Option<Instant>,
+        mut attempt: impl FnMut() -> Result<usize, Errno>,
+    ) -> Result<usize, Failure> {
+        loop {
+            match attempt() {
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                result => return result.map_err(Failure::Broken),
+            }
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if left.is_some_and(|left| left.is_zero()) {
+                return Err(Failure::TimedOut);
+            }
+            let left = left.and_then(|left| Timespec::try_from(left).ok());
+            match poll(&mut [PollFd::new(&self.fd, ready)], left.as_ref()) {
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(errno) => return Err(Failure::Broken(errno)),
+            }
+        }
+    }
+
+    pub(super) fn peer_pid(&self) -> Option<u32> {
+        peer_pid(self.fd.as_raw_fd())
+    }
+}
+
+/// The process that made the socket `fd`, if it is a local one that this process can see.
+pub(crate) fn peer_pid(fd: RawFd) -> Option<u32> {
+    // Not through rustix, whose process ids cannot be the 0 that stands for "unknown".
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let out = (&raw mut peer).cast();
+    // SAFETY: whatever the number, the kernel writes at most `len` bytes of integers to `peer`.
+    unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
+    u32::try_from(peer.pid).ok().filter(|&pid| pid != 0)
+}
