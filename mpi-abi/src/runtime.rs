@@ -1,6 +1,7 @@
 //! The state between `MPI_Init` and `MPI_Finalize`.
 
-use std::io::Write;
+use std::fmt::Display;
+use std::io::{Cursor, Write};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -95,14 +96,22 @@ pub(crate) fn finalize() -> Result<()> {
     met.and(drained).and(closed).map_err(|error| error.on(&handler))
 }
 
-/// Ends the whole job.
-pub(crate) fn abort(status: c_int, message: &str) -> ! {
+/// Ends the whole job. A signal handler may call it, so a short message is not allocated for.
+pub(crate) fn abort(status: c_int, message: impl Display) -> ! {
     // The launcher may kill this process before `exit` gets to its buffered output.
     // SAFETY: null stands for every stream.
     unsafe { libc::fflush(ptr::null_mut()) };
     let runtime = get().ok();
-    let rank = runtime.map_or(String::new(), |runtime| format!("rank {}: ", runtime.world.rank()));
-    let _ = std::io::stderr().write_all(format!("tagwire: {rank}{message}\n").as_bytes());
+    let compose = |line: &mut dyn Write| match runtime {
+        Some(runtime) => writeln!(line, "tagwire: rank {}: {message}", runtime.world.rank()),
+        None => writeln!(line, "tagwire: {message}"),
+    };
+    let (mut short, mut long) = (Cursor::new([0; 256]), Vec::new());
+    let line = match compose(&mut short) {
+        Ok(()) => &short.get_ref()[..short.position() as usize],
+        Err(_) => compose(&mut long).map_or(&[][..], |()| &long),
+    };
+    let _ = rustix::io::write(std::io::stderr(), line);
     match runtime {
         Some(runtime) => runtime.link.abort(status),
         None => std::process::exit(status),

@@ -12,6 +12,7 @@ use crate::compose::{MAX_RAILS, Site, Stack, Transport};
 use crate::engine::wire::Family;
 use crate::engine::{Directory, Engine, allowance};
 use crate::settings::Settings;
+use crate::worker::Launcher;
 use crate::{Component, Error, Exclusive, Rank, Result, Setting, Worker};
 
 /// The most ranks in a job.
@@ -105,7 +106,8 @@ impl Builder {
             self.open_at(Rank(client.rank()), client.size(), client.launcher_pid())?;
         client.put(Directory::KEY, &unconnected.address).map_err(Error::setup)?;
         client.fence().map_err(Error::setup)?;
-        unconnected.start(Directory::Launcher(Box::new(client)))
+        let launcher = Some(Arc::new(Launcher(client.notifier())));
+        Ok(Worker { launcher, ..unconnected.start(Directory::Launcher(Box::new(client)))? })
     }
 
     /// Opens the transports of `rank` in a job of `size` that has no launcher. Ranks may be
@@ -216,7 +218,7 @@ impl Unconnected {
     fn start(self, directory: Directory) -> Result<Worker> {
         let Self { rank, size, settings, stack, .. } = self;
         let engine = Engine::new(rank, size, settings, stack, directory)?;
-        Ok(Worker { driver: Exclusive::new(engine), rank, size })
+        Ok(Worker { launcher: None, driver: Exclusive::new(engine), rank, size })
     }
 }
 

@@ -28,14 +28,14 @@ impl Worker {
     ///
     /// Descriptors ran out. The worker has then been closed.
     pub fn into_handle(self) -> Result<Handle> {
-        let Self { driver, rank, size } = self;
-        Ok(Handle { driver: Shared::new(driver.into_engine())?, rank, size })
+        let Self { launcher, driver, rank, size } = self;
+        Ok(Handle { launcher, driver: Shared::new(driver.into_engine())?, rank, size })
     }
 }
 
 impl Clone for Handle {
     fn clone(&self) -> Self {
-        Self { driver: self.driver.clone(), ..*self }
+        Self { launcher: self.launcher.clone(), driver: self.driver.clone(), ..*self }
     }
 }
 

@@ -34,9 +34,22 @@ const BUFFER_PATIENCE: Duration = Duration::from_secs(1);
 /// is.
 #[derive(Debug)]
 pub struct Worker<M: Sharing = Exclusive> {
+    /// It comes first, so that it is dropped before any peer can see this worker go.
+    pub(crate) launcher: Option<Arc<Launcher>>,
     pub(crate) driver: M,
     pub(crate) rank: Rank,
     pub(crate) size: u32,
+}
+
+/// The way to the launcher that does not lead through the engine, which may be in use or locked.
+#[derive(Debug)]
+pub(crate) struct Launcher(pub(crate) pmi::Notifier);
+
+impl Drop for Launcher {
+    /// An error or a panic may be what drops the worker, and peers may fail before it is reported.
+    fn drop(&mut self) {
+        self.0.leaving();
+    }
 }
 
 static_assertions::assert_impl_all!(Worker: Send);
@@ -329,8 +342,10 @@ impl<M: Sharing> Worker<M> {
 
     /// Asks the launcher to end the whole job with `status`, and exits. Without a launcher it prints
     /// `message` to standard error, and the other ranks see this one fail.
+    ///
+    /// It works whatever the worker is doing, so a convertor or a signal handler may call it.
     pub fn abort(&self, status: i32, message: &str) -> ! {
-        let passed_on = self.with(|engine| engine.abort(status, message)) == Some(true);
+        let passed_on = self.launcher.as_ref().is_some_and(|it| it.0.abort(status, message));
         if !passed_on && !message.is_empty() {
             let line = format!("tagwire: {} aborted with status {status}: {message}\n", self.rank);
             let _ = io::stderr().write_all(line.as_bytes());

@@ -306,11 +306,4 @@ impl Engine {
             state.complete(id);
         }
     }
-
-    /// Asks the process manager to end the whole job, and says whether there is one.
-    pub(crate) fn abort(&mut self, status: i32, message: &str) -> bool {
-        let Directory::Launcher(client) = &mut self.directory else { return false };
-        client.abort(status, message);
-        true
-    }
 }
