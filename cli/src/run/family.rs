@@ -22,10 +22,9 @@ pub(super) fn children() -> Vec<Pid> {
     children_by_parent().remove(&getpid()).unwrap_or_default()
 }
 
-/// Parents come before their children.
-pub(super) fn descendants() -> Vec<Pid> {
-    let mut tree = children_by_parent();
-    let mut found = tree.remove(&getpid()).unwrap_or_default();
+/// The `children` and their descendants. Parents come before their children.
+pub(super) fn with_descendants(children: Vec<Pid>) -> Vec<Pid> {
+    let (mut tree, mut found) = (children_by_parent(), children);
     let mut visited = 0;
     while let Some(parent) = found.get(visited) {
         found.extend(tree.remove(parent).unwrap_or_default());
@@ -54,12 +53,7 @@ pub(super) fn kill_all(spared: &[Pid]) {
 
 fn children_by_parent() -> HashMap<Pid, Vec<Pid>> {
     let mut tree = HashMap::<_, Vec<_>>::new();
-    // A `/proc` mounted for another PID namespace would name the wrong processes.
-    let ours = || {
-        fs::read_link("/proc/self")
-            .is_ok_and(|me| me.as_os_str() == &*std::process::id().to_string())
-    };
-    if !has_children() || !ours() {
+    if !has_children() || !proc_is_ours() {
         return tree;
     }
     for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
@@ -71,11 +65,20 @@ fn children_by_parent() -> HashMap<Pid, Vec<Pid>> {
     tree
 }
 
-fn parent_of(pid: Pid) -> Option<Pid> {
-    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
+/// A `/proc` that was mounted for another PID namespace names the wrong processes.
+pub(super) fn proc_is_ours() -> bool {
+    fs::read_link("/proc/self").is_ok_and(|me| me.as_os_str() == &*std::process::id().to_string())
+}
+
+/// What follows the name in the `stat` file of a process's or thread's folder in `/proc`.
+pub(super) fn stat_fields(folder: &str) -> Option<String> {
+    let stat = fs::read(format!("{folder}/stat")).ok()?;
     // "PID (NAME) STATE PARENT …", where the name may hold any byte.
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    parse_pid(str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?)
+    String::from_utf8(stat.rsplit(|&byte| byte == b')').next()?.to_vec()).ok()
+}
+
+fn parent_of(pid: Pid) -> Option<Pid> {
+    parse_pid(stat_fields(&format!("/proc/{}", pid.as_raw_pid()))?.split_whitespace().nth(1)?)
 }
 
 fn parse_pid(text: &str) -> Option<Pid> {

@@ -13,14 +13,17 @@
 //! terminal treats them like any other foreground program.
 
 mod binding;
+mod causes;
 mod family;
 mod front;
 mod job;
 mod output;
 mod pmi_server;
 mod ranks;
+mod roster;
 mod signals;
 mod supervisor;
+mod vitals;
 
 pub(crate) use job::Job;
 pub(crate) use supervisor::Supervise;

@@ -1,9 +1,14 @@
 //! The manager's side of PMI-1: a key-value store and a barrier.
 
 use std::collections::HashMap;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{IoSliceMut, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::process::Pid;
 
 /// The limits that other managers have. Each counts a terminating NUL.
 const MAX_NAME: usize = 256;
@@ -14,6 +19,14 @@ const MAX_LINE: usize = 4096;
 /// Something that the supervisor has to act on.
 #[derive(Debug)]
 pub(super) enum Event {
+    /// This process has joined the job as the rank.
+    Joined(Option<Pid>),
+    Finalized,
+    /// The rank is about to cut its connections, and waits for [`Server::let_leave`]. This request
+    /// is our own extension, which the reply to `init` offers.
+    Leaving {
+        panicking: bool,
+    },
     Abort {
         status: u8,
         message: String,
@@ -70,29 +83,28 @@ impl Server {
     }
 
     /// Answers whatever `rank` has sent.
-    pub(super) fn serve(&mut self, rank: usize) -> Option<Event> {
-        let connection = &mut self.connections[rank];
-        let mut buffer = [0; MAX_LINE];
-        match connection.socket.as_ref()?.read(&mut buffer) {
-            Err(e) if matches!(e.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            Ok(0) | Err(_) => connection.socket = None,
-            Ok(len) => connection.unread.extend_from_slice(&buffer[..len]),
-        }
-        let mut text = std::mem::take(&mut connection.unread);
-        let mut event = None;
+    pub(super) fn serve(&mut self, rank: usize) -> Vec<Event> {
+        let sender = self.connections[rank].read();
+        let mut text = std::mem::take(&mut self.connections[rank].unread);
+        let mut events = Vec::new();
         while let Some(end) = text.iter().position(|&byte| byte == b'\n') {
             let line = String::from_utf8_lossy(text.drain(..=end).as_slice()).into_owned();
-            event = event.or(self.answer(rank, &line).err());
+            events.extend(self.answer(rank, sender, &line));
         }
         if text.len() > MAX_LINE {
-            event = event.or(Some(Event::Violation("sent a PMI request that is too long")));
+            events.push(Event::Violation("sent a PMI request that is too long"));
         }
-        let connection = &mut self.connections[rank];
-        connection.unread = text;
-        if matches!(event, Some(Event::Violation(_))) {
-            connection.socket = None;
+        if let Some(at) = events.iter().position(|event| matches!(event, Event::Violation(_))) {
+            events.truncate(at + 1);
+            self.connections[rank].socket = None;
+        } else {
+            self.connections[rank].unread = text;
         }
-        event
+        events
+    }
+
+    pub(super) fn let_leave(&mut self, rank: usize) {
+        self.connections[rank].reply("leaving_ack rc=0");
     }
 
     /// Fails every barrier that `rank` can no longer enter.
@@ -105,13 +117,15 @@ impl Server {
         }
     }
 
-    fn answer(&mut self, rank: usize, line: &str) -> Result<(), Event> {
+    fn answer(&mut self, rank: usize, sender: Option<Pid>, line: &str) -> Option<Event> {
         let fields = || line.split_whitespace().filter_map(|word| word.split_once('='));
         let field = |name| fields().find(|(key, _)| *key == name).map(|(_, value)| value);
+        let mut event = None;
         let reply = match field("cmd").unwrap_or_default() {
             "init" => {
                 let rc = u8::from(field("pmi_version") != Some("1"));
-                format!("response_to_init pmi_version=1 pmi_subversion=1 rc={rc}")
+                event = (rc == 0).then_some(Event::Joined(sender));
+                format!("response_to_init pmi_version=1 pmi_subversion=1 rc={rc} tagwire_leaving=1")
             }
             "get_maxes" => format!(
                 "maxes rc=0 kvsname_max={MAX_NAME} keylen_max={MAX_KEY} vallen_max={MAX_VALUE}"
@@ -131,27 +145,31 @@ impl Server {
                 None => "get_result rc=1 msg=key_not_found".to_owned(),
             },
             "barrier_in" => return self.enter_barrier(rank),
-            "finalize" => "finalize_ack rc=0".to_owned(),
+            "finalize" => {
+                event = Some(Event::Finalized);
+                "finalize_ack rc=0".to_owned()
+            }
+            "leaving" => return Some(Event::Leaving { panicking: field("panic").is_some() }),
             "abort" => {
                 let code = field("exitcode").and_then(|code| code.parse::<i32>().ok()).unwrap_or(1);
                 // A multiple of 256 must not turn into success.
                 let status = if code != 0 { (code as u8).max(1) } else { 0 };
                 let message = unescape(field("message").unwrap_or_default());
-                return Err(Event::Abort { status, message });
+                return Some(Event::Abort { status, message });
             }
-            _ => return Err(Event::Violation("sent a PMI request that this launcher lacks")),
+            _ => return Some(Event::Violation("sent a PMI request that this launcher lacks")),
         };
         self.connections[rank].reply(&reply);
-        Ok(())
+        event
     }
 
-    fn enter_barrier(&mut self, rank: usize) -> Result<(), Event> {
+    fn enter_barrier(&mut self, rank: usize) -> Option<Event> {
         if std::mem::replace(&mut self.connections[rank].in_barrier, true) {
-            return Err(Event::Violation("entered a PMI barrier that it was already in"));
+            return Some(Event::Violation("entered a PMI barrier that it was already in"));
         }
         self.in_barrier += 1;
         self.settle_barrier();
-        Ok(())
+        None
     }
 
     fn settle_barrier(&mut self) {
@@ -173,6 +191,26 @@ impl Server {
 }
 
 impl Connection {
+    /// Adds what has arrived to `unread`, and returns the process that sent it.
+    fn read(&mut self) -> Option<Pid> {
+        let mut buffer = [0; MAX_LINE];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let (socket, data) = (self.socket.as_ref()?, &mut [IoSliceMut::new(&mut buffer)]);
+        match recvmsg(socket, data, &mut control, RecvFlags::CMSG_CLOEXEC).map(|it| it.bytes) {
+            Err(Errno::AGAIN | Errno::INTR) => return None,
+            Ok(0) | Err(_) => {
+                self.socket = None;
+                return None;
+            }
+            Ok(len) => self.unread.extend_from_slice(&buffer[..len]),
+        }
+        control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmCredentials(sender) => Some(sender.pid),
+            _ => None,
+        })
+    }
+
     /// A client waits for each reply, so only one that is gone or broken can fail to take it. Its
     /// socket stays open for reading, where an abort may still be waiting.
     fn reply(&mut self, reply: &str) {

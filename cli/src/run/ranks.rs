@@ -1,5 +1,6 @@
 //! Starting the ranks.
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
@@ -7,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::net::sockopt::set_socket_passcred;
 use rustix::process::{
     Pid, Resource, Rlimit, Signal, getpid, getppid, getrlimit, set_parent_process_death_signal,
     setpgid, setrlimit,
@@ -24,6 +26,24 @@ pub(super) struct Spawner<'a> {
     group: Option<Pid>,
     /// The user's limit on open files, which the ranks get back.
     open_files: Rlimit,
+    /// What a launcher around this one has set, and would lead the ranks into its job.
+    outer_variables: Vec<OsString>,
+}
+
+/// Whether a launcher sets `name` to place a process in its job, as opposed to a user's setting.
+fn places_a_rank(name: &str) -> bool {
+    const NAMES: [&str; 8] = [
+        "PMI_PORT",
+        "PMI_ID",
+        "PMI_JOBID",
+        "PMI_KVSNAME",
+        "PMI_SPAWNED",
+        "PMIX_NAMESPACE",
+        "PMIX_RANK",
+        "PMIX_ID",
+    ];
+    const PREFIXES: [&str; 2] = ["PMIX_SERVER_URI", "OMPI_COMM_WORLD_"];
+    NAMES.contains(&name) || PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// The group of `process`, or else of this one, unless it lies outside our PID namespace.
@@ -39,7 +59,10 @@ impl<'a> Spawner<'a> {
         // If that is refused, the job may still fit; if it does not, `spawn` says so.
         let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
         let cpus = binding::plan(job.bind_to, job.ranks);
-        Ok(Self { job, cpus, group: process_group(getppid()), open_files })
+        let names = std::env::vars_os().map(|(name, _)| name);
+        let outer_variables =
+            names.filter(|name| name.to_str().is_some_and(places_a_rank)).collect();
+        Ok(Self { job, cpus, group: process_group(getppid()), open_files, outer_variables })
     }
 
     /// Starts `rank`, and returns its process and our end of its PMI connection.
@@ -48,10 +71,15 @@ impl<'a> Spawner<'a> {
             self.job.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
+        // Each request then names its sender, which under a wrapper script is not the rank itself.
+        set_socket_passcred(&ours, true)?;
         // Our copy closes before the next rank starts, so only this rank inherits it.
         fcntl_setfd(&theirs, FdFlags::empty())?;
 
         let mut command = Command::new(program);
+        for name in &self.outer_variables {
+            command.env_remove(name);
+        }
         command.args(arguments).env("PMI_FD", theirs.as_raw_fd().to_string());
         // Hydra's names for a rank's place on its host, which wrapper scripts use to pick a device.
         for (name, number) in [

@@ -1,22 +1,30 @@
 //! The ranks' parent: it decides when the job ends, and with what status.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, wait, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait, waitpid};
 
+use super::causes::{Causes, Failure};
 use super::output::{Output, Pipes};
 use super::pmi_server::{Event, Server};
 use super::ranks::Spawner;
+use super::roster::Roster;
 use super::signals::{self, Signals};
+use super::vitals::{self, Vitals};
 use super::{Job, family};
+
+/// How often to look at the programs under wrapper scripts, whose ends send us no signal.
+const WRAPPED_INTERVAL: Duration = Duration::from_secs(1);
+/// How often to look at the ranks that may have failed first.
+const SUSPECT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The arguments by which the front starts the supervisor.
 #[derive(Debug, clap::Args)]
@@ -53,6 +61,11 @@ enum Phase {
         signal: Signal,
         deadline: Instant,
     },
+    /// A rank has failed. Those that began to leave before it have until the deadline to show that
+    /// they failed first, and the others have been told to exit.
+    Failing {
+        deadline: Instant,
+    },
     /// The status is settled, and whatever still runs has been told to exit.
     Ending {
         deadline: Instant,
@@ -67,9 +80,20 @@ struct Supervisor<'a> {
     signals: Signals,
     server: Server,
     output: Output,
-    running: HashMap<Pid, usize>,
+    roster: Roster,
+    causes: Causes,
     phase: Phase,
-    /// That of the first failure.
+    /// When to look next at the processes that `/proc` alone tells about.
+    next_look: Option<Instant>,
+    /// The ranks whose failures the user has not been told of.
+    unreported: Vec<usize>,
+    /// The ranks whose ends will fail the others' fences, should the job go on.
+    gone: Vec<usize>,
+    /// Whether a rank has asked to end the job.
+    aborted: bool,
+    /// The processes that have been told to exit.
+    terminated: HashSet<Pid>,
+    /// The status of a failure that is no rank's.
     status: Option<u8>,
 }
 
@@ -79,23 +103,36 @@ impl<'a> Supervisor<'a> {
         family::adopt_orphans().context("cannot become the job's reaper")?;
         let spawner = Spawner::new(job).context("cannot prepare the ranks")?;
         let mut pipes = Pipes::new().context("cannot prepare for the ranks' output")?;
-        let (mut server, mut running) = (Server::new(job.ranks), HashMap::new());
+        let (mut server, mut roster) = (Server::new(job.ranks), Roster::default());
         let started = (0..job.ranks).try_for_each(|rank| {
             let spawned = spawner.spawn(rank, &mut pipes);
             let (pid, socket) = spawned.map_err(|error| spawner.explain(rank, &error))?;
-            running.insert(pid, rank as usize);
+            roster.add(pid);
             server.add(socket);
             Ok(())
         });
         if started.is_err() {
             // Half a job is of no use, and its processes may be what the next line lacks.
             family::kill_all(&[]);
-            running.clear();
+            (server, roster) = (Server::new(job.ranks), Roster::default());
         }
         let output = pipes.forward().context("cannot forward the ranks' output")?;
-        let (lifeline, phase) = (Some(lifeline), Phase::Running);
-        let mut this =
-            Self { job, lifeline, signals, server, output, running, phase, status: None };
+        let mut this = Self {
+            job,
+            lifeline: Some(lifeline),
+            signals,
+            server,
+            output,
+            roster,
+            causes: Causes::new(job.ranks as usize),
+            phase: Phase::Running,
+            next_look: None,
+            unreported: Vec::new(),
+            gone: Vec::new(),
+            aborted: false,
+            terminated: HashSet::new(),
+            status: None,
+        };
         if let Err((status, message)) = started {
             this.fail(status, message);
         }
@@ -105,21 +142,28 @@ impl<'a> Supervisor<'a> {
     /// Returns when every descendant has exited, or it is time to kill them.
     fn supervise(&mut self) -> io::Result<()> {
         while family::has_children() {
-            if self.running.is_empty() && matches!(self.phase, Phase::Running) {
+            if self.roster.is_empty() && matches!(self.phase, Phase::Running) {
                 self.end();
             }
             let Some(lifeline) = &self.lifeline else { break };
             let (ranks, sockets): (Vec<_>, Vec<_>) = self.server.sockets().unzip();
             let fds = [lifeline.as_fd(), self.signals.as_fd()].into_iter().chain(sockets);
             let Some(ready) = wait_for(fds, self.deadline())? else {
+                if matches!(self.phase, Phase::Running | Phase::Failing { .. }) {
+                    self.next_look = None;
+                    self.look_at_processes();
+                    self.judge();
+                    continue;
+                }
                 self.overdue();
                 break;
             };
             if ready[0] {
                 self.hear_the_front();
             }
+            let mut leaving = Vec::new();
             for (rank, _) in ranks.into_iter().zip(&ready[2..]).filter(|(_, ready)| **ready) {
-                self.serve(rank);
+                leaving.extend(self.serve(rank).then_some(rank));
             }
             while let Some(arrival) = ready[1].then(|| self.signals.next()).flatten() {
                 match arrival.signal {
@@ -127,12 +171,15 @@ impl<'a> Supervisor<'a> {
                     signal => self.pass_on(signal, false),
                 }
             }
+            self.order_departures(&leaving);
+            self.judge();
         }
         Ok(())
     }
 
     /// Waits for the last output to be taken, unless the user has stopped waiting.
     fn finish(mut self) -> Result<ExitCode> {
+        let status = self.causes.in_order().first().map(|(_, it)| it.status).or(self.status);
         self.output.close();
         let interrupted = matches!(self.phase, Phase::Interrupted { .. });
         let mut deadline = interrupted.then(|| Instant::now() + self.job.grace());
@@ -140,7 +187,7 @@ impl<'a> Supervisor<'a> {
             match wait_for([self.output.as_fd(), lifeline.as_fd()], deadline)?.as_deref() {
                 Some([true, _]) => {
                     self.output.join().context("cannot write the ranks' output")?;
-                    return Ok(self.status.unwrap_or(0).into());
+                    return Ok(status.unwrap_or(0).into());
                 }
                 Some(_) if self.hear_the_front().is_some_and(signals::ends_the_job) => {
                     deadline.get_or_insert_with(|| Instant::now() + self.job.grace());
@@ -149,19 +196,19 @@ impl<'a> Supervisor<'a> {
                 None => break,
             }
         }
-        Ok(self.status.unwrap_or(1).into())
+        Ok(status.unwrap_or(1).into())
     }
 
     fn deadline(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Running => None,
+            Phase::Running | Phase::Failing { .. } => self.next_look,
             Phase::Interrupted { deadline, .. } | Phase::Ending { deadline } => Some(deadline),
         }
     }
 
     fn overdue(&mut self) {
         if let Phase::Interrupted { signal, .. } = self.phase
-            && !self.running.is_empty()
+            && !self.roster.is_empty()
         {
             let (name, grace) = (signals::describe(signal.as_raw()), self.job.grace());
             let message = format!("killing the ranks that outlived {name} by {grace:?}");
@@ -179,29 +226,51 @@ impl<'a> Supervisor<'a> {
     }
 
     fn pass_on(&mut self, signal: Signal, already_delivered: bool) {
-        if !signals::ends_the_job(signal) {
-            send(signal, self.running.keys().copied());
-        } else if matches!(self.phase, Phase::Running) {
-            self.phase = Phase::Interrupted { signal, deadline: Instant::now() + self.job.grace() };
-            if !already_delivered {
-                self.signal_everyone(signal);
+        match self.phase {
+            _ if !signals::ends_the_job(signal) => {
+                send(signal, self.roster.running().map(|(child, _)| child));
             }
+            Phase::Running => {
+                let deadline = Instant::now() + self.job.grace();
+                self.phase = Phase::Interrupted { signal, deadline };
+                if !already_delivered {
+                    send(signal, self.processes_except(&[]).into_iter());
+                }
+            }
+            // The user will not wait for a core dump.
+            Phase::Failing { .. } => self.end(),
+            Phase::Interrupted { .. } | Phase::Ending { .. } => {}
         }
     }
 
-    fn serve(&mut self, rank: usize) {
-        match self.server.serve(rank) {
-            None => {}
-            Some(Event::Violation(what)) => self.output.note(format_args!("rank {rank} {what}")),
-            Some(Event::Abort { .. }) if matches!(self.phase, Phase::Ending { .. }) => {}
-            Some(Event::Abort { status, message }) => {
-                let colon = if message.is_empty() { "" } else { ": " };
-                let note =
-                    format!("rank {rank} aborted the job with status {status}{colon}{message}");
-                self.fail(status, note);
-                self.end();
+    /// Acts on what `rank` has sent, and returns whether it now waits to be let leave.
+    fn serve(&mut self, rank: usize) -> bool {
+        let mut leaving = false;
+        for event in self.server.serve(rank) {
+            match event {
+                Event::Violation(what) => self.output.note(format_args!("rank {rank} {what}")),
+                Event::Joined(pid) => {
+                    // The other ranks may still be waiting for the wrapper's previous program.
+                    if self.job.ranks > 1 && self.roster.vitals(rank) != Vitals::Alive {
+                        self.unfinalized(rank);
+                    }
+                    self.roster.join(rank, pid);
+                    self.causes.rejoin(rank);
+                }
+                Event::Finalized => self.roster.finalize(rank),
+                Event::Leaving { panicking } => {
+                    leaving = true;
+                    if panicking {
+                        self.roster.set_panicking(rank);
+                    }
+                }
+                Event::Abort { status, message } => {
+                    self.record(rank, Failure::abort(status, &message));
+                    self.aborted = true;
+                }
             }
         }
+        leaving
     }
 
     /// Reaps `first` before the rest, because a failure often makes other ranks fail, and `wait`
@@ -210,39 +279,129 @@ impl<'a> Supervisor<'a> {
         let first = first.and_then(|pid| waitpid(Some(pid), WaitOptions::NOHANG).ok()?);
         let rest = std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok()?);
         for (pid, status) in first.into_iter().chain(rest) {
-            if let Some(rank) = self.running.remove(&pid) {
+            if let Some(rank) = self.roster.reaped(pid) {
                 // An abort sent just before the exit comes first.
-                self.serve(rank);
-                self.exited(rank, status);
+                if self.serve(rank) {
+                    self.server.let_leave(rank);
+                }
+                match Failure::of(status) {
+                    Some(failure) => self.record(rank, failure),
+                    None => self.unfinalized(rank),
+                }
+                self.gone.push(rank);
             }
         }
     }
 
-    fn exited(&mut self, rank: usize, status: WaitStatus) {
-        if matches!(self.phase, Phase::Ending { .. }) {
+    /// Fails `rank`, whose program has ended, if that had joined the job and not finalized.
+    fn unfinalized(&mut self, rank: usize) {
+        // A rank may answer the user's signal by exiting at once.
+        if self.roster.is_joined(rank) && !matches!(self.phase, Phase::Interrupted { .. }) {
+            let panicked = self.roster.is_panicking(rank);
+            self.record(rank, if panicked { Failure::panic() } else { Failure::unfinalized() });
+        }
+    }
+
+    /// Counts a rank's first failure, unless our own signal may have caused it.
+    fn record(&mut self, rank: usize, failure: Failure) {
+        let counts = match self.phase {
+            Phase::Running | Phase::Interrupted { .. } => !self.causes.has_failed(rank),
+            Phase::Failing { .. } => self.causes.suspects().any(|suspect| suspect == rank),
+            Phase::Ending { .. } => false,
+        };
+        if counts {
+            self.causes.fail(rank, failure);
+            self.unreported.push(rank);
+        }
+    }
+
+    /// Places the ranks that are dying before those that are `leaving`, and then lets those go.
+    fn order_departures(&mut self, leaving: &[usize]) {
+        let is_needed = !leaving.is_empty() || !self.unreported.is_empty();
+        if is_needed && matches!(self.phase, Phase::Running | Phase::Interrupted { .. }) {
+            for (_, rank) in self.roster.running() {
+                if !self.causes.has_left(rank) && self.roster.vitals(rank) != Vitals::Alive {
+                    self.causes.leave(rank);
+                }
+            }
+        }
+        for &rank in leaving {
+            self.causes.next_moment();
+            self.causes.leave(rank);
+            self.server.let_leave(rank);
+        }
+        self.causes.next_moment();
+    }
+
+    fn look_at_processes(&mut self) {
+        let Phase::Failing { deadline } = self.phase else {
+            for rank in self.roster.deserters(self.job.grace()) {
+                self.unfinalized(rank);
+                self.roster.finalize(rank);
+                self.gone.push(rank);
+            }
+            return self.order_departures(&[]);
+        };
+        let suspects = self.suspects();
+        if suspects.iter().any(|&rank| self.roster.vitals(rank) == Vitals::Dying) {
+            // A core dump takes as long as it takes, and a wrapper's time starts after it.
+            let deadline = Instant::now() + SUSPECT_INTERVAL + self.job.grace();
+            self.phase = Phase::Failing { deadline };
+        } else if deadline <= Instant::now() {
+            for rank in suspects {
+                match self.roster.child(rank).map(vitals::of) {
+                    // It has only just ended, and its own status is about to be reaped.
+                    Some(Vitals::Dead) => return,
+                    _ if self.roster.is_panicking(rank) => self.unfinalized(rank),
+                    _ if self.roster.vitals(rank) == Vitals::Dead => self.unfinalized(rank),
+                    _ => {}
+                }
+            }
+            self.end();
+        }
+    }
+
+    /// Decides whether the job goes on, after all that has just been learnt.
+    fn judge(&mut self) {
+        let is_fatal = self.aborted || !(self.job.keep_going || self.unreported.is_empty());
+        if is_fatal && matches!(self.phase, Phase::Running) {
+            self.phase = Phase::Failing { deadline: Instant::now() + self.job.grace() };
+            self.next_look = None;
+            self.terminate_except(&self.suspects());
+        }
+        let interval = match self.phase {
+            Phase::Failing { .. } if self.suspects().is_empty() => return self.end(),
+            Phase::Failing { .. } => Some(SUSPECT_INTERVAL),
+            Phase::Ending { .. } => None,
+            Phase::Running | Phase::Interrupted { .. } => {
+                self.report(|_| true);
+                self.gone.drain(..).for_each(|rank| self.server.exited(rank));
+                (self.next_look.is_none() && self.roster.has_wrapped()).then_some(WRAPPED_INTERVAL)
+            }
+        };
+        self.next_look = self.next_look.or(interval.map(|interval| Instant::now() + interval));
+    }
+
+    /// The ranks that still run, and may turn out to have failed first.
+    fn suspects(&self) -> Vec<usize> {
+        self.causes.suspects().filter(|&rank| self.roster.child(rank).is_some()).collect()
+    }
+
+    /// Tells of the first failure that has not been told of yet, and of the `others` among the rest.
+    fn report(&mut self, others: impl Fn(&Failure) -> bool) {
+        if self.unreported.is_empty() {
             return;
         }
-        let failure = match (status.exit_status(), status.terminating_signal()) {
-            (Some(code @ 1..), _) => Some((code as u8, format!("exited with status {code}"))),
-            (_, Some(signal)) => {
-                let how = format!("was killed by {}", signals::describe(signal));
-                Some((signals::status(signal), how))
-            }
-            _ => None,
-        };
-        if let Some((status, how)) = failure {
-            match self.phase {
-                // Dying of the user's own signal is no news.
-                Phase::Interrupted { signal, .. } if status == signals::status(signal.as_raw()) => {
-                    self.status.get_or_insert(status);
-                }
-                _ => self.fail(status, format_args!("rank {rank} {how}")),
-            }
-            if !self.job.keep_going && matches!(self.phase, Phase::Running) {
-                return self.end();
+        let unreported = std::mem::take(&mut self.unreported);
+        let failures = self.causes.in_order().into_iter().filter(|it| unreported.contains(&it.0));
+        for (index, (rank, failure)) in failures.enumerate() {
+            // Dying of the user's own signal is no news.
+            let expected = matches!(self.phase, Phase::Interrupted { signal, .. }
+                if failure.status == signals::status(signal.as_raw()));
+            if !expected && (index == 0 || others(failure)) {
+                self.output.note(format_args!("rank {rank} {}", failure.words));
             }
         }
-        self.server.exited(rank);
     }
 
     fn fail(&mut self, status: u8, message: impl Display) {
@@ -251,16 +410,24 @@ impl<'a> Supervisor<'a> {
     }
 
     fn end(&mut self) {
-        if matches!(self.phase, Phase::Running) {
-            self.phase = Phase::Ending { deadline: Instant::now() + self.job.grace() };
-            self.signal_everyone(Signal::TERM);
-        }
+        self.report(|failure| failure.is_news);
+        self.phase = Phase::Ending { deadline: Instant::now() + self.job.grace() };
+        self.terminate_except(&[]);
     }
 
-    /// Reaches the ranks' descendants too, since a rank is often a script around the real program.
-    fn signal_everyone(&self, signal: Signal) {
-        let others = family::descendants().into_iter().filter(|p| !self.running.contains_key(p));
-        send(signal, self.running.keys().copied().chain(others));
+    /// Tells each process to exit, once only.
+    fn terminate_except(&mut self, spared: &[usize]) {
+        let processes = self.processes_except(spared).into_iter();
+        send(Signal::TERM, processes.filter(|&pid| self.terminated.insert(pid)));
+    }
+
+    /// The ranks' descendants too, since a rank is often a script around the real program.
+    fn processes_except(&self, spared: &[usize]) -> Vec<Pid> {
+        let spared = spared.iter().filter_map(|&rank| self.roster.child(rank));
+        let ranks = self.roster.running().map(|(child, _)| child);
+        let mut seen: HashSet<_> = spared.collect();
+        let children = ranks.chain(family::children()).filter(|&child| seen.insert(child));
+        family::with_descendants(children.collect())
     }
 }
 

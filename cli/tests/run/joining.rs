@@ -5,17 +5,10 @@ use std::process::exit;
 use pmi::{Client, Config, Error};
 use testkit::{assert_pattern, pattern};
 
-use crate::support::{Finished, finish, script, shell};
+use crate::support::{Finished, as_ranks, finish, script};
 
-/// Runs the calling test again as the ranks of `launch`, a shell command, where it runs `rank`.
 fn job(launch: &str, rank: impl FnOnce(Client)) -> Finished {
-    if std::env::var_os("IS_RANK").is_some() {
-        rank(Client::from_env(&Config::default()).unwrap().unwrap());
-        exit(0);
-    }
-    let mut launch = shell(&format!(r#"{launch} "$@" --exact --nocapture"#));
-    launch.arg(std::env::current_exe().unwrap()).arg(std::thread::current().name().unwrap());
-    finish(launch.env("IS_RANK", "1"))
+    as_ranks(launch, || rank(Client::from_env(&Config::default()).unwrap().unwrap()))
 }
 
 fn report(error: &Error) {

@@ -1,7 +1,10 @@
 //! `tagwire run`, with real processes.
 
+mod causes;
 mod endings;
+mod finalizing;
 mod joining;
+mod stacks;
 mod starting;
 mod streams;
 mod support;

@@ -12,6 +12,14 @@ fn each_rank_learns_its_place_and_gets_its_arguments_untouched() {
 }
 
 #[test]
+fn an_outer_launchers_variables_are_cleared_and_the_users_settings_are_not() {
+    let mut job =
+        script("-n 1", "echo $PMI_PORT$PMIX_NAMESPACE$OMPI_COMM_WORLD_RANK $PMIX_MCA_gds");
+    job.envs(["PMI_PORT", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK"].map(|name| (name, "outer")));
+    assert_eq!(finish(job.env("PMIX_MCA_gds", "hash")).expect(0, "").stdout, "hash\n");
+}
+
+#[test]
 fn ranks_are_bound_when_they_fit_and_only_then() {
     let cpus = sched_getaffinity(None).unwrap().count();
     let placements = |options: String| {

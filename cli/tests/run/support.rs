@@ -34,6 +34,17 @@ pub(crate) fn shell(script: &str) -> Command {
     command
 }
 
+/// Runs the calling test again as the ranks of `launch`, a shell command, where it runs `rank`.
+pub(crate) fn as_ranks(launch: &str, rank: impl FnOnce()) -> Finished {
+    if std::env::var_os("IS_RANK").is_some() {
+        rank();
+        std::process::exit(0);
+    }
+    let mut launch = shell(&format!(r#"{launch} "$@" --exact --nocapture"#));
+    launch.arg(std::env::current_exe().unwrap()).arg(std::thread::current().name().unwrap());
+    finish(launch.env("IS_RANK", "1"))
+}
+
 #[derive(Debug)]
 pub(crate) struct Finished {
     pub(crate) status: Option<i32>,
