@@ -345,6 +345,8 @@ impl<M: Sharing> Worker<M> {
     ///
     /// It works whatever the worker is doing, so a convertor or a signal handler may call it.
     pub fn abort(&self, status: i32, message: &str) -> ! {
+        // Only the low byte reaches the shell, and a failure must not turn into success.
+        let status = if status != 0 && status as u8 == 0 { 1 } else { status };
         let passed_on = self.launcher.as_ref().is_some_and(|it| it.0.abort(status, message));
         if !passed_on && !message.is_empty() {
             let line = format!("tagwire: {} aborted with status {status}: {message}\n", self.rank);
