@@ -57,10 +57,17 @@ fn solve(worker: &Worker) -> Result<Vec<f64>> {
     }
 
     let inside = Stride { start: width + 1, block: own, step: width, count: SIDE };
-    worker.send((Rank(0), GATHER), &Strided::new(&plate[..], inside)?)?;
-    if me != 0 {
-        return Ok(Vec::new());
-    }
+    let inside = Strided::new(&plate[..], inside)?;
+    // Rank 0 sends to itself too, so its send must not block before it has got to the receive.
+    worker.scope(|scope| {
+        scope.isend((Rank(0), GATHER), &inside);
+        if me == 0 { gather(worker) } else { Ok(Vec::new()) }
+    })
+}
+
+/// Receives every rank's columns into one plate.
+fn gather(worker: &Worker) -> Result<Vec<f64>> {
+    let size = worker.size();
     let mut whole = vec![0.0; SIDE * SIDE];
     for rank in 0..size {
         let theirs = columns(rank, size);

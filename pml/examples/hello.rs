@@ -6,8 +6,9 @@ fn main() -> pml::Result<()> {
     let worker = Worker::join()?;
     let me = worker.rank();
     let next = Rank((me.0 + 1) % worker.size());
-    worker.send((next, Tag(0)), &format!("hello from {me}"))?;
+    let send = worker.isend((next, Tag(0)), format!("hello from {me}"));
     let (_, greeting) = worker.recv_vec((Any, Tag(0)))?;
+    send.wait()?;
     println!("{me} got {:?}", String::from_utf8_lossy(&greeting));
     worker.close()
 }

@@ -123,7 +123,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (left, right) =
         net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     let open = |rank, socket| {
-        let builder = Builder::default().set("btl", "self")?;
+        let builder = Builder::from_env()?.set("btl", "self")?;
         builder.transport(move |identity| Ok(Cable::new(socket, identity))).open(Rank(rank), 2)
     };
     let (first, second) = (open(0, left)?, open(1, right)?);
