@@ -143,7 +143,8 @@ pub(crate) struct Completions {
     pub(crate) channel: Arc<CompletionChannel>,
     pub(crate) queues: Vec<Queue>,
     entries: u32,
-    batch: [sys::ibv_wc; BATCH],
+    /// On the heap, since each move of an endpoint that is being opened would copy it to the stack.
+    batch: Box<[sys::ibv_wc]>,
     unread: std::ops::Range<usize>,
     /// The queue to fetch from next.
     turn: usize,
@@ -151,7 +152,7 @@ pub(crate) struct Completions {
 
 impl Completions {
     pub(crate) fn new(channel: Arc<CompletionChannel>, entries: u32) -> io::Result<Self> {
-        let batch = [sys::ibv_wc::default(); BATCH];
+        let batch = vec![sys::ibv_wc::default(); BATCH].into();
         let mut all = Self { channel, queues: Vec::new(), entries, batch, unread: 0..0, turn: 0 };
         all.find_room(0)?;
         Ok(all)

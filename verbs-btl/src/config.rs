@@ -44,6 +44,9 @@ pub struct Config {
     /// How long a peer's host may stay silent before it counts as unreachable: 20 s by default.
     /// A process that is merely busy is waited for.
     pub connect_timeout: Duration,
+    /// How long a connection may be silent before the peer's card is asked for a sign of life:
+    /// 30 s by default. The question comes within twice that.
+    pub keepalive: Duration,
     pub(crate) library: OsString,
 }
 
@@ -62,6 +65,7 @@ impl Default for Config {
             windows: true,
             cache: true,
             connect_timeout: Duration::from_secs(20),
+            keepalive: Duration::from_secs(30),
             library: rdma_core_sys::LIBRARY.into(),
         }
     }

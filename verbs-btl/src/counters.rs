@@ -71,6 +71,8 @@ btl::counters! {
         dials: Counter,
         /// Checks on a silent peer's host.
         probes: Counter,
+        /// READs that asked the card of a silent peer for a sign of life.
+        keepalives: Counter,
         /// Requests to connect that had the wrong key, version or number.
         strangers: Counter,
         /// Connections that broke.

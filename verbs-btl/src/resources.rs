@@ -49,7 +49,7 @@ impl Resources {
         port: Port,
         config: &Config,
         sharers: usize,
-    ) -> Result<Self> {
+    ) -> Result<Box<Self>> {
         let share = config.pin_limit.map_or(usize::MAX, |limit| limit / sharers);
         // Hardware pins its completion queues, at 64 bytes an entry.
         let entries = (share / 16 / 64).clamp(64, 1 << 22) as u32;
@@ -74,7 +74,7 @@ impl Resources {
         let completions = CompletionChannel::new(device)
             .and_then(|channel| Completions::new(channel, config.completion_entries))
             .map_err(|error| pinning_error("creating a completion queue", error))?;
-        Ok(Self {
+        Ok(Box::new(Self {
             completions,
             buffers: Buffers::new(&domain, &config)?,
             registry: Registry::new(&domain, config.cache, share / 2),
@@ -89,7 +89,7 @@ impl Resources {
             config,
             port,
             domain,
-        })
+        }))
     }
 
     /// Counts a connection that the heap has no room for, and says so.

@@ -8,6 +8,7 @@ mod faults;
 mod gpudirect;
 mod negotiation;
 mod side;
+mod stack;
 mod strictness;
 mod topology;
 

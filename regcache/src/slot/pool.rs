@@ -7,16 +7,20 @@
 //! when half of the newest is in use at once, so there are under eight slots for each one that was, or
 //! sixteen while the pool is small.
 
+use std::iter;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
-use std::{array, iter};
 
 use super::Slot;
 use crate::Registrar;
 use crate::lock::lock;
 
 const MIN_ORDER: u32 = 7;
+
+/// How many sizes of chunk there are. The largest would take 128 GiB, and each further one adds to
+/// the stack that making a cache needs.
+pub(super) const ORDERS: usize = 32;
 
 /// Shorter chunks than this cost little, and are kept emptier so that fewer keys collide.
 const SMALL: usize = 1 << 13;
@@ -27,7 +31,7 @@ pub(super) const NEAR: usize = 2;
 pub(super) struct Pool<R: Registrar> {
     /// Chunk `n` has `2^n` slots, and spares so that the last has neighbours. Only the newest is
     /// taken from, until it is half full at most.
-    chunks: [OnceLock<Box<[Slot<R>]>>; u64::BITS as usize],
+    chunks: [OnceLock<Box<[Slot<R>]>>; ORDERS],
     newest: AtomicU32,
     usage: Mutex<Usage>,
 }
@@ -56,7 +60,7 @@ unsafe impl<R: Registrar> Sync for Pool<R> {}
 
 impl<R: Registrar> Pool<R> {
     pub(super) fn new() -> Self {
-        let chunks = array::from_fn(|_| OnceLock::new());
+        let chunks = [const { OnceLock::new() }; ORDERS];
         Self { chunks, newest: AtomicU32::new(0), usage: Mutex::default() }
     }
 

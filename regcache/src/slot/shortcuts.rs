@@ -1,11 +1,10 @@
 //! What a repeated hit consults: the slots near its hash, and a lossy table that leads to others.
 
-use std::array;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use super::pool::{NEAR, Spot, index};
+use super::pool::{NEAR, ORDERS, Spot, index};
 use super::{HIT, HITS_FULL, Home, LISTED, Listing, Pool, REFS_FULL, Ref, Slot};
 use crate::Registrar;
 use crate::entry::Entry;
@@ -25,7 +24,7 @@ struct Clock(AtomicU64);
 /// Leads to the slots of one pool.
 pub(crate) struct Shortcuts<R: Registrar> {
     /// Table `n` has `2^n` buckets. An outgrown table stays, since a hit may still be reading it.
-    tables: [OnceLock<Box<[Bucket<R>]>>; u64::BITS as usize],
+    tables: [OnceLock<Box<[Bucket<R>]>>; ORDERS],
     order: AtomicU32,
     clock: Clock,
     /// Hits that a slot counted although it had been recycled, and served nobody.
@@ -36,7 +35,7 @@ pub(crate) struct Shortcuts<R: Registrar> {
 impl<R: Registrar> Shortcuts<R> {
     pub(crate) fn new() -> Self {
         Self {
-            tables: array::from_fn(|_| OnceLock::new()),
+            tables: [const { OnceLock::new() }; ORDERS],
             order: AtomicU32::new(0),
             clock: Clock(AtomicU64::new(0)),
             false_hits: AtomicU64::new(0),

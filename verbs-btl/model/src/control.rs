@@ -31,6 +31,8 @@ pub struct Settings {
     pub pin_limit: usize,
     /// Requests to connect vanish.
     pub black_hole: bool,
+    /// Peers' hosts have lost power: nothing tells of it, but whatever is sent fails its queue pair.
+    pub power_cut: bool,
     /// Send queues stop at a bind.
     pub hold_binds: bool,
     /// WRITEs that arrive, and all behind them, wait.
@@ -48,6 +50,7 @@ impl Settings {
         max_transfer: 1 << 20,
         pin_limit: usize::MAX,
         black_hole: false,
+        power_cut: false,
         hold_binds: false,
         hold_writes: false,
         overlook_send: false,

@@ -54,6 +54,7 @@ pub(crate) fn start_transmitting(qp: Handle, socket: Arc<UnixStream>) {
         while let Some(own) = state.qps.get_mut(&qp).filter(|own| !own.failed) {
             let (doorbell, id) = (own.doorbell.clone(), own.id);
             match state.next_frame(qp) {
+                Ok(Some(_)) if state.settings.power_cut => state.lose(id),
                 Ok(Some(frame)) => {
                     drop(state);
                     // The other thread finds the end of the stream, after all that came before it.

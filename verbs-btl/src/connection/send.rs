@@ -216,8 +216,13 @@ impl Connection {
         }
     }
 
-    /// Sends something behind the greeting that needs no credit. Soft-iWARP overlooks bytes that
-    /// arrive while `rdma_accept` is still running, until more follow.
+    /// Whether a request is under way that will complete, or fail if the peer's host is gone.
+    pub(crate) fn awaits_completion(&self) -> bool {
+        self.posted.iter().any(|posted| posted.signalled)
+    }
+
+    /// Sends something that needs no credit, and that the peer's card must answer. It also follows
+    /// up a greeting: Soft-iWARP overlooks bytes that arrive during `rdma_accept`, until more come.
     pub(crate) fn nudge(&mut self, shared: &mut Resources) {
         if self.is_open()
             && let Some(slot) = self.slot(shared)

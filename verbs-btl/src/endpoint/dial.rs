@@ -177,6 +177,7 @@ impl Endpoint {
             connection.id().notify_established();
             let limits = connection.limits(self.shared.port.speed);
             self.events.push_back(Event::Connected { peer, limits });
+            self.start_keepalive(Instant::now());
         } else {
             self.await_answer(peer);
         }
@@ -308,6 +309,7 @@ impl Endpoint {
     /// Fires the timers that have run out.
     pub(super) fn check_timers(&mut self) {
         let now = Instant::now();
+        self.keep_alive(now);
         for index in 0..self.dialling.len() {
             let peer = self.dialling[index];
             if self.link(peer).timer.take_if(|due| *due <= now).is_some() {
@@ -320,7 +322,8 @@ impl Endpoint {
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
-        self.dialling.iter().filter_map(|&peer| self.links.get(peer)?.timer).min()
+        let attempts = self.dialling.iter().filter_map(|&peer| self.links.get(peer)?.timer);
+        attempts.chain(self.keepalive.filter(|_| self.shared.counters.connections > 0)).min()
     }
 }
 
@@ -331,7 +334,9 @@ fn no_route(error: io::Error) -> Setback {
 fn refused(refusal: Refusal) -> Setback {
     let (end, words) = match refusal {
         Refusal::Later => (End::Later, "it is busy with another attempt"),
-        Refusal::Finished => (End::Hopeless, "it has ended its connection with this endpoint"),
+        Refusal::Finished => {
+            (End::Hopeless, "it has already met this endpoint, or an earlier one of its number")
+        }
         Refusal::Stranger => (End::Hopeless, "it refused our key or number, and is of another job"),
         Refusal::Exhausted => {
             (End::Hopeless, "it cannot pin more memory, or has none left; raise `ulimit -l` there")

@@ -1,6 +1,7 @@
 //! One port's transport.
 
 mod dial;
+mod keepalive;
 mod listener;
 mod orphans;
 mod probe;
@@ -48,7 +49,8 @@ pub struct Endpoint {
     /// How many there are. None is ever removed.
     linked: usize,
     orphans: Orphans,
-    shared: Resources,
+    /// Boxed, so that an endpoint is small enough to be moved about on a small stack.
+    shared: Box<Resources>,
     identity: Identity,
     name: String,
     interface: Interface,
@@ -66,6 +68,8 @@ pub struct Endpoint {
     /// The sender of the message that the caller is looking at.
     lent: Option<Peer>,
     pacer: Pacer,
+    /// When the silent connections are next checked.
+    keepalive: Option<Instant>,
     closing: bool,
     device_lost: bool,
 }
@@ -84,6 +88,8 @@ struct Link {
     unanswered: bool,
     probe: Option<Probe>,
     timer: Option<Instant>,
+    /// Whether a message has come in this period of the keepalive.
+    heard: bool,
 }
 
 impl Link {
@@ -132,6 +138,7 @@ impl Endpoint {
             dialling: Vec::new(),
             lent: None,
             pacer: Pacer::default(),
+            keepalive: None,
             closing: false,
             device_lost: false,
         })
@@ -157,6 +164,7 @@ impl Endpoint {
             unanswered: false,
             probe: None,
             timer: None,
+            heard: false,
         })?;
         self.linked = linked;
         Ok(())
@@ -354,7 +362,7 @@ impl Inspect for Endpoint {
     }
 
     fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
-        let Resources { config, registry, .. } = &self.shared;
+        let Resources { config, registry, .. } = &*self.shared;
         let keys = match config.windows {
             true => "revoked after each transfer of up to 2 GiB of host memory",
             false => "kept while cached",

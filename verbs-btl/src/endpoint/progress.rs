@@ -134,6 +134,7 @@ impl Endpoint {
             }
             self.feed_starved();
         } else {
+            link.heard = true;
             let up = link.handshake.state() == State::Up;
             match connection.received(&mut self.shared, len)? {
                 Arrival::Message { kind, len } if up => {

@@ -7,6 +7,7 @@ mod famine;
 mod flow;
 mod kernel;
 mod model;
+mod restart;
 mod rig;
 mod zero_copy;
 

@@ -176,6 +176,21 @@ fn a_greeting_that_the_driver_overlooks_is_followed_up() {
     pass(&mut nodes, 0, 1, b"heard at last");
 }
 
+#[test]
+fn a_rank_that_only_waits_notices_a_host_that_has_lost_power() {
+    let mut rig = Rig::model(|_| ());
+    rig.config.keepalive = Duration::from_millis(5);
+    let mut nodes = rig.star(2);
+    assert_ne!(nodes[0].arm(), Armed::Idle, "a sleeper must wake to ask");
+    // A peer that makes no calls is not taken for dead.
+    let waiting = &mut nodes[..1];
+    until(waiting, |nodes| nodes[0].count("keepalives") > 3);
+    assert!(waiting[0].ends.is_empty(), "{:?}", waiting[0].ends);
+    rig.device().set(|device| device.power_cut = true);
+    until(waiting, |nodes| !nodes[0].ends.is_empty());
+    assert_ne!(waiting[0].ends[&1], "closed");
+}
+
 /// Node 1 sends a message and starts to close, behind a WRITE that holds up all three.
 fn close_behind_a_write(rig: &Rig, exposed: &mut [u8], local: &mut [u8]) -> Vec<Node> {
     let mut nodes = rig.star(2);

@@ -1,7 +1,7 @@
 //! Gets and puts of host memory.
 
-use btl::{Access, Btl, Inspect, Outcome, Peer, Rma};
-use testkit::{assert_pattern, pattern};
+use btl::{Access, Btl, Identity, Inspect, Outcome, Peer, Rma};
+use testkit::{assert_pattern, on_small_stack, pattern};
 
 use crate::rig::*;
 
@@ -111,4 +111,22 @@ fn an_endpoint_dropped_in_mid_transfer_frees_everything() {
         drop(nodes);
         rig.assert_nothing_leaked();
     }
+}
+
+#[test]
+fn opening_connecting_and_transferring_fit_in_32_kibibytes_of_stack() {
+    let rig = Rig::new();
+    // In a process of its own, where it is the first to load the library and to watch memory.
+    testkit::processes(1, |_| {
+        let open = |me| on_small_stack(|| Box::new(rig.open(Identity::new(Peer(me), 2))));
+        let mut nodes = Vec::from([0, 1].map(|me| Node::new(*open(me))));
+        let (mut exposed, mut local) = (pattern(1, 1 << 20), vec![0; 1 << 20]);
+        on_small_stack(move || {
+            join(&mut nodes, 1, 0);
+            pass(&mut nodes, 0, 1, &pattern(2, 4000));
+            transfer(&mut nodes, host(&mut exposed), host(&mut local), Access::Get).unwrap();
+            assert_pattern(1, &local);
+            until(&mut nodes, |nodes| nodes[0].close().is_ready());
+        });
+    });
 }
