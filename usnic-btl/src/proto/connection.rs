@@ -326,8 +326,9 @@ impl<A: fmt::Display> Connection<A> {
         let greeting = kind == ErrorKind::Unreachable;
         let what = match cause {
             Cause::Goodbye => "has closed".into(),
-            Cause::Reset if greeting => "turned the connection down: it is closing, or the \
-                                         endpoint at that address is not the one meant"
+            Cause::Reset if greeting => "turned the connection down: it is closing, it has met an \
+                                         earlier endpoint with this one's number, or the endpoint \
+                                         at that address is not the one meant"
                 .into(),
             Cause::Reset => "has cut the connection, exited or been restarted".into(),
             Cause::Bounced(Bounce::Refused) => {

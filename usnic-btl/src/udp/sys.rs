@@ -148,7 +148,9 @@ unsafe fn control<T>(header: &libc::msghdr, kinds: &[(c_int, c_int)]) -> Option<
 }
 
 /// Sends up to [`SEND_SLOTS`] of `batches` in one system call, and returns how many went.
-#[inline]
+///
+/// Its arrays take over 4 KiB of stack, which inlining would add to each of several nested callers.
+#[inline(never)]
 pub(super) fn send(
     socket: BorrowedFd<'_>,
     batches: &[Batch<'_, SocketAddr>],

@@ -4,6 +4,7 @@ mod common;
 mod devices;
 mod lossy;
 mod namespaces;
+mod restart;
 mod traffic;
 
 use btl::Identity;
