@@ -137,7 +137,13 @@ fn a_fence_that_never_opens_times_out_and_says_what_it_waited_for() {
     let (socket, _silent_manager) = UnixStream::pair().unwrap();
     let wire = Wire::new(socket.into(), Duration::from_millis(20));
     let place = Place { rank: 0, size: 4 };
-    let mut client = Client::new(Pmi1 { wire, place, store: "job".into(), max_value: MAX_VALUE });
+    let mut client = Client::new(Pmi1 {
+        wire,
+        place,
+        store: "job".into(),
+        max_value: MAX_VALUE,
+        takes_leaving: false,
+    });
     let error = client.fence().unwrap_err().to_string();
     assert_eq!(error, "gave up after 20ms waiting for all 4 ranks to reach the fence");
     // A late answer to the fence must not be taken for the answer to something else.

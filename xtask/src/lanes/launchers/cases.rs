@@ -3,11 +3,12 @@
 use std::fs;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::job::{Finished, Launcher, Launchers, wait_until};
 use super::sandbox::{HEAD, HOSTS, Sandbox};
-use super::slurm;
+use super::{programs, slurm};
+use crate::shell;
 
 type Case = fn(&Cluster<'_>, Launcher) -> Result<()>;
 
@@ -19,7 +20,7 @@ macro_rules! case {
 }
 
 pub(super) fn run(launchers: &Launchers<'_>, sandbox: &Sandbox, filter: &str) -> Result<()> {
-    use Launcher::{Hydra, OpenMpi, SlurmPmi2, SlurmPmix, Tagwire};
+    use Launcher::{Hydra, HydraPort, OpenMpi, SlurmPmi2, SlurmPmix, Tagwire};
     let cases = [
         case!(four_kibibytes_reach_the_next_rank, Launcher::ALL),
         case!(an_all_to_all_is_verified, Launcher::ALL),
@@ -27,6 +28,12 @@ pub(super) fn run(launchers: &Launchers<'_>, sandbox: &Sandbox, filter: &str) ->
         case!(a_job_runs_where_its_process_group_has_no_number, [Tagwire]),
         case!(three_hosts_use_shared_memory_within_and_udp_between, [Hydra]),
         case!(an_abort_ends_the_job, Launcher::ALL),
+        case!(an_abort_from_a_signal_handler_ends_the_job, [Tagwire, Hydra, OpenMpi]),
+        case!(a_crash_is_named_before_the_failures_that_it_causes, [Tagwire]),
+        case!(an_exit_without_finalizing_ends_the_job, [Tagwire]),
+        case!(the_inner_launcher_wins_inside_every_other, [Tagwire, Hydra, HydraPort, OpenMpi]),
+        case!(a_step_ignores_the_port_of_a_launcher_around_it, [SlurmPmi2, SlurmPmix]),
+        case!(every_example_runs_without_eager_messages, [Tagwire]),
         case!(a_missing_rank_is_an_error_that_names_the_fence, Launcher::ALL),
         case!(a_dead_manager_is_an_error, [Hydra, OpenMpi]),
         case!(an_unreachable_pmix_server_is_an_error, [OpenMpi, SlurmPmix]),
@@ -72,6 +79,26 @@ impl Cluster<'_> {
         let job = Finished::run(launch.arg(self.launchers.example("alltoall")).args(LENGTHS))?;
         job.verified(ranks, LENGTHS.len() as u32)?;
         Ok(job)
+    }
+
+    /// Runs `endings.c` on six ranks, each after the words of `wrapper`.
+    fn ending(&self, launcher: Launcher, wrapper: &[&str], ending: &str) -> Result<Finished> {
+        let mut job = self.launchers.job(launcher, 6);
+        Finished::run(job.args(wrapper).arg(self.launchers.example("endings")).arg(ending))
+    }
+
+    /// Requires that a job of three under `inner` forms, when `inner` is the one rank of `outer`.
+    fn nested(&self, outer: Launcher, inner: Launcher) -> Result<()> {
+        let (mut job, launch) = (self.launchers.job(outer, 1), self.launchers.job(inner, 3));
+        // The inner launcher's own variables say that it may run as root.
+        job.envs(launch.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        // Under Slurm, Hydra would ask for a second step, and wait for the first to end.
+        job.env("HYDRA_LAUNCHER", "fork");
+        job.arg(launch.get_program()).args(launch.get_args()).arg(self.launchers.example("ring"));
+        let job = Finished::run(&job)?;
+        let joined = format!("rank 2 of 3 checked rank 0 over {}", inner.protocol());
+        let checked = job.exited_with(0).and_then(|job| job.printed(&joined));
+        checked.map(drop).with_context(|| format!("inside {}", outer.name()))
     }
 
     /// Runs a shell script as every rank, with the ring example as its `$0`.
@@ -148,6 +175,76 @@ fn an_abort_ends_the_job(cluster: &Cluster<'_>, launcher: Launcher) -> Result<()
         Launcher::SlurmPmi2 => job.failed().map(drop),
         _ => job.exited_with(42).map(drop),
     }
+}
+
+fn an_abort_from_a_signal_handler_ends_the_job(
+    cluster: &Cluster<'_>,
+    launcher: Launcher,
+) -> Result<()> {
+    // The wrappers never exit, so only the abort can end the job and give it a status.
+    let wrapper = ["sh", "-c", r#""$@"; exec sleep 1000"#, "sh"];
+    for ending in ["alarm", "threaded-alarm"] {
+        let job = cluster.ending(launcher, &wrapper, ending)?;
+        match launcher {
+            Launcher::Tagwire => job.exited_with(42)?.printed("rank 1 aborted the job")?,
+            // Other launchers may hear first from a rank that has lost rank 1.
+            _ => job.failed()?.printed("rank 1: MPI_Abort was called with 42")?,
+        };
+    }
+    Ok(())
+}
+
+fn a_crash_is_named_before_the_failures_that_it_causes(
+    cluster: &Cluster<'_>,
+    launcher: Launcher,
+) -> Result<()> {
+    (0..20).try_for_each(|_| {
+        let job = cluster.ending(launcher, &["prlimit", "--core=0"], "crash")?;
+        job.exited_with(139)?.printed("rank 1 was killed by signal 11").map(drop)
+    })
+}
+
+fn an_exit_without_finalizing_ends_the_job(
+    cluster: &Cluster<'_>,
+    launcher: Launcher,
+) -> Result<()> {
+    let job = cluster.ending(launcher, &[], "exit")?;
+    job.exited_with(1)?.printed("rank 1 exited without calling MPI_Finalize").map(drop)
+}
+
+fn the_inner_launcher_wins_inside_every_other(
+    cluster: &Cluster<'_>,
+    inner: Launcher,
+) -> Result<()> {
+    // Open MPI refuses to run inside itself.
+    let is_possible = |&outer: &Launcher| (outer, inner) != (Launcher::OpenMpi, Launcher::OpenMpi);
+    Launcher::ALL.into_iter().filter(is_possible).try_for_each(|outer| cluster.nested(outer, inner))
+}
+
+fn a_step_ignores_the_port_of_a_launcher_around_it(
+    cluster: &Cluster<'_>,
+    inner: Launcher,
+) -> Result<()> {
+    cluster.nested(Launcher::HydraPort, inner)
+}
+
+/// A program that relies on its sends being buffered deadlocks once its messages grow.
+fn every_example_runs_without_eager_messages(
+    cluster: &Cluster<'_>,
+    launcher: Launcher,
+) -> Result<()> {
+    let examples = programs::pml_examples()?;
+    let readme = fs::read_to_string(shell::root().join("README.md"))?;
+    for block in readme.split("```rust\n").skip(1).filter_map(|rest| rest.split("```").next()) {
+        let is_example = examples.iter().any(|(_, source)| source.contains(block));
+        ensure!(is_example, "this program in README.md is in no example:\n{block}");
+    }
+    for ((name, _), ranks) in examples.iter().flat_map(|example| [(example, 1), (example, 4)]) {
+        let mut job = cluster.launchers.job(launcher, ranks);
+        job.arg(cluster.launchers.example(name)).env("TAGWIRE_EAGER_LIMIT", "0");
+        Finished::run(&job)?.exited_with(0).with_context(|| format!("{name} on {ranks} ranks"))?;
+    }
+    Ok(())
 }
 
 fn a_missing_rank_is_an_error_that_names_the_fence(

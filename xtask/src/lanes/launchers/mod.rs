@@ -6,6 +6,7 @@
 mod cases;
 mod job;
 mod measure;
+mod programs;
 mod sandbox;
 mod slurm;
 
@@ -42,7 +43,7 @@ impl Options {
             found.with_context(|| format!("missing {}; run `cargo xtask peers`", family.name()))
         };
         let (open_mpi, mpich) = (peer(Family::OpenMpi)?, peer(Family::Mpich)?);
-        let (profile, folder) = self.measure.map_or(("dev", "debug"), |_| ("release", "release"));
+        let folder = if self.measure.is_some() { "release" } else { "debug" };
         let launchers = Launchers { built: shell::target_dir().join(folder), open_mpi, mpich };
 
         if let Some(sandbox) = Sandbox::current()? {
@@ -53,18 +54,25 @@ impl Options {
         }
         ensure!(rustix::process::geteuid().is_root(), "this lane needs root, for its namespaces");
         shell::require(&[("unshare", "util-linux"), ("ip", "iproute2")])?;
-        let mut build = shell::cargo();
-        build.args(["build", "--quiet", "--profile", profile]);
-        build.args(["--package=tagwire", "--package=tagwire-pmi", "--package=tagwire-pml"]);
-        shell::run(build.args(["--bin=tagwire", "--example=ring", "--example=alltoall"]))?;
         if self.measure.is_some() {
+            let mut build = shell::cargo();
+            build.args([
+                "build",
+                "--quiet",
+                "--release",
+                "--package=tagwire",
+                "--package=tagwire-pml",
+            ]);
+            shell::run(build.args(["--bin=tagwire", "--example=alltoall"]))?;
             measure::build_twin(open_mpi)?;
         } else {
             shell::require(&[
+                ("cc", "gcc"),
                 ("slurmctld", "slurmctld"),
                 ("slurmd", "slurmd libpmix-dev"),
                 ("srun", "slurm-client"),
             ])?;
+            programs::build(&launchers.built)?;
         }
         Sandbox::run_again_inside()
     }
