@@ -23,6 +23,7 @@ mod ranks;
 mod roster;
 mod signals;
 mod supervisor;
+mod terminator;
 mod vitals;
 
 pub(crate) use job::Job;

@@ -1,6 +1,5 @@
 //! The ranks' parent: it decides when the job ends, and with what status.
 
-use std::collections::HashSet;
 use std::fmt::Display;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
@@ -10,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, wait, waitpid};
 
 use super::causes::{Causes, Failure};
 use super::output::{Output, Pipes};
@@ -18,6 +17,7 @@ use super::pmi_server::{Event, Server};
 use super::ranks::Spawner;
 use super::roster::Roster;
 use super::signals::{self, Signals};
+use super::terminator::{self, Terminator};
 use super::vitals::{self, Vitals};
 use super::{Job, family};
 
@@ -91,8 +91,7 @@ struct Supervisor<'a> {
     gone: Vec<usize>,
     /// Whether a rank has asked to end the job.
     aborted: bool,
-    /// The processes that have been told to exit.
-    terminated: HashSet<Pid>,
+    terminator: Terminator,
     /// The status of a failure that is no rank's.
     status: Option<u8>,
 }
@@ -130,7 +129,7 @@ impl<'a> Supervisor<'a> {
             unreported: Vec::new(),
             gone: Vec::new(),
             aborted: false,
-            terminated: HashSet::new(),
+            terminator: Terminator::default(),
             status: None,
         };
         if let Err((status, message)) = started {
@@ -227,14 +226,12 @@ impl<'a> Supervisor<'a> {
 
     fn pass_on(&mut self, signal: Signal, already_delivered: bool) {
         match self.phase {
-            _ if !signals::ends_the_job(signal) => {
-                send(signal, self.roster.running().map(|(child, _)| child));
-            }
+            _ if !signals::ends_the_job(signal) => terminator::signal_ranks(&self.roster, signal),
             Phase::Running => {
                 let deadline = Instant::now() + self.job.grace();
                 self.phase = Phase::Interrupted { signal, deadline };
                 if !already_delivered {
-                    send(signal, self.processes_except(&[]).into_iter());
+                    terminator::signal_everyone(&self.roster, signal);
                 }
             }
             // The user will not wait for a core dump.
@@ -333,6 +330,7 @@ impl<'a> Supervisor<'a> {
         self.causes.next_moment();
     }
 
+    /// Acts on what only `/proc` can tell: the end of a wrapped program, or how a suspect fares.
     fn look_at_processes(&mut self) {
         let Phase::Failing { deadline } = self.phase else {
             for rank in self.roster.deserters(self.job.grace()) {
@@ -367,7 +365,8 @@ impl<'a> Supervisor<'a> {
         if is_fatal && matches!(self.phase, Phase::Running) {
             self.phase = Phase::Failing { deadline: Instant::now() + self.job.grace() };
             self.next_look = None;
-            self.terminate_except(&self.suspects());
+            let suspects = self.suspects();
+            self.terminator.terminate(&self.roster, &suspects);
         }
         let interval = match self.phase {
             Phase::Failing { .. } if self.suspects().is_empty() => return self.end(),
@@ -412,29 +411,7 @@ impl<'a> Supervisor<'a> {
     fn end(&mut self) {
         self.report(|failure| failure.is_news);
         self.phase = Phase::Ending { deadline: Instant::now() + self.job.grace() };
-        self.terminate_except(&[]);
-    }
-
-    /// Tells each process to exit, once only.
-    fn terminate_except(&mut self, spared: &[usize]) {
-        let processes = self.processes_except(spared).into_iter();
-        send(Signal::TERM, processes.filter(|&pid| self.terminated.insert(pid)));
-    }
-
-    /// The ranks' descendants too, since a rank is often a script around the real program.
-    fn processes_except(&self, spared: &[usize]) -> Vec<Pid> {
-        let spared = spared.iter().filter_map(|&rank| self.roster.child(rank));
-        let ranks = self.roster.running().map(|(child, _)| child);
-        let mut seen: HashSet<_> = spared.collect();
-        let children = ranks.chain(family::children()).filter(|&child| seen.insert(child));
-        family::with_descendants(children.collect())
-    }
-}
-
-fn send(signal: Signal, processes: impl Iterator<Item = Pid>) {
-    for pid in processes {
-        // It may have exited already.
-        let _ = kill_process(pid, signal);
+        self.terminator.terminate(&self.roster, &[]);
     }
 }
 
