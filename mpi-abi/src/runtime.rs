@@ -97,7 +97,7 @@ pub(crate) fn finalize() -> Result<()> {
 }
 
 /// Ends the whole job. A signal handler may call it, so a short message is not allocated for.
-pub(crate) fn abort(status: c_int, message: impl Display) -> ! {
+pub(crate) fn abort(status: c_int, message: &dyn Display) -> ! {
     // The launcher may kill this process before `exit` gets to its buffered output.
     // SAFETY: null stands for every stream.
     unsafe { libc::fflush(ptr::null_mut()) };
