@@ -142,8 +142,14 @@ fn the_first_failure_is_the_status_of_a_job_that_keeps_going() {
     with_victim(launch, |worker| panic_slowly(worker, A_WHILE)).expect(101, "rank 1 exited with");
 }
 
-/// Raises a signal while it is being sent, and so while the worker's lock is held.
-struct Interruption;
+static HANDLE: OnceLock<Handle> = OnceLock::new();
+
+fn abort() {
+    HANDLE.get().unwrap().abort(42, "out of time");
+}
+
+/// Calls a function while it is being sent, and so while the worker's lock is held.
+struct Interruption(fn());
 
 impl Pack for Interruption {
     fn packed_len(&self) -> usize {
@@ -151,47 +157,32 @@ impl Pack for Interruption {
     }
 
     fn pack(&self, _: usize, _: &mut [u8]) -> Result<(), ConvertError> {
-        extern "C" fn handler(_: i32) {
-            HANDLE.get().unwrap().abort(42, "out of time");
-        }
-        // SAFETY: the handler runs at once, on this thread, and `abort` may be called from one.
-        unsafe {
-            libc::signal(libc::SIGALRM, handler as extern "C" fn(i32) as libc::sighandler_t);
-            libc::raise(libc::SIGALRM);
-        }
-        unreachable!("the handler ends the process")
+        self.0();
+        unreachable!("the interruption ends the process")
     }
 }
 
-static HANDLE: OnceLock<Handle> = OnceLock::new();
-
-#[test]
-fn an_abort_from_a_signal_handler_that_interrupts_the_worker() {
+fn expect_abort_from(interruption: fn()) {
     let job = with_victim(SIX, |worker| {
         let handle = HANDLE.get_or_init(|| worker.into_handle().unwrap());
-        let _ = handle.send((Rank(0), Tag(2)), &Convert(Interruption));
+        let _ = handle.send((Rank(0), Tag(2)), &Convert(Interruption(interruption)));
     });
     expect_first(job, 42, "rank 1 aborted the job with status 42: out of time");
 }
 
-/// Never finishes being sent, and has another thread abort meanwhile.
-struct Stuck;
-
-impl Pack for Stuck {
-    fn packed_len(&self) -> usize {
-        1
+#[test]
+fn an_abort_from_a_signal_handler_that_interrupts_the_worker() {
+    extern "C" fn handler(_: i32) {
+        abort();
     }
-
-    fn pack(&self, _: usize, _: &mut [u8]) -> Result<(), ConvertError> {
-        thread::spawn(|| HANDLE.get().unwrap().abort(42, "stuck")).join().unwrap()
-    }
+    // SAFETY: the handler runs at once, on this thread, and `abort` may be called from one.
+    expect_abort_from(|| unsafe {
+        libc::signal(libc::SIGALRM, handler as extern "C" fn(i32) as libc::sighandler_t);
+        libc::raise(libc::SIGALRM);
+    });
 }
 
 #[test]
 fn an_abort_while_another_thread_holds_the_lock() {
-    let job = with_victim(SIX, |worker| {
-        let handle = HANDLE.get_or_init(|| worker.into_handle().unwrap());
-        let _ = handle.send((Rank(0), Tag(2)), &Convert(Stuck));
-    });
-    expect_first(job, 42, "rank 1 aborted the job with status 42: stuck");
+    expect_abort_from(|| thread::spawn(abort).join().unwrap());
 }
