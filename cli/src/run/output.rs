@@ -45,11 +45,21 @@ struct Source {
     sink: Sink,
     unfinished_line: Vec<u8>,
     ended: bool,
+    origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Origin {
+    Launcher,
+    /// A rank's stream that goes to the same file as the launcher's notes.
+    RankBesideNotes,
+    RankElsewhere,
 }
 
 impl Source {
     /// Reads what the pipe holds and writes its whole lines; after the `last` read, all of it.
-    fn forward(&mut self, last: bool) -> Result<(), Errno> {
+    /// `mid_line` is whether a rank has left a line unfinished where the notes go.
+    fn forward(&mut self, last: bool, mid_line: &mut bool) -> Result<(), Errno> {
         let held = ioctl_fionread(&self.pipe)?;
         let text = &mut self.unfinished_line;
         let searched = text.len();
@@ -62,6 +72,14 @@ impl Source {
             None if text.len() > MAX_LINE => text.len(),
             None => 0,
         };
+        if let Some(&final_byte) = text[..end].last() {
+            if self.origin == Origin::Launcher && *mid_line {
+                self.sink.write_all(b"\n")?;
+            }
+            if self.origin != Origin::RankElsewhere {
+                *mid_line = final_byte != b'\n';
+            }
+        }
         self.sink.write_all(text.drain(..end).as_slice())
     }
 }
@@ -102,7 +120,7 @@ impl Pipes {
     pub(super) fn forward(self) -> io::Result<Output> {
         let Self { mut sources, notes, done, .. } = self;
         // Last, so that a note about a rank follows that rank's last words.
-        sources.push(source(notes.0, Sink::Stderr));
+        sources.push(source(notes.0, Sink::Stderr, Origin::Launcher));
         let thread = thread::Builder::new().name("output".to_owned()).spawn(move || {
             let _closed_on_return = done.1;
             copy(sources)
@@ -112,19 +130,21 @@ impl Pipes {
 
     fn pipe_to(&mut self, sink: Sink) -> io::Result<PipeWriter> {
         let (reader, writer) = io::pipe()?;
-        self.sources.push(source(reader, sink));
+        let beside_notes = self.merged || sink == Sink::Stderr;
+        let origin = if beside_notes { Origin::RankBesideNotes } else { Origin::RankElsewhere };
+        self.sources.push(source(reader, sink, origin));
         Ok(writer)
     }
 }
 
-fn source(pipe: PipeReader, sink: Sink) -> Source {
-    Source { pipe, sink, unfinished_line: Vec::new(), ended: false }
+fn source(pipe: PipeReader, sink: Sink, origin: Origin) -> Source {
+    Source { pipe, sink, unfinished_line: Vec::new(), ended: false, origin }
 }
 
 /// Copies until the last source, the launcher's own, ends.
 fn copy(mut sources: Vec<Source>) -> Result<(), Errno> {
     let mut result = Ok(());
-    let mut broken = Vec::new();
+    let (mut broken, mut mid_line) = (Vec::new(), false);
     loop {
         let mut fds: Vec<_> = sources.iter().map(|s| PollFd::new(&s.pipe, PollFlags::IN)).collect();
         retry_on_intr(|| poll(&mut fds, None))?;
@@ -132,7 +152,7 @@ fn copy(mut sources: Vec<Source>) -> Result<(), Errno> {
         let last = events.last().is_none_or(|notes| notes.contains(PollFlags::HUP));
         for (source, events) in sources.iter_mut().zip(events) {
             if (last || !events.is_empty())
-                && let Err(errno) = source.forward(last)
+                && let Err(errno) = source.forward(last, &mut mid_line)
             {
                 broken.push(source.sink);
                 // A reader that has seen enough, like `head`, is not a failure of ours.

@@ -47,3 +47,9 @@ fn a_reader_that_stalls_does_not_keep_the_job_from_ending() {
     job.signal(Signal::TERM);
     assert_eq!(job.wait(), Some(143));
 }
+
+#[test]
+fn a_note_starts_a_line_of_its_own() {
+    let job = finish(&mut script("-n 1", "printf unfinished >&2; exit 3")).expect(3, "");
+    assert!(job.stderr.lines().any(|it| it == "tagwire: rank 0 exited with status 3"), "{job:?}");
+}
