@@ -39,7 +39,7 @@ pub(crate) fn finalized(flag: Ptr<c_int>) -> Result<()> {
 }
 
 pub(crate) fn abort(_comm: MPI_Comm, code: c_int) -> Result<()> {
-    runtime::abort(code, &format!("MPI_Abort was called with {code}"))
+    runtime::abort(code, &format_args!("MPI_Abort was called with {code}"))
 }
 
 pub(crate) fn query_thread(provided: Ptr<c_int>) -> Result<()> {
