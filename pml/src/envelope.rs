@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::matching::{Key, Shape};
+use matching::Envelope;
 
 /// A worker's number in its job, from zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -14,7 +14,7 @@ impl fmt::Display for Rank {
     }
 }
 
-/// The label by which receives choose among messages. Every value is yours to use.
+/// The number by which receives choose among messages. Every value is yours to use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tag(pub u32);
 
@@ -48,7 +48,8 @@ pub struct Any;
 /// after a receive has matched it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Dest {
-    pub(crate) key: Key,
+    /// Its rank is the destination.
+    pub(crate) envelope: Envelope,
     pub(crate) mode: Mode,
 }
 
@@ -63,14 +64,14 @@ impl Dest {
     /// A plain send in the default context.
     #[inline]
     pub const fn new(rank: Rank, tag: Tag) -> Self {
-        Self { key: Key { context: 0, rank: rank.0, tag: tag.0 }, mode: Mode::Standard }
+        Self { envelope: Envelope { context: 0, rank: rank.0, tag: tag.0 }, mode: Mode::Standard }
     }
 
     /// Sends in `context`.
     #[inline]
     #[must_use]
     pub const fn context(mut self, context: Context) -> Self {
-        self.key.context = context.0;
+        self.envelope.context = context.0;
         self
     }
 
@@ -99,42 +100,25 @@ impl From<(Rank, Tag)> for Dest {
 /// Which messages a receive or probe accepts. A `(Rank, Tag)` converts to one, and so does a pair
 /// with [`Any`] in either place or both.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Pattern {
-    /// Zero in each field that `shape` leaves open.
-    pub(crate) key: Key,
-    pub(crate) shape: Shape,
-}
+pub struct Pattern(pub(crate) matching::Pattern);
 
 impl Pattern {
     /// A pattern in the default context. `None` accepts any source or tag.
     #[inline]
     pub fn new(source: Option<Rank>, tag: Option<Tag>) -> Self {
-        let key = Key {
-            context: 0,
-            rank: source.map_or(0, |rank| rank.0),
-            tag: tag.map_or(0, |tag| tag.0),
-        };
-        Self { key, shape: Shape::new(source.is_none(), tag.is_none()) }
+        Self(matching::Pattern::new(0, source.map(|rank| rank.0), tag.map(|tag| tag.0)))
     }
 
     /// Receives in `context`.
     #[inline]
     #[must_use]
-    pub const fn context(mut self, context: Context) -> Self {
-        self.key.context = context.0;
-        self
+    pub const fn context(self, context: Context) -> Self {
+        Self(self.0.in_context(context.0))
     }
 
     #[inline]
     pub(crate) fn source(&self) -> Option<Rank> {
-        (!self.shape.any_source()).then_some(Rank(self.key.rank))
-    }
-
-    #[inline(always)]
-    pub(crate) fn accepts(&self, key: Key) -> bool {
-        self.key.context == key.context
-            && (self.key.tag == key.tag || self.shape.any_tag())
-            && (self.key.rank == key.rank || self.shape.any_source())
+        self.0.source().map(Rank)
     }
 }
 
@@ -180,7 +164,7 @@ pub struct Status {
 
 impl Status {
     #[inline]
-    pub(crate) fn new(key: Key, len: usize) -> Self {
-        Self { rank: Rank(key.rank), tag: Tag(key.tag), len }
+    pub(crate) fn new(envelope: Envelope, len: usize) -> Self {
+        Self { rank: Rank(envelope.rank), tag: Tag(envelope.tag), len }
     }
 }

@@ -1,5 +1,7 @@
 //! Why an operation failed.
 
+pub(crate) use matching::OutOfMemory;
+
 use crate::{Rank, Status};
 
 /// The result of an operation.
@@ -174,24 +176,20 @@ impl Error {
     }
 }
 
-/// An allocation failed. Small, so that results on the fast path stay in registers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct OutOfMemory;
-
 impl From<OutOfMemory> for Error {
     fn from(OutOfMemory: OutOfMemory) -> Self {
         Self::OutOfMemory
     }
 }
 
-impl From<OutOfMemory> for btl::Error {
-    fn from(OutOfMemory: OutOfMemory) -> Self {
-        Self::new(btl::ErrorKind::Exhausted, "out of memory for its messages")
-    }
+/// Why a peer is cut off if there is no memory to keep what it has sent or waits for.
+#[cold]
+pub(crate) fn exhausted(OutOfMemory: OutOfMemory) -> btl::Error {
+    btl::Error::new(btl::ErrorKind::Exhausted, "out of memory for its messages")
 }
 
-impl From<std::collections::TryReserveError> for OutOfMemory {
-    fn from(_: std::collections::TryReserveError) -> Self {
-        Self
-    }
+/// Why a peer that sent `what` is cut off.
+#[cold]
+pub(crate) fn violation(what: &str) -> btl::Error {
+    btl::Error::new(btl::ErrorKind::Protocol, format!("it sent {what}"))
 }

@@ -1,6 +1,6 @@
 //! The thread that makes progress for a handle while its users do not.
 //!
-//! It serves a future that waits at once. For any other operation in flight it is only on call: it
+//! It serves a future that waits at once. For any other operation in flight it only watches: it
 //! looks in once a tick, and takes over when no user has polled for that long. So it stays off the
 //! lock of a program that waits for its own requests. With nothing in flight it is parked.
 
@@ -24,27 +24,27 @@ const TICK: Duration = Duration::from_millis(2);
 
 /// What the users and the thread know of each other.
 #[derive(Default)]
-pub(super) struct Duty {
+pub(super) struct BackgroundFlags {
     /// Whether the thread will look at the engine again without being woken. It is cleared under the
     /// engine's lock, so a user that starts an operation afterwards sees that.
-    on_call: AtomicBool,
+    watching: AtomicBool,
     /// Whether a future has begun to wait since the thread last looked.
-    summoned: AtomicBool,
+    future_waits: AtomicBool,
     /// Counts the users' polls. It is written only under the engine's lock.
     polls: AtomicU64,
     /// Whether the last user has gone.
-    dismissed: AtomicBool,
+    must_exit: AtomicBool,
 }
 
-impl Duty {
+impl BackgroundFlags {
     #[inline]
-    pub(super) fn is_on_call(&self) -> bool {
-        self.on_call.load(Relaxed)
+    pub(super) fn is_watching(&self) -> bool {
+        self.watching.load(Relaxed)
     }
 
     /// The wake-up that follows this publishes it.
-    pub(super) fn summon(&self) {
-        self.summoned.store(true, Relaxed);
+    pub(super) fn note_future(&self) {
+        self.future_waits.store(true, Relaxed);
     }
 
     #[inline]
@@ -58,7 +58,7 @@ impl Duty {
 pub(super) struct Background(Mutex<Option<(JoinHandle<()>, Pid)>>);
 
 impl Background {
-    /// Puts the thread on call, and starts it if need be. Says whether it exists.
+    /// Has the thread watch the engine, and starts it if need be. Says whether it exists.
     pub(super) fn wake(&self, common: &Arc<Common>) -> bool {
         let mut started = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if started.is_none() {
@@ -67,13 +67,13 @@ impl Background {
             *started = without_signals(spawn).ok().map(|thread| (thread, getpid()));
         }
         let Some((thread, _)) = &*started else { return false };
-        common.duty.on_call.store(true, Relaxed);
+        common.flags.watching.store(true, Relaxed);
         thread.thread().unpark();
         true
     }
 
     pub(super) fn stop(&mut self, common: &Common) {
-        common.duty.dismissed.store(true, Release);
+        common.flags.must_exit.store(true, Release);
         let started = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         let Some((thread, process)) = started else { return };
         // A forked child has no such thread. Its share of the engine leaks with it.
@@ -82,7 +82,7 @@ impl Background {
         }
         thread.thread().unpark();
         // It may be asleep on the transports instead.
-        common.rouse();
+        common.wake_sleeper();
         // Waking a task can drop it, and with it the last handle, on that very thread.
         if thread.thread().id() != thread::current().id() {
             let _ = thread.join();
@@ -91,29 +91,29 @@ impl Background {
 }
 
 fn serve(common: &Common) {
-    let duty = &common.duty;
-    let (mut polls, mut since) = (duty.polls.load(Relaxed), Instant::now());
-    while !duty.dismissed.load(Acquire) {
-        if mem::replace(&mut polls, duty.polls.load(Relaxed)) != polls {
+    let flags = &common.flags;
+    let (mut polls, mut since) = (flags.polls.load(Relaxed), Instant::now());
+    while !flags.must_exit.load(Acquire) {
+        if mem::replace(&mut polls, flags.polls.load(Relaxed)) != polls {
             since = Instant::now();
         }
         let is_quiet = since.elapsed() >= TICK;
-        if !duty.summoned.swap(false, Relaxed) && !is_quiet {
+        if !flags.future_waits.swap(false, Relaxed) && !is_quiet {
             thread::park_timeout(TICK);
             continue;
         }
-        let is_needed = |engine: &Engine| {
-            let is_unattended = is_quiet && duty.polls.load(Relaxed) == polls;
-            !duty.dismissed.load(Acquire)
-                && (engine.is_awaited() || is_unattended && engine.has_work())
+        let is_needed = |engine: &mut Engine| {
+            let is_unattended = is_quiet && flags.polls.load(Relaxed) == polls;
+            !flags.must_exit.load(Acquire)
+                && (engine.requests().is_awaited() || is_unattended && engine.has_work())
         };
         let (needed, idle) = common.when_awake(|engine| {
-            duty.on_call.store(engine.has_work(), Relaxed);
+            flags.watching.store(engine.has_work(), Relaxed);
             (is_needed(engine), !engine.has_work())
         });
         if needed {
-            let relieved = |engine: &mut Engine| (!is_needed(engine)).then_some(());
-            let _ = common.block(Deadline::Never, Some(PATIENCE), relieved);
+            let is_done = |engine: &mut Engine| (!is_needed(engine)).then_some(());
+            let _ = common.block(Deadline::Never, Some(PATIENCE), is_done);
         } else if idle {
             thread::park();
         }

@@ -69,7 +69,7 @@ thread_local!(static CORE: Cell<Core> = const { Cell::new(Core::Free) });
 
 /// One stretch of waiting in which nothing has happened.
 #[derive(Debug)]
-pub(crate) struct Backoff {
+pub(super) struct Backoff {
     polls_left: u32,
     has_spun: bool,
     since: Option<Instant>,
@@ -83,9 +83,9 @@ impl Default for Backoff {
 }
 
 impl Backoff {
-    /// Lets a moment pass after a fruitless poll, and says whether it is time to sleep.
+    /// Lets a moment pass after an idle poll, and says whether it is time to sleep.
     #[inline]
-    pub(crate) fn is_spent(&mut self, patience: &Duration) -> bool {
+    pub(super) fn is_spent(&mut self, patience: &Duration) -> bool {
         self.polls_left -= 1;
         self.polls_left == 0 && self.reconsider(*patience)
     }

@@ -7,25 +7,26 @@ use std::sync::Arc;
 
 use btl::Memory;
 
-use super::{Driver, Keeper};
-use crate::engine::{Deferred, Dropped, Engine, Owner};
+use super::{Driver, EngineOwner, OwnedEngine, wait};
+use crate::engine::{DropQueue, Dropped, Engine};
+use crate::requests::Waiter;
 use crate::{Deadline, Error, Result};
 
 /// The parameter of a plain [`Worker`](crate::Worker), which belongs to one thread at a time.
 pub struct Exclusive {
-    engine: RefCell<Box<Engine>>,
+    engine: RefCell<OwnedEngine>,
     descriptor: OnceCell<OwnedFd>,
     memory: Option<Arc<dyn Memory>>,
-    deferred: Arc<Deferred>,
+    drop_queue: Arc<DropQueue>,
 }
 
 impl Exclusive {
-    pub(crate) fn new(engine: Box<Engine>) -> Self {
-        let (memory, deferred) = (engine.memory(), engine.deferred());
-        Self { engine: RefCell::new(engine), descriptor: OnceCell::new(), memory, deferred }
+    pub(crate) fn new(engine: OwnedEngine) -> Self {
+        let (memory, drop_queue) = (engine.memory(), engine.drop_queue());
+        Self { engine: RefCell::new(engine), descriptor: OnceCell::new(), memory, drop_queue }
     }
 
-    pub(crate) fn into_engine(self) -> Box<Engine> {
+    pub(crate) fn into_engine(self) -> OwnedEngine {
         self.engine.into_inner()
     }
 
@@ -33,7 +34,7 @@ impl Exclusive {
         if let Some(descriptor) = self.descriptor.get() {
             return Ok(descriptor.as_fd());
         }
-        let descriptor = self.try_with(|engine| engine.merge_descriptors())??;
+        let descriptor = self.try_with(|engine| wait::merge_descriptors(engine))??;
         Ok(self.descriptor.get_or_init(|| descriptor).as_fd())
     }
 }
@@ -43,15 +44,15 @@ impl Driver for Exclusive {
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
         let mut engine = self.engine.try_borrow_mut().ok()?;
         let result = engine.enter(work);
-        if let Some(owners) = engine.take_released() {
+        if let Some(waiters) = engine.requests().take_released() {
             drop(engine);
-            Owner::release(owners);
+            Waiter::release(waiters);
         }
         Some(result)
     }
 
     #[inline(always)]
-    fn briefly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+    fn without_lock<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
         work(&mut *self.engine.try_borrow_mut().ok()?)
     }
 
@@ -59,7 +60,7 @@ impl Driver for Exclusive {
     fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
         match self.with(
             #[inline(always)]
-            |engine| engine.block(until, check),
+            |engine| wait::block(engine, until, check),
         ) {
             Some(Some(answer)) => Ok(answer),
             Some(None) => Err(Error::TimedOut),
@@ -68,7 +69,7 @@ impl Driver for Exclusive {
     }
 
     fn defer(&self, dropped: Dropped) {
-        self.deferred.push(dropped);
+        self.drop_queue.push(dropped);
     }
 
     fn identity(&self) -> *const () {
@@ -76,7 +77,7 @@ impl Driver for Exclusive {
     }
 }
 
-impl Keeper for Exclusive {
+impl EngineOwner for Exclusive {
     fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
         self.memory.as_ref()
     }

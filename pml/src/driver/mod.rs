@@ -2,53 +2,40 @@
 
 mod background;
 mod backoff;
+mod debugger;
 mod exclusive;
+mod owned;
 mod shared;
+mod wait;
 
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use arrayvec::ArrayVec;
-pub(crate) use backoff::Backoff;
 use btl::Memory;
+pub use debugger::tagwire_dump;
 pub use exclusive::Exclusive;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+pub(crate) use owned::{GRACE, OwnedEngine};
 pub use shared::Shared;
 
 use crate::buffer::Buf;
-use crate::compose::MAX_TRANSPORTS;
-use crate::engine::{Awaited, Dropped, Engine, Id, Ticket};
+use crate::engine::{Dropped, Engine};
 use crate::envelope::Mode;
-use crate::{Deadline, Dest, Error, Handle, Result, Status, Worker};
-
-/// Who may use a [`Worker`]: [`Exclusive`] or [`Shared`]. Code that serves both takes a
-/// `&Worker<impl Sharing>`.
-#[expect(private_bounds, reason = "sealed")]
-pub trait Sharing: Keeper {}
-impl Sharing for Exclusive {}
-impl Sharing for Shared {}
+use crate::requests::{Id, Ticket};
+use crate::{Deadline, Dest, Error, Result, Status};
 
 /// A driver that owns its engine.
-pub(crate) trait Keeper: Driver {
+pub(crate) trait EngineOwner: Driver {
     /// Kept outside the engine, so that a convertor can ask for it.
     fn device_memory(&self) -> Option<&Arc<dyn Memory>>;
 }
-
-/// What a [`Request`](crate::Request) or [`Message`](crate::Message) keeps of its worker: a
-/// reference to a [`Worker`], or a [`Handle`].
-#[expect(private_bounds, reason = "sealed")]
-pub trait Holder: Driver {}
-impl<M: Sharing> Holder for &Worker<M> {}
-impl Holder for Handle {}
 
 pub(crate) trait Driver {
     /// Runs `work` on the engine, unless this thread is inside it already.
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R>;
 
     /// Runs `work` if the engine can be had without a lock. It must neither panic nor end an
-    /// operation that has an owner, which spares the checks that [`with`](Self::with) makes.
+    /// operation that has a waiter, which spares the checks that [`with`](Self::with) makes.
     #[inline(always)]
-    fn briefly<R>(&self, _work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+    fn without_lock<R>(&self, _work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
         None
     }
 
@@ -69,29 +56,34 @@ pub(crate) trait Driver {
     /// The same for all holders of one worker, and for no other.
     fn identity(&self) -> *const ();
 
-    /// Waits for an operation, and redeems it if it was a plain success. If not, go on with
-    /// [`redeem`](Self::redeem); keeping errors out of here keeps the status in registers.
+    /// Waits for an operation, and takes its result if that is a plain success. If not, go on with
+    /// [`take_result`](Self::take_result); keeping errors out of here keeps the status in registers.
     #[inline(always)]
-    fn wait_plain(&self, id: Id) -> Option<Status> {
-        let ready = self.briefly(
+    fn wait_for_success(&self, id: Id) -> Option<Status> {
+        let ready = self.without_lock(
             #[inline(always)]
-            |engine| engine.has_outcome(id).then(|| engine.redeem_plain(id))?,
+            |engine| engine.requests().take_success(id),
         );
         if ready.is_some() {
             return ready;
         }
-        let over = move |engine: &mut Engine| engine.has_outcome(id).then_some(());
+        let over = move |engine: &mut Engine| engine.requests()[id].is_done().then_some(());
         self.block(Deadline::Never, over).ok()?;
         self.with(
             #[inline(always)]
-            |engine| engine.redeem_plain(id),
+            |engine| engine.requests().take_success(id),
         )?
     }
 
-    /// The outcome of an operation that is over, unless this thread is inside the engine.
+    /// The result of an operation that is over, unless this thread is inside the engine.
     #[inline(never)]
-    fn redeem(&self, id: Id) -> Option<Result<Status>> {
-        self.with(|engine| engine.redeem(id))?
+    fn take_result(&self, id: Id) -> Option<Result<Status>> {
+        self.with(|engine| engine.take_result(id))?
+    }
+
+    /// Makes progress until an operation is over, and leaves its result to be taken.
+    fn wait_for(&self, ticket: Ticket, until: Deadline) -> Result<()> {
+        self.block(until, |engine| engine.requests().is_done(ticket).then_some(()))
     }
 
     /// The outcome of an operation that the caller started, which is then over. A caller inside
@@ -99,9 +91,9 @@ pub(crate) trait Driver {
     #[inline(always)]
     fn finish(&self, ticket: Ticket) -> Result<Status> {
         match ticket.id() {
-            Some(id) => match self.wait_plain(id) {
+            Some(id) => match self.wait_for_success(id) {
                 Some(status) => Ok(status),
-                None => self.redeem(id).unwrap_or(Err(Error::Reentered)),
+                None => self.take_result(id).unwrap_or(Err(Error::Reentered)),
             },
             None => ticket.outcome(),
         }
@@ -122,15 +114,15 @@ pub(crate) trait Driver {
     unsafe fn start_send(&self, dest: Dest, buf: Buf) -> Ticket {
         // SAFETY: as the caller promises.
         unsafe {
-            match self.briefly(
+            match self.without_lock(
                 #[inline(always)]
-                |engine| engine.send_at_once(dest, buf).then_some(()),
+                |engine| engine.try_send(dest, buf).then_some(()),
             ) {
-                Some(()) => Ticket::sent(dest.key, buf.len),
+                Some(()) => Ticket::sent(dest.envelope, buf.len),
                 None => {
                     let ticket = self.start(
                         #[inline(always)]
-                        |engine| engine.send(dest, buf, Awaited::Later),
+                        |engine| engine.send(dest, buf),
                     );
                     // A buffered send goes on behind a ticket that says it is over.
                     if dest.mode == Mode::Buffered {
@@ -154,8 +146,8 @@ impl<D: Driver> Driver for &D {
     }
 
     #[inline(always)]
-    fn briefly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
-        (**self).briefly(work)
+    fn without_lock<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        (**self).without_lock(work)
     }
 
     #[inline(always)]
@@ -175,15 +167,4 @@ impl<D: Driver> Driver for &D {
     fn identity(&self) -> *const () {
         (**self).identity()
     }
-}
-
-/// Sleeps until a descriptor is readable or the deadline passes. It may also end for no reason.
-pub(crate) fn sleep_on<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>, until: Deadline) {
-    if until == Deadline::Now {
-        return std::thread::yield_now();
-    }
-    let readable = |descriptor| PollFd::from_borrowed_fd(descriptor, PollFlags::IN);
-    let timeout = until.left().and_then(|left| Timespec::try_from(left).ok());
-    let mut set: ArrayVec<_, MAX_TRANSPORTS> = descriptors.map(readable).collect();
-    let _ = poll(&mut set, timeout.as_ref());
 }

@@ -3,7 +3,7 @@
 //! Waiters take turns at making progress. When they run out of patience one of them sleeps on the
 //! transports, and the rest on a condition variable until that one wakes. Whoever uses the engine
 //! meanwhile may have ended someone's wait or spent the transports' promise to wake the sleeper,
-//! and so rings its bell.
+//! and so wakes it through an eventfd.
 
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
@@ -15,9 +15,12 @@ use std::time::Duration;
 use btl::Memory;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::background::{Background, Duty};
-use super::{Backoff, Driver, Keeper, sleep_on};
-use crate::engine::{Deferred, Dropped, Engine, Owner};
+use super::background::{Background, BackgroundFlags};
+use super::backoff::Backoff;
+use super::wait::{merge_descriptors, sleep_on};
+use super::{Driver, EngineOwner, OwnedEngine};
+use crate::engine::{DropQueue, Dropped, Engine};
+use crate::requests::Waiter;
 use crate::{Deadline, Error, Result};
 
 /// The parameter of a [`Handle`](crate::Handle), which any number of threads may use at once.
@@ -29,22 +32,22 @@ struct Users {
     common: Arc<Common>,
     background: Background,
     memory: Option<Arc<dyn Memory>>,
-    deferred: Arc<Deferred>,
+    drop_queue: Arc<DropQueue>,
 }
 
 pub(super) struct Common {
-    room: Mutex<Room>,
+    state: Mutex<LockedState>,
     /// The thread that is inside the engine. It is only ever compared with the reader's own mark,
     /// which no other thread writes, so it needs no ordering.
     inside: AtomicUsize,
     sleeper_woke: Condvar,
     transports: OwnedFd,
-    bell: OwnedFd,
-    pub(super) duty: Duty,
+    wake_fd: OwnedFd,
+    pub(super) flags: BackgroundFlags,
 }
 
-struct Room {
-    engine: Box<Engine>,
+struct LockedState {
+    engine: OwnedEngine,
     sleeper: Sleeper,
 }
 
@@ -52,7 +55,7 @@ struct Room {
 enum Sleeper {
     Nobody,
     Asleep,
-    Roused,
+    Woken,
 }
 
 /// Tells this thread from all others that are alive.
@@ -61,72 +64,72 @@ fn thread_mark() -> usize {
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
-/// The locked room. Leaving it by `drop` rouses the sleeper, then releases what the engine let go.
-struct Visit<'a> {
+/// The lock, held. Dropping it wakes the sleeper, and then releases what the engine has let go of.
+struct Guard<'a> {
     common: &'a Common,
-    room: Option<MutexGuard<'a, Room>>,
+    state: Option<MutexGuard<'a, LockedState>>,
 }
 
-impl<'a> Visit<'a> {
-    fn room(&mut self) -> &mut Room {
-        self.room.as_mut().expect("present until the visit ends")
+impl<'a> Guard<'a> {
+    fn state(&mut self) -> &mut LockedState {
+        self.state.as_mut().expect("the lock is held until the guard ends")
     }
 
     fn engine<R>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> R {
-        self.room().engine.enter(work)
+        self.state().engine.enter(work)
     }
 
-    /// Ends a visit that the sleeper need not know about, keeping the lock.
-    fn into_lock(mut self) -> MutexGuard<'a, Room> {
+    /// Keeps the lock for something that the sleeper need not know about.
+    fn into_lock(mut self) -> MutexGuard<'a, LockedState> {
         self.common.inside.store(0, Ordering::Relaxed);
-        self.room.take().expect("present until the visit ends")
+        self.state.take().expect("the lock is held until the guard ends")
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for Guard<'_> {
     fn drop(&mut self) {
-        let Some(mut room) = self.room.take() else { return };
+        let Some(mut state) = self.state.take() else { return };
         self.common.inside.store(0, Ordering::Relaxed);
-        if room.sleeper == Sleeper::Asleep {
-            room.sleeper = Sleeper::Roused;
-            // It fails only when the count is full, and then the bell is ringing.
-            let _ = rustix::io::write(&self.common.bell, &1_u64.to_ne_bytes());
+        if state.sleeper == Sleeper::Asleep {
+            state.sleeper = Sleeper::Woken;
+            // It fails only when the count is full, and then it is readable already.
+            let _ = rustix::io::write(&self.common.wake_fd, &1_u64.to_ne_bytes());
         }
-        if let Some(owners) = room.engine.take_released() {
-            drop(room);
-            Owner::release(owners);
+        if let Some(waiters) = state.engine.requests().take_released() {
+            drop(state);
+            Waiter::release(waiters);
         }
     }
 }
 
 impl Common {
     /// After a panic inside, the engine has shut itself down, so poison means nothing more.
-    fn lock(&self) -> MutexGuard<'_, Room> {
-        self.room.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, LockedState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn visit(&self) -> Option<Visit<'_>> {
+    fn enter(&self) -> Option<Guard<'_>> {
         let me = thread_mark();
         if self.inside.load(Ordering::Relaxed) == me {
             return None;
         }
-        let room = Some(self.lock());
+        let state = Some(self.lock());
         self.inside.store(me, Ordering::Relaxed);
-        Some(Visit { common: self, room })
+        Some(Guard { common: self, state })
     }
 
     /// Has the sleeper, if there is one, look at the engine again.
-    pub(super) fn rouse(&self) {
-        drop(self.visit());
+    pub(super) fn wake_sleeper(&self) {
+        drop(self.enter());
     }
 
-    /// Looks at the engine without rousing anyone, once no other thread is asleep on the transports.
-    pub(super) fn when_awake<R>(&self, look: impl FnOnce(&Engine) -> R) -> R {
-        let mut room = self.lock();
-        if room.sleeper != Sleeper::Nobody {
-            room = self.sleeper_woke.wait(room).unwrap_or_else(PoisonError::into_inner);
+    /// Looks at the engine without waking anyone, once no other thread is asleep on the transports.
+    pub(super) fn when_awake<R>(&self, look: impl FnOnce(&mut Engine) -> R) -> R {
+        let mut state = self.lock();
+        if state.sleeper != Sleeper::Nobody {
+            state = self.sleeper_woke.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
-        look(&room.engine)
+        look(&mut state.engine)
     }
 
     /// Waits with the `patience` given, or else with that of the settings.
@@ -138,83 +141,84 @@ impl Common {
     ) -> Result<R> {
         let (mut backoff, mut spent, mut first) = (Backoff::default(), false, true);
         loop {
-            let mut visit = self.visit().ok_or(Error::Reentered)?;
-            if let Some(answer) = visit.engine(&mut check) {
+            let mut guard = self.enter().ok_or(Error::Reentered)?;
+            if let Some(answer) = guard.engine(&mut check) {
                 return Ok(answer);
             }
             if until.has_passed() {
-                return visit.engine(|engine| engine.attempt(check)).ok_or(Error::TimedOut);
+                return guard.engine(|engine| engine.poll_until(check)).ok_or(Error::TimedOut);
             }
-            let sleeper = visit.room().sleeper;
+            let sleeper = guard.state().sleeper;
             match sleeper {
                 // The first check may have started a connection, which the sleeper must see through.
-                _ if std::mem::take(&mut first) => drop(visit),
-                Sleeper::Asleep => self.wait_for_sleeper(visit, until),
-                Sleeper::Roused if spent => self.wait_for_sleeper(visit, until),
+                _ if std::mem::take(&mut first) => drop(guard),
+                Sleeper::Asleep => self.wait_for_sleeper(guard, until),
+                Sleeper::Woken if spent => self.wait_for_sleeper(guard, until),
                 Sleeper::Nobody if spent => {
-                    self.sleep(visit, until);
+                    self.sleep(guard, until);
                     spent = false;
                 }
-                _ if visit.engine(Engine::progress) => backoff = Backoff::default(),
+                _ if guard.engine(Engine::progress) => backoff = Backoff::default(),
                 _ => {
-                    let patience = patience.unwrap_or(visit.room().engine.settings().spin);
-                    drop(visit);
+                    let patience = patience.unwrap_or(guard.state().engine.settings().spin);
+                    drop(guard);
                     spent = backoff.is_spent(&patience);
                 }
             }
         }
     }
 
-    fn wait_for_sleeper(&self, visit: Visit<'_>, until: Deadline) {
-        let room = visit.into_lock();
+    fn wait_for_sleeper(&self, guard: Guard<'_>, until: Deadline) {
+        let state = guard.into_lock();
         match until.left() {
-            Some(left) => drop(self.sleeper_woke.wait_timeout(room, left)),
-            None => drop(self.sleeper_woke.wait(room)),
+            Some(left) => drop(self.sleeper_woke.wait_timeout(state, left)),
+            None => drop(self.sleeper_woke.wait(state)),
         }
     }
 
-    fn sleep(&self, mut visit: Visit<'_>, until: Deadline) {
-        let safe = visit.engine(Engine::arm);
+    fn sleep(&self, mut guard: Guard<'_>, until: Deadline) {
+        let safe = guard.engine(Engine::arm);
         if safe == Deadline::Now {
-            drop(visit);
+            drop(guard);
             return thread::yield_now();
         }
-        visit.room().sleeper = Sleeper::Asleep;
-        drop(visit.into_lock());
+        guard.state().sleeper = Sleeper::Asleep;
+        drop(guard.into_lock());
 
-        sleep_on([self.transports.as_fd(), self.bell.as_fd()].into_iter(), safe.earlier(until));
+        sleep_on([self.transports.as_fd(), self.wake_fd.as_fd()].into_iter(), safe.earlier(until));
 
-        let mut room = self.lock();
-        if std::mem::replace(&mut room.sleeper, Sleeper::Nobody) == Sleeper::Roused {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        let mut state = self.lock();
+        if std::mem::replace(&mut state.sleeper, Sleeper::Nobody) == Sleeper::Woken {
+            let _ = rustix::io::read(&self.wake_fd, &mut [0; 8]);
         }
         self.sleeper_woke.notify_all();
     }
 }
 
 impl Shared {
-    pub(crate) fn new(engine: Box<Engine>) -> Result<Self> {
-        let (memory, deferred) = (engine.memory(), engine.deferred());
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+    pub(crate) fn new(engine: OwnedEngine) -> Result<Self> {
+        let (memory, drop_queue) = (engine.memory(), engine.drop_queue());
+        let wake_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let common = Common {
-            bell: bell.map_err(|error| Error::setup(btl::Error::os("making an eventfd", error)))?,
-            transports: engine.merge_descriptors()?,
-            room: Mutex::new(Room { engine, sleeper: Sleeper::Nobody }),
+            wake_fd: wake_fd
+                .map_err(|error| Error::setup(btl::Error::os("making an eventfd", error)))?,
+            transports: merge_descriptors(&engine)?,
+            state: Mutex::new(LockedState { engine, sleeper: Sleeper::Nobody }),
             inside: AtomicUsize::new(0),
             sleeper_woke: Condvar::new(),
-            duty: Duty::default(),
+            flags: BackgroundFlags::default(),
         };
         Ok(Self(Arc::new(Users {
             common: Arc::new(common),
             background: Background::default(),
             memory,
-            deferred,
+            drop_queue,
         })))
     }
 
     /// Has the background thread make progress, now that a future waits. Says whether it exists.
     pub(crate) fn serve_futures(&self) -> bool {
-        self.0.common.duty.summon();
+        self.0.common.flags.note_future();
         self.wake_background()
     }
 
@@ -236,7 +240,7 @@ impl Drop for Users {
 
 impl Driver for Shared {
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        Some(self.0.common.visit()?.engine(work))
+        Some(self.0.common.enter()?.engine(work))
     }
 
     fn block<R>(
@@ -246,7 +250,7 @@ impl Driver for Shared {
     ) -> Result<R> {
         let (common, mut backlog) = (&self.0.common, false);
         let outcome = common.block(until, None, |engine| {
-            common.duty.note_poll();
+            common.flags.note_poll();
             let answer = check(engine);
             backlog = engine.has_backlog();
             answer
@@ -260,13 +264,13 @@ impl Driver for Shared {
 
     #[inline]
     fn keep_moving(&self) {
-        if !self.0.common.duty.is_on_call() {
+        if !self.0.common.flags.is_watching() {
             self.wake_background();
         }
     }
 
     fn defer(&self, dropped: Dropped) {
-        self.0.deferred.push(dropped);
+        self.0.drop_queue.push(dropped);
     }
 
     fn identity(&self) -> *const () {
@@ -274,7 +278,7 @@ impl Driver for Shared {
     }
 }
 
-impl Keeper for Shared {
+impl EngineOwner for Shared {
     fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
         self.0.memory.as_ref()
     }

@@ -1,4 +1,4 @@
-//! Performance variables, reports and the dump.
+//! Performance variables, reports, warnings and the dump.
 
 use std::fmt;
 use std::io::Write;
@@ -6,13 +6,30 @@ use std::io::Write;
 use btl::Inspect;
 
 use super::Engine;
-use super::counters::Counters;
-use super::op::Stage;
 use crate::settings::Settings;
 use crate::{Deadline, Snapshot};
 
 /// The most operations and messages that a dump lists.
 const LISTED: usize = 64;
+
+btl::counters! {
+    pub(super) struct Counters {
+        /// Requests completed. A send that leaves at once needs none.
+        completions: Counter,
+        /// Times that the worker got ready to sleep.
+        sleeps: Counter,
+        /// Times that a handle's background thread could not be started, so futures polled instead.
+        thread_failures: Counter,
+        /// Most requests alive at once.
+        most_requests: HighWater,
+        /// Receives waiting for a message.
+        posted: State,
+        /// Messages waiting for a receive.
+        unexpected: State,
+        /// Connections up or being made.
+        connections: State,
+    }
+}
 
 pub(super) fn next_report(settings: &Settings) -> Deadline {
     let interval = settings.report_interval;
@@ -25,26 +42,30 @@ fn print_line(line: String) {
 }
 
 impl Engine {
-    /// Everything with counters of its own, in an order that never changes.
-    fn parts(&self) -> impl Iterator<Item = &dyn Inspect> {
-        let transports = self.transports.slots.iter().map(|slot| slot.transport.get() as _);
-        let memory = self.state.memory.as_deref().map(|memory| memory as _);
-        let memory_rma = self.transports.memory_rma.as_deref().map(|rma| rma as _);
-        transports.chain(memory).chain(memory_rma)
+    /// Everything outside the worker with counters of its own, in an order that never changes.
+    fn devices(&self) -> impl Iterator<Item = &dyn Inspect> {
+        let transports = self.rails.iter().map(|(_, _, transport)| transport as _);
+        let memory = self.core.rma.memory().map(|memory| &**memory as _);
+        transports.chain(memory).chain(self.rails.device_rma())
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
-        let state = &self.state;
+        let (requests, (posted, unexpected)) = (&self.core.requests, self.receiver.depths());
         let own = Counters {
-            most_requests: state.ops.high_water() as u64,
-            posted: state.posted.len() as u64,
-            unexpected: state.unexpected.len() as u64,
-            connections: self.transports.links.into(),
-            ..state.counters.clone()
+            completions: requests.completions(),
+            most_requests: requests.high_water() as u64,
+            posted: posted as u64,
+            unexpected: unexpected as u64,
+            connections: self.rails.links().into(),
+            ..self.counters
         };
-        let own = ("pml", "pml".to_owned(), own.readings());
-        let parts = self.parts().map(|part| (part.family(), part.device(), part.counters()));
-        Snapshot::new(state.peers.me, std::iter::once(own).chain(parts))
+        let own = ("pml", "pml".to_owned(), [self.core.counters(), own.readings()].concat());
+        let devices = self.devices().map(|it| (it.family(), it.device(), it.counters()));
+        Snapshot::new(self.core.peers.me(), std::iter::once(own).chain(devices))
+    }
+
+    pub(crate) fn count_thread_failure(&mut self) {
+        self.counters.thread_failures += 1;
     }
 
     pub(super) fn report_if_due(&mut self) {
@@ -59,48 +80,24 @@ impl Engine {
     }
 
     /// Tells the user of something that no call can return.
-    pub(super) fn warn(&self, what: impl fmt::Display) {
-        print_line(format!("tagwire: {}: {what}", self.state.peers.me));
+    pub(crate) fn warn(&self, what: impl fmt::Display) {
+        print_line(format!("tagwire: {}: {what}", self.core.peers.me()));
     }
 
     pub(crate) fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
-        let state = &self.state;
-        writeln!(out, "{} of {}: {:?}", state.peers.me, state.peers.size, state.phase)?;
-
-        let mut from = 0;
-        let next = || state.ops.next(&mut from, |op| op.stage != Stage::Done);
-        let ops: Vec<_> = std::iter::from_fn(next).collect();
-        writeln!(out, "operations in flight: {}", ops.len())?;
-        for op in ops.iter().take(LISTED).map(|&id| &state.ops[id]) {
-            writeln!(out, "  {:?}: {}, {} of {} bytes", op.stage, op.key, op.moved, op.len)?;
+        let (requests, peers) = (&self.core.requests, &self.core.peers);
+        writeln!(out, "{} of {}: {:?}", peers.me(), peers.size(), self.phase)?;
+        writeln!(out, "operations in flight: {}", requests.in_flight())?;
+        for (_, op) in requests.unfinished(0).take(LISTED) {
+            let stage = op.stage().map_or("Draining".into(), |stage| format!("{stage:?}"));
+            writeln!(out, "  {stage}: {}, {} of {} bytes", op.envelope(), op.moved(), op.len())?;
         }
-
-        writeln!(out, "messages waiting for a receive: {}", state.unexpected.len())?;
-        for (key, kept) in
-            state.unexpected.entries().take(LISTED).map(|at| state.unexpected.get(at))
-        {
-            let form = if kept.offer().is_some() { "offered" } else { "here" };
-            writeln!(out, "  {key}, {} bytes {form}", kept.len())?;
+        self.receiver.dump(LISTED, out)?;
+        for (rank, peer) in peers.iter() {
+            write!(out, "{rank}: ").and_then(|()| peer.dump(&self.rails, out))?;
         }
-
-        for (rank, peer) in state.peers.iter() {
-            let links: Vec<_> =
-                peer.links_up().map(|(link, _)| self.transports.name(link)).collect();
-            writeln!(
-                out,
-                "{rank}: {:?} over {links:?}; {} packets and {} streams queued; \
-                 {} bytes of allowance left there, {} in use here",
-                peer.route,
-                peer.queue.len(),
-                peer.streams.len(),
-                peer.credit,
-                peer.held + peer.borrowed,
-            )?;
-        }
-        for part in self.parts() {
-            writeln!(out, "{}:", part.device())?;
-            part.dump(out)?;
-        }
-        Ok(())
+        self.devices().try_for_each(|device| {
+            writeln!(out, "{}:", device.device()).and_then(|()| device.dump(out))
+        })
     }
 }

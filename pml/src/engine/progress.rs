@@ -1,31 +1,42 @@
-//! One round of progress: polling the transports, acting on their events, and chores.
+//! One round of progress: polling the rails, handing out their events, and deferred work.
+
+use std::os::fd::BorrowedFd;
 
 use btl::{Btl, Event, Kind, Limits, Peer};
-use rustix::time::{ClockId, clock_gettime};
 
-use super::transports::LinkId;
-use super::wire::{self, Control, Label, split, violation};
-use super::{Engine, State};
-use crate::Rank;
+use super::Engine;
+use crate::Deadline;
+use crate::bytes::split;
 use crate::compose::{Inlined, Transport};
+use crate::error::violation;
+use crate::peers::Outgoing;
+use crate::protocol::send::{self, LONG_STALL};
+use crate::protocol::wire::{self, MatchHeader, Packet};
+use crate::protocol::{Core, Receiver, Stage};
+use crate::rails::LinkId;
 
-/// One round in this many polls every transport in use, however busy the last one is.
-pub(super) const FAIR: u32 = 32;
-/// One round in this many reads the clock.
-const GLANCE: u32 = 1024;
-
-/// The most messages taken in one round.
+/// The most packets taken from a rail in one round.
 const RUN: u32 = 16;
-/// The most events taken from a transport in one go.
+/// The most rounds in a call that does not wait.
+const BATCH: u32 = 64;
+/// The most events taken from a rail to drain it.
 const DRAIN: usize = 1 << 16;
 
-/// What is left to do about an event once the transport can be called again.
-enum Sequel {
-    /// A step of a handshake, or why the packet was unacceptable.
-    Packet(Peer, btl::Result<Control>),
-    Connected(Peer, Limits),
-    Unreachable(Peer, btl::Error),
-    Ended(Peer, Option<btl::Error>),
+/// What a poll of a rail has come to.
+enum Polled {
+    Nothing,
+    Handled,
+    /// This needs the rail, which was borrowed by the event.
+    Link(Peer, LinkEvent),
+}
+
+pub(super) enum LinkEvent {
+    Connected(Limits),
+    Unreachable(btl::Error),
+    /// It has closed, or has failed for this cause.
+    Ended(Option<btl::Error>),
+    /// It has delivered a packet that breaks the protocol, or that cannot be kept.
+    Unacceptable(btl::Error),
 }
 
 impl Engine {
@@ -35,241 +46,282 @@ impl Engine {
     /// where they cost no copy and hold their sender back.
     #[inline(never)]
     pub(crate) fn progress(&mut self) -> bool {
-        self.rounds = self.rounds.wrapping_add(1);
-        let links = self.transports.slots.get(self.recent).map_or(0, |slot| slot.links);
-        let mut worked = links > 0 && self.poll_inline(self.recent);
-        let others = self.transports.links > links || !self.transports.loopback.is_empty();
-        if self.rounds.is_multiple_of(FAIR) || (others && !worked) {
+        let mut worked = self.rails.order().begin_round().is_some_and(
+            #[inline(always)]
+            |rail| self.poll_inline(rail),
+        );
+        let loopback_is_busy = !self.rails.loopback().is_empty();
+        if self.rails.order().are_others_due(worked, loopback_is_busy) {
             worked |= self.poll_others();
         }
-        if self.state.chores {
-            worked |= self.chores();
+        worked | self.run_any_deferred()
+    }
+
+    /// Makes progress without waiting, until `check` has an answer or there is nothing to do.
+    pub(crate) fn poll_until<R>(
+        &mut self,
+        mut check: impl FnMut(&mut Self) -> Option<R>,
+    ) -> Option<R> {
+        for _ in 0..BATCH {
+            if let Some(answer) = check(self) {
+                return Some(answer);
+            }
+            if !(self.progress() || self.run_timers()) {
+                // A loop around a test must not keep the awaited rank off a shared core.
+                self.idle_polls = self.idle_polls.wrapping_add(1);
+                if self.idle_polls.is_multiple_of(256) {
+                    std::thread::yield_now();
+                }
+                return None;
+            }
+            self.idle_polls = 0;
         }
-        worked
+        check(self)
+    }
+
+    /// Gets ready to sleep on the descriptors, and says for how long that is safe.
+    pub(crate) fn arm(&mut self) -> Deadline {
+        let is_busy = self.progress() || self.seek_and_fetch();
+        if is_busy || self.core.has_ready_work() || self.core.rma.needs_polling() {
+            return Deadline::Now;
+        }
+        self.counters.sleeps += 1;
+        self.warn_of_stalls();
+        self.rails.arm().earlier(self.next_report).earlier(self.stalls.due())
+    }
+
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.rails.descriptors()
     }
 
     #[inline(never)]
     fn poll_others(&mut self) -> bool {
-        let (polled, all) = (self.recent, std::mem::take(&mut self.armed));
-        let mut worked = false;
-        for slot in 0..self.transports.slots.len() {
-            let in_use = self.transports.slots[slot].links > 0;
-            if (if in_use { slot != polled } else { all }) && self.poll(slot) {
-                (worked, self.recent) = (true, slot);
+        let ((rails, timers_are_due), mut worked) = (self.rails.order().others(), false);
+        for rail in rails {
+            if self.poll(rail) {
+                self.rails.order().note_event(rail);
+                worked = true;
             }
         }
-        worked |= self.poll_loopback();
-        worked | ((all || self.rounds.is_multiple_of(GLANCE)) && self.glance())
+        worked | self.poll_loopback() | (timers_are_due && self.run_timers())
     }
 
-    fn poll_loopback(&mut self) -> bool {
-        let Some((kind, data)) = self.transports.loopback.poll() else { return false };
-        let peer = Peer(self.state.peers.me.0);
-        if let Some(sequel) = self.state.arrive(Event::Message { peer, kind, data }) {
-            self.follow_up(LinkId::LOOPBACK.slot, sequel);
+    /// Once in a tick of the coarse clock, looks after what is rarely urgent.
+    fn run_timers(&mut self) -> bool {
+        if !self.timers.is_due() {
+            return false;
         }
-        true
+        self.report_if_due();
+        self.warn_of_stalls();
+        let worked = self.seek_and_fetch();
+        self.rails.order().unused().fold(worked, |worked, rail| worked | self.poll(rail))
     }
 
-    /// Takes in what has reached the transports.
-    pub(super) fn drain_transports(&mut self) {
-        for slot in 0..self.transports.slots.len() {
-            (0..DRAIN).all(|_| self.poll(slot));
+    /// Does what no event asks for: finds a peer to watch, and fetches what has room again.
+    fn seek_and_fetch(&mut self) -> bool {
+        self.core.peers.seek_a_sender(&mut self.rails) | self.receiver.fetch_waiting(&mut self.core)
+    }
+
+    fn warn_of_stalls(&mut self) {
+        if let Some(rank) = self.stalls.check(&self.core) {
+            self.warn(format_args!(
+                "a send has waited {LONG_STALL:?} for {rank}, which has no room left for messages \
+                 that it has not received; post the receives earlier, or raise \
+                 TAGWIRE_UNEXPECTED_LIMIT"
+            ));
         }
+    }
+
+    /// Takes in what has reached the rails.
+    pub(super) fn drain_rails(&mut self) {
+        self.rails.order().all().for_each(|rail| _ = (0..DRAIN).all(|_| self.poll(rail)));
     }
 
     /// Takes in what this worker has sent to itself.
-    pub(super) fn drain_own_messages(&mut self) {
-        let me = self.state.peers.me;
-        while self.poll_loopback()
-            || self.state.peers.get(me).is_some_and(|own| !own.queue.is_empty())
-        {
+    pub(super) fn drain_loopback(&mut self) {
+        let me = self.core.peers.me();
+        let is_queued =
+            |core: &Core| core.peers.get(me).is_some_and(|own| own.next_packet().is_some());
+        while self.poll_loopback() || is_queued(&self.core) {
             self.pump(me);
         }
     }
 
-    /// Once in a tick of the coarse clock, looks after what is rarely urgent: transports that
-    /// nobody uses yet, whose polls may cost a system call, and timers.
-    pub(super) fn glance(&mut self) -> bool {
-        let now = clock_gettime(ClockId::MonotonicCoarse);
-        if std::mem::replace(&mut self.last_glance, now) == now {
-            return false;
-        }
-        self.report_if_due();
-        self.warn_if_stalled();
-        self.state.chores |= self.state.deferred.is_pending();
-        let mut worked = self.seek_a_sender() | self.fetch_waiting();
-        for slot in 0..self.transports.slots.len() {
-            worked |= self.transports.slots[slot].links == 0 && self.poll(slot);
-        }
-        worked
-    }
-
-    /// Lets earlier sends move, once in a tick of the coarse clock. A program that only starts sends
-    /// would otherwise never hear that their receivers are waiting.
-    pub(super) fn catch_up(&mut self) {
-        if self.in_flight() > self.state.posted.len() as u64 {
-            let now = clock_gettime(ClockId::MonotonicCoarse);
-            if std::mem::replace(&mut self.last_catch_up, now) != now {
-                self.attempt(|_| None::<()>);
-            }
-        }
-    }
-
-    /// Handles one event of a transport, if it has any.
-    #[inline(never)]
-    fn poll(&mut self, slot: usize) -> bool {
-        self.poll_inline(slot)
-    }
-
-    #[inline(always)]
-    fn poll_inline(&mut self, slot: usize) -> bool {
-        // Each arm takes its own event apart, so that the inlined one's never goes through memory.
-        let arrival = match &mut self.transports.slots[slot].transport {
-            Transport::Inlined(transport) => self.state.poll_inlined(transport),
-            Transport::Boxed(transport) => self.state.poll_boxed(&mut **transport),
-        };
-        match arrival {
-            None => return false,
-            Some(None) => {}
-            Some(Some(sequel)) => self.follow_up(slot as u32, sequel),
+    fn poll_loopback(&mut self) -> bool {
+        let Some((kind, data)) = self.rails.loopback().poll() else { return false };
+        let event = Event::Message { peer: Peer(self.core.peers.me().0), kind, data };
+        if let Polled::Link(peer, event) = on_event(&mut self.core, &mut self.receiver, event) {
+            self.on_link_event(LinkId { peer, ..LinkId::LOOPBACK }, event);
         }
         true
     }
 
+    /// Handles an event or so of one rail, if it has any.
     #[inline(never)]
-    #[expect(clippy::boxed_local, reason = "the fast path passes one word")]
-    fn follow_up(&mut self, slot: u32, sequel: Box<Sequel>) {
-        let link = |peer| LinkId { slot, peer };
-        match *sequel {
-            Sequel::Packet(peer, control) => {
-                let rank = self.state.peers.rank_of(peer);
-                if let Err(cause) = control.and_then(|control| self.control(rank, control)) {
-                    self.cut_off(rank, link(peer), cause);
+    fn poll(&mut self, rail: u32) -> bool {
+        self.poll_inline(rail)
+    }
+
+    #[inline(always)]
+    fn poll_inline(&mut self, rail: u32) -> bool {
+        let (core, receiver) = (&mut self.core, &mut self.receiver);
+        // Each arm takes its own event apart, so that the inlined one's never goes through memory.
+        let polled = match self.rails.transport(rail) {
+            Transport::Inlined(transport) => poll_inlined(core, receiver, transport),
+            Transport::Boxed(transport) => poll_boxed(core, receiver, &mut **transport),
+        };
+        match polled {
+            Polled::Nothing => return false,
+            Polled::Handled => {}
+            Polled::Link(peer, event) => self.on_link_event(LinkId { rail, peer }, event),
+        }
+        true
+    }
+
+    /// Does any work that was put off, and says whether that got anywhere. Each call that may have
+    /// put some off ends with this, so that replies leave before it returns.
+    #[inline(always)]
+    pub(super) fn run_any_deferred(&mut self) -> bool {
+        let has_any = self.core.has_ready_work()
+            | self.has_backlog()
+            | self.core.rma.is_active()
+            | self.phase.is_closing()
+            | self.dropped.is_pending();
+        has_any && self.run_deferred()
+    }
+
+    #[inline(never)]
+    fn run_deferred(&mut self) -> bool {
+        let mut worked = self.take_dropped() | self.apply_peer_changes();
+        let Self { rails, core, receiver, .. } = self;
+        worked |= core.rma.begin_round();
+        while let Some(id) = core.next_ready() {
+            match core.requests.stage(id) {
+                Some(Stage::Getting { wanted, .. }) => receiver.start_get(core, rails, id, wanted),
+                Some(Stage::Putting { wanted, .. }) => {
+                    send::rendezvous::start_put(core, rails, id, wanted)
                 }
+                _ => {}
             }
-            Sequel::Connected(peer, limits) => self.link_up(link(peer), limits),
-            Sequel::Unreachable(peer, error) => self.link_unreachable(link(peer), &error),
-            Sequel::Ended(peer, cause) => self.link_ended(link(peer), cause),
+            worked = true;
         }
+        while let Some(id) = core.rma.next_done(rails) {
+            // Each leaves alone an operation that is not at its stage, such as one that has failed.
+            receiver.after_get(core, rails, id);
+            send::rendezvous::after_put(core, id);
+            worked = true;
+        }
+        let mut at = 0;
+        while let Some((id, late_error)) = core.rma.next_released(rails, &mut at) {
+            late_error.into_iter().for_each(|error| core.requests[id].set_error(error));
+            receiver.complete(core, id);
+            worked = true;
+        }
+        let mut at = 0;
+        while let Some(&rank) = self.core.peers.backlog().get(at) {
+            worked |= self.pump(rank);
+            at += usize::from(!self.core.peers.leave_backlog(at));
+        }
+        worked | self.advance_close()
     }
 
-    fn control(&mut self, rank: Rank, control: Control) -> btl::Result<()> {
-        tracing::trace!(rank = rank.0, ?control, "control packet");
-        match control {
-            Control::Offer(offer, grants) => self.on_offer(rank, offer, grants),
-            Control::Pull { head, note, grants } => self.on_pull(rank, head, note, &grants),
-            Control::Fin(fin) => self.on_fin(rank, fin),
-            Control::Put(receive) => self.state.on_put(rank, receive),
-            Control::Leaving => self.on_leaving(rank),
-        }
-    }
-
-    /// Does what was put off, and says whether that got anywhere.
-    #[inline(never)]
-    pub(super) fn chores(&mut self) -> bool {
-        (self.state.stirred, self.state.polling) = (false, false);
-        self.run_deferred();
-        self.judge_endings();
-        self.collect_transfers();
-        self.state.collect_writes();
-        self.settle();
-        self.pump_backlog();
-        self.advance_close();
-        let state = &mut self.state;
-        state.chores = state.transfers > 0
-            || state.phase.is_closing()
-            || state.deferred.is_pending()
-            || !(state.backlog.is_empty()
-                && state.endings.is_empty()
-                && state.settling.is_empty()
-                && state.writes.is_empty());
-        state.stirred
-    }
-
-    /// Sends the replies that a call outside `progress` has caused.
-    #[inline]
-    pub(super) fn tidy(&mut self) {
-        if self.state.chores {
-            self.chores();
-        }
+    fn pump(&mut self, rank: crate::Rank) -> bool {
+        send::pump(&mut self.core, &mut self.rails, rank).unwrap_or_else(|cause| {
+            self.cut_off(rank, self.rails.name(self.core.peers[rank].primary()), cause);
+            true
+        })
     }
 }
 
-impl State {
-    /// Goes on for a few more messages while receives are waiting for them.
-    #[inline(always)]
-    fn poll_inlined(&mut self, transport: &mut Inlined) -> Option<Option<Box<Sequel>>> {
-        let mut taken = 0;
-        while let Some(event) = transport.poll() {
-            let short = match event {
-                Event::Message { peer, data, .. } if data.len() <= wire::SHORT => Some(peer),
-                _ => None,
-            };
-            let sequel = self.arrive(event);
-            taken += 1;
-            if sequel.is_some() || self.posted.is_empty() || self.chores || taken == RUN {
-                return Some(sequel);
-            }
-            if let Some(peer) = short.filter(|_| !self.posted.in_order().is_empty()) {
-                self.take_short_run(transport, peer);
-                if self.posted.is_empty() {
-                    break;
-                }
-            }
-        }
-        (taken > 0).then_some(None)
-    }
-
-    #[inline(never)]
-    fn poll_boxed(&mut self, transport: &mut dyn Btl) -> Option<Option<Box<Sequel>>> {
-        transport.poll().map(|event| self.arrive(event))
-    }
-
-    /// Does all that needs an event's bytes.
-    #[inline(always)]
-    fn arrive(&mut self, event: Event<'_>) -> Option<Box<Sequel>> {
-        let Event::Message { peer, kind, data } = event else { return Sequel::of(event) };
-        match split::<Label>(data) {
-            Some((label, data)) if kind == wire::EAGER => {
-                let error = self.on_eager(label.from(self.peers.rank_of(peer)), data).err()?;
-                Some(Box::new(Sequel::Packet(peer, Err(error))))
-            }
-            _ => self.other_packet(peer, kind, data),
-        }
-    }
-
-    #[inline(never)]
-    fn other_packet(&mut self, peer: Peer, kind: Kind, packet: &[u8]) -> Option<Box<Sequel>> {
-        let rank = self.peers.rank_of(peer);
-        self.peers.meet(rank);
-        let handled = match kind {
-            wire::FIRST => split(packet).map(|(head, data)| self.on_first(rank, head, data)),
-            wire::MORE => split(packet).map(|(offset, data)| self.on_more(rank, offset, data)),
-            wire::DATA => split(packet).map(|(head, data)| self.on_data(rank, head, data)),
-            wire::RETRACT => split(packet).map(|(send, _)| self.on_retract(rank, send)).map(Ok),
-            wire::CREDIT => split(packet).map(|(bytes, _)| self.on_credit(rank, bytes)),
-            wire::FLUSH => packet.is_empty().then(|| self.on_flush(rank)).map(Ok),
-            wire::FLUSHED => packet.is_empty().then(|| self.on_flushed(rank)).map(Ok),
+/// Goes on for a few more packets while they are eager, and receives are waiting for them.
+#[inline(always)]
+fn poll_inlined(core: &mut Core, receiver: &mut Receiver, transport: &mut Inlined) -> Polled {
+    for taken in 0..RUN {
+        let Some(event) = transport.poll() else {
+            return if taken == 0 { Polled::Nothing } else { Polled::Handled };
+        };
+        let short = match event {
+            Event::Message { peer, data, .. } if data.len() <= wire::SHORT => Some(peer),
             _ => None,
         };
-        let control = match handled {
-            Some(outcome) => Err(outcome.err()?),
-            None => Control::parse(kind, packet).ok_or_else(|| violation("a malformed packet")),
-        };
-        Some(Box::new(Sequel::Packet(peer, control)))
+        if let link @ Polled::Link(..) = on_event(core, receiver, event) {
+            return link;
+        }
+        if !receiver.has_posted()
+            || core.has_ready_work()
+            || !core.peers.backlog().is_empty()
+            || core.rma.is_active()
+        {
+            break;
+        }
+        if let Some(peer) = short {
+            receiver.take_short_run(core, transport, peer);
+            if !receiver.has_posted() {
+                break;
+            }
+        }
+    }
+    Polled::Handled
+}
+
+#[inline(never)]
+fn poll_boxed(core: &mut Core, receiver: &mut Receiver, transport: &mut dyn Btl) -> Polled {
+    transport.poll().map_or(Polled::Nothing, |event| on_event(core, receiver, event))
+}
+
+/// Does all that needs an event's bytes.
+#[inline(always)]
+fn on_event(core: &mut Core, receiver: &mut Receiver, event: Event<'_>) -> Polled {
+    let Event::Message { peer, kind, data } = event else { return link_event(event) };
+    let handled = match split::<MatchHeader>(data) {
+        Some((header, data)) if kind == wire::EAGER => {
+            receiver.on_eager(core, header.from(core.peers.rank_of(peer)), data)
+        }
+        _ => on_packet(core, receiver, peer, kind, data),
+    };
+    match handled {
+        Ok(()) => Polled::Handled,
+        Err(cause) => Polled::Link(peer, LinkEvent::Unacceptable(cause)),
     }
 }
 
-impl Sequel {
-    #[cold]
-    fn of(event: Event<'_>) -> Option<Box<Self>> {
-        Some(Box::new(match event {
-            Event::Connected { peer, limits } => Self::Connected(peer, limits),
-            Event::Unreachable { peer, error } => Self::Unreachable(peer, error),
-            Event::Closed { peer } => Self::Ended(peer, None),
-            Event::Failed { peer, error } => Self::Ended(peer, Some(error)),
-            _ => return None,
-        }))
+#[inline(never)]
+fn on_packet(
+    core: &mut Core,
+    receiver: &mut Receiver,
+    peer: Peer,
+    kind: Kind,
+    bytes: &[u8],
+) -> btl::Result<()> {
+    let rank = core.peers.rank_of(peer);
+    tracing::trace!(rank = rank.0, kind = kind.0, len = bytes.len(), "packet");
+    core.peers.meet(rank);
+    match Packet::parse(kind, bytes).ok_or_else(|| violation("a malformed packet"))? {
+        Packet::First(header, data) => receiver.on_first(core, rank, header, data)?,
+        Packet::More { offset, data } => receiver.on_more(core, rank, offset, data)?,
+        Packet::Rts { header, keys } => receiver.on_rts(core, rank, header, keys)?,
+        Packet::Retract { send } => receiver.on_retract(core, rank, send)?,
+        Packet::Data(header, data) => receiver.on_data(core, rank, header, data)?,
+        Packet::PutDone { receive } => receiver.on_put_done(core, rank, receive)?,
+        Packet::Cts { header, note, keys } => {
+            send::rendezvous::on_cts(core, rank, header, note, keys)?
+        }
+        Packet::Fin { send, verdict } => send::rendezvous::on_fin(core, rank, send, verdict)?,
+        Packet::Credit(bytes) => core.peers[rank].add_credit(bytes),
+        Packet::Leaving => core.peers.on_leaving(rank),
+        Packet::Flush => core.peers.enqueue(rank, Outgoing::Flushed),
+        Packet::Flushed => core.peers[rank].on_flushed(),
+    }
+    Ok(())
+}
+
+#[cold]
+fn link_event(event: Event<'_>) -> Polled {
+    match event {
+        Event::Connected { peer, limits } => Polled::Link(peer, LinkEvent::Connected(limits)),
+        Event::Unreachable { peer, error } => Polled::Link(peer, LinkEvent::Unreachable(error)),
+        Event::Closed { peer } => Polled::Link(peer, LinkEvent::Ended(None)),
+        Event::Failed { peer, error } => Polled::Link(peer, LinkEvent::Ended(Some(error))),
+        _ => Polled::Handled,
     }
 }

@@ -19,6 +19,7 @@ on_every_stack!(
     a_deadline_consumes_nothing,
     waiting_for_any_some_or_all_reports_the_right_ones,
     a_rank_outside_the_job_is_an_error,
+    steady_long_messages_allocate_nothing,
     steady_eager_traffic_allocates_nothing
 );
 
@@ -245,4 +246,24 @@ fn steady_eager_traffic_allocates_nothing(stack: Stack) {
         assert!(counter(worker, "pml_unexpected_messages") > 0);
         Ok(())
     });
+}
+
+fn steady_long_messages_allocate_nothing(stack: Stack) {
+    for way in ["get", "put", "copy"] {
+        stack.with("rendezvous", way).with("eager_limit", "1k").run(2, |worker, _| {
+            let (peer, data, mut buffer) = ((other(worker), Tag(0)), [1_u8; 50_000], [0_u8; 50_000]);
+            // The first of each pair is unexpected, and the second may meet a posted receive.
+            let mut exchange = || {
+                worker.scope(|scope| {
+                    scope.isend(peer, &data);
+                    worker.probe(peer, Deadline::Never).and(worker.recv(peer, &mut buffer))
+                })?;
+                worker.send_recv(peer, &data, peer, &mut buffer)
+            };
+            let mut pass = || (0..8).for_each(|_| _ = exchange().unwrap());
+            let passes = (0..10).map(|_| testkit::CountingAllocator::measure(&mut pass).1);
+            assert_eq!(passes.map(|usage| usage.allocations).min(), Some(0), "{way}");
+            Ok(())
+        });
+    }
 }

@@ -110,28 +110,27 @@ fn a_backlog_goes_in_the_longer_pieces_if_the_transport_has_any() {
 }
 
 #[test]
-fn a_run_of_sends_is_offered_from_its_third_if_the_transport_asks_for_that() {
+fn sends_with_a_backlog_behind_them_take_the_rendezvous_if_the_transport_asks_for_that() {
     const LIMIT: usize = 2 << 10;
     let offers = |bulk_eager, len, at_once: usize, builder: fn() -> Builder| {
         let net = network(|config| limit_runs(config, bulk_eager));
         let workers = job(2, |_| plain(builder(), &net));
         transfer(&workers, 8).unwrap();
         for seeds in [0, 1, 2, 3, 4, 5].chunks(at_once) {
-            let send = |&seed| workers[0].isend((Rank(1), Tag(0)), pattern(seed, len));
             let receive = |_| workers[1].irecv((Rank(0), Tag(0)), vec![0; len]);
-            let sends: Vec<_> = seeds.iter().map(send).collect();
+            let send = |&seed| workers[0].isend((Rank(1), Tag(0)), pattern(seed, len));
             let receives: Vec<_> = seeds.iter().map(receive).collect();
+            let sends: Vec<_> = seeds.iter().map(send).collect();
             drive(&workers, || sends.iter().chain(&receives).all(|it| it.outcome().is_some()));
-            sends.into_iter().for_each(|it| _ = it.wait().unwrap());
-            seeds
-                .iter()
-                .zip(receives)
-                .for_each(|(&seed, it)| assert_pattern(seed, &it.wait().unwrap().1));
+            for (&seed, receive) in seeds.iter().zip(receives) {
+                assert_pattern(seed, &receive.wait().unwrap().1);
+            }
         }
         let offers = values(&workers[0], "pml_bulk_offers")[0];
         assert_eq!(values(&workers[1], "pml_gets")[0], offers);
         offers
     };
+    // The first of each lot fills the transport, and the last has nothing behind it.
     assert_eq!([1, 2, 3, 6].map(|at_once| offers(LIMIT, LIMIT + 1, at_once, bare)), [0, 0, 2, 4]);
     assert_eq!(offers(LIMIT, LIMIT, 6, bare), 0);
     assert_eq!(offers(0, LIMIT + 1, 6, bare), 0);
@@ -139,24 +138,15 @@ fn a_run_of_sends_is_offered_from_its_third_if_the_transport_asks_for_that() {
 }
 
 #[test]
-fn blocking_buffered_and_dropped_sends_are_no_part_of_a_run() {
-    const LEN: usize = 4 << 10;
-    let _watchdog = testkit::watchdog();
-    let net = network(|config| {
-        config.window = 256;
-        limit_runs(config, 1 << 10);
-    });
+fn a_backlog_does_not_make_sends_wait_for_their_receives() {
+    let net = network(|config| limit_runs(config, 1 << 10));
     let workers = job(2, |_| plain(bare(), &net));
     transfer(&workers, 8).unwrap();
-    let (sender, to) = (&workers[0], (Rank(1), Tag(0)));
-    sender.attach_buffer(vec![0; 3 * LEN]).unwrap();
-    (0..3).for_each(|_| drop(sender.isend(to, vec![0_u8; LEN])));
-    let held = [(); 2].map(|()| sender.isend(to, vec![0_u8; LEN]));
-    (0..3).for_each(|_| sender.send(Dest::from(to).buffered(), &[0_u8; LEN][..]).unwrap());
-    // Nothing is posted, so this would hang if it were offered.
-    sender.send(to, &[0_u8; LEN][..]).unwrap();
-    assert!(held.iter().all(|it| it.test()));
-    assert_eq!(values(sender, "pml_rendezvous_sends")[0], 0);
+    let send = |seed| workers[0].isend((Rank(1), Tag(0)), pattern(seed, 4 << 10));
+    let sends: Vec<_> = (0..6).map(send).collect();
+    drive(&workers, || sends.iter().all(|it| it.outcome().is_some()));
+    assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 4);
+    (0..6).for_each(|seed| assert_pattern(seed, &workers[1].recv_vec((Rank(0), Tag(0))).unwrap().1));
 }
 
 #[test]
@@ -182,7 +172,8 @@ fn runs_go_eagerly_again_once_the_receiver_declines_a_get() {
     assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 4);
 }
 
-fn limit_runs(Config { limits, .. }: &mut Config, bulk_eager: usize) {
+fn limit_runs(Config { limits, window, .. }: &mut Config, bulk_eager: usize) {
+    *window = 2;
     (limits.fragment, limits.eager, limits.bulk_eager) = (1 << 10, 8 << 10, bulk_eager);
 }
 

@@ -1,0 +1,39 @@
+//! What users hold: workers, requests, scopes and messages.
+
+mod barrier;
+mod builder;
+mod handle;
+mod message;
+#[cfg(doctest)]
+mod misuse;
+mod request;
+mod scope;
+mod token;
+mod wait;
+mod worker;
+
+pub use builder::{Builder, Unconnected};
+pub use handle::Handle;
+pub use message::Message;
+pub use request::{Failed, Request};
+pub use scope::Scope;
+pub use token::ReceiveToken;
+pub use wait::Waitable;
+pub use worker::Worker;
+
+use crate::driver::{Driver, EngineOwner};
+use crate::{Exclusive, Shared};
+
+/// Who may use a [`Worker`]: [`Exclusive`] or [`Shared`]. Code that serves both takes a
+/// `&Worker<impl Sharing>`.
+#[expect(private_bounds, reason = "sealed")]
+pub trait Sharing: EngineOwner {}
+impl Sharing for Exclusive {}
+impl Sharing for Shared {}
+
+/// What a [`Request`] or [`Message`] keeps of its worker: a reference to a [`Worker`], or a
+/// [`Handle`].
+#[expect(private_bounds, reason = "sealed")]
+pub trait Holder: Driver {}
+impl<M: Sharing> Holder for &Worker<M> {}
+impl Holder for Handle {}

@@ -1,0 +1,205 @@
+//! Messages under way: the eager protocol, and the rendezvous for long, synchronous and device
+//! messages.
+//!
+//! ```text
+//! sender                      receiver
+//! RTS (keys to read)      ->  match, get
+//!                         <-  FIN                       or, if it cannot get:
+//!                         <-  CTS (keys to write)
+//! put, then PUT_DONE      ->                            or, if it cannot put:
+//! DATA, DATA, ...         ->
+//! ```
+//!
+//! Each side may decline each zero-copy step, for any reason. The last line always works.
+//!
+//! A transport lends each packet in place, and cannot be called until the loan ends. So whatever
+//! handles a packet is not given the rails. It queues its replies, and puts an operation whose next
+//! step needs them on the [ready list](Core::next_ready).
+
+mod receive;
+pub(crate) mod send;
+pub(crate) mod wire;
+
+use std::collections::VecDeque;
+use std::task::Poll;
+
+use btl::{Access, Reading};
+pub(crate) use receive::Receiver;
+
+use crate::Error;
+use crate::peers::Peers;
+use crate::rails::Rails;
+use crate::requests::{Id, Requests};
+use crate::rma::{Paths, Rma};
+use crate::settings::{Rendezvous, Settings};
+
+/// Where an active operation has got to, with what it needs there.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// A receive for one source that nothing has matched.
+    Posted,
+    /// The same for any source.
+    PostedAny,
+    /// A receive whose eager message is arriving.
+    Filling,
+    /// A receive that has matched an RTS, and tries to read `wanted` bytes of the sender's buffer.
+    Getting { send: Id, wanted: usize, can_put: bool },
+    /// A receive that has cleared the sender to move the data, perhaps because a get was `declined`.
+    Cleared { wanted: usize, declined: bool },
+    /// A receive whose message the dropped receive `source` is still taking in.
+    Inheriting { source: Id },
+
+    /// A send of which nothing has left.
+    Queued,
+    /// A send whose first eager fragment has left.
+    Eager,
+    /// A send whose RTS has not left. Its buffer is `prepared` once it has been exposed, or found not
+    /// to need it.
+    Rts { why: Why, prepared: bool },
+    /// A send that waits for the answer to its RTS.
+    AwaitingCts { why: Why },
+    /// A send that tries to write the receiver's buffer.
+    Putting { receive: Id, wanted: usize, in_order: bool },
+    /// A send whose data goes in fragments.
+    Streaming { receive: Id, wanted: usize, in_order: bool },
+}
+
+/// Why a send takes the rendezvous.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Why {
+    /// It is long, synchronous or in device memory.
+    Needed,
+    /// It would have been eager, but there was no credit for it.
+    NoCredit,
+    /// It would have been eager, but others wait behind it, and their handshakes overlap.
+    Backlog,
+}
+
+impl Stage {
+    pub(crate) fn is_posted(self) -> bool {
+        matches!(self, Self::Posted | Self::PostedAny)
+    }
+
+    /// Whether it is a send that no receive is known to have matched.
+    pub(crate) fn is_unmatched_send(self) -> bool {
+        matches!(self, Self::Queued | Self::Eager | Self::Rts { .. } | Self::AwaitingCts { .. })
+    }
+}
+
+btl::counters! {
+    struct Counters {
+        /// Messages sent without a handshake.
+        eager_sends: Counter,
+        /// Messages sent by rendezvous, which starts with a handshake.
+        rendezvous_sends: Counter,
+        /// Of those, sends that would have been eager had others not been queued behind them.
+        bulk_offers: Counter,
+        /// Messages that took a handshake only because this rank had no credit at their receiver.
+        allowance_stalls: Counter,
+        /// Rendezvous messages copied here before their receive, so that their senders could go on.
+        early_fetches: Counter,
+        /// Messages that arrived before their receive.
+        unexpected_messages: Counter,
+        /// Messages read straight from the sender's buffer.
+        gets: Counter,
+        /// Messages written straight into the receiver's buffer.
+        puts: Counter,
+        /// Messages sent in fragments after a handshake.
+        copies: Counter,
+        /// Gets and puts that were declined or failed, and took the next way.
+        declined_transfers: Counter,
+        /// Times that a transport had no room.
+        busy: Counter,
+        /// Most messages waiting for a receive at once.
+        most_unexpected: HighWater,
+    }
+}
+
+/// What sending and receiving share: the three parts below them, and the ready list.
+pub(crate) struct Core {
+    pub(crate) requests: Requests<Stage>,
+    pub(crate) peers: Peers,
+    pub(crate) rma: Rma,
+    ready: VecDeque<Id>,
+    rendezvous: Rendezvous,
+    stripe: bool,
+    counters: Counters,
+}
+
+impl Core {
+    pub(crate) fn new(peers: Peers, rma: Rma, settings: &Settings) -> Self {
+        let (ready, counters) = Default::default();
+        let Settings { rendezvous, stripe, .. } = *settings;
+        Self { requests: Requests::new(), peers, rma, ready, rendezvous, stripe, counters }
+    }
+
+    pub(crate) fn counters(&self) -> Vec<Reading> {
+        [self.counters.readings(), self.peers.counters(), self.rma.counters()].concat()
+    }
+
+    /// Whether there is deferred work that waits for nothing.
+    #[inline(always)]
+    pub(crate) fn has_ready_work(&self) -> bool {
+        !self.ready.is_empty() | self.peers.has_changes()
+    }
+
+    /// The next operation that was left for the rails to be free. It may have ended since.
+    pub(crate) fn next_ready(&mut self) -> Option<Id> {
+        self.ready.pop_front()
+    }
+
+    fn make_ready(&mut self, id: Id) {
+        match self.ready.try_reserve(1) {
+            Ok(()) => self.ready.push_back(id),
+            Err(_) => self.peers.out_of_memory(self.requests[id].rank()),
+        }
+    }
+
+    fn may(&self, access: Access) -> bool {
+        matches!(
+            (self.rendezvous, access),
+            (Rendezvous::Auto, _) | (Rendezvous::Get, Access::Get) | (Rendezvous::Put, Access::Put)
+        )
+    }
+
+    /// Exposes the first `len` bytes of an operation's buffer, if the settings allow that access.
+    fn expose(&mut self, rails: &mut Rails, id: Id, len: usize, access: Access) {
+        if self.may(access) {
+            let op = &self.requests[id];
+            let (me, links) = (self.peers.me(), self.peers[op.rank()].links_up());
+            self.rma.expose(
+                rails,
+                (id, op),
+                (len, access),
+                Paths { me, links, stripe: self.stripe },
+            );
+        }
+    }
+
+    /// Starts a get or a put by the peer's keys, and says whether it is under way.
+    fn transfer(&mut self, rails: &mut Rails, id: Id, len: usize, access: Access) -> bool {
+        let op = &self.requests[id];
+        let (me, links) = (self.peers.me(), self.peers[op.rank()].links_up());
+        self.rma.transfer(rails, (id, op), (len, access), Paths { me, links, stripe: self.stripe })
+    }
+
+    /// Whether a transfer that has ended moved all the data.
+    fn has_transferred(&mut self, id: Id, access: Access) -> bool {
+        let declined = self.rma.take_declined(id, access);
+        self.counters.declined_transfers += u64::from(declined);
+        !declined
+    }
+
+    /// Settles an operation's result, and says whether its buffer is free so that it can complete.
+    fn settle(&mut self, id: Id, error: Option<Error>) -> bool {
+        let released = self.rma.release(id);
+        let late = if let Poll::Ready(late) = &released { late.clone() } else { None };
+        if let Some(error) = error.or(late) {
+            self.requests[id].set_error(error);
+        }
+        if released.is_pending() {
+            self.requests.drain(id);
+        }
+        released.is_ready()
+    }
+}

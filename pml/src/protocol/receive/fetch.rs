@@ -1,0 +1,68 @@
+//! Fetching a rendezvous message before its receive, so that its sender can go on. That is for a
+//! short one that had no credit, and for a buffered one whose sender is closing.
+
+use matching::Entry;
+
+use super::Receiver;
+use super::unexpected::{Fetched, FetchedData};
+use crate::Rank;
+use crate::buffer::Buf;
+use crate::protocol::wire::OVERHEAD;
+use crate::protocol::{Core, Stage};
+use crate::requests::Role;
+
+impl Receiver {
+    /// Starts copying the message of an RTS into the budget, and says whether there was room.
+    pub(super) fn fetch(&mut self, core: &mut Core, entry: Entry) -> bool {
+        let (envelope, content) = self.unexpected.get(entry);
+        let (rts, keys_cost) = (content.rts().expect("only an RTS is fetched"), content.cost());
+        let (rank, len, cost) = (Rank(envelope.rank), rts.len, rts.len.saturating_add(OVERHEAD));
+        if !core.peers.admit(rank, cost) {
+            return false;
+        }
+        // A receive with no buffer and no request, whose private copy becomes the message.
+        let started = bytemuck::try_zeroed_vec(len).ok().and_then(|copy| {
+            // SAFETY: the buffer has no bytes.
+            let id = unsafe {
+                core.requests.insert(Buf::EMPTY, envelope, Role::Receive, Stage::Filling)
+            };
+            Some((id.ok()?, copy))
+        });
+        core.peers.discharge(rank, if started.is_some() { keys_cost } else { cost });
+        let Some((id, copy)) = started else { return false };
+        core.counters.early_fetches += 1;
+        core.requests[id].set_message(envelope, len, self.unexpected.arrival(entry));
+        core.requests.abandon(id, || Box::new(()));
+        self.keep_copy(core, id, copy);
+        self.set_fetched(entry, Fetched { len, cost, data: FetchedData::Arriving(id) });
+        self.accept(core, id, rts, &[]);
+        true
+    }
+
+    /// Fetches the messages that wait for room, if there is more, and says whether there were any.
+    pub(crate) fn fetch_waiting(&mut self, core: &mut Core) -> bool {
+        let seen = std::mem::replace(&mut self.repayments_seen, core.peers.repayments());
+        seen != self.repayments_seen && self.fetch_all(core)
+    }
+
+    fn fetch_all(&mut self, core: &mut Core) -> bool {
+        let (mut from, mut fetched) = (Rank(0), false);
+        while let Some((rank, entry)) = self.unexpected.next_to_fetch(from) {
+            match self.fetch(core, entry) {
+                true => fetched = true,
+                false => from = Rank(rank.0 + 1),
+            }
+        }
+        fetched
+    }
+
+    /// Fetches the buffered sends of a rank that is closing, which otherwise would wait for them.
+    pub(crate) fn fetch_buffered(&mut self, core: &mut Core, rank: Rank) {
+        let buffered =
+            self.unexpected.all_rts().filter(|(_, from, rts)| *from == rank && rts.buffered);
+        for (entry, ..) in buffered.collect::<Vec<_>>() {
+            self.unexpected.fetch_later(entry);
+        }
+        self.fetch_all(core);
+    }
+}
