@@ -294,9 +294,12 @@ fn on_packet(
     bytes: &[u8],
 ) -> btl::Result<()> {
     let rank = core.peers.rank_of(peer);
-    tracing::trace!(rank = rank.0, kind = kind.0, len = bytes.len(), "packet");
     core.peers.meet(rank);
-    match Packet::parse(kind, bytes).ok_or_else(|| violation("a malformed packet"))? {
+    let packet = Packet::parse(kind, bytes).ok_or_else(|| violation("a malformed packet"))?;
+    if !matches!(packet, Packet::First(..) | Packet::More { .. } | Packet::Data(..)) {
+        tracing::trace!(rank = rank.0, kind = kind.0, "control packet");
+    }
+    match packet {
         Packet::First(header, data) => receiver.on_first(core, rank, header, data)?,
         Packet::More { offset, data } => receiver.on_more(core, rank, offset, data)?,
         Packet::Rts { header, keys } => receiver.on_rts(core, rank, header, keys)?,

@@ -251,7 +251,8 @@ fn steady_eager_traffic_allocates_nothing(stack: Stack) {
 fn steady_long_messages_allocate_nothing(stack: Stack) {
     for way in ["get", "put", "copy"] {
         stack.with("rendezvous", way).with("eager_limit", "1k").run(2, |worker, _| {
-            let (peer, data, mut buffer) = ((other(worker), Tag(0)), [1_u8; 50_000], [0_u8; 50_000]);
+            let (peer, data, mut buffer) =
+                ((other(worker), Tag(0)), [1_u8; 50_000], [0_u8; 50_000]);
             // The first of each pair is unexpected, and the second may meet a posted receive.
             let mut exchange = || {
                 worker.scope(|scope| {

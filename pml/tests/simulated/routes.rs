@@ -4,7 +4,7 @@ use std::sync::mpsc;
 
 use btl::faulty::Faults;
 use btl::local::Config;
-use pml::{Builder, Dest, Error, Rank, Tag, Worker};
+use pml::{Builder, Error, Rank, Tag, Worker};
 use testkit::{assert_pattern, pattern};
 
 use crate::network::{bare, drive, faulty, job, network, plain, values};
@@ -146,7 +146,8 @@ fn a_backlog_does_not_make_sends_wait_for_their_receives() {
     let sends: Vec<_> = (0..6).map(send).collect();
     drive(&workers, || sends.iter().all(|it| it.outcome().is_some()));
     assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 4);
-    (0..6).for_each(|seed| assert_pattern(seed, &workers[1].recv_vec((Rank(0), Tag(0))).unwrap().1));
+    (0..6)
+        .for_each(|seed| assert_pattern(seed, &workers[1].recv_vec((Rank(0), Tag(0))).unwrap().1));
 }
 
 #[test]
@@ -168,8 +169,11 @@ fn runs_go_eagerly_again_once_the_receiver_declines_a_get() {
     faults.decline_get = 1.0;
     let workers = job(2, |_| faulty(bare(), &net, (1, faults), drop));
     transfer(&workers, 8).unwrap();
-    (0..2).for_each(|_| run_of_six(&workers));
-    assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 4);
+    // The third RTS leaves before the first refusal has come back.
+    for _ in 0..2 {
+        run_of_six(&workers);
+        assert_eq!(values(&workers[0], "pml_bulk_offers")[0], 3);
+    }
 }
 
 fn limit_runs(Config { limits, window, .. }: &mut Config, bulk_eager: usize) {
