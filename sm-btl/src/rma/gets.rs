@@ -2,8 +2,7 @@
 
 use std::collections::{TryReserveError, VecDeque};
 use std::ops::{Range, RangeInclusive};
-use std::time::Instant;
-use std::{mem, ptr, slice};
+use std::{ptr, slice};
 
 use btl::{Token, copy};
 use bytemuck::Zeroable;
@@ -12,7 +11,7 @@ use rustix::process::Pid;
 use super::board::{Board, JOBS, Job};
 use super::exposures::Key;
 use super::remote::{Batch, Direction};
-use super::strategy::{Chooser, Method, Patience, STOPGAP_SHARE, size_class};
+use super::strategy::{Patience, STOPGAP_SHARE};
 use super::{LONGEST_SHARE, Reason, valgrind};
 use crate::config::EAGER_ON_A_MESH;
 
@@ -29,8 +28,6 @@ struct Get {
     /// The length of the part that this side keeps for itself, if any. Sharing each get out in the
     /// same way lets a buffer that is used again stay in the cache of the core that copies it.
     front: u64,
-    /// The method for short gets when that was decided.
-    planned: Method,
     key: Key,
     token: Token,
     failure: Option<Reason>,
@@ -79,10 +76,6 @@ pub(super) struct Gets {
     patience: Patience,
     /// Whether the cores have large private caches, between which the ring is slow.
     on_mesh: bool,
-    /// One for each [`size_class`].
-    choosers: [Chooser; 3],
-    /// When a get last completed with a backlog behind it, and the class of that backlog.
-    lap: Option<(Instant, usize)>,
 }
 
 /// Room to read a share in, kept between calls.
@@ -116,19 +109,17 @@ impl Gets {
         expects_help: bool,
     ) -> bool {
         self.bytes += len;
-        let planned = self.choosers[0].method();
-        let is_direct = match self.len() as u64 {
-            0 => self.is_direct_alone(),
-            others => planned == Method::Direct && size_class(self.bytes / (others + 1)) == 0,
-        };
-        let is_halved = is_direct && expects_help && HALVED.contains(&len);
+        let mean = self.bytes / (self.len() as u64 + 1);
+        let may_halve =
+            if self.len() == 0 { self.is_direct_alone() } else { mean <= LONGEST_SHARE };
+        let is_halved = may_halve && expects_help && HALVED.contains(&len);
         // The halves meet at the start of a cache line.
         let front = if is_halved { len / 2 - (into + len / 2) % 64 } else { 0 };
         let (into, offset, len) = (into + front, offset + front, len - front);
         let job = Job { start: self.end, len, into, exposure: key.exposure, offset };
         self.end += len;
         self.fronted += usize::from(front == 0 && self.fronted == self.len());
-        self.queue.push_back(Get { job, front, planned, key, token, failure: None });
+        self.queue.push_back(Get { job, front, key, token, failure: None });
         is_halved
     }
 
@@ -146,23 +137,16 @@ impl Gets {
         }
     }
 
+    /// Whether the owner should copy through its ring. A backlog of gets is copied directly, which
+    /// moves each byte once instead of twice.
     fn is_staged(&self) -> bool {
-        match self.backlog() {
-            Some(class) => self.choosers[class].method() == Method::Staged,
-            None => !self.is_direct_alone(),
-        }
+        self.len() <= 1 && !self.is_direct_alone()
     }
 
     /// Whoever waits for a lone get is about to use the data, which staging leaves in this core's
-    /// cache. Timing the get cannot show what that is worth.
+    /// cache.
     fn is_direct_alone(&self) -> bool {
         self.on_mesh && self.bytes > EAGER_ON_A_MESH as u64
-    }
-
-    /// The [`size_class`] of the mean get, if there are several. One method serves them all.
-    fn backlog(&self) -> Option<usize> {
-        let count = self.queue.len() as u64;
-        (count > 1).then(|| size_class(self.bytes / count))
     }
 
     pub(super) fn has_unread_fronts(&self) -> bool {
@@ -286,16 +270,6 @@ impl Gets {
         self.fronted -= 1;
         self.bytes -= get.len();
         self.completed += 1;
-        let lap = self.backlog().map(|class| (Instant::now(), class));
-        if let (Some((then, was)), Some((now, class))) = (mem::replace(&mut self.lap, lap), lap)
-            && was == class
-        {
-            let chooser = &mut self.choosers[class];
-            // A get that was shared out before the method changed tells nothing about this one.
-            if class > 0 || get.planned == chooser.method() {
-                chooser.record(get.len(), now - then);
-            }
-        }
         valgrind::mark_defined(get.job.into - get.front, get.len());
         Some((get.token, get.failure.map_or(Ok(()), Err)))
     }

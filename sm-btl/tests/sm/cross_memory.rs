@@ -138,7 +138,6 @@ fn halved_gets_are_whole_with_or_without_help_and_a_withdrawn_one_fails_alone() 
     let (exposure, withdrawn) = owner.expose(1, &mut data, Access::Get).unwrap();
     assert!(owner.btl.withdraw(exposure, Outcome::Released).is_ready());
     let (mut rng, mut round) = (fastrand::Rng::with_seed(5), 0);
-    // Whichever method is the faster, the direct one gets a trial.
     while getter.counter("halved_gets") < 16 * GETS as u64 {
         let (bad, is_helped) = (rng.usize(..2 * GETS), round % 2 == 0);
         let parts = [(); GETS].map(|()| rng.usize(..10_000)..rng.usize(20_000..data.len()));
