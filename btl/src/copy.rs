@@ -32,43 +32,25 @@ fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
 #[inline(never)]
 fn long(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    if zen::STRING_COPIES.contains(&from.len()) && is_zen_3_or_4() {
-        // SAFETY: that test includes AVX.
+    if zen::STRING_COPIES.contains(&from.len())
+        && crate::Processor::current() == crate::Processor::Zen3Or4
+        && is_x86_feature_detected!("avx")
+    {
+        // SAFETY: the processor has AVX.
         return unsafe { zen::copy(to, from) };
     }
     to.copy_from_slice(from);
 }
 
-/// Whether the processor is of AMD's family 19h and has AVX. These have a slow string instruction,
-/// and are slow to take a cache line that two cores share. It is for this project's transports, which
-/// do not pin this crate, and so it has to stay.
-#[doc(hidden)]
-#[inline]
-pub fn is_zen_3_or_4() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return *zen::FOUND;
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
-
 #[cfg(target_arch = "x86_64")]
 mod zen {
-    use std::arch::x86_64::{__cpuid, __m256i};
+    use std::arch::x86_64::__m256i;
     use std::mem::MaybeUninit;
     use std::ops::RangeInclusive;
-    use std::sync::LazyLock;
 
     /// For these lengths glibc 2.36 uses `rep movsb`. That takes a tenth longer than a loop, and
     /// ten times as long if the two sides lie a few bytes apart in their pages.
     pub(super) const STRING_COPIES: RangeInclusive<usize> = 2113..=512 << 10;
-
-    #[allow(unused_unsafe, reason = "`__cpuid` is safe in later versions of Rust")]
-    pub(super) static FOUND: LazyLock<bool> = LazyLock::new(|| {
-        // SAFETY: every x86-64 has the instruction, and these two leaves.
-        let (vendor, signature) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
-        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-        vendor.to_le_bytes() == *b"Auth" && family == 0x19 && is_x86_feature_detected!("avx")
-    });
 
     /// Copies two lines or more.
     #[target_feature(enable = "avx")]

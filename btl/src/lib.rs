@@ -20,14 +20,16 @@ pub mod net;
 pub mod opaque;
 mod pacer;
 mod peer;
+mod processor;
 mod rma;
 
 pub use classifier::Classifier;
-pub use copy::{copy, is_zen_3_or_4};
+pub use copy::copy;
 pub use error::{Error, ErrorKind, Result, SendError};
 pub use inspect::{Class, Inspect, Reading};
 pub use memory::{Allocation, DmaBuf, Memory, Region, Staged};
 pub use message::{Armed, Btl, Event, Kind, Limits};
 pub use pacer::Pacer;
 pub use peer::{HostId, Identity, Peer, PeerMap, Secret};
+pub use processor::Processor;
 pub use rma::{Access, Completion, Declined, Exposure, Note, Outcome, Rma, Token};

@@ -184,8 +184,9 @@ pub struct Limits {
     /// The most data that is quicker sent unasked, in pieces if need be, than after a handshake
     /// and by [`Rma`].
     pub eager: usize,
-    /// A lower such limit for a run of messages, whose handshakes overlap, or 0. It is no use below
-    /// `fragment`.
+    /// A lower eager limit that applies while more messages wait in the sender's queue behind this
+    /// one, or 0 for none. Their handshakes overlap, so [`Rma`] pays from a shorter length. A value
+    /// below `fragment` gains nothing.
     pub bulk_eager: usize,
     /// The path's nominal speed in Mbit/s, or 0 if unknown.
     pub speed: u32,

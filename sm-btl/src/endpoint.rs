@@ -34,7 +34,8 @@ use crate::waker::Waker;
 /// each of the ring's lines to come from the reader, which a plain copy need not.
 const DRAFTED: RangeInclusive<usize> = 2 << 10..=33 << 10;
 
-/// A shared-memory endpoint. Its methods are those of [`Btl`] and [`Rma`].
+/// A shared-memory endpoint. Use it through [`Btl`] and [`Rma`]. A caller that knows the type also
+/// has two fast paths, [`try_send`](Self::try_send) and [`take_while`](Self::take_while).
 ///
 /// It belongs to the process that opened it: a forked child may drop it, and nothing else.
 pub struct SmBtl {
@@ -174,10 +175,29 @@ impl SmBtl {
         self.rma.status()
     }
 
-    /// As [`Btl::send`], if there is known to be room. On `false` nothing has been sent.
+    /// The fast path of [`Btl::send`]: sends `head` followed by `body` as one message, if the ring
+    /// to `peer` is already known to have room for it.
     ///
-    /// Up to 64 bytes are out before this makes any call, so a caller that inlines it saves no register.
-    #[doc(hidden)]
+    /// On `true` the message is accepted, exactly as by `send` and in order with its messages. On
+    /// `false` nothing was sent. The peer may not be connected, the message may be too long, or the
+    /// ring may only look full, since this need not ask the receiver how far it has read. So do not
+    /// retry in a loop. Call `send`, which does ask, gives the reason for a refusal, and arranges the
+    /// wake-up that follows [`SendError::Busy`].
+    ///
+    /// A head and a body of up to 64 bytes each are written without a function call, so a caller
+    /// can inline this and keep `send` out of line.
+    ///
+    /// ```
+    /// use sm_btl::SmBtl;
+    /// use sm_btl::btl::{Btl, Kind, Peer, SendError};
+    ///
+    /// fn send(endpoint: &mut SmBtl, peer: Peer, data: &[u8]) -> Result<(), SendError> {
+    ///     if endpoint.try_send(peer, Kind(0), &[], data) {
+    ///         return Ok(());
+    ///     }
+    ///     endpoint.send(peer, Kind(0), &[], data)
+    /// }
+    /// ```
     #[inline(always)]
     #[must_use]
     pub fn try_send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> bool {
@@ -213,10 +233,33 @@ impl SmBtl {
         sent
     }
 
-    /// After [`Btl::poll`] has given a message from `peer`: lends `take` those that have arrived
-    /// behind it, until it says `false`, which leaves that one for `poll`. This is quicker than
-    /// polling for each, but it stops whenever anything else is due.
-    #[doc(hidden)]
+    /// The fast path of [`Btl::poll`]: after `poll` has returned a message from `peer`, lends `take`
+    /// the messages that have arrived behind it, in order.
+    ///
+    /// A message for which `take` returns `true` is delivered, and `poll` will not report it. The
+    /// first one for which it returns `false` ends the call, and remains the peer's next message.
+    /// If `take` panics, the messages of this call are all delivered again.
+    ///
+    /// The call may end before any message, even with more waiting: when `peer` is not the one that
+    /// `poll` is serving, when another event or peer is due, or when the sender must be given room.
+    /// It never waits, and does none of that other work. So it is quicker than a poll for each
+    /// message, but the caller must go on polling, and must poll before it sleeps.
+    ///
+    /// ```
+    /// use sm_btl::SmBtl;
+    /// use sm_btl::btl::{Btl, Event};
+    ///
+    /// fn receive(endpoint: &mut SmBtl, received: &mut Vec<u8>) {
+    ///     while let Some(event) = endpoint.poll() {
+    ///         let Event::Message { peer, data, .. } = event else { continue };
+    ///         received.extend_from_slice(data);
+    ///         endpoint.take_while(peer, |_kind, data| {
+    ///             received.extend_from_slice(data);
+    ///             true
+    ///         });
+    ///     }
+    /// }
+    /// ```
     #[inline(always)]
     pub fn take_while(&mut self, peer: Peer, mut take: impl FnMut(Kind, &[u8]) -> bool) {
         let Some(source) = self.inbox.current.as_mut().filter(|it| it.peer == peer) else { return };

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use btl::Processor;
+
 /// How a sender gets hold of the cache lines of a ring. Speed depends on it, and so do the eager
 /// [`Limits`](btl::Limits).
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -48,10 +50,11 @@ pub(crate) struct Tuner {
 
 impl Tuner {
     pub(crate) fn new(stores: Stores) -> Self {
-        let adapts = stores == Stores::Auto && btl::is_zen_3_or_4();
+        let is_auto_on = |processor| stores == Stores::Auto && Processor::current() == processor;
+        let adapts = is_auto_on(Processor::Zen3Or4);
         let claims = adapts || matches!(stores, Stores::Claiming | Stores::Streaming);
         let streams = stores == Stores::Streaming && cfg!(target_arch = "x86_64");
-        let reserves = stores == Stores::Reserving || stores == Stores::Auto && is_intel();
+        let reserves = stores == Stores::Reserving || is_auto_on(Processor::Intel);
         Self { reserves, claims, streams, adapts, votes: 0 }
     }
 
@@ -63,15 +66,6 @@ impl Tuner {
         };
         self.streams = if self.streams { self.votes > 0 } else { self.votes == VOTES };
     }
-}
-
-fn is_intel() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    #[allow(unused_unsafe, reason = "`__cpuid` is safe in later versions of Rust")]
-    // SAFETY: every x86-64 has the instruction, and this leaf.
-    return unsafe { std::arch::x86_64::__cpuid(0) }.ebx.to_le_bytes() == *b"Genu";
-    #[cfg(not(target_arch = "x86_64"))]
-    false
 }
 
 /// What `load` gives, and its time less that of reading the clock.

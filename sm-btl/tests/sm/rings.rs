@@ -50,6 +50,21 @@ fn a_run_takes_messages_in_order_and_leaves_the_one_that_is_turned_down() {
 }
 
 #[test]
+fn try_send_sends_nothing_when_it_says_no_and_send_then_finds_the_room() {
+    let _watchdog = watchdog();
+    let (mut hub, mut spoke) = Node::pair();
+    let too_long = vec![0; spoke.limits(0).max_message + 1];
+    assert!(!spoke.btl.try_send(Peer(2), KIND, &[], b"not connected"));
+    assert!(!spoke.btl.try_send(Peer(0), KIND, &[], &too_long));
+    let accepted = |&seed: &u64| spoke.btl.try_send(Peer(0), KIND, &[], &pattern(seed, 1000));
+    let count = (0..).take_while(accepted).count() as u64;
+    assert!(count > 200, "only {count} messages filled the ring");
+    (0..count).for_each(|seed| assert_eq!(hub.receive(1), pattern(seed, 1000)));
+    spoke.btl.send(Peer(0), KIND, &[], &pattern(count + 1, 1000)).unwrap();
+    assert_eq!(hub.receive(1), pattern(count + 1, 1000));
+}
+
+#[test]
 fn any_mix_of_lengths_and_pauses_survives_many_laps() {
     let _watchdog = watchdog();
     let all = [Stores::Plain, Stores::Reserving, Stores::Claiming, Stores::Streaming];
