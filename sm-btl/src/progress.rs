@@ -3,8 +3,7 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use btl::{Armed, ErrorKind, Peer, SendError};
-use rustix::time::{ClockId, clock_gettime};
+use btl::{Armed, ErrorKind, Pacer, Peer, SendError};
 
 use crate::counters::Counters;
 use crate::endpoint::{Notice, SmBtl};
@@ -30,12 +29,6 @@ const SWEEP: Duration = Duration::from_millis(20);
 /// How long to sleep on something that will not make a descriptor readable.
 const RETRY: Duration = Duration::from_millis(1);
 
-/// The time as of the kernel's last tick, which takes no system call to read.
-pub(crate) fn coarse_time() -> Duration {
-    let now = clock_gettime(ClockId::MonotonicCoarse);
-    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
-}
-
 /// When each chore is next due.
 #[derive(Debug, Default)]
 pub(crate) struct Pace {
@@ -47,8 +40,8 @@ pub(crate) struct Pace {
     sent: u64,
     /// The peer in whose ring empty polls have lines to reserve.
     pub(crate) reserving: Option<Peer>,
-    /// When the sockets were last looked at; `None` to look at the next chance.
-    looked: Option<Duration>,
+    /// Says when the sockets are checked.
+    socket_checks: Pacer,
     swept: Duration,
     /// A count of what had been taken from rings by the last round, and the rounds since it changed.
     taken: u64,
@@ -59,7 +52,7 @@ pub(crate) struct Pace {
 impl Pace {
     /// Has the sockets looked at without waiting for the clock to tick.
     pub(crate) fn look_soon(&mut self) {
-        self.looked = None;
+        self.socket_checks.make_due();
     }
 }
 
@@ -175,12 +168,13 @@ impl SmBtl {
     }
 
     fn do_chores(&mut self) {
-        let (now, pace) = (coarse_time(), &mut self.pace);
+        let pace = &mut self.pace;
         let taken = self.counters.receives + self.counters.bytes_unstaged;
         let busy = mem::replace(&mut pace.taken, taken) != taken;
         pace.quiet_rounds = if busy { 0 } else { pace.quiet_rounds + 1 };
-        if pace.looked != Some(now) || pace.quiet_rounds == QUIET_ROUNDS {
-            (pace.looked, pace.quiet_rounds) = (Some(now), 0);
+        if pace.socket_checks.is_due() || pace.quiet_rounds == QUIET_ROUNDS {
+            pace.quiet_rounds = 0;
+            let now = Pacer::now();
             self.look_at_peers(now);
             if now - self.pace.swept >= SWEEP {
                 self.pace.swept = now;
@@ -288,7 +282,7 @@ impl SmBtl {
     pub(crate) fn outwait_writers(&mut self) {
         while !self.ending.is_empty() {
             std::thread::sleep(RETRY);
-            self.look_at_peers(coarse_time());
+            self.look_at_peers(Pacer::now());
             self.settle_endings();
         }
     }

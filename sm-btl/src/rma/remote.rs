@@ -1,9 +1,8 @@
 //! The system calls that copy between processes, and whether they are allowed.
 
-use std::time::Duration;
 use std::{fs, io, ptr};
 
-use btl::{Error, ErrorKind, Result};
+use btl::{Error, ErrorKind, Pacer, Result};
 use bytemuck::{Pod, Zeroable};
 use libc::iovec;
 use rustix::io::Errno;
@@ -11,7 +10,6 @@ use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Reason;
-use crate::progress::coarse_time;
 
 /// A random word and its address. Whoever holds that word there is the process that sent this.
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
@@ -115,25 +113,25 @@ impl Batch {
 #[derive(Debug)]
 pub(super) struct Identification {
     beacon: Beacon,
-    checked: Option<Duration>,
+    checks: Pacer,
 }
 
 impl Identification {
     pub(super) fn new(beacon: Beacon) -> Self {
-        Self { beacon, checked: None }
+        Self { beacon, checks: Pacer::default() }
     }
 
     /// Finds the beacon in process `pid`, once in each tick of the clock. No call both checks and
     /// writes, so some gap is unavoidable, and pids do not come round again within a tick.
     pub(super) fn check(&mut self, pid: Pid, batch: &mut Batch) -> Result<(), Reason> {
-        let now = Some(coarse_time());
-        if self.checked != now {
-            if batch.fetch::<u64>(pid, self.beacon.address)? != self.beacon.value {
-                return Err(Reason::Gone);
-            }
-            self.checked = now;
+        if !self.checks.is_due() {
+            return Ok(());
         }
-        Ok(())
+        let outcome = batch
+            .fetch::<u64>(pid, self.beacon.address)
+            .and_then(|found| (found == self.beacon.value).then_some(()).ok_or(Reason::Gone));
+        // A failed check must not count as this tick's.
+        outcome.inspect_err(|_| self.checks.make_due())
     }
 }
 
@@ -204,7 +202,10 @@ mod tests {
     fn a_pid_that_does_not_hold_the_beacon_is_not_the_peer() {
         let word = 7_u64;
         let check = |address, value| {
-            Identification::new(Beacon { address, value }).check(getpid(), &mut Batch::default())
+            let mut identification = Identification::new(Beacon { address, value });
+            let outcomes = [(); 2].map(|()| identification.check(getpid(), &mut Batch::default()));
+            assert_eq!(outcomes[0], outcomes[1]);
+            outcomes[0]
         };
         assert_eq!(check(&raw const word as u64, 7), Ok(()));
         assert_eq!(check(&raw const word as u64, 8), Err(Reason::Gone));
