@@ -1,5 +1,6 @@
 //! The transport between real processes, and between endpoints that one thread steps by hand.
 
+mod allocations;
 mod conformance;
 mod connecting;
 mod cross_memory;
