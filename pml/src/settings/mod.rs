@@ -84,7 +84,7 @@ settings! {
     /// Spread long messages over every device that reaches the peer.
     stripe: bool = "on",
     /// The longest message sent before a receive has matched it. With `auto` each transport chooses,
-    /// and may choose less for a run of non-blocking sends.
+    /// and may choose less while other sends wait behind it.
     eager_limit: Option<Size> = "auto",
     /// The most payload that a rank holds for receives not yet posted. Senders borrow it as they
     /// need, and wait for their receives when it is spent.
