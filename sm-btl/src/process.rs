@@ -1,8 +1,10 @@
 //! The process at the other end of a socket: who it is, and whether it has ended.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::{fs, io};
+use std::fs;
+use std::os::fd::{AsRawFd, OwnedFd};
 
+use nix::sys::socket::sockopt::{PeerCredentials, PeerPidfd};
+use nix::sys::socket::{UnixCredentials, getsockopt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{fstat, fstatfs};
 use rustix::io::Errno;
@@ -60,21 +62,19 @@ pub(crate) fn has_ended(pidfd: &OwnedFd) -> bool {
 
 /// Whether the process at the other end runs as our user.
 pub(crate) fn is_same_user(socket: &OwnedFd) -> bool {
-    credentials(socket).is_some_and(|credentials| credentials.uid == geteuid().as_raw())
+    credentials(socket).is_some_and(|credentials| credentials.uid() == geteuid().as_raw())
 }
 
 /// The process at the other end, by its number in our PID namespace if it has one there.
 pub(crate) fn pid(socket: &OwnedFd) -> Option<Pid> {
-    Pid::from_raw(credentials(socket)?.pid)
+    Pid::from_raw(credentials(socket)?.pid())
 }
 
 /// A descriptor that becomes readable when the process at the other end has ended. `SRCH` means
 /// that it has already.
 pub(crate) fn pidfd(socket: &OwnedFd) -> Result<OwnedFd, Errno> {
-    // SAFETY: the option is an integer.
-    match unsafe { option(socket, libc::SO_PEERPIDFD, -1) } {
-        // SAFETY: the kernel has just made this descriptor for us.
-        Ok(fd) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+    match getsockopt(socket, PeerPidfd).map_err(|error| Errno::from_raw_os_error(error as i32)) {
+        Ok(pidfd) => Ok(pidfd),
         // Some versions of Linux give the second for a process that has been reaped.
         Err(Errno::SRCH | Errno::INVAL) => Err(Errno::SRCH),
         // Linux has had the option since 6.5.
@@ -82,23 +82,9 @@ pub(crate) fn pidfd(socket: &OwnedFd) -> Result<OwnedFd, Errno> {
     }
 }
 
-/// Not rustix's, whose type cannot hold the pid 0 of a process in another namespace.
-fn credentials(socket: &OwnedFd) -> Option<libc::ucred> {
-    // SAFETY: the option is a `ucred`.
-    unsafe { option(socket, libc::SO_PEERCRED, libc::ucred { pid: 0, uid: 0, gid: 0 }) }.ok()
-}
-
-/// # Safety
-///
-/// `T` is the type of the socket-level option `name`.
-unsafe fn option<T>(socket: &OwnedFd, name: libc::c_int, mut value: T) -> Result<T, Errno> {
-    let (fd, mut len) = (socket.as_raw_fd(), size_of::<T>() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes, which make a valid `T`.
-    let status = unsafe {
-        libc::getsockopt(fd, libc::SOL_SOCKET, name, (&raw mut value).cast(), &raw mut len)
-    };
-    let error = || Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
-    (status == 0).then_some(value).ok_or_else(error)
+/// This uses nix, because rustix's type cannot hold the pid 0 of a process in another namespace.
+fn credentials(socket: &OwnedFd) -> Option<UnixCredentials> {
+    getsockopt(socket, PeerCredentials).ok()
 }
 
 #[cfg(test)]

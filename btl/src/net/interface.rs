@@ -2,11 +2,13 @@
 //!
 //! Nothing here reads `/sys`, which may show another network namespace than the caller's.
 
-use std::ffi::CStr;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::{fmt, io, iter, mem, ptr};
+use std::{fmt, io, mem};
 
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
 
 use super::site::{Scope, Site};
@@ -57,87 +59,26 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     // Any socket will do for asking about devices, and every kernel has this family.
     let socket = socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
     let socket = socket.map_err(|errno| failed(errno.into()))?;
-    let list = List::new().map_err(failed)?;
-    let mut found: Vec<_> = list.entries().filter_map(|entry| describe(&socket, entry)).collect();
+    let list = getifaddrs().map_err(|errno| failed(errno.into()))?;
+    let mut found: Vec<_> = list.filter_map(|entry| describe(&socket, entry)).collect();
     found.sort_by_key(|one| (Scope::of(one.address), one.address.is_ipv6(), one.index));
     Ok(found)
 }
 
-/// The C library's list of addresses.
-struct List(*mut libc::ifaddrs);
-
-/// What one node of a [`List`] says.
-struct Entry<'a> {
-    name: &'a CStr,
-    flags: libc::c_int,
-    address: Option<IpAddr>,
-    mask: Option<IpAddr>,
-}
-
-impl List {
-    fn new() -> io::Result<Self> {
-        let mut head = ptr::null_mut();
-        // SAFETY: `head` is a valid place for the result.
-        match unsafe { libc::getifaddrs(&mut head) } {
-            0 => Ok(Self(head)),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
-
-    fn entries(&self) -> impl Iterator<Item = Entry<'_>> {
-        let mut next = self.0;
-        iter::from_fn(move || {
-            // SAFETY: each node is null or valid until the list is freed. So are its addresses,
-            // and its name is a C string.
-            unsafe {
-                let node = next.as_ref()?;
-                next = node.ifa_next;
-                Some(Entry {
-                    name: CStr::from_ptr(node.ifa_name),
-                    flags: node.ifa_flags as libc::c_int,
-                    address: read_address(node.ifa_addr),
-                    mask: read_address(node.ifa_netmask),
-                })
-            }
-        })
-    }
-}
-
-impl Drop for List {
-    fn drop(&mut self) {
-        // SAFETY: the list came from `getifaddrs`, and nothing borrows it any more.
-        unsafe { libc::freeifaddrs(self.0) }
-    }
-}
-
-/// # Safety
-///
-/// `address` is null, or points to a whole socket address of the family that it names.
-unsafe fn read_address(address: *const libc::sockaddr) -> Option<IpAddr> {
-    // SAFETY: as the caller promises.
-    unsafe {
-        match address.as_ref()?.sa_family.into() {
-            libc::AF_INET => {
-                let address = address.cast::<libc::sockaddr_in>().read_unaligned();
-                Some(address.sin_addr.s_addr.to_ne_bytes().into())
-            }
-            libc::AF_INET6 => {
-                Some(address.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into())
-            }
-            _ => None,
-        }
-    }
-}
-
 /// `None` unless `entry` is an IP address on an interface that works and is still there.
-fn describe(socket: &OwnedFd, entry: Entry<'_>) -> Option<Interface> {
-    const WORKING: libc::c_int = libc::IFF_UP | libc::IFF_RUNNING;
-    let address = entry.address.filter(|_| entry.flags & WORKING == WORKING)?;
-    let prefix = ipnet::ip_mask_to_prefix(entry.mask?).ok()?;
-    let name = entry.name.to_str().ok()?;
-    let index = netdevice::name_to_index(socket, name).ok()?;
-    let (mtu, speed) = (mtu(socket, name)?, speed(socket, name).unwrap_or(0));
-    Some(Interface { name: name.to_owned(), index, address, prefix, mtu, speed })
+fn describe(socket: &OwnedFd, entry: InterfaceAddress) -> Option<Interface> {
+    let is_working = entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
+    let address = ip_address(entry.address.filter(|_| is_working)?)?;
+    let prefix = ipnet::ip_mask_to_prefix(ip_address(entry.netmask?)?).ok()?;
+    let name = entry.interface_name;
+    let index = netdevice::name_to_index(socket, &name).ok()?;
+    let (mtu, speed) = (mtu(socket, &name)?, speed(socket, &name).unwrap_or(0));
+    Some(Interface { name, index, address, prefix, mtu, speed })
+}
+
+fn ip_address(address: SockaddrStorage) -> Option<IpAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+    v4.or_else(|| address.as_sockaddr_in6().map(|address| address.ip().into()))
 }
 
 fn request(name: &str) -> libc::ifreq {
