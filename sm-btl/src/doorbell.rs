@@ -8,15 +8,14 @@ use crate::mapping::Mapping;
 use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::{AtomicU64, fence};
 
-#[repr(C)]
-struct Words {
-    /// A bit for each button that was pressed.
-    rung: AtomicU64,
-    /// Not zero while the owner may be asleep on its descriptor.
-    asleep: AtomicU64,
-    /// A bit for each button that a peer who has hung up would press.
-    hung_up: AtomicU64,
-}
+/// The index of the word that has a bit for each peer that has sent to a parked ring.
+const SIGNALLED: usize = 0;
+/// The index of the word that is not zero while the owner may be asleep on its descriptor.
+const ASLEEP: usize = 1;
+/// The index of the word that has a bit for each peer that has hung up.
+const HUNG_UP: usize = 2;
+
+type Words = [AtomicU64; 3];
 
 /// An endpoint's doorbell, which it shares with all its peers.
 #[derive(Debug)]
@@ -40,55 +39,54 @@ impl Doorbell {
 
     #[inline]
     fn words(&self) -> &Words {
-        // SAFETY: the mapping is aligned, long enough and alive, and any content is valid.
-        unsafe { self.0.base().cast().as_ref() }
+        self.0.words()
     }
 
     /// Presses the button of `me`. The owner may still need waking.
     pub(crate) fn ring(&self, me: Peer) {
         // Pairs with the swap in `answer`.
-        self.words().rung.fetch_or(1 << Self::button(me), Release);
+        self.words()[SIGNALLED].fetch_or(1 << Self::button(me), Release);
     }
 
     /// Says that `me` has hung up. The owner may still need waking.
     pub(crate) fn note_hang_up(&self, me: Peer) {
         // Pairs with the swap in `take_hang_ups`.
-        self.words().hung_up.fetch_or(1 << Self::button(me), Release);
+        self.words()[HUNG_UP].fetch_or(1 << Self::button(me), Release);
     }
 
     pub(crate) fn has_hang_ups(&self) -> bool {
-        self.words().hung_up.load(Relaxed) != 0
+        self.words()[HUNG_UP].load(Relaxed) != 0
     }
 
     /// The buttons of the peers that have hung up since the last call, as bits.
     pub(crate) fn take_hang_ups(&self) -> u64 {
-        self.words().hung_up.swap(0, Acquire)
+        self.words()[HUNG_UP].swap(0, Acquire)
     }
 
     /// Whether the owner may miss what the caller has just stored, unless it is woken.
     pub(crate) fn is_asleep(&self) -> bool {
         // Pairs with the fence in `fall_asleep`.
         fence(SeqCst);
-        self.words().asleep.load(Relaxed) != 0
+        self.words()[ASLEEP].load(Relaxed) != 0
     }
 
     #[inline]
     pub(crate) fn has_rung(&self) -> bool {
-        self.words().rung.load(Relaxed) != 0
+        self.words()[SIGNALLED].load(Relaxed) != 0
     }
 
     /// The buttons pressed since the last call, as bits.
     pub(crate) fn answer(&self) -> u64 {
-        self.words().rung.swap(0, Acquire)
+        self.words()[SIGNALLED].swap(0, Acquire)
     }
 
     /// Asks to be woken for whatever the caller does not see from here on.
     pub(crate) fn fall_asleep(&self) {
-        self.words().asleep.store(1, Relaxed);
+        self.words()[ASLEEP].store(1, Relaxed);
         fence(SeqCst);
     }
 
     pub(crate) fn wake_up(&self) {
-        self.words().asleep.store(0, Relaxed);
+        self.words()[ASLEEP].store(0, Relaxed);
     }
 }

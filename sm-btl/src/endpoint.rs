@@ -16,6 +16,7 @@ use static_assertions::{assert_impl_all, assert_not_impl_any};
 use crate::config::Config;
 use crate::connect::{Attempt, NewRing, OwedReply};
 use crate::counters::Counters;
+use crate::cpu::stream;
 use crate::doorbell::Doorbell;
 use crate::hello::{Address, VERSION};
 use crate::inbox::Inbox;
@@ -27,7 +28,7 @@ use crate::ring::Writer;
 use crate::rma::Provider;
 use crate::sockets::Sockets;
 use crate::status::Refusal;
-use crate::stores::{LONG, Tuner, stream};
+use crate::stores::{LONG, Tuner};
 use crate::waker::Waker;
 
 /// A message of such a length is filled in private and then copied. Scattered stores would wait for

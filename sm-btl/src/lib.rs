@@ -4,6 +4,7 @@ mod accept;
 mod config;
 mod connect;
 mod counters;
+mod cpu;
 mod doorbell;
 mod endpoint;
 #[cfg(fuzzing)]

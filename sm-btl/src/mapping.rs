@@ -9,6 +9,8 @@ use rustix::io::retry_on_intr;
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
+use crate::sync::AtomicU64;
+
 /// A whole memfd, mapped for reading and writing at a page boundary.
 #[derive(Debug)]
 pub(crate) struct Mapping {
@@ -61,6 +63,15 @@ impl Mapping {
     #[inline]
     pub(crate) fn base(&self) -> NonNull<u8> {
         self.base
+    }
+
+    /// The first `N` words, which must fit in 4 KiB.
+    #[inline]
+    pub(crate) fn words<const N: usize>(&self) -> &[AtomicU64; N] {
+        const { assert!(size_of::<[AtomicU64; N]>() <= 4096) };
+        // SAFETY: a mapping is at least one whole page, which stays mapped while it is borrowed. Any
+        // content is valid for atomics, and other processes may change it.
+        unsafe { self.base.cast().as_ref() }
     }
 }
 

@@ -75,44 +75,6 @@ pub(crate) fn timed<T>(load: impl FnOnce() -> T) -> (T, Duration) {
     (loaded, second.elapsed().saturating_sub(second - first))
 }
 
-/// As `to.copy_from_slice(from)`, but the whole lines of `to` go straight to memory.
-#[cfg(target_arch = "x86_64")]
-pub(crate) fn stream(to: &mut [u8], from: &[u8]) {
-    use std::arch::asm;
-    use std::arch::x86_64::{__m128i, _mm_sfence};
-
-    #[repr(C, align(64))]
-    struct Line([__m128i; 4]);
-
-    // SAFETY: any bytes make a `Line`, and it has no padding.
-    let (front, lines, back) = unsafe { to.align_to_mut::<Line>() };
-    let (from_front, rest) = from.split_at(front.len());
-    let (from_lines, from_back) = rest.split_at(size_of_val(lines));
-    back.copy_from_slice(from_back);
-    for (line, bytes) in lines.iter_mut().zip(from_lines.chunks_exact(size_of::<Line>())) {
-        for (word, bytes) in line.0.iter_mut().zip(bytes.chunks_exact(size_of::<__m128i>())) {
-            // SAFETY: `bytes` is a word long, and nothing touches `word` before the fence. Unlike
-            // the intrinsics, this never makes a value of the padding that a caller in C may send.
-            unsafe {
-                asm!(
-                    "movups {word}, [{from}]",
-                    "movntps [{to}], {word}",
-                    word = out(xmm_reg) _,
-                    from = in(reg) bytes.as_ptr(),
-                    to = in(reg) word,
-                    options(nostack, preserves_flags),
-                );
-            }
-        }
-    }
-    front.copy_from_slice(from_front);
-    // SAFETY: every x86-64 has SSE. A release store alone would not order the stores above.
-    unsafe { _mm_sfence() };
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-pub(crate) use btl::copy as stream;
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -126,17 +88,6 @@ mod tests {
                 tuner.note(crossing);
                 assert_eq!(tuner.streams, usual > FAR);
             }
-        }
-    }
-
-    #[test]
-    fn a_stream_copies_any_length_to_any_alignment_and_nothing_more() {
-        let from: Vec<u8> = (1..=255).collect();
-        for (start, len) in (0..64).flat_map(|start| (0..255).map(move |len| (start, len))) {
-            let (mut to, mut wanted) = ([0; 384], [0; 384]);
-            wanted[start..][..len].copy_from_slice(&from[..len]);
-            stream(&mut to[start..][..len], &from[..len]);
-            assert_eq!(to, wanted, "{len} bytes to offset {start}");
         }
     }
 }

@@ -1,9 +1,8 @@
 //! What a writer with nothing to send does, so that its next records find their cache lines ready.
 
 use std::mem;
-use std::ops::Range;
 
-use super::super::sync::demote;
+use super::super::cpu::demote;
 use super::{LINE, Writer};
 
 /// The most that an idle writer claims. While it does, it cannot see a message come.
@@ -48,21 +47,5 @@ impl Writer {
         let to = self.wanted.end.min(from + RESERVED_AT_ONCE);
         self.wanted.start = from.max(self.claim(from..to));
         self.wanted.start == to && !self.wanted.is_empty()
-    }
-
-    /// The first line that the reader has no reason to look at.
-    fn unread(&self) -> u64 {
-        (self.position + 1).next_multiple_of(LINE as u64)
-    }
-
-    /// Claims what is free of `positions`, which are `unread`, and says where that ends.
-    fn claim(&mut self, positions: Range<u64>) -> u64 {
-        if positions.end > self.limit {
-            self.reclaim(0);
-        }
-        let end = positions.end.min(self.limit);
-        // SAFETY: this room is free, and the reader looks no further than `position`.
-        unsafe { self.segment.claim(self.position, positions.start..end) };
-        end
     }
 }

@@ -12,10 +12,11 @@ mod idle;
 use std::mem;
 use std::ops::{Range, RangeInclusive};
 
+use super::cpu::prefetch_for_write;
 use super::segment::Segment;
 use super::stores::{self, Tuner};
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use super::sync::{AtomicU64, fence, light_fence, prefetch_for_write};
+use super::sync::{AtomicU64, fence, light_fence};
 
 /// Records start at multiples of this, so that two small ones share a line and none straddles two.
 pub(crate) const SLOT: usize = 32;
@@ -217,6 +218,22 @@ impl Writer {
             self.update_streaming();
         }
         self.fits(len)
+    }
+
+    /// The first line that the reader has no reason to look at.
+    fn unread(&self) -> u64 {
+        (self.position + 1).next_multiple_of(LINE as u64)
+    }
+
+    /// Claims what is free of `positions`, which are `unread`, and says where that ends.
+    fn claim(&mut self, positions: Range<u64>) -> u64 {
+        if positions.end > self.limit {
+            self.reclaim(0);
+        }
+        let end = positions.end.min(self.limit);
+        // SAFETY: this room is free, and the reader looks no further than `position`.
+        unsafe { self.segment.claim(self.position, positions.start..end) };
+        end
     }
 
     /// How many records of `len` bytes would fit now and leave room for any other.

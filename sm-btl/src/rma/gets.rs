@@ -12,8 +12,9 @@ use super::board::{Board, JOBS, Job};
 use super::exposures::Key;
 use super::remote::{Batch, Direction};
 use super::strategy::{Patience, STOPGAP_SHARE};
-use super::{LONGEST_SHARE, Reason, valgrind};
+use super::{LONGEST_SHARE, Reason};
 use crate::config::EAGER_ON_A_MESH;
+use crate::cpu;
 
 /// Below this, a second system call and its handshake cost more than the second core saves.
 const SHORTEST_SHARE: u64 = 16 << 10;
@@ -270,7 +271,7 @@ impl Gets {
         self.fronted -= 1;
         self.bytes -= get.len();
         self.completed += 1;
-        valgrind::mark_defined(get.job.into - get.front, get.len());
+        cpu::mark_defined(get.job.into - get.front, get.len());
         Some((get.token, get.failure.map_or(Ok(()), Err)))
     }
 

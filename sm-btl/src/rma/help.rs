@@ -11,9 +11,10 @@ use super::remote::Direction;
 use super::strategy::STOPGAP_SHARE;
 use super::{LONGEST_SHARE, PIECE_HEAD, Provider, Reason};
 use crate::counters::Counters;
+use crate::cpu::stream;
 use crate::link::Link;
 use crate::ring::{self, Writer};
-use crate::stores::{LONG, stream};
+use crate::stores::LONG;
 use crate::waker::Waker;
 
 /// The most in one record of a staged share, and the most records in a share.

@@ -10,7 +10,6 @@ mod start;
 mod steps;
 mod strategy;
 mod transfers;
-mod valgrind;
 
 use std::collections::VecDeque;
 

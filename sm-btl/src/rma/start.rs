@@ -4,10 +4,11 @@ use std::task::Poll;
 
 use btl::{Access, Completion, Declined, Exposure, Note, Outcome, Peer, Region, Rma, Token};
 
+use super::Reason;
 use super::exposures::Key;
 use super::transfers::Put;
-use super::{Reason, valgrind};
 use crate::counters::Counters;
+use crate::cpu;
 use crate::endpoint::SmBtl;
 use crate::link::Link;
 use crate::waker::Waker;
@@ -87,7 +88,7 @@ unsafe impl Rma for SmBtl {
             }
         }
         if key.access() == Access::Put && outcome == Outcome::Released {
-            valgrind::mark_defined(key.address, key.len);
+            cpu::mark_defined(key.address, key.len);
         }
         self.rma.exposures.remove(&key);
         Poll::Ready(())

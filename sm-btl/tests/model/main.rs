@@ -10,6 +10,7 @@ mod faithful {
 
     #[path = "../../src/rma/board.rs"]
     mod board;
+    mod cpu;
     pub(crate) mod models;
     #[path = "../../src/ring/mod.rs"]
     mod ring;
@@ -27,6 +28,7 @@ mod weakened {
 
     #[path = "../../src/rma/board.rs"]
     mod board;
+    mod cpu;
     pub(crate) mod models;
     #[path = "../../src/ring/mod.rs"]
     mod ring;

@@ -13,7 +13,3 @@ pub(crate) mod Ordering {
 pub(crate) fn light_fence() {
     fence(Ordering::SeqCst);
 }
-
-pub(crate) fn prefetch_for_write(_: &AtomicU64) {}
-
-pub(crate) fn demote(_: &AtomicU64) {}
