@@ -33,7 +33,7 @@ const OUTGOING: u64 = 2 << 32;
 /// The endpoint's secret, and the abstract name of its listener.
 type Address = [[u8; 16]; 2];
 
-enum Link {
+enum Connection {
     Dialled(OwnedFd),
     Up { incoming: OwnedFd, outgoing: OwnedFd, said_goodbye: bool },
     Over,
@@ -46,7 +46,7 @@ struct Sockets {
     epoll: OwnedFd,
     /// Accepted sockets that have not said who they are.
     newcomers: Vec<OwnedFd>,
-    links: BTreeMap<Peer, Link>,
+    connections: BTreeMap<Peer, Connection>,
     news: VecDeque<Event<'static>>,
     packet: Vec<u8>,
     closing: bool,
@@ -90,7 +90,7 @@ impl Sockets {
             listener,
             epoll,
             newcomers: Vec::new(),
-            links: BTreeMap::new(),
+            connections: BTreeMap::new(),
             news: VecDeque::new(),
             packet: vec![0; 2 + MAX_MESSAGE],
             closing: false,
@@ -108,7 +108,7 @@ impl Sockets {
     }
 
     /// Accepts sockets, and hears out those that have spoken.
-    fn welcome(&mut self) {
+    fn accept_all(&mut self) {
         while let Ok(socket) = net::accept_with(&self.listener, FLAGS) {
             let newcomer = EventData::new_u64(NEWCOMER);
             if epoll::add(&self.epoll, &socket, newcomer, EventFlags::IN).is_ok() {
@@ -130,22 +130,22 @@ impl Sockets {
         let (secret, rest) = hello.split_first_chunk()?;
         let (number, address) = rest.split_first_chunk()?;
         let peer = Peer(u32::from_ne_bytes(*number));
-        let vacant = matches!(self.links.get(&peer), None | Some(Link::Dialled(_)));
+        let vacant = matches!(self.connections.get(&peer), None | Some(Connection::Dialled(_)));
         if Secret(*secret) != Secret(self.address[0]) || !self.identity.admits(peer) || !vacant {
             return None;
         }
         epoll::modify(&self.epoll, &incoming, tag(INCOMING, peer), EventFlags::IN).ok()?;
-        let outgoing = match self.links.remove(&peer) {
-            Some(Link::Dialled(outgoing)) => outgoing,
+        let outgoing = match self.connections.remove(&peer) {
+            Some(Connection::Dialled(outgoing)) => outgoing,
             _ => self.dial(peer, parse(address)?).ok()?,
         };
-        self.links.insert(peer, Link::Up { incoming, outgoing, said_goodbye: false });
+        self.connections.insert(peer, Connection::Up { incoming, outgoing, said_goodbye: false });
         self.news.push_back(Event::Connected { peer, limits: Limits::new(MAX_MESSAGE) });
         Some(())
     }
 
     fn receive(&mut self, peer: Peer) -> Option<Event<'_>> {
-        let Link::Up { incoming, .. } = self.links.get(&peer)? else { return None };
+        let Connection::Up { incoming, .. } = self.connections.get(&peer)? else { return None };
         let len = match net::recv(incoming, &mut self.packet[..], RecvFlags::empty()) {
             Err(Errno::AGAIN) => return None,
             received => received.map_or(0, |(len, _)| len),
@@ -157,12 +157,12 @@ impl Sockets {
             [GOODBYE] => Event::Closed { peer },
             _ => Event::Failed { peer, error: Error::new(ErrorKind::Lost, "the peer hung up") },
         };
-        self.links.insert(peer, Link::Over);
+        self.connections.insert(peer, Connection::Over);
         Some(end)
     }
 
     fn give_up(&mut self, peer: Peer, why: impl std::fmt::Display) {
-        self.links.remove(&peer);
+        self.connections.remove(&peer);
         let error = Error::new(ErrorKind::Unreachable, format!("dialling {peer}: {why}"));
         self.news.push_back(Event::Unreachable { peer, error });
     }
@@ -183,9 +183,9 @@ unsafe impl Btl for Sockets {
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         let address = parse(address).filter(|_| self.identity.admits(peer));
         let address = address.ok_or_else(|| Error::new(ErrorKind::Invalid, "no such peer"))?;
-        if !self.links.contains_key(&peer) {
+        if !self.connections.contains_key(&peer) {
             match self.dial(peer, address) {
-                Ok(outgoing) => _ = self.links.insert(peer, Link::Dialled(outgoing)),
+                Ok(outgoing) => _ = self.connections.insert(peer, Connection::Dialled(outgoing)),
                 Err(error @ (Errno::CONNREFUSED | Errno::PIPE)) => self.give_up(peer, error),
                 Err(error) => return Err(Error::os(format_args!("dialling {peer}"), error)),
             }
@@ -200,7 +200,9 @@ unsafe impl Btl for Sockets {
         len: usize,
         fill: &mut dyn FnMut(&mut [u8]),
     ) -> Result<(), SendError> {
-        let (Some(Link::Up { outgoing, .. }), false) = (self.links.get(&peer), self.closing) else {
+        let (Some(Connection::Up { outgoing, .. }), false) =
+            (self.connections.get(&peer), self.closing)
+        else {
             return Err(SendError::NotConnected);
         };
         let room = self.packet[2..].get_mut(..len).ok_or(SendError::TooLong)?;
@@ -227,8 +229,10 @@ unsafe impl Btl for Sockets {
                 return self.receive(peer);
             }
             // Before a hang-up counts as a refusal: the peer may have dialled back and then left.
-            self.welcome();
-            if role == OUTGOING && matches!(self.links.get(&peer), Some(Link::Dialled(_))) {
+            self.accept_all();
+            if role == OUTGOING
+                && matches!(self.connections.get(&peer), Some(Connection::Dialled(_)))
+            {
                 self.give_up(peer, "it hung up");
             }
         }
@@ -244,7 +248,7 @@ unsafe impl Btl for Sockets {
     }
 
     fn disconnect(&mut self, peer: Peer) {
-        self.links.insert(peer, Link::Over);
+        self.connections.insert(peer, Connection::Over);
         self.news.retain(|event| match event {
             Event::Connected { peer: named, .. } | Event::Unreachable { peer: named, .. } => {
                 *named != peer
@@ -256,8 +260,10 @@ unsafe impl Btl for Sockets {
     fn close(&mut self) -> Poll<()> {
         self.closing = true;
         let mut progress = Poll::Ready(());
-        for (&peer, link) in &mut self.links {
-            let Link::Up { outgoing, said_goodbye: said @ false, .. } = link else { continue };
+        for (&peer, connection) in &mut self.connections {
+            let Connection::Up { outgoing, said_goodbye: said @ false, .. } = connection else {
+                continue;
+            };
             *said = has_room(&self.epoll, outgoing, peer);
             if *said {
                 // This fails only if the peer is gone.

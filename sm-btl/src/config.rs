@@ -3,8 +3,8 @@
 use btl::{Error, ErrorKind, Limits, Result};
 
 use crate::ring;
-use crate::segment::Segment;
-use crate::stores::{Stores, Tuner};
+use crate::shm::segment::Segment;
+use crate::stores::{StorePolicy, Stores};
 
 /// How many peers get a ring of the full size. Few programs stream to more at once, and an
 /// all-to-all would otherwise take that size times the square of the ranks.
@@ -59,7 +59,7 @@ impl Config {
 }
 
 /// What a ring of `capacity` bytes carries, and how it is best used.
-pub(crate) fn limits(capacity: usize, tuner: Tuner, cross_memory: bool) -> Limits {
+pub(crate) fn limits(capacity: usize, policy: StorePolicy, cross_memory: bool) -> Limits {
     let mut limits = Limits::new(ring::longest(capacity));
     limits.fragment = FRAGMENT.min(capacity / 8);
     // With more to come the receiver is never idle, and each piece costs a fence when streamed.
@@ -67,7 +67,7 @@ pub(crate) fn limits(capacity: usize, tuner: Tuner, cross_memory: bool) -> Limit
     // A longer message would hold up those behind it for more than a lap.
     limits.eager = EAGER.min(capacity);
     // A busy sender has no time to reserve lines, and without that the ring is slow on a mesh.
-    if tuner.reserves && cross_memory {
+    if policy.reserves && cross_memory {
         limits.bulk_eager = FRAGMENT;
         limits.eager = EAGER_ON_A_MESH.min(capacity);
     }

@@ -14,22 +14,22 @@ use rustix::process::{Pid, getpid};
 use static_assertions::{assert_impl_all, assert_not_impl_any};
 
 use crate::config::Config;
-use crate::connect::{Attempt, NewRing, OwedReply};
+use crate::connection::Connection;
+use crate::connection::connect::{Attempt, DeferredReply, NewRing};
+use crate::connection::hello::{Address, VERSION};
+use crate::connection::instance::{Ended, InstanceId};
+use crate::connection::liveness::Liveness;
+use crate::control::sockets::ControlSockets;
+use crate::control::waker::Waker;
 use crate::counters::Counters;
 use crate::cpu::stream;
-use crate::doorbell::Doorbell;
-use crate::hello::{Address, VERSION};
 use crate::inbox::Inbox;
-use crate::life::{Ended, Life};
-use crate::link::Link;
-use crate::liveness::Liveness;
-use crate::progress::{EMPTY_POLL, Pace};
+use crate::progress::{EMPTY_POLL_COST, PollState};
 use crate::ring::Writer;
 use crate::rma::Provider;
-use crate::sockets::Sockets;
-use crate::status::Refusal;
-use crate::stores::{LONG, Tuner};
-use crate::waker::Waker;
+use crate::shm::doorbell::Doorbell;
+use crate::shm::status::Refusal;
+use crate::stores::{LONG, StorePolicy};
 
 /// A message of such a length is filled in private and then copied. Scattered stores would wait for
 /// each of the ring's lines to come from the reader, which a plain copy need not.
@@ -43,20 +43,20 @@ pub struct SmBtl {
     /// The rings that can be sent to now.
     pub(crate) writers: PeerMap<Writer>,
     pub(crate) inbox: Inbox,
-    pub(crate) pace: Pace,
+    pub(crate) poll_state: PollState,
     pub(crate) rma: Provider,
     pub(crate) counters: Counters,
-    pub(crate) notices: VecDeque<Notice>,
+    pub(crate) events: VecDeque<PendingEvent>,
     draft: Vec<u8>,
     /// What each ring starts with.
-    pub(crate) tuner: Tuner,
+    pub(crate) policy: StorePolicy,
 
-    pub(crate) links: PeerMap<Link>,
+    pub(crate) connections: PeerMap<Connection>,
     /// Peers to which a send has been refused for lack of room.
     pub(crate) blocked: Vec<Peer>,
     /// Peers whose links are draining or cut. All that a draining one had sent by then lies before
     /// the given position of its ring.
-    pub(crate) ending: Vec<(Peer, u64)>,
+    pub(crate) teardowns: Vec<(Peer, u64)>,
     /// Peers that may not have our doorbell yet. A wake-up does not say who sent it, so each one
     /// makes us look at all of these.
     pub(crate) handshaking: BTreeSet<Peer>,
@@ -65,19 +65,19 @@ pub struct SmBtl {
     pub(crate) closed: Option<Refusal>,
     pub(crate) liveness: Liveness,
 
-    pub(crate) sockets: Sockets,
+    pub(crate) sockets: ControlSockets,
     pub(crate) waker: Waker,
     /// Oldest first, which is the order in which endpoints with one number get their turns.
     pub(crate) attempts: Vec<Attempt>,
-    pub(crate) owed_replies: Vec<OwedReply>,
+    pub(crate) deferred_replies: Vec<DeferredReply>,
     /// The ring of a hello that was put off. It serves whichever attempt comes next.
     pub(crate) unsent_ring: Option<NewRing>,
     /// The kernel has refused a hello, because too many descriptors are in transit.
     pub(crate) is_congested: bool,
     /// Accepted sockets that have been silent so far, oldest first.
-    pub(crate) callers: VecDeque<OwnedFd>,
+    pub(crate) silent_sockets: VecDeque<OwnedFd>,
     /// The listener may have callers for which it will not become ready again.
-    pub(crate) callers_waiting: bool,
+    pub(crate) must_accept_again: bool,
     pub(crate) doorbell_memory: OwnedFd,
 
     pub(crate) identity: Identity,
@@ -91,14 +91,14 @@ assert_not_impl_any!(SmBtl: Sync);
 
 /// An event other than a message.
 #[derive(Debug)]
-pub(crate) enum Notice {
+pub(crate) enum PendingEvent {
     Connected(Peer, Limits),
     Unreachable(Peer, Error),
     Closed(Peer),
     Failed(Peer, Error),
 }
 
-impl Notice {
+impl PendingEvent {
     pub(crate) fn peer(&self) -> Peer {
         let (Self::Connected(peer, _)
         | Self::Unreachable(peer, _)
@@ -130,35 +130,35 @@ impl SmBtl {
         let address = Address {
             version: VERSION,
             host: HostId::current()?.0,
-            life: Life::new()?,
+            instance: InstanceId::new()?,
             secret: Secret::random()?.0,
         };
         let (doorbell, doorbell_memory) = Doorbell::create()?;
-        let sockets = Sockets::listen(address.life)?;
+        let sockets = ControlSockets::listen(address.instance)?;
         Ok(Self {
             writers: PeerMap::default(),
             inbox: Inbox::new(doorbell),
-            pace: Pace::default(),
+            poll_state: PollState::default(),
             rma: Provider::new(config)?,
             counters: Counters::default(),
-            notices: VecDeque::new(),
+            events: VecDeque::new(),
             draft: Vec::new(),
-            tuner: Tuner::new(config.stores),
-            links: PeerMap::default(),
+            policy: StorePolicy::new(config.stores),
+            connections: PeerMap::default(),
             blocked: Vec::new(),
-            ending: Vec::new(),
+            teardowns: Vec::new(),
             handshaking: BTreeSet::new(),
             ended: BTreeMap::new(),
             closed: None,
             liveness: Liveness::default(),
-            waker: Waker::open(address.life, &sockets)?,
+            waker: Waker::open(address.instance, &sockets)?,
             sockets,
             attempts: Vec::new(),
-            owed_replies: Vec::new(),
+            deferred_replies: Vec::new(),
             unsent_ring: None,
             is_congested: false,
-            callers: VecDeque::new(),
-            callers_waiting: false,
+            silent_sockets: VecDeque::new(),
+            must_accept_again: false,
             doorbell_memory,
             identity,
             address,
@@ -263,9 +263,9 @@ impl SmBtl {
     /// ```
     #[inline(always)]
     pub fn take_while(&mut self, peer: Peer, mut take: impl FnMut(Kind, &[u8]) -> bool) {
-        let Some(source) = self.inbox.current.as_mut().filter(|it| it.peer == peer) else { return };
-        let taken = source.reader.take_while(
-            self.pace.credit,
+        let Some(ring) = self.inbox.current.as_mut().filter(|it| it.peer == peer) else { return };
+        let taken = ring.reader.take_while(
+            self.poll_state.budget,
             #[inline(always)]
             |segment, position, header| {
                 // SAFETY: as in `poll`.
@@ -274,13 +274,13 @@ impl SmBtl {
                 take(Kind(header.kind()), data)
             },
         );
-        self.pace.credit -= taken;
+        self.poll_state.budget -= taken;
         self.counters.receives += taken as u64;
     }
 
-    pub(crate) fn notify(&mut self, notice: Notice) {
-        self.notices.push_back(notice);
-        self.pace.credit = 0;
+    pub(crate) fn queue_event(&mut self, event: PendingEvent) {
+        self.events.push_back(event);
+        self.poll_state.budget = 0;
     }
 
     #[inline(always)]
@@ -292,10 +292,10 @@ impl SmBtl {
         let payload = writer.segment().payload(writer.position());
         // SAFETY: `len` bytes fit there, and the reader leaves them alone until they are published.
         fill(unsafe { slice::from_raw_parts_mut(payload, len) });
-        let announce = writer.publish(kind.0, len);
+        let may_be_parked = writer.publish(kind.0, len);
         self.counters.sends += 1;
-        if announce {
-            self.announce(peer);
+        if may_be_parked {
+            self.signal_if_parked(peer);
         }
         true
     }
@@ -303,13 +303,13 @@ impl SmBtl {
     /// Cuts every peer off, and gives `refusal` to each caller that has had no reply.
     fn shut_down(&mut self, refusal: Refusal) {
         let refusal = *self.closed.get_or_insert(refusal);
-        let peers: Vec<Peer> = self.links.iter().map(|(peer, _)| peer).collect();
-        peers.into_iter().for_each(|peer| self.cut(peer));
+        let peers: Vec<Peer> = self.connections.iter().map(|(peer, _)| peer).collect();
+        peers.into_iter().for_each(|peer| self.tear_down(peer));
         mem::take(&mut self.attempts).into_iter().for_each(|attempt| self.cancel(attempt, refusal));
         self.unsent_ring = None;
         // This comes last, because a peer that finds no listener takes our ring to be complete.
         // Closing the listener would not turn callers away while a forked child holds a copy.
-        self.accept_last_callers();
+        self.stop_accepting();
     }
 }
 
@@ -325,7 +325,7 @@ unsafe impl Btl for SmBtl {
     }
 
     fn connect(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
-        self.start_dialling(peer, address)
+        self.start_connecting(peer, address)
     }
 
     #[inline(always)]
@@ -364,27 +364,27 @@ unsafe impl Btl for SmBtl {
 
     #[inline(always)]
     fn poll(&mut self) -> Option<Event<'_>> {
-        if self.pace.credit <= 0
-            && let Some(notice) = self.attend()
+        if self.poll_state.budget <= 0
+            && let Some(event) = self.next_event()
         {
-            return Some(notice.into_event());
+            return Some(event.into_event());
         }
         let header = match self.inbox.peek() {
             Some(header) => header,
             None => {
-                self.pace.credit -= EMPTY_POLL;
-                if !mem::replace(&mut self.pace.waiting, true) {
+                self.poll_state.budget -= EMPTY_POLL_COST;
+                if !mem::replace(&mut self.poll_state.waiting, true) {
                     self.release_if_due();
-                    if self.tuner.claims | self.tuner.reserves {
-                        self.rest_current();
+                    if self.policy.claims | self.policy.reserves {
+                        self.prepare_next_send();
                     }
-                } else if self.pace.reserving.is_some() {
+                } else if self.poll_state.reserving.is_some() {
                     self.reserve();
                 }
                 if self.inbox.is_quiet() && self.rma.is_idle() {
                     return None;
                 }
-                match self.search() {
+                match self.poll_other_work() {
                     Ok(header) => header,
                     Err(copied) => return copied.then_some(Event::Progress),
                 }
@@ -392,23 +392,23 @@ unsafe impl Btl for SmBtl {
         };
         let reader = &self.inbox.current.as_ref()?.reader;
         if !reader.is_valid(header) {
-            return self.take_unusual(header).then_some(Event::Progress);
+            return self.take_non_message(header).then_some(Event::Progress);
         }
         self.release_if_due();
-        let source = self.inbox.current.as_mut()?;
-        let position = source.reader.take(header);
-        let payload = source.reader.segment().payload(position);
+        let ring = self.inbox.current.as_mut()?;
+        let position = ring.reader.take(header);
+        let payload = ring.reader.segment().payload(position);
         // SAFETY: the length is valid, and the writer leaves the bytes alone until we release
         // them. That, like unmapping them, takes another call, which ends this borrow.
         let data = unsafe { slice::from_raw_parts(payload, header.len()) };
-        if mem::take(&mut self.pace.waiting)
-            && let Some(writer) = self.writers.get(source.peer)
+        if mem::take(&mut self.poll_state.waiting)
+            && let Some(writer) = self.writers.get(ring.peer)
         {
             writer.expect_reply(header.len());
         }
-        self.pace.credit -= 1;
+        self.poll_state.budget -= 1;
         self.counters.receives += 1;
-        Some(Event::Message { peer: source.peer, kind: Kind(header.kind()), data })
+        Some(Event::Message { peer: ring.peer, kind: Kind(header.kind()), data })
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -420,20 +420,20 @@ unsafe impl Btl for SmBtl {
     }
 
     fn disconnect(&mut self, peer: Peer) {
-        self.cut_off(peer);
+        self.disconnect_peer(peer);
     }
 
     fn close(&mut self) -> Poll<()> {
         if self.closed.is_none() {
             self.closed = Some(Refusal::Closed);
             self.report_rejections();
-            for (peer, _) in self.links.iter() {
+            for (peer, _) in self.connections.iter() {
                 self.writers.remove(peer).into_iter().for_each(|writer| writer.finish());
             }
             self.shut_down(Refusal::Closed);
         }
         // What was sent is in memory that each peer holds, or that the kernel holds for it.
-        if self.notices.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+        if self.events.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     }
 
     #[inline]
@@ -451,27 +451,32 @@ impl Inspect for SmBtl {
         let mut counters = self.counters.clone();
         counters.hot_rings = self.inbox.hot().count() as u64;
         counters.probed_peers = self.liveness.probed.len() as u64;
-        counters.reserving = self.tuner.reserves.into();
-        counters.claiming = self.tuner.claims.into();
-        counters.membarrier_denied = (!self.inbox.enrolled).into();
+        counters.reserving = self.policy.reserves.into();
+        counters.claiming = self.policy.claims.into();
+        counters.membarrier_denied = (!self.inbox.has_membarrier).into();
         counters.readings()
     }
 
     fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
         for attempt in &self.attempts {
-            let obstacle = match self.links.get(attempt.peer) {
+            let obstacle = match self.connections.get(attempt.peer) {
                 Some(_) => "an earlier endpoint's connection to end",
                 None => "the kernel to take our hello",
             };
             writeln!(out, "{}: waiting for {obstacle}", attempt.peer)?;
         }
-        for reply in &self.owed_replies {
+        for reply in &self.deferred_replies {
             writeln!(out, "{}: waiting for the kernel to take our reply", reply.peer)?;
         }
-        for (peer, link) in self.links.iter() {
-            write!(out, "{peer}: {:?}, ring of {} bytes", link.phase, link.ours.capacity())?;
+        for (peer, connection) in self.connections.iter() {
+            write!(
+                out,
+                "{peer}: {:?}, ring of {} bytes",
+                connection.phase,
+                connection.local.capacity()
+            )?;
             if let Some(writer) = self.writers.get(peer) {
-                let full = link.refused.is_some_and(|len| !writer.fits(len as usize));
+                let full = connection.refused.is_some_and(|len| !writer.fits(len as usize));
                 let state = if full { " (full)" } else { "" };
                 write!(out, ", {} written{state}", writer.position())?;
             }
@@ -479,7 +484,7 @@ impl Inspect for SmBtl {
                 let state = if reader.is_parked() { " (parked)" } else { "" };
                 write!(out, ", {} read{state}", reader.position())?;
             }
-            writeln!(out, ", {}", link.transfers)?;
+            writeln!(out, ", {}", connection.transfers)?;
         }
         Ok(())
     }
@@ -496,7 +501,7 @@ impl Drop for SmBtl {
         // A forked child shares the sockets and the rings, which are still its parent's.
         if getpid() == self.owner {
             self.shut_down(Refusal::Rejected);
-            self.outwait_writers();
+            self.wait_for_remote_writes();
         }
     }
 }

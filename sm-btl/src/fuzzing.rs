@@ -2,7 +2,8 @@
 
 use std::os::fd::OwnedFd;
 
-use crate::{SmBtl, sockets};
+use crate::SmBtl;
+use crate::control::sockets;
 
 /// Takes the next caller's socket, if there is one, before `endpoint` sees it.
 pub fn intercept(endpoint: &mut SmBtl) -> Option<OwnedFd> {
@@ -11,5 +12,5 @@ pub fn intercept(endpoint: &mut SmBtl) -> Option<OwnedFd> {
 
 /// A socket to the listener of `endpoint`.
 pub fn dial(endpoint: &SmBtl) -> OwnedFd {
-    sockets::dial(endpoint.address.life).expect("dialling")
+    sockets::dial(endpoint.address.instance).expect("dialling")
 }

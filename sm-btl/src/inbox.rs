@@ -6,8 +6,8 @@ use std::{iter, mem};
 use btl::Peer;
 
 use crate::counters::Counters;
-use crate::doorbell::Doorbell;
 use crate::ring::{Header, Reader};
+use crate::shm::doorbell::Doorbell;
 use crate::sync::{self, Ordering::SeqCst, fence};
 
 /// Not `None`: comparing options can read the unset value first, which valgrind reports.
@@ -15,7 +15,7 @@ const UNSWEPT: u64 = u64::MAX;
 
 /// One peer's ring.
 #[derive(Debug)]
-pub(crate) struct Source {
+pub(crate) struct InboundRing {
     pub(crate) peer: Peer,
     pub(crate) reader: Reader,
     /// The writer fences for itself, because our heavy fence would not reach it.
@@ -27,49 +27,55 @@ pub(crate) struct Source {
 #[derive(Debug)]
 pub(crate) struct Inbox {
     /// The hot ring whose turn it is. There is one unless `waiting` is empty too.
-    pub(crate) current: Option<Source>,
+    pub(crate) current: Option<InboundRing>,
     /// The other hot rings, in the order of their turns.
-    waiting: VecDeque<Source>,
+    waiting: VecDeque<InboundRing>,
     /// The parked rings, by their doorbell button.
-    parked: Box<[Vec<Source>]>,
+    parked: Box<[Vec<InboundRing>]>,
     pub(crate) doorbell: Doorbell,
     /// Whether this process can make and receive heavy fences.
-    pub(crate) enrolled: bool,
+    pub(crate) has_membarrier: bool,
 }
 
 impl Inbox {
     pub(crate) fn new(doorbell: Doorbell) -> Self {
-        let parked = iter::repeat_with(Vec::new).take(Doorbell::BUTTONS).collect();
-        Self { current: None, waiting: VecDeque::new(), parked, doorbell, enrolled: sync::enrol() }
+        let parked = iter::repeat_with(Vec::new).take(Doorbell::BITS).collect();
+        Self {
+            current: None,
+            waiting: VecDeque::new(),
+            parked,
+            doorbell,
+            has_membarrier: sync::register_membarrier(),
+        }
     }
 
-    pub(crate) fn add(&mut self, peer: Peer, reader: Reader, peer_enrolled: bool) {
-        let fenced = !(peer_enrolled && self.enrolled);
-        self.make_hot(Source { peer, reader, fenced, swept: UNSWEPT });
+    pub(crate) fn add(&mut self, peer: Peer, reader: Reader, peer_has_membarrier: bool) {
+        let fenced = !(peer_has_membarrier && self.has_membarrier);
+        self.make_hot(InboundRing { peer, reader, fenced, swept: UNSWEPT });
     }
 
     pub(crate) fn remove(&mut self, peer: Peer) {
         self.take_parked(peer);
-        self.waiting.retain(|source| source.peer != peer);
-        if self.current.as_ref().is_some_and(|source| source.peer == peer) {
+        self.waiting.retain(|ring| ring.peer != peer);
+        if self.current.as_ref().is_some_and(|ring| ring.peer == peer) {
             self.current = self.waiting.pop_front();
         }
     }
 
-    pub(crate) fn hot(&self) -> impl Iterator<Item = &Source> {
+    pub(crate) fn hot(&self) -> impl Iterator<Item = &InboundRing> {
         self.current.iter().chain(&self.waiting)
     }
 
     pub(crate) fn reader(&self, peer: Peer) -> Option<&Reader> {
-        let mut sources = self.hot().chain(&self.parked[Doorbell::button(peer)]);
-        sources.find(|source| source.peer == peer).map(|source| &source.reader)
+        let mut rings = self.hot().chain(&self.parked[Doorbell::bit(peer)]);
+        rings.find(|ring| ring.peer == peer).map(|ring| &ring.reader)
     }
 
     /// The peers that may have hung up since the last call.
     pub(crate) fn take_hang_ups(&self) -> Vec<Peer> {
-        let buttons = self.doorbell.take_hang_ups();
-        let peers = self.hot().chain(self.parked.iter().flatten()).map(|source| source.peer);
-        peers.filter(|&peer| buttons >> Doorbell::button(peer) & 1 != 0).collect()
+        let bits = self.doorbell.take_hang_ups();
+        let peers = self.hot().chain(self.parked.iter().flatten()).map(|ring| ring.peer);
+        peers.filter(|&peer| bits >> Doorbell::bit(peer) & 1 != 0).collect()
     }
 
     /// The next record of the current ring.
@@ -81,16 +87,16 @@ impl Inbox {
     /// Whether only the current ring can have a record.
     #[inline]
     pub(crate) fn is_quiet(&self) -> bool {
-        self.waiting.is_empty() && !self.doorbell.has_rung()
+        self.waiting.is_empty() && !self.doorbell.is_signalled()
     }
 
     /// Gives the turn to the next other ring that has a record, if any has.
     pub(crate) fn pass_turn(&mut self) -> Option<Header> {
-        if self.doorbell.has_rung() {
-            self.answer_doorbell();
+        if self.doorbell.is_signalled() {
+            self.unpark_signalled();
         }
-        let mut sources = self.waiting.iter().enumerate();
-        let (index, header) = sources.find_map(|(at, source)| Some((at, source.reader.peek()?)))?;
+        let mut rings = self.waiting.iter().enumerate();
+        let (index, header) = rings.find_map(|(at, ring)| Some((at, ring.reader.peek()?)))?;
         self.waiting.rotate_left(index);
         let previous = mem::replace(&mut self.current, self.waiting.pop_front());
         self.waiting.extend(previous);
@@ -98,49 +104,49 @@ impl Inbox {
     }
 
     #[cold]
-    fn answer_doorbell(&mut self) {
-        let mut buttons = self.doorbell.answer();
-        while buttons != 0 {
-            let button = buttons.trailing_zeros() as usize;
-            buttons &= buttons - 1;
-            let mut parked = mem::take(&mut self.parked[button]);
-            for source in parked.extract_if(.., |source| !source.reader.is_parked()) {
-                self.make_hot(source);
+    fn unpark_signalled(&mut self) {
+        let mut bits = self.doorbell.take_signals();
+        while bits != 0 {
+            let bit = bits.trailing_zeros() as usize;
+            bits &= bits - 1;
+            let mut parked = mem::take(&mut self.parked[bit]);
+            for ring in parked.extract_if(.., |ring| !ring.reader.is_parked()) {
+                self.make_hot(ring);
             }
-            self.parked[button] = parked;
+            self.parked[bit] = parked;
         }
     }
 
     /// Polls the ring of `peer` again, if it is parked and has a record.
-    pub(crate) fn look_at(&mut self, peer: Peer) {
+    pub(crate) fn unpark_if_ready(&mut self, peer: Peer) {
         // A ring whose writer has spent its one notice must be hot even if it is empty.
-        let stirred = |reader: &Reader| reader.peek().is_some() || !reader.is_parked();
-        if self.reader(peer).is_some_and(stirred)
-            && let Some(source) = self.take_parked(peer)
+        let needs_polling = |reader: &Reader| reader.peek().is_some() || !reader.is_parked();
+        if self.reader(peer).is_some_and(needs_polling)
+            && let Some(ring) = self.take_parked(peer)
         {
-            self.make_hot(source);
+            self.make_hot(ring);
         }
     }
 
-    fn take_parked(&mut self, peer: Peer) -> Option<Source> {
-        let parked = &mut self.parked[Doorbell::button(peer)];
-        Some(parked.swap_remove(parked.iter().position(|source| source.peer == peer)?))
+    fn take_parked(&mut self, peer: Peer) -> Option<InboundRing> {
+        let parked = &mut self.parked[Doorbell::bit(peer)];
+        Some(parked.swap_remove(parked.iter().position(|ring| ring.peer == peer)?))
     }
 
-    fn make_hot(&mut self, mut source: Source) {
-        source.swept = UNSWEPT;
-        source.reader.unpark(source.fenced);
+    fn make_hot(&mut self, mut ring: InboundRing) {
+        ring.swept = UNSWEPT;
+        ring.reader.unpark(ring.fenced);
         match self.current {
-            None => self.current = Some(source),
-            Some(_) => self.waiting.push_back(source),
+            None => self.current = Some(ring),
+            Some(_) => self.waiting.push_back(ring),
         }
     }
 
     /// Parks the rings that have been idle since the last sweep, but for the current one.
     pub(crate) fn sweep(&mut self, counters: &mut Counters) {
-        self.park(counters, |source| source.swept == source.reader.position());
-        for source in &mut self.waiting {
-            source.swept = source.reader.position();
+        self.park(counters, |ring| ring.swept == ring.reader.position());
+        for ring in &mut self.waiting {
+            ring.swept = ring.reader.position();
         }
     }
 
@@ -152,26 +158,26 @@ impl Inbox {
         self.current.is_none()
     }
 
-    fn park(&mut self, counters: &mut Counters, chosen: impl Fn(&Source) -> bool) {
+    fn park(&mut self, counters: &mut Counters, chosen: impl Fn(&InboundRing) -> bool) {
         let mut heavy = false;
-        for source in self.waiting.iter().filter(|source| chosen(source)) {
-            source.reader.park(source.fenced);
-            heavy |= !source.fenced;
+        for ring in self.waiting.iter().filter(|ring| chosen(ring)) {
+            ring.reader.park(ring.fenced);
+            heavy |= !ring.fenced;
         }
         fence(SeqCst);
         if heavy && !sync::heavy_fence() {
             return self.do_without_heavy_fences();
         }
         for _ in 0..self.waiting.len() {
-            let Some(source) = self.waiting.pop_front() else { break };
-            if !chosen(&source) {
-                self.waiting.push_back(source);
-            } else if source.reader.peek().is_some() {
-                source.reader.unpark(source.fenced);
-                self.waiting.push_back(source);
+            let Some(ring) = self.waiting.pop_front() else { break };
+            if !chosen(&ring) {
+                self.waiting.push_back(ring);
+            } else if ring.reader.peek().is_some() {
+                ring.reader.unpark(ring.fenced);
+                self.waiting.push_back(ring);
             } else {
                 counters.parks += 1;
-                self.parked[Doorbell::button(source.peer)].push(source);
+                self.parked[Doorbell::bit(ring.peer)].push(ring);
             }
         }
     }
@@ -179,11 +185,11 @@ impl Inbox {
     /// A policy installed since we opened denies the call, so writers must fence from now on.
     #[cold]
     fn do_without_heavy_fences(&mut self) {
-        self.enrolled = false;
-        self.parked.iter_mut().flatten().for_each(|source| source.fenced = true);
-        for source in self.current.iter_mut().chain(&mut self.waiting) {
-            source.fenced = true;
-            source.reader.unpark(true);
+        self.has_membarrier = false;
+        self.parked.iter_mut().flatten().for_each(|ring| ring.fenced = true);
+        for ring in self.current.iter_mut().chain(&mut self.waiting) {
+            ring.fenced = true;
+            ring.reader.unpark(true);
         }
         // Nothing can now order us against a send that has just skipped its fence, so outwait
         // it: a store lingers in a core for well under a microsecond. This happens once.

@@ -5,18 +5,18 @@ use std::time::{Duration, Instant};
 
 use btl::{Armed, ErrorKind, Pacer, Peer, SendError};
 
+use crate::connection::liveness::LONGEST_SLEEP;
+use crate::connection::peer_error;
+use crate::control::sockets::{ControlSockets, SocketSource};
 use crate::counters::Counters;
-use crate::endpoint::{Notice, SmBtl};
-use crate::link::blame;
-use crate::liveness::LONGEST_SLEEP;
+use crate::endpoint::{PendingEvent, SmBtl};
 use crate::ring::{self, Header, Writer};
-use crate::sockets::{Sockets, Source};
 
 /// How many messages one ring may deliver before the chores are done and another has its turn.
-const CREDIT: i32 = 64;
+const POLL_BUDGET: i32 = 64;
 
 /// What an empty poll costs, so that a caller who polls seldom reaches the chores in four calls.
-pub(crate) const EMPTY_POLL: i32 = CREDIT / 4;
+pub(crate) const EMPTY_POLL_COST: i32 = POLL_BUDGET / 4;
 
 /// After this many rounds of chores without a message, the sockets are worth a look before the
 /// clock has ticked. It comes to some tens of microseconds of spinning.
@@ -31,9 +31,9 @@ const RETRY: Duration = Duration::from_millis(1);
 
 /// When each chore is next due.
 #[derive(Debug, Default)]
-pub(crate) struct Pace {
+pub(crate) struct PollState {
     /// Polls use this up, and do the chores when none is left.
-    pub(crate) credit: i32,
+    pub(crate) budget: i32,
     /// Whether the current ring has been found empty since the last message.
     pub(crate) waiting: bool,
     /// How many messages had been sent when that last happened.
@@ -49,9 +49,9 @@ pub(crate) struct Pace {
     armed: bool,
 }
 
-impl Pace {
+impl PollState {
     /// Has the sockets looked at without waiting for the clock to tick.
-    pub(crate) fn look_soon(&mut self) {
+    pub(crate) fn check_sockets_soon(&mut self) {
         self.socket_checks.make_due();
     }
 }
@@ -60,8 +60,9 @@ impl SmBtl {
     #[cold]
     pub(crate) fn find_room(&mut self, peer: Peer, len: usize) -> Result<(), SendError> {
         let writer = self.writers.get_mut(peer);
-        let owed = || self.owed_replies.iter().find(|it| it.peer == peer).map(|it| it.capacity);
-        let capacity = writer.as_ref().map(|writer| writer.segment().capacity()).or_else(owed);
+        let deferred =
+            || self.deferred_replies.iter().find(|it| it.peer == peer).map(|it| it.capacity);
+        let capacity = writer.as_ref().map(|writer| writer.segment().capacity()).or_else(deferred);
         if len > ring::longest(capacity.ok_or(SendError::NotConnected)?) {
             return Err(SendError::TooLong);
         }
@@ -69,7 +70,11 @@ impl SmBtl {
             return Ok(());
         }
         self.counters.ring_full += 1;
-        if self.links.get_mut(peer).is_some_and(|link| link.refused.replace(len as u32).is_none()) {
+        if self
+            .connections
+            .get_mut(peer)
+            .is_some_and(|connection| connection.refused.replace(len as u32).is_none())
+        {
             self.blocked.push(peer);
         }
         Err(SendError::Busy)
@@ -77,21 +82,21 @@ impl SmBtl {
 
     /// Makes sure that `peer` will notice the record just published.
     #[cold]
-    pub(crate) fn announce(&mut self, peer: Peer) {
+    pub(crate) fn signal_if_parked(&mut self, peer: Peer) {
         self.counters.fenced_sends += 1;
-        if self.writers.get(peer).is_some_and(Writer::must_ring)
-            && let Some(link) = self.links.get(peer)
+        if self.writers.get(peer).is_some_and(Writer::must_signal)
+            && let Some(connection) = self.connections.get(peer)
         {
             self.counters.doorbells += 1;
-            link.theirs.iter().for_each(|theirs| theirs.doorbell.ring(self.identity.me));
-            link.wake_if_asleep(&mut self.waker, &mut self.counters);
+            connection.remote.iter().for_each(|remote| remote.doorbell.signal(self.identity.me));
+            connection.wake_if_asleep(&mut self.waker, &mut self.counters);
         }
     }
 
     /// With the current ring empty: finds a record in another, or else works on a transfer and
     /// says whether that copied anything.
     #[inline(never)]
-    pub(crate) fn search(&mut self) -> Result<Header, bool> {
+    pub(crate) fn poll_other_work(&mut self) -> Result<Header, bool> {
         self.inbox.pass_turn().or_else(|| self.inbox.peek()).ok_or_else(|| {
             let copied =
                 |it: &Counters| it.bytes_read + it.bytes_staged + it.bytes_helped + it.bytes_put;
@@ -104,85 +109,85 @@ impl SmBtl {
     /// A release takes a crossing, which delays nothing if it is done while the ring is empty.
     #[inline(always)]
     pub(crate) fn release_if_due(&mut self) {
-        if self.inbox.current.as_ref().is_some_and(|source| source.reader.should_release()) {
+        if self.inbox.current.as_ref().is_some_and(|ring| ring.reader.should_release()) {
             self.release_current();
         }
     }
 
     #[cold]
     fn release_current(&mut self) {
-        if let Some(source) = &mut self.inbox.current
-            && source.reader.release()
-            && let Some(link) = self.links.get(source.peer)
+        if let Some(ring) = &mut self.inbox.current
+            && ring.reader.release()
+            && let Some(connection) = self.connections.get(ring.peer)
         {
-            link.wake(&mut self.waker, &mut self.counters);
+            connection.wake(&mut self.waker, &mut self.counters);
         }
     }
 
     /// The peer that spoke last is the likeliest to be sent to next.
     #[inline(never)]
-    pub(crate) fn rest_current(&mut self) {
-        let peer = self.inbox.current.as_ref().map(|source| source.peer);
+    pub(crate) fn prepare_next_send(&mut self) {
+        let peer = self.inbox.current.as_ref().map(|ring| ring.peer);
         let sends = self.counters.sends;
-        let records = sends - mem::replace(&mut self.pace.sent, sends);
-        if peer.and_then(|peer| self.writers.get_mut(peer)).is_some_and(|it| it.rest(records)) {
-            self.pace.reserving = peer;
+        let records = sends - mem::replace(&mut self.poll_state.sent, sends);
+        if peer.and_then(|peer| self.writers.get_mut(peer)).is_some_and(|it| it.on_idle(records)) {
+            self.poll_state.reserving = peer;
         }
     }
 
     #[inline(never)]
     pub(crate) fn reserve(&mut self) {
         let has_more = |&peer: &Peer| self.writers.get_mut(peer).is_some_and(Writer::reserve);
-        self.pace.reserving = self.pace.reserving.filter(has_more);
+        self.poll_state.reserving = self.poll_state.reserving.filter(has_more);
     }
 
     /// Deals with a record that is no message: a piece of a get, or else a sign of corruption.
     /// Says whether it was a piece.
     #[cold]
-    pub(crate) fn take_unusual(&mut self, header: Header) -> bool {
-        let Some(source) = &self.inbox.current else { return false };
-        let peer = source.peer;
-        let piece = header.as_piece().filter(|&piece| source.reader.is_valid(piece));
+    pub(crate) fn take_non_message(&mut self, header: Header) -> bool {
+        let Some(ring) = &self.inbox.current else { return false };
+        let peer = ring.peer;
+        let piece = header.as_piece().filter(|&piece| ring.reader.is_valid(piece));
         if !piece.is_some_and(|piece| self.unstage(piece)) {
-            self.fail(peer, blame(peer, ErrorKind::Protocol, "its ring is corrupt"));
+            self.fail(peer, peer_error(peer, ErrorKind::Protocol, "its ring is corrupt"));
             return false;
         }
         self.release_current();
-        self.pace.credit -= EMPTY_POLL;
+        self.poll_state.budget -= EMPTY_POLL_COST;
         true
     }
 
     /// Does the chores, which traffic must not starve. Notices go before any further message.
     #[cold]
-    pub(crate) fn attend(&mut self) -> Option<Notice> {
-        if self.pace.armed {
-            self.pace.armed = false;
+    pub(crate) fn next_event(&mut self) -> Option<PendingEvent> {
+        if self.poll_state.armed {
+            self.poll_state.armed = false;
             self.inbox.doorbell.wake_up();
         }
-        if self.notices.is_empty() {
-            self.do_chores();
+        if self.events.is_empty() {
+            self.run_deferred();
         }
-        let notice = self.notices.pop_front();
-        self.pace.credit = if notice.is_none() { CREDIT } else { 0 };
-        notice
+        let event = self.events.pop_front();
+        self.poll_state.budget = if event.is_none() { POLL_BUDGET } else { 0 };
+        event
     }
 
-    fn do_chores(&mut self) {
-        let pace = &mut self.pace;
+    fn run_deferred(&mut self) {
+        let poll_state = &mut self.poll_state;
         let taken = self.counters.receives + self.counters.bytes_unstaged;
-        let busy = mem::replace(&mut pace.taken, taken) != taken;
-        pace.quiet_rounds = if busy { 0 } else { pace.quiet_rounds + 1 };
-        if pace.socket_checks.is_due() || pace.quiet_rounds == QUIET_ROUNDS {
-            pace.quiet_rounds = 0;
+        let busy = mem::replace(&mut poll_state.taken, taken) != taken;
+        poll_state.quiet_rounds = if busy { 0 } else { poll_state.quiet_rounds + 1 };
+        if poll_state.socket_checks.is_due() || poll_state.quiet_rounds == QUIET_ROUNDS {
+            poll_state.quiet_rounds = 0;
             let now = Pacer::now();
-            self.look_at_peers(now);
-            if now - self.pace.swept >= SWEEP {
-                self.pace.swept = now;
+            self.check_peers(now);
+            if now - self.poll_state.swept >= SWEEP {
+                self.poll_state.swept = now;
                 self.inbox.sweep(&mut self.counters);
             }
         }
-        if !self.ending.is_empty() {
-            self.settle_endings();
+        if !self.teardowns.is_empty() {
+            self.advance_teardowns();
         }
         // Empty polls see to both of these themselves.
         if busy {
@@ -193,37 +198,37 @@ impl SmBtl {
 
     /// Learns of new, dead and departed peers, and sends the hellos and wake-ups that are owed.
     #[inline(never)]
-    fn look_at_peers(&mut self, now: Duration) {
-        self.look_at_sockets();
+    fn check_peers(&mut self, now: Duration) {
+        self.check_sockets();
         if self.inbox.doorbell.has_hang_ups() {
             self.inbox.take_hang_ups().into_iter().for_each(|peer| self.check_status(peer));
         }
         self.probe_peers(now);
-        self.pursue_attempts();
+        self.retry_attempts();
         self.waker.resend();
     }
 
-    fn look_at_sockets(&mut self) {
+    fn check_sockets(&mut self) {
         self.counters.socket_checks += 1;
         let sources = self.sockets.ready();
-        if sources.len() == Sockets::BATCH {
-            self.pace.look_soon();
+        if sources.len() == ControlSockets::BATCH {
+            self.poll_state.check_sockets_soon();
         }
-        let mut callers = self.callers_waiting;
+        let mut must_accept = self.must_accept_again;
         for source in sources {
             match source {
-                Source::Callers => callers = true,
-                Source::Wakeups => self.answer_wakeups(),
-                Source::Socket(peer) => self.check_socket(peer),
-                Source::Process(peer) => self.note_gone(peer),
+                SocketSource::Listener => must_accept = true,
+                SocketSource::Wakeups => self.handle_wakeups(),
+                SocketSource::Socket(peer) => self.check_socket(peer),
+                SocketSource::Process(peer) => self.note_gone(peer),
             }
         }
-        if callers {
-            self.accept_callers();
+        if must_accept {
+            self.accept_all();
         }
     }
 
-    fn answer_wakeups(&mut self) {
+    fn handle_wakeups(&mut self) {
         self.waker.drain();
         let mut from = Peer(0);
         while let Some(&peer) = self.handshaking.range(from..).next() {
@@ -233,27 +238,28 @@ impl SmBtl {
     }
 
     pub(crate) fn prepare_to_sleep(&mut self) -> Armed {
-        self.settle_endings();
-        if !self.notices.is_empty() || self.inbox.hot().any(|ring| ring.reader.peek().is_some()) {
+        self.advance_teardowns();
+        if !self.events.is_empty() || self.inbox.hot().any(|ring| ring.reader.peek().is_some()) {
             return Armed::Ready;
         }
-        (self.pace.credit, self.pace.armed) = (0, true);
+        (self.poll_state.budget, self.poll_state.armed) = (0, true);
         self.inbox.doorbell.fall_asleep();
         if self.has_transfer_work()
             || self.has_room_again()
             || !self.inbox.park_all(&mut self.counters)
-            || self.inbox.doorbell.has_rung()
+            || self.inbox.doorbell.is_signalled()
         {
             return Armed::Ready;
         }
-        self.pace.look_soon();
+        self.poll_state.check_sockets_soon();
         if self.inbox.doorbell.has_hang_ups() {
             return Armed::Ready;
         }
-        let connecting =
-            !self.attempts.is_empty() || !self.owed_replies.is_empty() || self.callers_waiting;
-        let is_ending = !self.ending.is_empty() || self.rma.is_withdrawing();
-        if connecting || is_ending || self.waker.has_unsent() {
+        let connecting = !self.attempts.is_empty()
+            || !self.deferred_replies.is_empty()
+            || self.must_accept_again;
+        let is_tearing_down = !self.teardowns.is_empty() || self.rma.is_withdrawing();
+        if connecting || is_tearing_down || self.waker.has_unsent() {
             return Armed::Until(Instant::now() + RETRY);
         }
         if !self.liveness.probed.is_empty() {
@@ -266,24 +272,25 @@ impl SmBtl {
     fn has_room_again(&mut self) -> bool {
         let mut room = false;
         self.blocked.retain(|&peer| {
-            let (Some(link), Some(writer)) = (self.links.get_mut(peer), self.writers.get_mut(peer))
+            let (Some(connection), Some(writer)) =
+                (self.connections.get_mut(peer), self.writers.get_mut(peer))
             else {
-                return self.owed_replies.iter().any(|reply| reply.peer == peer);
+                return self.deferred_replies.iter().any(|reply| reply.peer == peer);
             };
             let mut fits = |len| writer.reclaim(len) || writer.reclaim_or_wait(len);
-            link.refused.take_if(|&mut len| fits(len as usize));
-            room |= link.refused.is_none();
-            link.refused.is_some()
+            connection.refused.take_if(|&mut len| fits(len as usize));
+            room |= connection.refused.is_none();
+            connection.refused.is_some()
         });
         room
     }
 
     /// Waits until no peer is in the middle of a write to our memory. Each has one call to finish.
-    pub(crate) fn outwait_writers(&mut self) {
-        while !self.ending.is_empty() {
+    pub(crate) fn wait_for_remote_writes(&mut self) {
+        while !self.teardowns.is_empty() {
             std::thread::sleep(RETRY);
-            self.look_at_peers(Pacer::now());
-            self.settle_endings();
+            self.check_peers(Pacer::now());
+            self.advance_teardowns();
         }
     }
 }

@@ -38,7 +38,7 @@ const VOTES: u8 = 4;
 
 /// The choice of stores for one ring.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Tuner {
+pub(crate) struct StorePolicy {
     pub(crate) reserves: bool,
     pub(crate) claims: bool,
     pub(crate) streams: bool,
@@ -48,7 +48,7 @@ pub(crate) struct Tuner {
     votes: u8,
 }
 
-impl Tuner {
+impl StorePolicy {
     pub(crate) fn new(stores: Stores) -> Self {
         let is_auto_on = |processor| stores == Stores::Auto && Processor::current() == processor;
         let adapts = is_auto_on(Processor::Zen3Or4);
@@ -59,8 +59,8 @@ impl Tuner {
     }
 
     /// Notes how long it took to load a line that the reader had just written.
-    pub(crate) fn note(&mut self, crossing: Duration) {
-        self.votes = match crossing > FAR {
+    pub(crate) fn note(&mut self, latency: Duration) {
+        self.votes = match latency > FAR {
             true => (self.votes + 1).min(VOTES),
             false => self.votes.saturating_sub(1),
         };
@@ -81,12 +81,12 @@ mod tests {
 
     #[test]
     fn a_move_is_followed_and_stray_probes_are_not() {
-        let mut tuner = Tuner::new(Stores::Claiming);
+        let mut policy = StorePolicy::new(Stores::Claiming);
         for (usual, stray) in [(FAR * 2, FAR / 2), (FAR / 2, FAR * 100), (FAR * 2, FAR / 2)] {
-            (0..VOTES).for_each(|_| tuner.note(usual));
-            for crossing in [usual, stray, stray, usual, usual].repeat(4) {
-                tuner.note(crossing);
-                assert_eq!(tuner.streams, usual > FAR);
+            (0..VOTES).for_each(|_| policy.note(usual));
+            for latency in [usual, stray, stray, usual, usual].repeat(4) {
+                policy.note(latency);
+                assert_eq!(policy.streams, usual > FAR);
             }
         }
     }

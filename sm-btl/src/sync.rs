@@ -6,7 +6,7 @@ pub(crate) use std::sync::atomic::{AtomicU64, Ordering, fence};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 /// Half of a fence: free, but it only orders against [`heavy_fence`], and only in a process that
-/// has [`enrol`]led.
+/// has [`register_membarrier`]led.
 #[inline(always)]
 pub(crate) fn light_fence() {
     compiler_fence(Ordering::SeqCst);
@@ -18,6 +18,6 @@ pub(crate) fn heavy_fence() -> bool {
 }
 
 /// Makes this process subject to others' heavy fences, unless the kernel refuses.
-pub(crate) fn enrol() -> bool {
+pub(crate) fn register_membarrier() -> bool {
     membarrier(MembarrierCommand::RegisterGlobalExpedited).is_ok()
 }

@@ -40,21 +40,21 @@ impl Job for Process {
 
 pub(super) struct Thread<'a> {
     rank: u32,
-    board: &'a Mutex<Board>,
+    state: &'a Mutex<GatherState>,
     changed: &'a Condvar,
 }
 
-struct Board {
+struct GatherState {
     /// What each rank has given to every gather so far.
     shares: Vec<Vec<Vec<u8>>>,
     ended: Vec<bool>,
     /// The rank that panicked first.
-    culprit: Option<u32>,
+    first_to_panic: Option<u32>,
 }
 
 impl Thread<'_> {
-    fn post<T>(&self, change: impl FnOnce(&mut Board) -> T) -> T {
-        let outcome = change(&mut self.board.lock().expect("no panic under the lock"));
+    fn update<T>(&self, change: impl FnOnce(&mut GatherState) -> T) -> T {
+        let outcome = change(&mut self.state.lock().expect("no panic under the lock"));
         self.changed.notify_all();
         outcome
     }
@@ -66,48 +66,50 @@ impl Job for Thread<'_> {
     }
 
     fn all_gather(&self, mine: &[u8]) -> Vec<Vec<u8>> {
-        let round = self.post(|board| {
-            let shares = &mut board.shares[self.rank as usize];
+        let round = self.update(|state| {
+            let shares = &mut state.shares[self.rank as usize];
             shares.push(mine.to_vec());
             shares.len() - 1
         });
-        let incomplete = |board: &mut Board| {
-            let mut ranks = board.shares.iter().zip(&board.ended);
-            board.culprit.is_none() && ranks.any(|(shares, ended)| !ended && shares.len() <= round)
+        let incomplete = |state: &mut GatherState| {
+            let mut ranks = state.shares.iter().zip(&state.ended);
+            state.first_to_panic.is_none()
+                && ranks.any(|(shares, ended)| !ended && shares.len() <= round)
         };
-        let board = self.board.lock().and_then(|board| self.changed.wait_while(board, incomplete));
-        let board = board.expect("no panic under the lock");
-        if board.culprit.is_some() {
-            drop(board);
+        let state = self.state.lock().and_then(|state| self.changed.wait_while(state, incomplete));
+        let state = state.expect("no panic under the lock");
+        if state.first_to_panic.is_some() {
+            drop(state);
             resume_unwind(Box::new("another rank failed"));
         }
-        board.shares.iter().map(|shares| shares.get(round).cloned().unwrap_or_default()).collect()
+        state.shares.iter().map(|shares| shares.get(round).cloned().unwrap_or_default()).collect()
     }
 
     fn abort(&self) {
-        self.post(|board| _ = board.culprit.get_or_insert(self.rank));
+        self.update(|state| _ = state.first_to_panic.get_or_insert(self.rank));
     }
 }
 
 /// Runs `body` on `size` threads, and passes on the first panic.
 pub(super) fn threads(size: u32, body: impl Fn(&Thread<'_>) + Sync) {
     let (shares, ended) = (vec![Vec::new(); size as usize], vec![false; size as usize]);
-    let (board, changed) = (&Mutex::new(Board { shares, ended, culprit: None }), &Condvar::new());
+    let (state, changed) =
+        (&Mutex::new(GatherState { shares, ended, first_to_panic: None }), &Condvar::new());
     let run = |rank| {
-        let thread = Thread { rank, board, changed };
+        let thread = Thread { rank, state, changed };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&thread)));
         if outcome.is_err() {
             thread.abort();
         }
-        thread.post(|board| board.ended[rank as usize] = true);
+        thread.update(|state| state.ended[rank as usize] = true);
         outcome
     };
     let mut outcomes: Vec<_> = thread::scope(|scope| {
         let ranks: Vec<_> = (0..size).map(|rank| scope.spawn(move || run(rank))).collect();
         ranks.into_iter().map(|rank| rank.join().expect("panics are caught")).collect()
     });
-    let culprit = board.lock().expect("no panic under the lock").culprit;
-    if let Some(Err(panic)) = culprit.map(|rank| outcomes.swap_remove(rank as usize)) {
+    let first_to_panic = state.lock().expect("no panic under the lock").first_to_panic;
+    if let Some(Err(panic)) = first_to_panic.map(|rank| outcomes.swap_remove(rank as usize)) {
         resume_unwind(panic);
     }
 }

@@ -29,17 +29,17 @@ use sealed::Opened;
 pub struct Case {
     ranks: u32,
     body: fn(&mut Rank<'_>),
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
 }
 
 impl Case {
     const fn new(ranks: u32, body: fn(&mut Rank<'_>)) -> Self {
-        Self { ranks, body, patience: None }
+        Self { ranks, body, timeout: None }
     }
 
-    /// Gives up on a wait after `patience`, for a transport that is meant to hang.
-    pub const fn impatient(self, patience: Duration) -> Self {
-        Self { patience: Some(patience), ..self }
+    /// Gives up on a wait after `timeout`, for a transport that is meant to hang.
+    pub const fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
     }
 
     /// Runs each rank in a process of its own.

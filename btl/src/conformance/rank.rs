@@ -25,7 +25,7 @@ pub(super) const PLAIN: Kind = Kind(7);
 pub(super) const A_WHILE: Duration = Duration::from_millis(100);
 
 /// `len` bytes that depend on `seed` and on their position.
-pub(super) fn noise(seed: u64, len: usize) -> Vec<u8> {
+pub(super) fn pattern(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
@@ -45,7 +45,7 @@ pub(super) enum State {
 }
 
 #[derive(Default)]
-pub(super) struct Link {
+pub(super) struct PeerLog {
     pub(super) state: State,
     pub(super) inbox: VecDeque<(Kind, Vec<u8>)>,
     limits: Option<Limits>,
@@ -66,9 +66,9 @@ pub(super) struct Rank<'a> {
     pub(super) completions: Vec<Completion>,
     pub(super) open: &'a dyn Fn(Identity) -> Box<dyn Btl>,
     job: &'a dyn Job,
-    links: BTreeMap<u32, Link>,
+    logs: BTreeMap<u32, PeerLog>,
     descriptor: RawFd,
-    patience: Duration,
+    timeout: Duration,
 }
 
 /// Ends the job if it is dropped by a panic.
@@ -94,17 +94,17 @@ impl<'a> Rank<'a> {
             completions: Vec::new(),
             open,
             job,
-            links: BTreeMap::new(),
+            logs: BTreeMap::new(),
             descriptor: btl.descriptor().as_raw_fd(),
-            patience: case.patience.unwrap_or(crate::harness::limit() / 2),
+            timeout: case.timeout.unwrap_or(crate::harness::limit() / 2),
             btl: Some(btl),
         };
         let _guard = AbortOnPanic(job);
         (case.body)(&mut rank);
         if rank.btl.is_some() {
             rank.barrier();
-            for (peer, link) in &rank.links {
-                assert!(link.inbox.is_empty(), "a message too many came from peer {peer}");
+            for (peer, log) in &rank.logs {
+                assert!(log.inbox.is_empty(), "a message too many came from peer {peer}");
             }
             assert_eq!(rank.completions, [], "a completion too many");
             rank.leave();
@@ -115,12 +115,12 @@ impl<'a> Rank<'a> {
         self.btl.as_deref_mut().expect("the rank has not left")
     }
 
-    pub(super) fn link(&mut self, peer: u32) -> &mut Link {
-        self.links.entry(peer).or_default()
+    pub(super) fn log(&mut self, peer: u32) -> &mut PeerLog {
+        self.logs.entry(peer).or_default()
     }
 
     pub(super) fn max_message(&mut self, peer: u32) -> usize {
-        self.link(peer).limits.expect("a connection").max_message
+        self.log(peer).limits.expect("a connection").max_message
     }
 
     /// The other rank of two.
@@ -138,7 +138,7 @@ impl<'a> Rank<'a> {
     /// Polls once, checks and records what comes, and says whether anything did.
     pub(super) fn step(&mut self) -> bool {
         let btl = self.btl.as_deref_mut().expect("the rank has not left");
-        let event = btl.poll().map(|event| record(&mut self.links, self.identity, event));
+        let event = btl.poll().map(|event| record(&mut self.logs, self.identity, event));
         let known = self.completions.len();
         if let Some(rma) = btl.rma() {
             self.completions.extend(std::iter::from_fn(|| rma.completed()));
@@ -164,14 +164,14 @@ impl<'a> Rank<'a> {
         what: &str,
         mut done: impl FnMut(&mut Self) -> Option<T>,
     ) -> T {
-        let give_up = Instant::now() + self.patience;
+        let give_up = Instant::now() + self.timeout;
         let mut idle = false;
         loop {
             if let Some(answer) = done(self) {
                 return answer;
             }
             if idle {
-                self.nap(also, give_up);
+                self.arm_and_sleep(also, give_up);
             }
             if Instant::now() >= give_up {
                 self.time_out(what);
@@ -183,7 +183,7 @@ impl<'a> Rank<'a> {
     #[track_caller]
     fn time_out(&mut self, what: &str) -> ! {
         let mut report = String::new();
-        for (peer, Link { state, error, sent, received, .. }) in &self.links {
+        for (peer, PeerLog { state, error, sent, received, .. }) in &self.logs {
             report += &format!("peer {peer}: {state:?}, {sent} sent, {received} read. {error}\n");
         }
         let _ = self.btl().dump(&mut report);
@@ -193,8 +193,8 @@ impl<'a> Rank<'a> {
     /// Polls until `arm` allows sleep and the descriptor is quiet, and returns `arm`'s answer.
     /// `attempt` runs before each `arm`, and says whether it got anywhere.
     #[track_caller]
-    pub(super) fn settle(&mut self, mut attempt: impl FnMut(&mut Self) -> bool) -> Armed {
-        let give_up = Instant::now() + self.patience;
+    pub(super) fn poll_until_idle(&mut self, mut attempt: impl FnMut(&mut Self) -> bool) -> Armed {
+        let give_up = Instant::now() + self.timeout;
         while Instant::now() < give_up {
             if self.step() | attempt(self) {
                 continue;
@@ -222,8 +222,8 @@ impl<'a> Rank<'a> {
     /// As `sleep`, on a descriptor that stands for the transport's.
     #[track_caller]
     pub(super) fn sleep_on(&mut self, descriptor: BorrowedFd<'_>, armed: Armed, what: &str) {
-        let give_up = Instant::now() + self.patience;
-        doze(&[descriptor], armed, give_up);
+        let give_up = Instant::now() + self.timeout;
+        sleep_as_armed(&[descriptor], armed, give_up);
         if Instant::now() >= give_up {
             self.time_out(what);
         }
@@ -231,19 +231,19 @@ impl<'a> Rank<'a> {
     }
 
     /// Arms, and sleeps until `end` at the latest, or until `also` is readable.
-    fn nap(&mut self, also: Option<BorrowedFd<'_>>, end: Instant) {
+    fn arm_and_sleep(&mut self, also: Option<BorrowedFd<'_>>, end: Instant) {
         let (armed, first) = (self.btl().arm(), self.descriptor);
         let own = self.btl().descriptor();
         assert_eq!(own.as_raw_fd(), first, "the descriptor changed");
-        doze(&[own, also.unwrap_or(own)], armed, end);
+        sleep_as_armed(&[own, also.unwrap_or(own)], armed, end);
     }
 
     /// Polls for [`A_WHILE`].
-    pub(super) fn linger(&mut self) {
+    pub(super) fn poll_a_while(&mut self) {
         let end = Instant::now() + A_WHILE;
         while Instant::now() < end {
             if !self.step() {
-                self.nap(None, end);
+                self.arm_and_sleep(None, end);
             }
         }
     }
@@ -287,7 +287,7 @@ impl<'a> Rank<'a> {
     /// Asks for a connection to the endpoint at `address`.
     pub(super) fn dial_at(&mut self, peer: u32, address: &[u8]) -> crate::Result<()> {
         self.btl().connect(Peer(peer), address)?;
-        if let state @ (State::Unknown | State::Unreachable) = &mut self.link(peer).state {
+        if let state @ (State::Unknown | State::Unreachable) = &mut self.log(peer).state {
             *state = State::Connecting;
         }
         Ok(())
@@ -304,7 +304,7 @@ impl<'a> Rank<'a> {
     #[track_caller]
     pub(super) fn state_after(&mut self, peer: u32, from: &[State]) -> State {
         self.wait(&format!("news of peer {peer}"), |rank| {
-            Some(rank.link(peer).state).filter(|state| !from.contains(state))
+            Some(rank.log(peer).state).filter(|state| !from.contains(state))
         })
     }
 
@@ -312,7 +312,7 @@ impl<'a> Rank<'a> {
     #[track_caller]
     pub(super) fn expect_end(&mut self, peer: u32, end: State) {
         let state = self.state_after(peer, &[State::Unknown, State::Connecting, State::Up]);
-        assert_eq!(state, end, "the end of peer {peer}. {}", self.link(peer).error);
+        assert_eq!(state, end, "the end of peer {peer}. {}", self.log(peer).error);
         let refusal = self.btl().send(Peer(peer), PLAIN, &[], &[]);
         assert_eq!(refusal, Err(SendError::NotConnected), "a send after the end");
     }
@@ -320,8 +320,8 @@ impl<'a> Rank<'a> {
     #[track_caller]
     pub(super) fn expect_connected(&mut self, peer: u32) {
         self.state_after(peer, &[State::Unknown, State::Connecting]);
-        let link = self.link(peer);
-        assert!(link.limits.is_some(), "peer {peer} is unreachable: {}", link.error);
+        let log = self.log(peer);
+        assert!(log.limits.is_some(), "peer {peer} is unreachable: {}", log.error);
     }
 
     /// Connects every other rank to rank 0.
@@ -338,7 +338,7 @@ impl<'a> Rank<'a> {
 
     /// Repeats `attempt` while it is busy.
     #[track_caller]
-    pub(super) fn insist(
+    pub(super) fn retry_while_busy(
         &mut self,
         mut attempt: impl FnMut(&mut dyn Btl) -> Result<(), SendError>,
     ) -> Result<(), SendError> {
@@ -349,7 +349,7 @@ impl<'a> Rank<'a> {
     #[track_caller]
     pub(super) fn next_message(&mut self, peer: u32) -> (Kind, Vec<u8>) {
         self.wait(&format!("a message from peer {peer}"), |rank| {
-            let Link { inbox, state, error, .. } = rank.link(peer);
+            let PeerLog { inbox, state, error, .. } = rank.log(peer);
             let over = matches!(state, State::Closed | State::Failed);
             assert!(!(over && inbox.is_empty()), "peer {peer} is {state:?} too soon. {error}");
             inbox.pop_front()
@@ -358,10 +358,10 @@ impl<'a> Rank<'a> {
 
     /// Offers `peer` the next numbered message once, and says whether it was accepted.
     #[track_caller]
-    pub(super) fn offer(&mut self, peer: u32, len: usize) -> Result<(), SendError> {
-        let message = numbered(self.me, self.link(peer).sent, len);
+    pub(super) fn try_send(&mut self, peer: u32, len: usize) -> Result<(), SendError> {
+        let message = numbered(self.me, self.log(peer).sent, len);
         self.btl().send(Peer(peer), PLAIN, &[], &message)?;
-        self.link(peer).sent += 1;
+        self.log(peer).sent += 1;
         Ok(())
     }
 
@@ -369,17 +369,17 @@ impl<'a> Rank<'a> {
     #[track_caller]
     pub(super) fn send(&mut self, peer: u32, len: usize) {
         let sent = self.wait("room", |rank| {
-            Some(rank.offer(peer, len)).filter(|r| *r != Err(SendError::Busy))
+            Some(rank.try_send(peer, len)).filter(|r| *r != Err(SendError::Busy))
         });
-        assert_eq!(sent, Ok(()), "{len} bytes for peer {peer}. {}", self.link(peer).error);
+        assert_eq!(sent, Ok(()), "{len} bytes for peer {peer}. {}", self.log(peer).error);
     }
 
     /// Receives the next numbered message from `peer`, and returns its length.
     #[track_caller]
     pub(super) fn receive_any(&mut self, peer: u32) -> usize {
         let (kind, message) = self.next_message(peer);
-        let number = self.link(peer).received;
-        self.link(peer).received += 1;
+        let number = self.log(peer).received;
+        self.log(peer).received += 1;
         let intact = kind == PLAIN && message == numbered(peer, number, message.len());
         assert!(intact, "message {number} from peer {peer} is lost, overtaken or damaged");
         message.len()
@@ -392,42 +392,42 @@ impl<'a> Rank<'a> {
 
     /// Proves that the connection works both ways. The peer does the same.
     #[track_caller]
-    pub(super) fn greet(&mut self, peer: u32) {
+    pub(super) fn exchange_messages(&mut self, peer: u32) {
         self.send(peer, 24);
         self.receive(peer, 24);
     }
 
     pub(super) fn disconnect(&mut self, peer: u32) {
         self.btl().disconnect(Peer(peer));
-        self.link(peer).state = State::Disconnected;
+        self.log(peer).state = State::Disconnected;
     }
 
     /// Closes the endpoint and drops it. The case then returns.
     #[track_caller]
     pub(super) fn leave(&mut self) {
         self.until("close to be ready", |rank| rank.btl().close().is_ready());
-        self.vanish();
+        self.drop_endpoint();
     }
 
     /// Drops the endpoint. The case then returns.
-    pub(super) fn vanish(&mut self) {
+    pub(super) fn drop_endpoint(&mut self) {
         self.btl = None;
     }
 
     /// Ends the rank as abruptly as its job can. The case then returns.
     pub(super) fn die(&mut self) {
         self.job.kill();
-        self.vanish();
+        self.drop_endpoint();
     }
 }
 
 /// The message that `sender` sends as its `number`th to some peer.
 pub(super) fn numbered(sender: u32, number: u64, len: usize) -> Vec<u8> {
-    noise(u64::from(sender) << 48 | number, len)
+    pattern(u64::from(sender) << 48 | number, len)
 }
 
 /// Checks `event` against the life of a connection, and notes it.
-fn record(links: &mut BTreeMap<u32, Link>, identity: Identity, event: Event<'_>) {
+fn record(logs: &mut BTreeMap<u32, PeerLog>, identity: Identity, event: Event<'_>) {
     use State::{Closed, Connecting, Failed, Unknown, Unreachable, Up};
     let (name, peer, allowed, next): (_, _, &[State], _) = match event {
         Event::Progress => return,
@@ -440,28 +440,28 @@ fn record(links: &mut BTreeMap<u32, Link>, identity: Identity, event: Event<'_>)
         Event::Failed { peer, .. } => ("Failed", peer, &[Up], Failed),
     };
     assert!(identity.admits(peer), "{name} names {peer}, which is no valid number");
-    let link = links.entry(peer.0).or_default();
-    assert!(allowed.contains(&link.state), "{name} came while {peer} was {:?}", link.state);
-    link.state = next;
+    let log = logs.entry(peer.0).or_default();
+    assert!(allowed.contains(&log.state), "{name} came while {peer} was {:?}", log.state);
+    log.state = next;
     match event {
-        Event::Message { kind, data, .. } => link.inbox.push_back((kind, data.to_vec())),
+        Event::Message { kind, data, .. } => log.inbox.push_back((kind, data.to_vec())),
         Event::Connected { limits, .. } => {
             let sane = limits.max_message >= Limits::MIN_MESSAGE
                 && (1..=limits.max_message).contains(&limits.fragment)
                 && limits.bulk_fragment <= limits.max_message;
             assert!(sane, "no caller can work within {limits:?}");
-            link.limits = Some(limits);
+            log.limits = Some(limits);
         }
         Event::Unreachable { error, .. } | Event::Failed { error, .. } => {
-            link.error = error.to_string();
-            assert!(!link.error.is_empty(), "{name} gives no reason");
+            log.error = error.to_string();
+            assert!(!log.error.is_empty(), "{name} gives no reason");
         }
         Event::Closed { .. } | Event::Progress => {}
     }
 }
 
 /// Sleeps on `descriptors` as `armed` allows, until `end` at the latest.
-fn doze(descriptors: &[BorrowedFd<'_>], armed: Armed, end: Instant) {
+fn sleep_as_armed(descriptors: &[BorrowedFd<'_>], armed: Armed, end: Instant) {
     let end = match armed {
         // Whoever we wait for may need this core.
         Armed::Ready => return thread::yield_now(),

@@ -3,7 +3,7 @@
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
-use super::rank::{Rank, noise};
+use super::rank::{Rank, pattern};
 use crate::{Access, Declined, Exposure, Outcome, Peer, Region, Rma, Token};
 
 /// Bytes on either side of every block, which nothing may change.
@@ -48,7 +48,7 @@ impl Block {
     /// Overwrites the block. No transfer may be using it.
     pub(super) fn fill(self, seed: u64) {
         // SAFETY: the arena holds the block.
-        unsafe { self.0.address.copy_from(noise(seed, self.0.len).as_ptr(), self.0.len) };
+        unsafe { self.0.address.copy_from(pattern(seed, self.0.len).as_ptr(), self.0.len) };
     }
 
     pub(super) fn part(self, offset: usize, len: usize) -> Region<'static> {
@@ -81,7 +81,7 @@ impl Rank<'_> {
     }
 
     /// Exposes `region` to `peer` and hands it the key, which is empty if the provider will not.
-    pub(super) fn try_lend(
+    pub(super) fn try_expose_to(
         &mut self,
         peer: u32,
         region: Region<'_>,
@@ -97,12 +97,12 @@ impl Rank<'_> {
     }
 
     #[track_caller]
-    pub(super) fn lend(&mut self, peer: u32, block: Block, access: Access) -> Exposure {
-        self.try_lend(peer, block.0, access).expect("every exposure was declined")
+    pub(super) fn expose_to(&mut self, peer: u32, block: Block, access: Access) -> Exposure {
+        self.try_expose_to(peer, block.0, access).expect("every exposure was declined")
     }
 
     /// The key that `peer` is lending.
-    pub(super) fn borrow(&mut self, peer: u32) -> Vec<u8> {
+    pub(super) fn receive_key(&mut self, peer: u32) -> Vec<u8> {
         self.gather(&[], Duration::ZERO).swap_remove(peer as usize)
     }
 
@@ -150,7 +150,7 @@ impl Rank<'_> {
 
     /// Repeats each of `transfers` until it goes well, and says whether all did.
     #[track_caller]
-    pub(super) fn persist(&mut self, transfers: &[Transfer<'_>]) -> bool {
+    pub(super) fn retry_until_ok(&mut self, transfers: &[Transfer<'_>]) -> bool {
         let mut left = transfers.to_vec();
         for _ in 0..TRIES {
             let mut went_well = self.batch(&left).into_iter();
@@ -161,7 +161,10 @@ impl Rank<'_> {
 
     #[track_caller]
     pub(super) fn carry_out(&mut self, transfers: &[Transfer<'_>]) {
-        assert!(self.persist(transfers), "a large transfer was declined or failed every time");
+        assert!(
+            self.retry_until_ok(transfers),
+            "a large transfer was declined or failed every time"
+        );
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
 const LONGEST_DELAY: u32 = 16;
 
 /// How much of its target a failed get spoils.
-const RUBBISH: usize = 64;
+const SPOILED_BYTES: usize = 64;
 
 #[derive(Debug, Default)]
 pub(super) struct Transfers {
@@ -76,7 +76,7 @@ impl Transfer {
     fn fail(self) -> Completion {
         if self.access == Access::Get && self.memory.is_none() {
             // SAFETY: by the condition of `new`, a get's host region is valid for writes.
-            unsafe { self.local().address.write_bytes(0xdb, self.len.min(RUBBISH)) };
+            unsafe { self.local().address.write_bytes(0xdb, self.len.min(SPOILED_BYTES)) };
         }
         Completion { token: self.token, result: Err(Declined::default()) }
     }
@@ -103,7 +103,7 @@ impl<B: Btl> Faulty<B> {
     }
 
     fn perhaps_decline(&mut self, probability: f64) -> Result<(), Declined> {
-        if self.dice.chance(probability) {
+        if self.rng.chance(probability) {
             self.counters.injected_declines += 1;
             return Err(Declined::default());
         }
@@ -111,12 +111,12 @@ impl<B: Btl> Faulty<B> {
     }
 
     fn accept(&mut self, transfer: Transfer) -> Result<(), Declined> {
-        if self.dice.chance(self.faults.fail_transfer) {
+        if self.rng.chance(self.faults.fail_transfer) {
             self.counters.injected_failures += 1;
             self.transfers.finished.push(transfer.fail());
-        } else if self.dice.chance(self.faults.late_transfer) {
+        } else if self.rng.chance(self.faults.late_transfer) {
             self.counters.injected_delays += 1;
-            self.transfers.late.push((self.dice.0.u32(1..=LONGEST_DELAY), transfer));
+            self.transfers.late.push((self.rng.0.u32(1..=LONGEST_DELAY), transfer));
         } else {
             transfer.start(&mut self.inner)?;
         }
@@ -141,7 +141,7 @@ unsafe impl<B: Btl> Rma for Faulty<B> {
 
     fn withdraw(&mut self, exposure: Exposure, outcome: Outcome<'_>) -> Poll<()> {
         let left = self.transfers.withdrawals.entry(exposure.0);
-        let left = left.or_insert_with(|| self.dice.stall(self.faults.slow_withdrawal));
+        let left = left.or_insert_with(|| self.rng.stall(self.faults.slow_withdrawal));
         if *left > 0 {
             *left -= 1;
             self.counters.injected_pending += 1;

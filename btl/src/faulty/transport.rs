@@ -17,10 +17,10 @@ const LONGEST_STALL: u32 = 3;
 
 /// How many events may come before a made-up `Unreachable`, in case one is that peer's own
 /// `Connected`.
-const REFUSAL_GRACE: u32 = 256;
+const UNREACHABLE_DELAY: u32 = 256;
 
 /// How soon a sleeper looks whether [`Control::release`] has been called.
-const HELD_NAP: Duration = Duration::from_millis(1);
+const HOLD_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
 crate::counters! {
     pub(super) struct Counters {
@@ -45,7 +45,7 @@ crate::counters! {
 pub struct Faulty<B> {
     pub(super) inner: B,
     pub(super) faults: Faults,
-    pub(super) dice: Dice,
+    pub(super) rng: FaultRng,
     pub(super) transfers: Transfers,
     pub(super) counters: Counters,
     /// The caller was turned away for no reason, so the transport inside will not wake it.
@@ -53,7 +53,7 @@ pub struct Faulty<B> {
     control: Control,
     /// A send was refused because of [`Control::hold`].
     waiting_for_release: bool,
-    links: BTreeMap<Peer, Link>,
+    connections: BTreeMap<Peer, ConnectionState>,
     /// Made-up `Unreachable` events to come, each with what is left of its grace.
     refusals: BTreeMap<Peer, u32>,
     /// Wasted polls still to come before a real one, while there is a lull.
@@ -63,16 +63,16 @@ pub struct Faulty<B> {
 }
 
 #[derive(Debug, Clone, Copy)]
-enum Link {
+enum ConnectionState {
     Connecting,
     Up { max_message: usize },
     Over,
 }
 
 #[derive(Debug)]
-pub(super) struct Dice(pub(super) fastrand::Rng);
+pub(super) struct FaultRng(pub(super) fastrand::Rng);
 
-impl Dice {
+impl FaultRng {
     pub(super) fn chance(&mut self, probability: f64) -> bool {
         self.0.f64() < probability
     }
@@ -89,13 +89,13 @@ impl<B: Btl> Faulty<B> {
         Self {
             inner,
             faults,
-            dice: Dice(fastrand::Rng::with_seed(seed)),
+            rng: FaultRng(fastrand::Rng::with_seed(seed)),
             transfers: Transfers::default(),
             counters: Counters::default(),
             owes_wake_up: false,
             control: Control::default(),
             waiting_for_release: false,
-            links: BTreeMap::new(),
+            connections: BTreeMap::new(),
             refusals: BTreeMap::new(),
             lull: None,
             closing: None,
@@ -109,13 +109,14 @@ impl<B: Btl> Faulty<B> {
 
     /// Perhaps refuses a send, but never one that the transport has a better reason to refuse.
     fn admit(&mut self, peer: Peer, len: usize) -> Result<(), SendError> {
-        match self.links.get(&peer) {
-            Some(&Link::Up { max_message }) if len <= max_message && self.closing.is_none() => {}
+        match self.connections.get(&peer) {
+            Some(&ConnectionState::Up { max_message })
+                if len <= max_message && self.closing.is_none() => {}
             _ => return Ok(()),
         }
         if self.control.held() {
             self.waiting_for_release = true;
-        } else if self.dice.chance(self.faults.busy) {
+        } else if self.rng.chance(self.faults.busy) {
             self.owes_wake_up = true;
         } else {
             return Ok(());
@@ -126,7 +127,7 @@ impl<B: Btl> Faulty<B> {
 
     /// Whether to waste this poll. Every lull ends with a real one.
     fn in_lull(&mut self) -> bool {
-        let left = self.lull.unwrap_or_else(|| self.dice.stall(self.faults.lull));
+        let left = self.lull.unwrap_or_else(|| self.rng.stall(self.faults.lull));
         self.lull = left.checked_sub(1);
         self.lull.is_some()
     }
@@ -164,11 +165,11 @@ unsafe impl<B: Btl> Btl for Faulty<B> {
         if self.refusals.contains_key(&peer) {
             return Ok(());
         }
-        if self.control.unreachable() && !self.links.contains_key(&peer) {
-            self.refusals.insert(peer, REFUSAL_GRACE);
+        if self.control.unreachable() && !self.connections.contains_key(&peer) {
+            self.refusals.insert(peer, UNREACHABLE_DELAY);
         } else {
             self.inner.connect(peer, address)?;
-            self.links.entry(peer).or_insert(Link::Connecting);
+            self.connections.entry(peer).or_insert(ConnectionState::Connecting);
         }
         Ok(())
     }
@@ -205,8 +206,8 @@ unsafe impl<B: Btl> Btl for Faulty<B> {
             let error = Error::new(ErrorKind::Unreachable, format!("{peer} was made unreachable"));
             Some(Event::Unreachable { peer, error })
         };
-        if let Some(mut grace) = self.refusals.first_entry() {
-            match grace.get_mut() {
+        if let Some(mut delay) = self.refusals.first_entry() {
+            match delay.get_mut() {
                 0 => return refuse(&mut self.refusals),
                 left => *left -= 1,
             }
@@ -216,11 +217,12 @@ unsafe impl<B: Btl> Btl for Faulty<B> {
             Event::Message { .. } | Event::Progress => {}
             Event::Connected { peer, limits } => {
                 self.refusals.remove(&peer);
-                self.links.insert(peer, Link::Up { max_message: limits.max_message });
+                self.connections
+                    .insert(peer, ConnectionState::Up { max_message: limits.max_message });
             }
-            Event::Unreachable { peer, .. } => _ = self.links.remove(&peer),
+            Event::Unreachable { peer, .. } => _ = self.connections.remove(&peer),
             Event::Closed { peer } | Event::Failed { peer, .. } => {
-                self.links.insert(peer, Link::Over);
+                self.connections.insert(peer, ConnectionState::Over);
             }
         }
         Some(event)
@@ -241,20 +243,22 @@ unsafe impl<B: Btl> Btl for Faulty<B> {
         match self.inner.arm() {
             armed if !self.waiting_for_release => armed,
             Armed::Ready => Armed::Ready,
-            Armed::Until(deadline) => Armed::Until(deadline.min(Instant::now() + HELD_NAP)),
-            Armed::Idle => Armed::Until(Instant::now() + HELD_NAP),
+            Armed::Until(deadline) => {
+                Armed::Until(deadline.min(Instant::now() + HOLD_CHECK_INTERVAL))
+            }
+            Armed::Idle => Armed::Until(Instant::now() + HOLD_CHECK_INTERVAL),
         }
     }
 
     fn disconnect(&mut self, peer: Peer) {
         self.refusals.remove(&peer);
-        self.links.insert(peer, Link::Over);
+        self.connections.insert(peer, ConnectionState::Over);
         self.inner.disconnect(peer);
     }
 
     fn close(&mut self) -> Poll<()> {
         let closed = self.inner.close();
-        let left = self.closing.get_or_insert_with(|| self.dice.stall(self.faults.slow_close));
+        let left = self.closing.get_or_insert_with(|| self.rng.stall(self.faults.slow_close));
         if *left == 0 {
             return closed;
         }

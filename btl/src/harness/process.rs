@@ -89,7 +89,7 @@ impl Process {
 /// The parent's view of a copy. Dropping it kills the copy.
 struct Rank {
     child: Child,
-    link: UnixStream,
+    socket: UnixStream,
     echo: Option<thread::JoinHandle<()>>,
     share: Option<Vec<u8>>,
     may_die: bool,
@@ -100,7 +100,7 @@ struct Rank {
 impl Rank {
     fn start(call: u32, rank: usize) -> io::Result<Self> {
         let test = thread::current().name().expect("called by a #[test]").to_owned();
-        let (link, theirs) = UnixStream::pair()?;
+        let (socket, theirs) = UnixStream::pair()?;
         let mut command = Command::new(env::current_exe()?);
         command.args([&test, "--exact", "--include-ignored", "--nocapture"]);
         command.env(ROLE, format!("{call}:{rank}"));
@@ -114,7 +114,7 @@ impl Rank {
                 eprintln!("[{rank}] {}", String::from_utf8_lossy(&line));
             }
         }));
-        Ok(Self { child, link, echo, share: None, may_die: false, returned: false, ended: false })
+        Ok(Self { child, socket, echo, share: None, may_die: false, returned: false, ended: false })
     }
 }
 
@@ -131,9 +131,9 @@ fn supervise(call: u32, size: u32) {
     let (report, reports) = mpsc::channel();
     let start = |index| {
         let rank = Rank::start(call, index).expect("starting a process");
-        let (link, report) = (rank.link.try_clone().expect("a descriptor"), report.clone());
+        let (socket, report) = (rank.socket.try_clone().expect("a descriptor"), report.clone());
         thread::spawn(move || {
-            while let Ok(frame) = read_frame(&link) {
+            while let Ok(frame) = read_frame(&socket) {
                 let _ = report.send((index, Some(frame)));
             }
             let _ = report.send((index, None));
@@ -169,22 +169,22 @@ fn supervise(call: u32, size: u32) {
             for rank in ranks.iter().filter(|rank| !rank.ended) {
                 for share in &shares {
                     // A rank that has died meanwhile is judged when its link closes.
-                    let _ = write_frame(&rank.link, GATHER, share.as_deref().unwrap_or_default());
+                    let _ = write_frame(&rank.socket, GATHER, share.as_deref().unwrap_or_default());
                 }
             }
         }
     }
 }
 
-fn write_frame(mut link: &UnixStream, kind: u8, body: &[u8]) -> io::Result<()> {
-    link.write_all(&[&[kind][..], &body.len().to_ne_bytes(), body].concat())
+fn write_frame(mut socket: &UnixStream, kind: u8, body: &[u8]) -> io::Result<()> {
+    socket.write_all(&[&[kind][..], &body.len().to_ne_bytes(), body].concat())
 }
 
-fn read_frame(mut link: &UnixStream) -> io::Result<(u8, Vec<u8>)> {
+fn read_frame(mut socket: &UnixStream) -> io::Result<(u8, Vec<u8>)> {
     let mut head = [0; 1 + size_of::<usize>()];
-    link.read_exact(&mut head)?;
+    socket.read_exact(&mut head)?;
     let [kind, len @ ..] = head;
     let mut body = vec![0; usize::from_ne_bytes(len)];
-    link.read_exact(&mut body)?;
+    socket.read_exact(&mut body)?;
     Ok((kind, body))
 }

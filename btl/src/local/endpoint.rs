@@ -95,7 +95,9 @@ impl Inspect for Local {
         let mut hub = self.network.hub();
         let node = hub.node(self.id);
         let mut lines = vec![format!("{} events waiting", node.inbox.len())];
-        lines.extend(node.links.iter().map(|(peer, link)| format!("{peer}: {link:?}")));
+        lines.extend(
+            node.connections.iter().map(|(peer, connection)| format!("{peer}: {connection:?}")),
+        );
         // `out` is the caller's code, which must not run under the lock.
         drop(hub);
         lines.iter().try_for_each(|line| writeln!(out, "{line}"))
@@ -161,7 +163,7 @@ unsafe impl Btl for Local {
     fn poll(&mut self) -> Option<Event<'_>> {
         let mut hub = self.network.hub();
         let node = hub.node(self.id);
-        node.bell.armed = false;
+        node.waker.armed = false;
         let (peer, packet) = node.inbox.pop_front()?;
         let error = |kind, what| Error::new(kind, format!("{peer} {what}"));
         Some(match packet {
@@ -188,10 +190,10 @@ unsafe impl Btl for Local {
     fn descriptor(&self) -> BorrowedFd<'_> {
         let own = self.eventfd.get_or_init(|| {
             let mut hub = self.network.hub();
-            let bell = &mut hub.node(self.id).bell;
+            let waker = &mut hub.node(self.id).waker;
             let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-            bell.eventfd = eventfd(bell.rung.into(), flags).ok().map(Arc::new);
-            bell.eventfd.clone()
+            waker.eventfd = eventfd(waker.woken.into(), flags).ok().map(Arc::new);
+            waker.eventfd.clone()
         });
         own.as_deref().unwrap_or(&self.network.0.always_readable).as_fd()
     }
@@ -202,7 +204,7 @@ unsafe impl Btl for Local {
         if mem::take(&mut node.room) || !node.inbox.is_empty() || !self.completions.is_empty() {
             return Armed::Ready;
         }
-        node.bell.arm();
+        node.waker.arm();
         Armed::Idle
     }
 

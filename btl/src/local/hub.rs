@@ -24,17 +24,17 @@ pub(super) struct Node {
     identity: Identity,
     secret: Secret,
     pub(super) closed: bool,
-    pub(super) links: BTreeMap<Peer, Link>,
+    pub(super) connections: BTreeMap<Peer, Connection>,
     /// One queue for all peers: arrival order is fair, since each peer's share is bounded.
     pub(super) inbox: VecDeque<(Peer, Packet)>,
     pub(super) exposed: BTreeMap<u64, Exposed>,
-    pub(super) bell: Bell,
+    pub(super) waker: Waker,
     /// A window that refused a send has opened since the last `arm`.
     pub(super) room: bool,
 }
 
 #[derive(Debug)]
-pub(super) enum Link {
+pub(super) enum Connection {
     Up(Window),
     Over,
 }
@@ -60,24 +60,24 @@ pub(super) enum Packet {
 
 /// Wakes a node's owner.
 #[derive(Debug, Default)]
-pub(super) struct Bell {
+pub(super) struct Waker {
     pub(super) eventfd: Option<Arc<OwnedFd>>,
     pub(super) armed: bool,
-    pub(super) rung: bool,
+    pub(super) woken: bool,
 }
 
-impl Bell {
+impl Waker {
     pub(super) fn arm(&mut self) {
-        if let (true, Some(eventfd)) = (self.rung, &self.eventfd) {
+        if let (true, Some(eventfd)) = (self.woken, &self.eventfd) {
             // Fails only if the count is zero already.
             let _ = rustix::io::read(eventfd, &mut [0; 8]);
         }
-        (self.armed, self.rung) = (true, false);
+        (self.armed, self.woken) = (true, false);
     }
 
-    fn ring(&mut self) {
+    fn wake(&mut self) {
         if std::mem::take(&mut self.armed) {
-            self.rung = true;
+            self.woken = true;
             if let Some(eventfd) = &self.eventfd {
                 // Fails only if the count would overflow, and it is zero.
                 let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
@@ -89,19 +89,19 @@ impl Bell {
 impl Node {
     pub(super) fn deliver(&mut self, from: Peer, packet: Packet) {
         self.inbox.push_back((from, packet));
-        self.bell.ring();
+        self.waker.wake();
     }
 
     pub(super) fn window(&mut self, peer: Peer) -> Option<&mut Window> {
-        match self.links.get_mut(&peer)? {
-            Link::Up(window) => Some(window),
-            Link::Over => None,
+        match self.connections.get_mut(&peer)? {
+            Connection::Up(window) => Some(window),
+            Connection::Over => None,
         }
     }
 
-    fn link(&mut self, peer: Peer, remote: NodeId) {
+    fn add_connection(&mut self, peer: Peer, remote: NodeId) {
         let window = Window { remote, announced: false, unread: 0, refused: false };
-        self.links.insert(peer, Link::Up(window));
+        self.connections.insert(peer, Connection::Up(window));
         self.deliver(peer, Packet::Connected);
     }
 }
@@ -116,10 +116,10 @@ impl Hub {
             identity,
             secret,
             closed: false,
-            links: BTreeMap::new(),
+            connections: BTreeMap::new(),
             inbox: VecDeque::new(),
             exposed: BTreeMap::new(),
-            bell: Bell::default(),
+            waker: Waker::default(),
             room: false,
         });
         id
@@ -148,7 +148,7 @@ impl Hub {
         let unanswered = |(from, packet): &(Peer, Packet)| {
             *from == peer && matches!(packet, Packet::Unreachable(_))
         };
-        if node.links.contains_key(&peer) || node.inbox.iter().any(unanswered) {
+        if node.connections.contains_key(&peer) || node.inbox.iter().any(unanswered) {
             return Ok(());
         }
         if node.closed {
@@ -158,12 +158,12 @@ impl Hub {
         let refusal = match other.filter(|other| other.secret == secret && !other.closed) {
             None => "is gone, or on another network",
             Some(other) if other.identity.me != peer => "is not the endpoint at that address",
-            Some(other) if !other.identity.admits(me) || other.links.contains_key(&me) => {
+            Some(other) if !other.identity.admits(me) || other.connections.contains_key(&me) => {
                 "refuses this endpoint's number"
             }
             Some(other) => {
-                other.link(me, id);
-                self.node(id).link(peer, remote);
+                other.add_connection(me, id);
+                self.node(id).add_connection(peer, remote);
                 return Ok(());
             }
         };
@@ -181,25 +181,25 @@ impl Hub {
         window.unread -= 1;
         if std::mem::take(&mut window.refused) {
             sender.room = true;
-            sender.bell.ring();
+            sender.waker.wake();
         }
     }
 
-    /// Ends both halves of the link from node `id` to `peer`, whose last event is `farewell`.
-    pub(super) fn end(&mut self, id: NodeId, peer: Peer, farewell: Packet) {
+    /// Ends both halves of the link from node `id` to `peer`, whose last event is `last_event`.
+    pub(super) fn end(&mut self, id: NodeId, peer: Peer, last_event: Packet) {
         let node = self.node(id);
         let me = node.identity.me;
-        if let Some(Link::Up(window)) = node.links.insert(peer, Link::Over) {
+        if let Some(Connection::Up(window)) = node.connections.insert(peer, Connection::Over) {
             let other = self.node(window.remote);
-            other.links.insert(me, Link::Over);
-            other.deliver(me, farewell);
+            other.connections.insert(me, Connection::Over);
+            other.deliver(me, last_event);
         }
     }
 
-    pub(super) fn end_all(&mut self, id: NodeId, farewell: fn() -> Packet) {
-        let peers: Vec<Peer> = self.node(id).links.keys().copied().collect();
+    pub(super) fn end_all(&mut self, id: NodeId, last_event: fn() -> Packet) {
+        let peers: Vec<Peer> = self.node(id).connections.keys().copied().collect();
         for peer in peers {
-            self.end(id, peer, farewell());
+            self.end(id, peer, last_event());
         }
     }
 }

@@ -40,7 +40,7 @@ impl Interface {
 
     /// Whether the address means something on its own link only.
     pub fn is_link_local(&self) -> bool {
-        Scope::of(self.address) == Scope::Link
+        Scope::of(self.address) == Scope::LinkLocal
     }
 }
 

@@ -46,7 +46,7 @@ impl Site {
         match scope {
             Scope::Loopback => same_host.then_some(250),
             _ if self.address == remote.address && !same_host => None,
-            Scope::Link => Some(50),
+            Scope::LinkLocal => Some(50),
             Scope::Routable if self.address == remote.address => Some(225),
             Scope::Routable if self.is_beside(remote) && remote.is_beside(self) => Some(200),
             Scope::Routable => Some(100),
@@ -62,7 +62,7 @@ impl Site {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Scope {
     Routable,
-    Link,
+    LinkLocal,
     Loopback,
 }
 
@@ -70,8 +70,8 @@ impl Scope {
     pub(super) fn of(address: IpAddr) -> Self {
         match address {
             _ if address.is_loopback() => Self::Loopback,
-            IpAddr::V4(address) if address.is_link_local() => Self::Link,
-            IpAddr::V6(address) if address.is_unicast_link_local() => Self::Link,
+            IpAddr::V4(address) if address.is_link_local() => Self::LinkLocal,
+            IpAddr::V6(address) if address.is_unicast_link_local() => Self::LinkLocal,
             _ => Self::Routable,
         }
     }

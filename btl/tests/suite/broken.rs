@@ -51,7 +51,7 @@ impl Broken {
         self.kept.take_if(|(peer, kind, data)| self.inner.send(*peer, *kind, data, &[]).is_ok());
     }
 
-    fn bend<'a>(&self, offset: u64, local: Region<'a>) -> (u64, Region<'a>) {
+    fn distort<'a>(&self, offset: u64, local: Region<'a>) -> (u64, Region<'a>) {
         match self.flaw {
             Flaw::IgnoresOffsets => (0, local),
             Flaw::ClampsRanges => (offset.min(1 << 19), local),
@@ -192,7 +192,7 @@ unsafe impl Rma for Broken {
         into: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
-        let (offset, into) = self.bend(offset, into);
+        let (offset, into) = self.distort(offset, into);
         // SAFETY: the caller's promise covers this part of its region.
         unsafe { self.inner.get(peer, key, offset, into, token) }
     }
@@ -205,7 +205,7 @@ unsafe impl Rma for Broken {
         from: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
-        let (offset, from) = self.bend(offset, from);
+        let (offset, from) = self.distort(offset, from);
         // SAFETY: the caller's promise covers this part of its region.
         unsafe { self.inner.put(peer, key, offset, from, token) }
     }
@@ -239,7 +239,7 @@ macro_rules! caught {
 
 /// For a case that the flaw hangs. A stall can only bring the same complaint sooner.
 fn hanging(case: Case) -> Case {
-    case.impatient(Duration::from_millis(300))
+    case.with_timeout(Duration::from_millis(300))
 }
 
 caught! {

@@ -17,19 +17,19 @@ const DEMOTED: u64 = 8 << 10;
 const ONE_PIECE: u64 = 17 << 10;
 
 /// After more records than this the reader is still at work, and would prefetch the lines back.
-const FEW: u64 = 8;
+const MOST_RECORDS: u64 = 8;
 
 impl Writer {
     /// With nothing else to do: claims lines for as much again as was written since the last call,
     /// in at most `records`. If the answer is true, [`reserve`](Self::reserve) has more to claim.
-    pub(crate) fn rest(&mut self, records: u64) -> bool {
-        let start = mem::replace(&mut self.rested, self.position);
+    pub(crate) fn on_idle(&mut self, records: u64) -> bool {
+        let start = mem::replace(&mut self.idle_position, self.position);
         let written = self.position - start;
         // The first line is the one that the reader polls, and the second comes with it.
-        if written <= 2 * LINE as u64 || records > FEW || self.update_streaming() {
+        if written <= 2 * LINE as u64 || records > MOST_RECORDS || self.update_streaming() {
             return false;
         }
-        if !self.tuner.reserves {
+        if !self.policy.reserves {
             self.claim(self.unread()..self.unread() + written.min(MOST_CLAIMED));
             return false;
         }
@@ -41,7 +41,7 @@ impl Writer {
         true
     }
 
-    /// Claims the next few lines that `rest` wanted, and says whether any remain.
+    /// Claims the next few lines that `on_idle` wanted, and says whether any remain.
     pub(crate) fn reserve(&mut self) -> bool {
         let from = self.wanted.start.max(self.unread());
         let to = self.wanted.end.min(from + RESERVED_AT_ONCE);

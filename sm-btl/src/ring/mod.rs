@@ -13,8 +13,8 @@ use std::mem;
 use std::ops::{Range, RangeInclusive};
 
 use super::cpu::prefetch_for_write;
-use super::segment::Segment;
-use super::stores::{self, Tuner};
+use super::shm::segment::Segment;
+use super::stores::{self, StorePolicy};
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::{AtomicU64, fence, light_fence};
 
@@ -31,8 +31,8 @@ const AHEAD: u64 = 4 * LINE as u64;
 
 /// After a record of such a length, the writer asks for the lines of another too. The copy of a
 /// longer one is quicker without, and that starts sooner where lines are claimed.
-const MIDDLING: RangeInclusive<usize> = LINE - HEADER + 1..=2048 + LINE;
-const MIDDLING_IF_CLAIMED: usize = 512 + LINE;
+const PREFETCHED: RangeInclusive<usize> = LINE - HEADER + 1..=2048 + LINE;
+const PREFETCHED_IF_CLAIMED: usize = 512 + LINE;
 
 /// The longest payload: an eighth of the ring up to 1 MiB, and room for a caller's own header.
 pub(crate) const fn longest(capacity: usize) -> usize {
@@ -99,9 +99,9 @@ pub(crate) struct Padded<T>(pub(crate) T);
 /// The words that the two sides share besides the records.
 #[derive(Debug, Default)]
 #[repr(C)]
-pub(crate) struct Control {
+pub(crate) struct RingControl {
     /// [`FENCED`] and [`PARKED`]. The writer reads it after every record, so it seldom changes.
-    bell: Padded<AtomicU64>,
+    reader_state: Padded<AtomicU64>,
     flow: Padded<Flow>,
 }
 
@@ -111,9 +111,9 @@ struct Flow {
     /// The reader has finished with everything before this position.
     released: AtomicU64,
     /// Not zero if the writer may be asleep until there is more room.
-    starved: AtomicU64,
+    writer_waiting: AtomicU64,
     /// One more than the writer's last position, once it has said goodbye.
-    farewell: AtomicU64,
+    final_position: AtomicU64,
     /// Not zero while the writer's stores bypass the cache. This is only a hint.
     streaming: AtomicU64,
 }
@@ -131,9 +131,9 @@ pub(crate) struct Writer {
     /// Everything before this position is known to be free.
     limit: u64,
     longest: usize,
-    tuner: Tuner,
+    policy: StorePolicy,
     /// The position when the writer last fell idle.
-    rested: u64,
+    idle_position: u64,
     /// The positions that it still means to reserve.
     wanted: Range<u64>,
     /// Until this position, a long record is recent.
@@ -144,16 +144,16 @@ pub(crate) struct Writer {
 
 impl Writer {
     /// Starts writing to a ring that its reader has not seen yet.
-    pub(crate) fn new(segment: Segment, tuner: Tuner) -> Self {
-        segment.control().bell.0.store(FENCED, Relaxed);
+    pub(crate) fn new(segment: Segment, policy: StorePolicy) -> Self {
+        segment.control().reader_state.0.store(FENCED, Relaxed);
         let capacity = segment.capacity();
         Self {
             segment,
             position: 0,
             limit: capacity as u64,
             longest: longest(capacity),
-            tuner,
-            rested: 0,
+            policy,
+            idle_position: 0,
             wanted: 0..0,
             long_until: 0,
             streaming: false,
@@ -195,7 +195,7 @@ impl Writer {
     }
 
     fn update_streaming(&mut self) -> bool {
-        let streaming = self.tuner.streams && self.position < self.long_until;
+        let streaming = self.policy.streams && self.position < self.long_until;
         if mem::replace(&mut self.streaming, streaming) != streaming {
             self.segment.control().flow.0.streaming.store(streaming.into(), Relaxed);
         }
@@ -207,11 +207,11 @@ impl Writer {
         // Pairs with the store in `release`: the reader's last look precedes our overwriting.
         let load = || self.segment.control().flow.0.released.load(Acquire);
         let limit = |released: u64| released.min(self.position) + self.segment.capacity() as u64;
-        if self.tuner.adapts && self.position < self.long_until {
+        if self.policy.adapts && self.position < self.long_until {
             let (released, time) = stores::timed(load);
             // A new value has had to come from the reader's core, which tells how far that is.
             if mem::replace(&mut self.limit, limit(released)) != self.limit {
-                self.tuner.note(time);
+                self.policy.note(time);
             }
         } else {
             self.limit = limit(load());
@@ -245,14 +245,14 @@ impl Writer {
 
     /// As `reclaim`, but if the answer is no, the reader's next `release` asks for a wake-up.
     pub(crate) fn reclaim_or_wait(&mut self, len: usize) -> bool {
-        self.segment.control().flow.0.starved.store(1, Relaxed);
+        self.segment.control().flow.0.writer_waiting.store(1, Relaxed);
         // Pairs with the fence in `release`: it sees the flag, or we see the room.
         fence(SeqCst);
         self.reclaim(len)
     }
 
     /// Publishes the `len` bytes, which fit, at `position`. If the answer is true, call
-    /// [`must_ring`](Self::must_ring).
+    /// [`must_signal`](Self::must_ring).
     #[inline(always)]
     pub(crate) fn publish(&mut self, kind: u8, len: usize) -> bool {
         self.publish_as(Header::new(self.position, kind, len), len)
@@ -267,7 +267,7 @@ impl Writer {
     fn publish_as(&mut self, word: Header, len: usize) -> bool {
         let (start, end) = (self.position, after(self.position, len));
         let (header, next) = (self.segment.header(start), self.segment.header(end));
-        let bell = &self.segment.control().bell.0;
+        let reader_state = &self.segment.control().reader_state.0;
         // Old payload may look like the next header. Clearing that word every time would cost a
         // second cache line's journey, whereas reading it costs none.
         if Header(next.load(Relaxed)).is_at(end) {
@@ -277,27 +277,28 @@ impl Writer {
         header.store(word.0, Release);
         self.position = end;
         prefetch_for_write(self.segment.header(end + AHEAD));
-        if MIDDLING.contains(&len) && (len <= MIDDLING_IF_CLAIMED || !self.tuner.claims) {
+        if PREFETCHED.contains(&len) && (len <= PREFETCHED_IF_CLAIMED || !self.policy.claims) {
             let lines = (end + LINE as u64..=after(end, len) + AHEAD).step_by(LINE);
             lines.for_each(|line| prefetch_for_write(self.segment.header(line)));
         }
         // Pairs with the heavy fence after `park`: the reader sees the record, or we see the flag.
         light_fence();
-        bell.load(Relaxed) != 0
+        reader_state.load(Relaxed) != 0
     }
 
     /// Whether the reader has to be told of the record just published.
-    pub(crate) fn must_ring(&self) -> bool {
+    pub(crate) fn must_signal(&self) -> bool {
         // Pairs with the ordinary fence after `park`.
         fence(SeqCst);
-        let bell = &self.segment.control().bell.0;
-        bell.load(Relaxed) & PARKED != 0 && bell.fetch_and(!PARKED, Relaxed) & PARKED != 0
+        let reader_state = &self.segment.control().reader_state.0;
+        reader_state.load(Relaxed) & PARKED != 0
+            && reader_state.fetch_and(!PARKED, Relaxed) & PARKED != 0
     }
 
     /// Marks the end of the records as meant.
     pub(crate) fn finish(self) {
         // Pairs with the load in `ending`.
-        self.segment.control().flow.0.farewell.store(self.position + 1, Release);
+        self.segment.control().flow.0.final_position.store(self.position + 1, Release);
     }
 }
 
@@ -324,7 +325,7 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub(crate) fn new(segment: Segment, Tuner { claims, .. }: Tuner) -> Self {
+    pub(crate) fn new(segment: Segment, StorePolicy { claims, .. }: StorePolicy) -> Self {
         let capacity = segment.capacity();
         Self {
             segment,
@@ -383,7 +384,7 @@ impl Reader {
         flow.released.store(self.position, Release);
         // Pairs with the fence in `reclaim_or_wait`.
         fence(SeqCst);
-        flow.starved.load(Relaxed) != 0 && flow.starved.swap(0, Relaxed) != 0
+        flow.writer_waiting.load(Relaxed) != 0 && flow.writer_waiting.swap(0, Relaxed) != 0
     }
 
     /// Steps over the record and returns its position. It stays intact until the next `release`.
@@ -420,24 +421,28 @@ impl Reader {
 
     /// Asks to be told of the next record. Fence, heavily unless `fenced`, then `peek` once more.
     pub(crate) fn park(&self, fenced: bool) {
-        self.segment.control().bell.0.store(PARKED | if fenced { FENCED } else { 0 }, Relaxed);
+        self.segment
+            .control()
+            .reader_state
+            .0
+            .store(PARKED | if fenced { FENCED } else { 0 }, Relaxed);
     }
 
     /// Lets the writer publish without telling.
     pub(crate) fn unpark(&self, fenced: bool) {
-        self.segment.control().bell.0.store(if fenced { FENCED } else { 0 }, Relaxed);
+        self.segment.control().reader_state.0.store(if fenced { FENCED } else { 0 }, Relaxed);
     }
 
     /// Whether the writer has been silent since `park`.
     pub(crate) fn is_parked(&self) -> bool {
-        self.segment.control().bell.0.load(Relaxed) & PARKED != 0
+        self.segment.control().reader_state.0.load(Relaxed) & PARKED != 0
     }
 
     /// With the writer gone: how the ring ended, or `None` while records remain.
     pub(crate) fn ending(&self) -> Option<Ending> {
         // Pairs with the store in `finish`.
-        let farewell = self.segment.control().flow.0.farewell.load(Acquire);
-        self.peek().is_none().then_some(match farewell {
+        let final_position = self.segment.control().flow.0.final_position.load(Acquire);
+        self.peek().is_none().then_some(match final_position {
             0 => Ending::Abrupt,
             end if end == self.position + 1 => Ending::Finished,
             _ => Ending::Corrupt,

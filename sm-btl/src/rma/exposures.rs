@@ -6,27 +6,27 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use btl::{Access, Exposure, Peer, Region};
 use bytemuck::{Pod, Zeroable};
 
-use super::Reason;
+use super::DeclineReason;
 
 /// Describes an exposed region. It is only believed if it matches its seal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Key {
+pub(super) struct ExposureKey {
     /// The slot in the low half, and in the high half a generation.
     pub(super) exposure: u64,
     pub(super) address: u64,
     pub(super) len: u64,
     /// The address of the seal: the owner's copy of this key, which it wipes on withdrawal.
-    pub(super) seal: u64,
+    pub(super) owner_copy: u64,
     /// The owner's random word, so that no other process has the same seal.
     pub(super) owner: u64,
     peer: u32,
     writable: u32,
 }
 
-type Seal = [AtomicU64; size_of::<Key>() / 8];
+type OwnerCopy = [AtomicU64; size_of::<ExposureKey>() / 8];
 
-impl Key {
+impl ExposureKey {
     /// Whether this lets `peer` access `len` bytes at `offset`.
     pub(super) fn covers(&self, peer: Peer, access: Access, offset: u64, len: u64) -> bool {
         self.peer() == peer
@@ -44,13 +44,13 @@ impl Key {
     }
 
     /// What a writer of this region tells the door.
-    pub(super) fn errand(&self) -> u64 {
-        slot(self.exposure) as u64 + HELP + 1
+    pub(super) fn writer_id(&self) -> u64 {
+        slot(self.exposure) as u64 + HELPER_ID + 1
     }
 }
 
 /// What a helper tells the door.
-pub(super) const HELP: u64 = 1;
+pub(super) const HELPER_ID: u64 = 1;
 
 fn slot(exposure: u64) -> usize {
     exposure as u32 as usize
@@ -58,12 +58,12 @@ fn slot(exposure: u64) -> usize {
 
 #[derive(Debug)]
 struct Slot {
-    key: Key,
+    key: ExposureKey,
     state: State,
     /// The connection for which the region was exposed is over.
     is_orphan: bool,
     /// Boxed, because peers read it by its address.
-    seal: Box<Seal>,
+    owner_copy: Box<OwnerCopy>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,8 +74,8 @@ enum State {
 }
 
 impl Slot {
-    fn write_seal(&self, key: Key) {
-        for (word, value) in self.seal.iter().zip(bytemuck::cast::<_, [u64; 6]>(key)) {
+    fn write_owner_copy(&self, key: ExposureKey) {
+        for (word, value) in self.owner_copy.iter().zip(bytemuck::cast::<_, [u64; 6]>(key)) {
             word.store(value, Relaxed);
         }
     }
@@ -83,9 +83,9 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.write_seal(Key::zeroed());
+        self.write_owner_copy(ExposureKey::zeroed());
         // Other processes can still read this memory, so the stores are not dead.
-        std::hint::black_box(&self.seal);
+        std::hint::black_box(&self.owner_copy);
     }
 }
 
@@ -104,7 +104,7 @@ impl Exposures {
         peer: Peer,
         region: Region<'_>,
         access: Access,
-    ) -> Result<Key, Reason> {
+    ) -> Result<ExposureKey, DeclineReason> {
         if self.free.is_empty() {
             self.slots.try_reserve(1)?;
             self.free.try_reserve(self.slots.len() + 1)?;
@@ -112,28 +112,28 @@ impl Exposures {
         let index = self.free.pop().unwrap_or_else(|| {
             // A helper knows a source by its `exposure` alone. Generations start at random, so that
             // another owner's key does not name one of our regions.
-            let key = Key { exposure: owner, ..Key::zeroed() };
+            let key = ExposureKey { exposure: owner, ..ExposureKey::zeroed() };
             self.slots.push(Slot {
                 key,
                 state: State::Free,
                 is_orphan: false,
-                seal: Box::default(),
+                owner_copy: Box::default(),
             });
             self.slots.len() as u32 - 1
         });
         let slot = &mut self.slots[index as usize];
         let generation = (slot.key.exposure >> 32) + 1;
         (slot.state, slot.is_orphan) = (State::Exposed, false);
-        slot.key = Key {
+        slot.key = ExposureKey {
             exposure: generation << 32 | u64::from(index),
             address: region.address.expose_provenance() as u64,
             len: region.len as u64,
-            seal: slot.seal.as_ptr().expose_provenance() as u64,
+            owner_copy: slot.owner_copy.as_ptr().expose_provenance() as u64,
             owner,
             peer: peer.0,
             writable: (access == Access::Put).into(),
         };
-        slot.write_seal(slot.key);
+        slot.write_owner_copy(slot.key);
         Ok(slot.key)
     }
 
@@ -144,23 +144,23 @@ impl Exposures {
         exposure: u64,
         offset: u64,
         len: u64,
-    ) -> Result<u64, Reason> {
+    ) -> Result<u64, DeclineReason> {
         let Slot { key, state, is_orphan, .. } =
-            self.slots.get(slot(exposure)).ok_or(Reason::Key)?;
+            self.slots.get(slot(exposure)).ok_or(DeclineReason::Key)?;
         let live = *state == State::Exposed && !is_orphan && key.exposure == exposure;
         let valid = live && key.covers(peer, Access::Get, offset, len);
-        valid.then(|| key.address + offset).ok_or(Reason::Key)
+        valid.then(|| key.address + offset).ok_or(DeclineReason::Key)
     }
 
     /// Fails every access that starts from now on, and every read that has yet to end.
-    pub(super) fn revoke(&mut self, Exposure(exposure): Exposure) -> Option<Key> {
+    pub(super) fn revoke(&mut self, Exposure(exposure): Exposure) -> Option<ExposureKey> {
         let slot = self.slots.get_mut(slot(exposure))?;
         if slot.key.exposure != exposure || slot.state == State::Free {
             return None;
         }
         self.revoked += usize::from(slot.state == State::Exposed);
         slot.state = State::Revoked;
-        slot.write_seal(Key::zeroed());
+        slot.write_owner_copy(ExposureKey::zeroed());
         // A reader that sees the region reused must also see the seal wiped.
         std::sync::atomic::fence(Release);
         Some(slot.key)
@@ -170,18 +170,18 @@ impl Exposures {
     pub(super) fn orphan(&mut self, peer: Peer) {
         for slot in self.slots.iter_mut().filter(|slot| slot.key.peer() == peer) {
             slot.is_orphan = true;
-            slot.write_seal(Key::zeroed());
+            slot.write_owner_copy(ExposureKey::zeroed());
         }
         // As in `revoke`. The user may drop the endpoint and reuse the regions without withdrawing.
         std::sync::atomic::fence(Release);
     }
 
-    pub(super) fn is_orphan(&self, key: &Key) -> bool {
+    pub(super) fn is_orphan(&self, key: &ExposureKey) -> bool {
         self.slots[slot(key.exposure)].is_orphan
     }
 
     /// Frees the slot of a revoked key.
-    pub(super) fn remove(&mut self, key: &Key) {
+    pub(super) fn remove(&mut self, key: &ExposureKey) {
         self.slots[slot(key.exposure)].state = State::Free;
         self.free.push(key.exposure as u32);
         self.revoked -= 1;

@@ -8,11 +8,11 @@ use btl::{Token, copy};
 use bytemuck::Zeroable;
 use rustix::process::Pid;
 
-use super::board::{Board, JOBS, Job};
-use super::exposures::Key;
-use super::remote::{Batch, Direction};
-use super::strategy::{Patience, STOPGAP_SHARE};
-use super::{LONGEST_SHARE, Reason};
+use super::copy_queue::{CopyQueue, DESCRIPTORS, GetDescriptor};
+use super::cross_memory::{Batch, Direction};
+use super::exposures::ExposureKey;
+use super::stall::{FALLBACK_SHARE, StallTimer};
+use super::{DeclineReason, LONGEST_SHARE};
 use crate::config::EAGER_ON_A_MESH;
 use crate::cpu;
 
@@ -25,18 +25,18 @@ const HALVED: RangeInclusive<u64> = SHORTEST_SHARE..=2 * LONGEST_SHARE;
 #[derive(Debug)]
 struct Get {
     /// What goes on the board: all of the get but its front.
-    job: Job,
+    descriptor: GetDescriptor,
     /// The length of the part that this side keeps for itself, if any. Sharing each get out in the
     /// same way lets a buffer that is used again stay in the cache of the core that copies it.
     front: u64,
-    key: Key,
+    key: ExposureKey,
     token: Token,
-    failure: Option<Reason>,
+    failure: Option<DeclineReason>,
 }
 
 impl Get {
     fn len(&self) -> u64 {
-        self.front + self.job.len
+        self.front + self.descriptor.len
     }
 }
 
@@ -46,7 +46,7 @@ pub(super) enum Share {
     /// The fronts of these gets.
     Fronts(Range<usize>),
     /// This much of the stream on the board.
-    Claimed(Range<u64>),
+    Queued(Range<u64>),
 }
 
 impl Share {
@@ -54,7 +54,9 @@ impl Share {
     fn part(&self, get: &Get) -> Option<(u64, u64)> {
         match self {
             Self::Fronts(_) => (get.front > 0).then_some((0, get.front)),
-            Self::Claimed(range) => get.job.part(range).map(|(skip, len)| (get.front + skip, len)),
+            Self::Queued(range) => {
+                get.descriptor.part(range).map(|(skip, len)| (get.front + skip, len))
+            }
         }
     }
 }
@@ -66,7 +68,7 @@ pub(super) struct Gets {
     /// How many of the queue are on the board.
     posted: usize,
     /// How many of the queue lie before the first front that is still to be read.
-    fronted: usize,
+    fronts_read: usize,
     /// The length of all the queue.
     bytes: u64,
     completed: u64,
@@ -74,7 +76,7 @@ pub(super) struct Gets {
     end: u64,
     /// The end of the last piece taken from the ring.
     unstaged: u64,
-    patience: Patience,
+    helper_stall: StallTimer,
     /// Whether the cores have large private caches, between which the ring is slow.
     on_mesh: bool,
 }
@@ -83,7 +85,7 @@ pub(super) struct Gets {
 #[derive(Debug, Default)]
 pub(super) struct Scratch {
     pub(super) batch: Batch,
-    seals: Vec<Key>,
+    owner_copies: Vec<ExposureKey>,
 }
 
 impl Gets {
@@ -102,7 +104,7 @@ impl Gets {
     /// Says whether it has halved the get.
     pub(super) fn push(
         &mut self,
-        key: Key,
+        key: ExposureKey,
         offset: u64,
         into: u64,
         len: u64,
@@ -117,23 +119,25 @@ impl Gets {
         // The halves meet at the start of a cache line.
         let front = if is_halved { len / 2 - (into + len / 2) % 64 } else { 0 };
         let (into, offset, len) = (into + front, offset + front, len - front);
-        let job = Job { start: self.end, len, into, exposure: key.exposure, offset };
+        let descriptor =
+            GetDescriptor { start: self.end, len, into, exposure: key.exposure, offset };
         self.end += len;
-        self.fronted += usize::from(front == 0 && self.fronted == self.len());
-        self.queue.push_back(Get { job, front, key, token, failure: None });
+        self.fronts_read += usize::from(front == 0 && self.fronts_read == self.len());
+        self.queue.push_back(Get { descriptor, front, key, token, failure: None });
         is_halved
     }
 
     /// Puts as many gets on the board as it holds.
-    pub(super) fn post(&mut self, board: &Board) {
+    pub(super) fn post(&mut self, copy_queue: &CopyQueue) {
         let Some(oldest) = self.queue.front() else { return };
         // Half for each side, and never so much that one waits long for the other at the end.
-        let stride = (self.end - oldest.job.start).div_ceil(2).clamp(SHORTEST_SHARE, LONGEST_SHARE);
-        if board.is_staged() != self.is_staged() {
-            board.set_staged(self.is_staged());
+        let stride =
+            (self.end - oldest.descriptor.start).div_ceil(2).clamp(SHORTEST_SHARE, LONGEST_SHARE);
+        if copy_queue.is_staged() != self.is_staged() {
+            copy_queue.set_staged(self.is_staged());
         }
-        for get in self.queue.iter().take(JOBS).skip(self.posted) {
-            board.post(self.completed + self.posted as u64, get.job, stride);
+        for get in self.queue.iter().take(DESCRIPTORS).skip(self.posted) {
+            copy_queue.post(self.completed + self.posted as u64, get.descriptor, stride);
             self.posted += 1;
         }
     }
@@ -151,37 +155,41 @@ impl Gets {
     }
 
     pub(super) fn has_unread_fronts(&self) -> bool {
-        self.fronted < self.len()
+        self.fronts_read < self.len()
     }
 
     /// Takes a share to read, unless the helper can be expected to stage all that is left.
-    pub(super) fn claim(&mut self, board: &Board) -> Option<Share> {
+    pub(super) fn take_share(&mut self, copy_queue: &CopyQueue) -> Option<Share> {
         if self.has_unread_fronts() {
-            return Some(self.claim_fronts());
+            return Some(self.take_fronts());
         }
         if !self.is_staged() {
-            return board.claim(LONGEST_SHARE).map(Share::Claimed);
+            return copy_queue.take_share(LONGEST_SHARE).map(Share::Queued);
         }
-        let is_late = board.has_work() && self.patience.is_exhausted();
-        is_late.then(|| board.claim(STOPGAP_SHARE).map(Share::Claimed))?
+        let is_late = copy_queue.has_work() && self.helper_stall.has_expired();
+        is_late.then(|| copy_queue.take_share(FALLBACK_SHARE).map(Share::Queued))?
     }
 
-    fn claim_fronts(&mut self) -> Share {
-        let (first, mut bytes) = (self.fronted, 0);
+    fn take_fronts(&mut self) -> Share {
+        let (first, mut bytes) = (self.fronts_read, 0);
         let fits = |get: &&Get| {
             bytes += get.front;
             bytes <= LONGEST_SHARE
         };
-        self.fronted += self.queue.range(first..).take(JOBS).take_while(fits).count();
-        let share = Share::Fronts(first..self.fronted);
-        self.fronted += self.queue.range(self.fronted..).take_while(|get| get.front == 0).count();
+        self.fronts_read += self.queue.range(first..).take(DESCRIPTORS).take_while(fits).count();
+        let share = Share::Fronts(first..self.fronts_read);
+        self.fronts_read +=
+            self.queue.range(self.fronts_read..).take_while(|get| get.front == 0).count();
         share
     }
 
     /// The posted gets that have bytes in `range`.
     fn within(&self, range: &Range<u64>) -> Range<usize> {
-        let first = self.queue.partition_point(|get| get.job.start + get.job.len <= range.start);
-        let last = self.queue.partition_point(|get| get.job.start < range.end).min(self.posted);
+        let first = self
+            .queue
+            .partition_point(|get| get.descriptor.start + get.descriptor.len <= range.start);
+        let last =
+            self.queue.partition_point(|get| get.descriptor.start < range.end).min(self.posted);
         first.min(last)..last
     }
 
@@ -192,29 +200,29 @@ impl Gets {
         if range.is_empty() || range.start < self.unstaged || range.end > self.posted_end() {
             return false;
         }
-        for Get { job, .. } in self.queue.range(self.within(&range)) {
-            let Some((skip, len)) = job.part(&range) else { continue };
-            let bytes = &piece[(job.start + skip - start) as usize..][..len as usize];
-            let target = ptr::with_exposed_provenance_mut::<u8>((job.into + skip) as usize);
+        for Get { descriptor, .. } in self.queue.range(self.within(&range)) {
+            let Some((skip, len)) = descriptor.part(&range) else { continue };
+            let bytes = &piece[(descriptor.start + skip - start) as usize..][..len as usize];
+            let target = ptr::with_exposed_provenance_mut::<u8>((descriptor.into + skip) as usize);
             // SAFETY: this is part of the target of a get that is unfinished. It may not be
             // initialised, but `copy` only writes to it.
             copy(unsafe { slice::from_raw_parts_mut(target, bytes.len()) }, bytes);
         }
         self.unstaged = range.end;
-        self.patience.renew();
+        self.helper_stall.reset();
         true
     }
 
     /// The position before which all has been copied.
-    pub(super) fn copied(&self, board: &Board) -> u64 {
-        board.copied(self.unstaged)
+    pub(super) fn copied(&self, copy_queue: &CopyQueue) -> u64 {
+        copy_queue.copied(self.unstaged)
     }
 
     /// Reads `share` from process `pid`, and returns how many bytes came.
     pub(super) fn read(&mut self, pid: Pid, share: &Share, scratch: &mut Scratch) -> u64 {
         let gets = match share {
             Share::Fronts(gets) => gets.clone(),
-            Share::Claimed(range) => self.within(range),
+            Share::Queued(range) => self.within(range),
         };
         self.try_read(pid, gets.clone(), share, scratch).unwrap_or_else(|_| {
             // One get's bad key or page must not fail its neighbours.
@@ -236,52 +244,56 @@ impl Gets {
         pid: Pid,
         gets: Range<usize>,
         share: &Share,
-        Scratch { batch, seals }: &mut Scratch,
-    ) -> Result<u64, Reason> {
+        Scratch { batch, owner_copies }: &mut Scratch,
+    ) -> Result<u64, DeclineReason> {
         let sound = self.queue.range(gets).filter(|get| get.failure.is_none());
         let mut bytes = 0;
         batch.clear();
-        seals.clear();
-        for get @ Get { job, front, key, .. } in sound.clone() {
+        owner_copies.clear();
+        for get @ Get { descriptor, front, key, .. } in sound.clone() {
             if let Some((skip, len)) = share.part(get) {
-                batch.push(job.into - front + skip, key.address + (job.offset - front) + skip, len);
+                batch.push(
+                    descriptor.into - front + skip,
+                    key.address + (descriptor.offset - front) + skip,
+                    len,
+                );
                 bytes += len;
             }
-            seals.push(Key::zeroed());
+            owner_copies.push(ExposureKey::zeroed());
         }
-        for (get, seal) in sound.clone().zip(&mut *seals) {
-            let local = (&raw mut *seal).expose_provenance() as u64;
-            batch.push(local, get.key.seal, size_of::<Key>() as u64);
+        for (get, owner_copy) in sound.clone().zip(&mut *owner_copies) {
+            let local = (&raw mut *owner_copy).expose_provenance() as u64;
+            batch.push(local, get.key.owner_copy, size_of::<ExposureKey>() as u64);
         }
         // SAFETY: each local range is a seal, or part of the target of a get that is unfinished.
         unsafe { batch.run(pid, Direction::Read) }?;
-        sound.map(|get| &get.key).eq(&*seals).then_some(bytes).ok_or(Reason::Key)
+        sound.map(|get| &get.key).eq(&*owner_copies).then_some(bytes).ok_or(DeclineReason::Key)
     }
 
     /// Whether all of the oldest get lies before position `copied`.
     pub(super) fn is_due(&self, copied: u64) -> bool {
-        self.posted.min(self.fronted) > 0
-            && self.queue[0].job.start + self.queue[0].job.len <= copied
+        self.posted.min(self.fronts_read) > 0
+            && self.queue[0].descriptor.start + self.queue[0].descriptor.len <= copied
     }
 
     /// Takes the oldest get, if it is due.
-    pub(super) fn complete(&mut self, copied: u64) -> Option<(Token, Result<(), Reason>)> {
+    pub(super) fn complete(&mut self, copied: u64) -> Option<(Token, Result<(), DeclineReason>)> {
         let get = self.is_due(copied).then(|| self.queue.pop_front())??;
         self.posted -= 1;
-        self.fronted -= 1;
+        self.fronts_read -= 1;
         self.bytes -= get.len();
         self.completed += 1;
-        cpu::mark_defined(get.job.into - get.front, get.len());
+        cpu::mark_defined(get.descriptor.into - get.front, get.len());
         Some((get.token, get.failure.map_or(Ok(()), Err)))
     }
 
     /// The end of what is on the board.
     pub(super) fn posted_end(&self) -> u64 {
-        self.queue.get(self.posted).map_or(self.end, |get| get.job.start)
+        self.queue.get(self.posted).map_or(self.end, |get| get.descriptor.start)
     }
 
     pub(super) fn abandon(&mut self) -> impl Iterator<Item = Token> {
-        (self.posted, self.fronted, self.bytes) = (0, 0, 0);
+        (self.posted, self.fronts_read, self.bytes) = (0, 0, 0);
         self.queue.drain(..).map(|get| get.token)
     }
 }

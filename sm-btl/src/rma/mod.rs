@@ -1,30 +1,31 @@
 //! Copying straight between two processes' memory.
 
-mod board;
+mod api;
+mod copy_queue;
+mod cross_memory;
+mod decline;
 mod exposures;
 mod gets;
-mod help;
-mod reason;
-mod remote;
-mod start;
-mod steps;
-mod strategy;
+mod helper;
+mod progress;
+mod stall;
 mod transfers;
+mod write_gate;
 
 use std::collections::VecDeque;
 
 use btl::{Completion, Error, ErrorKind, Peer, Region, Result, Secret, Token};
 use rustix::process::Pid;
 
-pub(crate) use self::board::Board;
+pub(crate) use self::copy_queue::CopyQueue;
+pub(crate) use self::cross_memory::Cookie;
+use self::decline::DeclineReason;
 use self::exposures::Exposures;
 use self::gets::Scratch;
-use self::reason::Reason;
-pub(crate) use self::remote::Beacon;
 pub(crate) use self::transfers::Transfers;
 use crate::config::Config;
+use crate::connection::{Connection, Phase};
 use crate::counters::Counters;
-use crate::link::{Link, Phase};
 use crate::{ring, sync};
 
 /// The most that one system call copies, which bounds a poll to about 100 microseconds.
@@ -43,9 +44,9 @@ pub(crate) struct Provider {
     unfinished: usize,
     exposures: Exposures,
     scratch: Scratch,
-    beacon: Box<u64>,
+    cookie: Box<u64>,
     /// Why this side takes no part, if it does not.
-    off: Option<Reason>,
+    off: Option<DeclineReason>,
     status: Result<()>,
 }
 
@@ -63,26 +64,26 @@ impl Provider {
             unfinished: 0,
             exposures: Exposures::default(),
             scratch: Scratch::default(),
-            beacon: Box::new(u128::from_ne_bytes(Secret::random()?.0) as u64),
+            cookie: Box::new(u128::from_ne_bytes(Secret::random()?.0) as u64),
             off: None,
             status: Ok(()),
         };
         (provider.off, provider.status) = if !config.cross_memory {
             let why = "cross-memory copies are turned off in the settings";
-            (Some(Reason::Off), Err(Error::new(ErrorKind::Unsupported, why)))
-        } else if let Err(error) = remote::probe(provider.beacon()) {
-            (Some(Reason::Denied), Err(error))
+            (Some(DeclineReason::Off), Err(Error::new(ErrorKind::Unsupported, why)))
+        } else if let Err(error) = cross_memory::probe(provider.cookie()) {
+            (Some(DeclineReason::Denied), Err(error))
         } else {
             // Yama has exceptions, such as a peer in this same process, so each peer still tries.
-            (None, remote::satisfy_yama(ptracer))
+            (None, cross_memory::satisfy_yama(ptracer))
         };
         Ok(provider)
     }
 
-    pub(crate) fn beacon(&self) -> Beacon {
-        Beacon {
-            address: (&raw const *self.beacon).expose_provenance() as u64,
-            value: *self.beacon,
+    pub(crate) fn cookie(&self) -> Cookie {
+        Cookie {
+            address: (&raw const *self.cookie).expose_provenance() as u64,
+            value: *self.cookie,
         }
     }
 
@@ -111,7 +112,12 @@ impl Provider {
         }
     }
 
-    fn complete(&mut self, token: Token, outcome: Result<(), Reason>, counters: &mut Counters) {
+    fn complete(
+        &mut self,
+        token: Token,
+        outcome: Result<(), DeclineReason>,
+        counters: &mut Counters,
+    ) {
         let result = outcome.map_err(|reason| reason.decline(counters));
         self.unfinished -= 1;
         self.completions.push_back(Completion::new(token, result));
@@ -120,11 +126,13 @@ impl Provider {
     /// The link, if a transfer of `region` could use it.
     fn usable<'a>(
         &self,
-        link: Option<&'a mut Link>,
+        connection: Option<&'a mut Connection>,
         region: Region<'_>,
-    ) -> Result<&'a mut Link, Reason> {
+    ) -> Result<&'a mut Connection, DeclineReason> {
         self.off.map_or(Ok(()), Err)?;
-        region.memory.map_or(Ok(()), |_| Err(Reason::Memory))?;
-        link.filter(|link| link.phase == Phase::Up && link.has_sent_hello).ok_or(Reason::Gone)
+        region.memory.map_or(Ok(()), |_| Err(DeclineReason::Memory))?;
+        connection
+            .filter(|connection| connection.phase == Phase::Up && connection.has_sent_hello)
+            .ok_or(DeclineReason::Gone)
     }
 }

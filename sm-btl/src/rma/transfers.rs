@@ -7,12 +7,12 @@ use std::num::NonZeroU64;
 use btl::Token;
 use rustix::process::Pid;
 
-use super::Reason;
-use super::exposures::Key;
+use super::DeclineReason;
+use super::cross_memory::PidCheck;
+use super::exposures::ExposureKey;
 use super::gets::Gets;
-use super::remote::Identification;
-use super::strategy::Patience;
-use crate::hello::Hello;
+use super::stall::StallTimer;
+use crate::connection::hello::Hello;
 
 #[derive(Debug)]
 pub(crate) struct Transfers {
@@ -21,15 +21,15 @@ pub(crate) struct Transfers {
     /// The word that is in all of the peer's keys, once its hello has come.
     pub(super) owner: Option<NonZeroU64>,
     /// Present if we may help with the peer's gets by writing to its memory.
-    pub(super) identification: Option<Identification>,
+    pub(super) pid_check: Option<PidCheck>,
     /// Why we cannot access the peer's memory, and why it cannot access ours.
-    pub(super) we_cannot: Option<Reason>,
-    pub(super) it_cannot: Option<Reason>,
+    pub(super) outbound_denial: Option<DeclineReason>,
+    pub(super) inbound_denial: Option<DeclineReason>,
     pub(super) gets: Gets,
     pub(super) puts: VecDeque<Put>,
     /// The regions that the peer may get.
-    pub(super) offered: usize,
-    pub(super) patience_for_room: Patience,
+    pub(super) readable_regions: usize,
+    pub(super) ring_stall: StallTimer,
     /// Whether the peer is in the provider's `active` list.
     pub(super) listed: bool,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Transfers {
 /// What is left of a put.
 #[derive(Debug)]
 pub(super) struct Put {
-    pub(super) key: Key,
+    pub(super) key: ExposureKey,
     pub(super) from: u64,
     pub(super) to: u64,
     pub(super) len: u64,
@@ -49,42 +49,43 @@ impl Transfers {
         Self {
             pid,
             owner: None,
-            identification: None,
-            we_cannot: pid.is_none().then_some(Reason::Namespace),
-            it_cannot: None,
+            pid_check: None,
+            outbound_denial: pid.is_none().then_some(DeclineReason::Namespace),
+            inbound_denial: None,
             gets: Gets::new(on_mesh),
             puts: VecDeque::new(),
-            offered: 0,
-            patience_for_room: Patience::default(),
+            readable_regions: 0,
+            ring_stall: StallTimer::default(),
             listed: false,
         }
     }
 
-    pub(crate) fn meet(&mut self, hello: &Hello) {
-        self.owner = NonZeroU64::new(hello.beacon.value);
+    pub(crate) fn apply_hello(&mut self, hello: &Hello) {
+        self.owner = NonZeroU64::new(hello.cookie.value);
         if hello.cross_memory == 0 {
-            (self.we_cannot, self.it_cannot) = (Some(Reason::Off), Some(Reason::Off));
+            (self.outbound_denial, self.inbound_denial) =
+                (Some(DeclineReason::Off), Some(DeclineReason::Off));
         } else if self.pid.is_some() {
-            self.identification = Some(Identification::new(hello.beacon));
+            self.pid_check = Some(PidCheck::new(hello.cookie));
         }
     }
 
-    pub(super) fn learn(&mut self, outcome: Result<(), Reason>) {
-        if outcome == Err(Reason::Denied) {
-            self.we_cannot = outcome.err();
+    pub(super) fn note_outcome(&mut self, outcome: Result<(), DeclineReason>) {
+        if outcome == Err(DeclineReason::Denied) {
+            self.outbound_denial = outcome.err();
         }
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.gets.len() == 0 && self.puts.is_empty() && self.offered == 0
+        self.gets.len() == 0 && self.puts.is_empty() && self.readable_regions == 0
     }
 }
 
 impl fmt::Display for Transfers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (gets, puts) = (self.gets.len(), self.puts.len());
-        write!(f, "{gets} gets, {puts} puts, {} regions on offer", self.offered)?;
-        let reason = self.we_cannot.or(self.it_cannot);
+        write!(f, "{gets} gets, {puts} puts, {} regions on offer", self.readable_regions)?;
+        let reason = self.outbound_denial.or(self.inbound_denial);
         reason.map_or(Ok(()), |reason| write!(f, ", no single copy ({reason:?})"))
     }
 }

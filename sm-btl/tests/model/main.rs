@@ -8,16 +8,21 @@ mod faithful {
     pub(crate) use loom::sync::atomic::Ordering::Release as PUBLISH;
     pub(crate) use loom::sync::atomic::Ordering::SeqCst as FENCE;
 
-    #[path = "../../src/rma/board.rs"]
-    mod board;
+    #[path = "../../src/rma/copy_queue.rs"]
+    mod copy_queue;
     mod cpu;
     pub(crate) mod models;
     #[path = "../../src/ring/mod.rs"]
     mod ring;
-    mod segment;
+    #[path = "."]
+    mod shm {
+        pub(crate) mod segment;
+    }
     #[path = "../../src/stores.rs"]
     mod stores;
     mod sync;
+    #[path = "../../src/rma/write_gate.rs"]
+    mod write_gate;
 }
 
 /// The same code, with its release stores relaxed and its full fences no longer full.
@@ -26,16 +31,21 @@ mod weakened {
     pub(crate) use loom::sync::atomic::Ordering::AcqRel as FENCE;
     pub(crate) use loom::sync::atomic::Ordering::Relaxed as PUBLISH;
 
-    #[path = "../../src/rma/board.rs"]
-    mod board;
+    #[path = "../../src/rma/copy_queue.rs"]
+    mod copy_queue;
     mod cpu;
     pub(crate) mod models;
     #[path = "../../src/ring/mod.rs"]
     mod ring;
-    mod segment;
+    #[path = "."]
+    mod shm {
+        pub(crate) mod segment;
+    }
     #[path = "../../src/stores.rs"]
     mod stores;
     mod sync;
+    #[path = "../../src/rma/write_gate.rs"]
+    mod write_gate;
 }
 
 /// Each model holds for the real code, and fails with the given words once that is weakened.
@@ -62,8 +72,8 @@ check! {
     lines_are_claimed_only_while_nobody_else_uses_them: "Causality violation",
     lines_are_reserved_only_while_nobody_else_uses_them: "Causality violation",
     parking_misses_no_record: "the record was missed",
-    a_starved_writer_misses_no_room: "the room was missed",
+    a_waiting_writer_misses_no_room: "the room was missed",
     a_get_completes_only_once_every_share_is_written: "Causality violation",
     a_staged_share_counts_only_once_it_is_taken_from_the_ring: "was counted",
-    nobody_writes_behind_a_shut_door: "Causality violation",
+    nobody_writes_after_the_gate_is_closed: "Causality violation",
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use loom::thread::{spawn, yield_now};
 
-use super::board::{Board, Job};
+use super::copy_queue::{CopyQueue, GetDescriptor};
 use super::ring::{Header, Reader, SLOT, Writer};
-use super::segment::{CAPACITY, Plain, Segment};
-use super::stores::{Stores, Tuner};
+use super::shm::segment::{CAPACITY, Plain, Segment};
+use super::stores::{StorePolicy, Stores};
 use super::sync::Ordering::{Relaxed, SeqCst};
 use super::sync::fence;
 
@@ -16,8 +16,8 @@ const SHORT: usize = 8;
 const LONG: usize = 40;
 
 fn ring(stores: Stores) -> (Writer, Reader) {
-    let (segment, tuner) = (Segment::default(), Tuner::new(stores));
-    (Writer::new(segment.clone(), tuner), Reader::new(segment, tuner))
+    let (segment, policy) = (Segment::default(), StorePolicy::new(stores));
+    (Writer::new(segment.clone(), policy), Reader::new(segment, policy))
 }
 
 /// Sends a record that holds its own position, and says whether the doorbell must ring.
@@ -32,7 +32,7 @@ fn send(writer: &mut Writer, len: usize) -> bool {
         let inside = position + SLOT as u64;
         segment.header(inside).store(Header::new(inside + CAPACITY as u64, 0, SHORT).0, Relaxed);
     }
-    writer.publish(0, len) && writer.must_ring()
+    writer.publish(0, len) && writer.must_signal()
 }
 
 fn receive(reader: &mut Reader) {
@@ -82,7 +82,7 @@ pub(crate) fn lines_are_reserved_only_while_nobody_else_uses_them() {
 fn claim_and_send(stores: Stores) {
     let (mut writer, mut reader) = nearly_full(stores);
     spawn(move || {
-        assert_eq!(writer.rest(1), stores == Stores::Reserving);
+        assert_eq!(writer.on_idle(1), stores == Stores::Reserving);
         while writer.reserve() {}
         (0..2).for_each(|_| _ = send(&mut writer, SHORT));
     });
@@ -92,14 +92,14 @@ fn claim_and_send(stores: Stores) {
 pub(crate) fn parking_misses_no_record() {
     let (mut writer, reader) = ring(Stores::Plain);
     reader.unpark(false);
-    let rang = spawn(move || send(&mut writer, SHORT));
+    let signalled = spawn(move || send(&mut writer, SHORT));
     reader.park(false);
     fence(SeqCst);
     let seen = reader.peek().is_some();
-    assert!(rang.join().unwrap() || seen, "the record was missed");
+    assert!(signalled.join().unwrap() || seen, "the record was missed");
 }
 
-pub(crate) fn a_starved_writer_misses_no_room() {
+pub(crate) fn a_waiting_writer_misses_no_room() {
     let (mut writer, mut reader) = nearly_full(Stores::Plain);
     receive(&mut reader);
     let found = spawn(move || writer.reclaim_or_wait(SHORT));
@@ -108,57 +108,57 @@ pub(crate) fn a_starved_writer_misses_no_room() {
 }
 
 pub(crate) fn a_get_completes_only_once_every_share_is_written() {
-    let (board, target) =
-        (Arc::new(Board::default()), Arc::new([(); 3].map(|()| Plain::default())));
-    board.post(0, Job { start: 0, len: 3, into: 0, exposure: 0, offset: 0 }, 1);
-    let (their_board, their_target) = (board.clone(), target.clone());
+    let (copy_queue, target) =
+        (Arc::new(CopyQueue::default()), Arc::new([(); 3].map(|()| Plain::default())));
+    copy_queue.post(0, GetDescriptor { start: 0, len: 3, into: 0, exposure: 0, offset: 0 }, 1);
+    let (their_queue, their_target) = (copy_queue.clone(), target.clone());
     spawn(move || {
         // The helper writes one share, and hands the next one back.
         for written in [true, false] {
-            let Some(share) = their_board.offer_help(1) else { return };
+            let Some(share) = their_queue.take_helper_share(1) else { return };
             if written {
                 their_target[share.start as usize].write(1);
             }
-            their_board.finish_help(written);
+            their_queue.finish_helper_share(written);
         }
     });
     loop {
-        match board.claim(1) {
+        match copy_queue.take_share(1) {
             Some(share) => target[share.start as usize].write(1),
             None => yield_now(),
         }
-        if board.copied(0) == 3 {
+        if copy_queue.copied(0) == 3 {
             return assert!(target.iter().all(|byte| byte.read() == 1), "a share was lost");
         }
     }
 }
 
 pub(crate) fn a_staged_share_counts_only_once_it_is_taken_from_the_ring() {
-    let board = Arc::new(Board::default());
-    board.post(0, Job { start: 0, len: 2, into: 0, exposure: 0, offset: 0 }, 1);
-    let theirs = board.clone();
+    let copy_queue = Arc::new(CopyQueue::default());
+    copy_queue.post(0, GetDescriptor { start: 0, len: 2, into: 0, exposure: 0, offset: 0 }, 1);
+    let theirs = copy_queue.clone();
     spawn(move || {
-        while let Some(share) = theirs.offer_help(1) {
+        while let Some(share) = theirs.take_helper_share(1) {
             theirs.note_staged(share.end);
-            theirs.finish_help(true);
+            theirs.finish_helper_share(true);
         }
     });
     for unstaged in [0, 1] {
         yield_now();
-        assert!(board.copied(unstaged) <= unstaged, "a share still in the ring was counted");
+        assert!(copy_queue.copied(unstaged) <= unstaged, "a share still in the ring was counted");
     }
 }
 
-pub(crate) fn nobody_writes_behind_a_shut_door() {
-    let (board, target) = (Arc::new(Board::default()), Arc::new(Plain::default()));
-    let (their_board, their_target) = (board.clone(), target.clone());
+pub(crate) fn nobody_writes_after_the_gate_is_closed() {
+    let (copy_queue, target) = (Arc::new(CopyQueue::default()), Arc::new(Plain::default()));
+    let (their_queue, their_target) = (copy_queue.clone(), target.clone());
     spawn(move || {
-        if their_board.door.enter(1) {
+        if their_queue.write_gate.enter(1) {
             their_target.write(1);
-            their_board.door.leave();
+            their_queue.write_gate.leave();
         }
     });
-    while !board.door.shut() {
+    while !copy_queue.write_gate.close() {
         yield_now();
     }
     target.write(2);

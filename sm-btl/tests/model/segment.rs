@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
 
-use super::ring::{Control, LINE, SLOT};
-use super::sync::AtomicU64;
-use super::sync::Ordering::Relaxed;
+use super::super::ring::{LINE, RingControl, SLOT};
+use super::super::sync::AtomicU64;
+use super::super::sync::Ordering::Relaxed;
 
 pub(crate) const CAPACITY: usize = 8 * SLOT;
 
 #[derive(Debug, Default)]
 struct Memory {
-    control: Control,
+    control: RingControl,
     headers: [AtomicU64; CAPACITY / SLOT],
     payloads: [Plain; CAPACITY / SLOT],
 }
@@ -45,7 +45,7 @@ impl Segment {
         CAPACITY
     }
 
-    pub(crate) fn control(&self) -> &Control {
+    pub(crate) fn control(&self) -> &RingControl {
         &self.0.control
     }
 

@@ -65,18 +65,20 @@ fn a_wrong_secret_gets_no_message_in_and_no_memory_out() {
     hub.wait(|hub| (hub.counter("strangers") == 1).then_some(()));
     assert!(stranger.end(0).unwrap_err().to_string().contains("refused"));
     assert_eq!(hub.counter("rings_made"), 0);
-    assert!(hub.heard(1).limits.is_none() && hub.heard(1).messages.is_empty());
+    assert!(hub.log(1).limits.is_none() && hub.log(1).messages.is_empty());
     // The number's real owner is still welcome.
     Node::spoke(1, &mut hub);
 }
 
 #[test]
-fn silent_and_babbling_callers_hold_up_nobody_and_few_descriptors() {
+fn silent_and_garbled_initiators_hold_up_nobody_and_few_descriptors() {
     let _watchdog = watchdog();
     let mut hub = Node::open(0, &config());
     let mut silent: Vec<_> = (0..100).map(|_| call(&hub)).collect();
-    let mut babblers = [1, 72, 4000].map(|len| (call(&hub), len));
-    babblers.iter_mut().for_each(|(socket, len)| socket.write_all(&vec![b'x'; *len]).unwrap());
+    let mut garbage_senders = [1, 72, 4000].map(|len| (call(&hub), len));
+    garbage_senders
+        .iter_mut()
+        .for_each(|(socket, len)| socket.write_all(&vec![b'x'; *len]).unwrap());
     Node::spoke(1, &mut hub);
     // There is room for eight.
     assert_eq!(hub.counter("strangers"), 100 - 8 + 3);
@@ -90,7 +92,7 @@ fn fill_backlog(node: &Node) {
 }
 
 #[test]
-fn a_callers_messages_do_not_wait_for_the_reply_to_go_out() {
+fn an_initiators_messages_do_not_wait_for_the_reply_to_go_out() {
     for closes in [false, true] {
         processes(2, |me| {
             let mut node = Node::open(me.rank(), &config());
@@ -141,7 +143,7 @@ fn a_full_backlog_is_waited_out() {
 }
 
 #[test]
-fn a_close_is_a_goodbye_to_a_caller_that_it_has_no_means_to_answer() {
+fn a_close_is_a_goodbye_to_an_initiator_that_it_has_no_means_to_answer() {
     processes(2, |me| {
         let mut node = Node::open(me.rank(), &config());
         let addresses = me.all_gather(node.btl.address());
@@ -154,7 +156,7 @@ fn a_close_is_a_goodbye_to_a_caller_that_it_has_no_means_to_answer() {
         me.barrier();
         deny_syscalls(&[libc::SYS_sendmsg], libc::ETOOMANYREFS);
         limit(Resource::Nofile, 64);
-        let _hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        let _filler: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
         assert!(node.btl.close().is_ready());
     });
 }
@@ -167,15 +169,15 @@ fn running_out_of_descriptors_is_an_error_on_both_sides_and_passes() {
         spoke.dial(0, hub.btl.address());
         spoke.send(0, b"in time?");
         limit(Resource::Nofile, 64);
-        let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
-        hoard.truncate(hoard.len() - me.rank() as usize);
+        let mut filler: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        filler.truncate(filler.len() - me.rank() as usize);
 
         hub.wait(|hub| {
-            let heard = hub.heard(1);
-            (heard.end.is_some() || !heard.messages.is_empty()).then_some(())
+            let log = hub.log(1);
+            (log.end.is_some() || !log.messages.is_empty()).then_some(())
         });
-        drop(hoard);
-        if let Some(end) = hub.heard(1).end.clone() {
+        drop(filler);
+        if let Some(end) = hub.log(1).end.clone() {
             assert!(end.unwrap_err().to_string().contains("ulimit -n"));
             assert!(spoke.end(0).is_err() && me.rank() < 3);
         } else {

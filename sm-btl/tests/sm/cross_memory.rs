@@ -165,15 +165,15 @@ fn halved_gets_are_whole_with_or_without_help_and_a_withdrawn_one_fails_alone() 
 
 #[test]
 fn denied_or_off_from_the_start_on_either_side_data_arrives_by_copy() {
-    for (hindered, denied) in [(0, true), (1, true), (0, false), (1, false)] {
+    for (restricted, denied) in [(0, true), (1, true), (0, false), (1, false)] {
         processes(2, |me| {
             let mut config = config();
-            if me.rank() == hindered && denied {
+            if me.rank() == restricted && denied {
                 deny_cross_memory();
             }
-            config.cross_memory = me.rank() != hindered || denied;
+            config.cross_memory = me.rank() != restricted || denied;
             let mut node = Node::star(me, &config);
-            if me.rank() == hindered {
+            if me.rank() == restricted {
                 let why = node.btl.cross_memory_status().unwrap_err().to_string();
                 assert!(why.contains(if denied { "seccomp" } else { "turned off" }), "{why}");
             }
@@ -181,7 +181,7 @@ fn denied_or_off_from_the_start_on_either_side_data_arrives_by_copy() {
                 return assert!(!node.receive_large(0, 1));
             }
             node.send_large(1, 1);
-            let reason = if hindered == 0 && denied { "declined_denied" } else { "declined_off" };
+            let reason = if restricted == 0 && denied { "declined_denied" } else { "declined_off" };
             assert_eq!(node.counter(reason), 1);
         });
     }
@@ -240,7 +240,7 @@ fn a_withdrawn_key_or_an_unreadable_page_fails_its_own_get_and_no_other() {
     let page = rustix::param::page_size();
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the mapping is new and stays. Only the kernel touches its last page, and fails to.
-    let holed = unsafe {
+    let half_unreadable = unsafe {
         let base = mm::mmap_anonymous(std::ptr::null_mut(), 2 * page, access, MapFlags::PRIVATE);
         let base = base.unwrap().cast::<u8>();
         mm::mprotect(base.add(page).cast(), page, MprotectFlags::empty()).unwrap();
@@ -253,7 +253,8 @@ fn a_withdrawn_key_or_an_unreadable_page_fails_its_own_get_and_no_other() {
         assert!(owner.btl.withdraw(withdrawn, Outcome::Released).is_ready());
         let (_, good) = owner.expose(1, &mut data, Access::Get).unwrap();
         // SAFETY: see above.
-        let (_, faulty) = unsafe { owner.btl.expose(Peer(1), holed, Access::Get) }.unwrap();
+        let (_, faulty) =
+            unsafe { owner.btl.expose(Peer(1), half_unreadable, Access::Get) }.unwrap();
         for (key, into) in [&good, &*faulty, &good, &stale, &good].into_iter().zip(&mut targets) {
             getter.get(0, key, into).unwrap();
         }

@@ -52,7 +52,7 @@ fn forty_ranks_all_dial_at_once_within_eighty_descriptors() {
 
 #[test]
 fn four_hundred_processes_call_one_root_and_are_woken_and_their_deaths_show() {
-    const CALLERS: u32 = 400;
+    const INITIATORS: u32 = 400;
     processes(1, |_| {
         limit_descriptors(1024);
         let before = open_descriptors();
@@ -68,12 +68,12 @@ fn four_hundred_processes_call_one_root_and_are_woken_and_their_deaths_show() {
             }
             assert!(node.btl.close().is_ready());
         };
-        let callers: Vec<_> = (1..=CALLERS).map(|me| (me, fork(|| call(me)))).collect();
-        (1..=CALLERS).for_each(|peer| assert_eq!(root.receive(peer), peer.to_ne_bytes()));
+        let initiators: Vec<_> = (1..=INITIATORS).map(|me| (me, fork(|| call(me)))).collect();
+        (1..=INITIATORS).for_each(|peer| assert_eq!(root.receive(peer), peer.to_ne_bytes()));
         // One more holds the ring of a reply that the kernel has put off.
         assert!(open_descriptors() - before <= MOST + 1);
-        (1..=CALLERS).for_each(|peer| root.send(peer, b"thanks"));
-        for (peer, pid) in callers {
+        (1..=INITIATORS).for_each(|peer| root.send(peer, b"thanks"));
+        for (peer, pid) in initiators {
             assert_eq!(root.end(peer).is_err(), peer % 2 == 0);
             if peer % 2 == 0 { reap(pid) } else { join(pid) }
         }
@@ -116,28 +116,28 @@ pub(crate) fn deaths_show_although_forked_children_hold_the_sockets(around: fn(&
             });
         }
         let address = me.all_gather(&[]).remove(0);
-        let ((leash, holder), (resume, go)) = (pipe().unwrap(), pipe().unwrap());
-        let (mut holder, mut go) = (Some(holder), Some(go));
+        let ((exit_signal, exit_trigger), (resume, go)) = (pipe().unwrap(), pipe().unwrap());
+        let (mut exit_trigger, mut go) = (Some(exit_trigger), Some(go));
         let mut call = |number| {
-            (holder, go) = (None, None);
+            (exit_trigger, go) = (None, None);
             let mut spoke = Node::open(number, &config());
             spoke.dial(0, &address);
             spoke.send(0, b"last words");
-            fork(|| _ = (&leash).read(&mut [0]));
+            fork(|| _ = (&exit_signal).read(&mut [0]));
             let _ = (&resume).read(&mut [0]);
             crash();
         };
-        let callers: Vec<_> = (1..=12).map(|number| fork(|| call(number))).collect();
+        let initiators: Vec<_> = (1..=12).map(|number| fork(|| call(number))).collect();
         me.barrier();
         drop(go);
         // Half stay zombies until the listener has seen them end.
-        callers.iter().step_by(2).for_each(|&pid| reap(pid));
+        initiators.iter().step_by(2).for_each(|&pid| reap(pid));
         me.barrier();
     });
 }
 
 #[test]
-fn deaths_show_to_a_sleeper_with_more_peers_than_descriptors() {
+fn deaths_show_to_a_sleeping_endpoint_with_more_peers_than_descriptors() {
     deaths_show_although_forked_children_hold_the_sockets(|listen| listen());
 }
 
@@ -152,11 +152,11 @@ fn a_peer_that_runs_another_program_has_ended() {
             spoke.receive(0);
             panic!("{}", Command::new("sleep").arg("200").stderr(Stdio::null()).exec());
         };
-        let callers: Vec<_> = (1..=12).map(|me| fork(|| call(me))).collect();
+        let initiators: Vec<_> = (1..=12).map(|me| fork(|| call(me))).collect();
         (1..=12).for_each(|peer| _ = hub.limits(peer));
         (1..=12).for_each(|peer| hub.send(peer, b"go"));
         (1..=12).for_each(|peer| assert!(hub.end(peer).is_err()));
-        for pid in callers {
+        for pid in initiators {
             kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
             reap(pid);
         }

@@ -142,7 +142,7 @@ fn nothing_writes_a_target_after_a_cut_or_a_drop() {
 #[test]
 fn a_cut_in_the_middle_of_a_peers_write_waits_for_it_but_is_told_at_once() {
     /// The bytes from a segment's door to its first record.
-    const DOOR: usize = 3072 - 448;
+    const WRITE_GATE: usize = 3072 - 448;
     let _watchdog = watchdog();
     for closes in [false, true] {
         let (mut data, mut into) = (pattern(1, 100), vec![0; 100]);
@@ -150,7 +150,7 @@ fn a_cut_in_the_middle_of_a_peers_write_waits_for_it_but_is_told_at_once() {
         let (_, key) = owner.expose(1, &mut data, Access::Get).unwrap();
         getter.get(0, &key, &mut into).unwrap();
         // SAFETY: the door is in the same mapping, and this is how a helper leaves it on entering.
-        unsafe { getter.send_and_locate(0, 0).byte_sub(DOOR).write(1) };
+        unsafe { getter.send_and_locate(0, 0).byte_sub(WRITE_GATE).write(1) };
         if closes {
             assert!(getter.btl.close().is_ready());
         } else {
@@ -164,20 +164,20 @@ fn a_cut_in_the_middle_of_a_peers_write_waits_for_it_but_is_told_at_once() {
 }
 
 #[test]
-fn a_drop_shows_to_a_waiting_caller_although_a_forked_child_holds_the_listener() {
+fn a_drop_shows_to_a_waiting_initiator_although_a_forked_child_holds_the_listener() {
     processes(1, |_| {
         let hub = Node::open(0, &config());
-        let (mut leash, holder) = std::io::pipe().unwrap();
-        let mut holder = Some(holder);
+        let (mut exit_signal, exit_trigger) = std::io::pipe().unwrap();
+        let mut exit_trigger = Some(exit_trigger);
         let child = fork(|| {
-            holder = None;
-            let _ = leash.read(&mut [0]);
+            exit_trigger = None;
+            let _ = exit_signal.read(&mut [0]);
         });
         let mut spoke = Node::open(1, &config());
         spoke.dial(0, hub.btl.address());
         drop(hub);
         assert_eq!(spoke.end(0).unwrap_err().kind(), ErrorKind::Lost);
-        drop(holder);
+        drop(exit_trigger);
         join(child);
     });
 }
@@ -186,16 +186,16 @@ fn a_drop_shows_to_a_waiting_caller_although_a_forked_child_holds_the_listener()
 fn a_death_shows_although_a_forked_child_holds_the_sockets() {
     processes(1, |_| {
         let mut hub = Node::open(0, &config());
-        let (mut leash, holder) = std::io::pipe().unwrap();
-        let mut holder = Some(holder);
+        let (mut exit_signal, exit_trigger) = std::io::pipe().unwrap();
+        let mut exit_trigger = Some(exit_trigger);
         let (resume, go) = std::io::pipe().unwrap();
         let mut go = Some(go);
         let peer = fork(|| {
-            (holder, go) = (None, None);
+            (exit_trigger, go) = (None, None);
             let mut spoke = Node::open(1, &config());
             spoke.dial(0, hub.btl.address());
             spoke.send(0, b"last words");
-            fork(|| _ = leash.read(&mut [0]));
+            fork(|| _ = exit_signal.read(&mut [0]));
             let _ = (&resume).read(&mut [0]);
             std::mem::forget(spoke);
         });
@@ -215,6 +215,6 @@ fn a_forked_child_may_drop_its_copy_of_an_endpoint() {
         spoke.send(0, &pattern(1, 100));
         assert_pattern(1, &hub.receive(1));
         Node::spoke(2, &mut hub);
-        assert!(hub.heard(1).end.is_none());
+        assert!(hub.log(1).end.is_none());
     });
 }

@@ -52,7 +52,7 @@ fn a_getter_that_can_see_into_the_owners_pid_namespace_copies_alone() {
 
 #[test]
 #[ignore = "makes namespaces: cargo xtask test sm"]
-fn deaths_show_to_a_listener_that_cannot_see_its_callers_pids() {
+fn deaths_show_to_a_listener_that_cannot_see_its_initiators_pids() {
     deaths_show_although_forked_children_hold_the_sockets(|listen| {
         unshare(libc::CLONE_NEWPID);
         join(fork(listen));

@@ -28,7 +28,7 @@ pub(crate) fn config_with(stores: Stores) -> Config {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Heard {
+pub(crate) struct PeerLog {
     pub(crate) limits: Option<Limits>,
     pub(crate) messages: VecDeque<Vec<u8>>,
     /// `Ok` for a goodbye.
@@ -38,13 +38,13 @@ pub(crate) struct Heard {
 #[derive(Debug)]
 pub(crate) struct Node {
     pub(crate) btl: SmBtl,
-    heard: BTreeMap<u32, Heard>,
+    log: BTreeMap<u32, PeerLog>,
 }
 
 impl Node {
     pub(crate) fn open(me: u32, config: &Config) -> Self {
         let identity = Identity::new(Peer(me), 4096);
-        Self { btl: SmBtl::open(identity, config).unwrap(), heard: BTreeMap::new() }
+        Self { btl: SmBtl::open(identity, config).unwrap(), log: BTreeMap::new() }
     }
 
     /// Endpoint `me` in this process, connected to `hub`, which is endpoint 0.
@@ -89,8 +89,8 @@ impl Node {
         self.btl.connect(Peer(peer), address).unwrap();
     }
 
-    pub(crate) fn heard(&mut self, peer: u32) -> &mut Heard {
-        self.heard.entry(peer).or_default()
+    pub(crate) fn log(&mut self, peer: u32) -> &mut PeerLog {
+        self.log.entry(peer).or_default()
     }
 
     pub(crate) fn counter(&self, name: &str) -> u64 {
@@ -102,12 +102,12 @@ impl Node {
         match self.btl.poll() {
             None => return false,
             Some(Event::Message { peer, data, .. }) => {
-                self.heard.entry(peer.0).or_default().messages.push_back(data.to_vec());
+                self.log.entry(peer.0).or_default().messages.push_back(data.to_vec());
             }
-            Some(Event::Connected { peer, limits }) => self.heard(peer.0).limits = Some(limits),
-            Some(Event::Closed { peer }) => self.heard(peer.0).end = Some(Ok(())),
+            Some(Event::Connected { peer, limits }) => self.log(peer.0).limits = Some(limits),
+            Some(Event::Closed { peer }) => self.log(peer.0).end = Some(Ok(())),
             Some(Event::Failed { peer, error } | Event::Unreachable { peer, error }) => {
-                self.heard(peer.0).end = Some(Err(error));
+                self.log(peer.0).end = Some(Err(error));
             }
             Some(Event::Progress) => {}
             Some(event) => panic!("unexpected {event:?}"),
@@ -139,7 +139,7 @@ impl Node {
     }
 
     pub(crate) fn limits(&mut self, peer: u32) -> Limits {
-        self.wait(|node| node.heard(peer).limits)
+        self.wait(|node| node.log(peer).limits)
     }
 
     pub(crate) fn send(&mut self, peer: u32, message: &[u8]) {
@@ -157,14 +157,14 @@ impl Node {
 
     pub(crate) fn receive(&mut self, peer: u32) -> Vec<u8> {
         self.wait(|node| {
-            let Heard { messages, end, .. } = node.heard(peer);
+            let PeerLog { messages, end, .. } = node.log(peer);
             assert!(end.is_none() || !messages.is_empty(), "peer {peer} ended: {end:?}");
             messages.pop_front()
         })
     }
 
     pub(crate) fn end(&mut self, peer: u32) -> Result<(), Error> {
-        self.wait(|node| node.heard(peer).end.clone())
+        self.wait(|node| node.log(peer).end.clone())
     }
 
     /// The caller keeps `data` until the exposure is withdrawn or the node is dropped.

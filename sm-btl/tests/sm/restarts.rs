@@ -48,21 +48,21 @@ fn expect_silence(node: &mut Node) {
     }
 }
 
-/// A new endpoint 1, which has sent `life` to `server`.
-fn client(server: &Node, life: u8) -> Node {
+/// A new endpoint 1, which has sent `instance` to `server`.
+fn client(server: &Node, instance: u8) -> Node {
     let mut client = Node::open(1, &config());
     client.dial(0, server.btl.address());
-    client.send(0, &[life]);
+    client.send(0, &[instance]);
     client
 }
 
 /// The same in a process of its own, which closes and exits.
-fn come_and_go(server: &Node, life: u8) {
-    join(fork(|| assert!(client(server, life).btl.close().is_ready())));
+fn come_and_go(server: &Node, instance: u8) {
+    join(fork(|| assert!(client(server, instance).btl.close().is_ready())));
 }
 
 #[test]
-fn lives_that_came_and_went_before_the_first_poll_are_reported_in_order() {
+fn instances_that_came_and_went_before_the_first_poll_are_reported_in_order() {
     processes(1, |_| {
         let mut server = Node::open(0, &config());
         come_and_go(&server, 0);
@@ -72,8 +72,8 @@ fn lives_that_came_and_went_before_the_first_poll_are_reported_in_order() {
         }));
         join(fork(|| drop(client(&server, 2))));
         come_and_go(&server, 3);
-        for (life, end) in (0..).zip([Closed, Failed, Failed, Closed]) {
-            expect(&mut server, [Connected, Message(life), end]);
+        for (instance, end) in (0..).zip([Closed, Failed, Failed, Closed]) {
+            expect(&mut server, [Connected, Message(instance), end]);
         }
         expect_silence(&mut server);
         assert_eq!(server.counter("restarts"), 3);
@@ -81,7 +81,7 @@ fn lives_that_came_and_went_before_the_first_poll_are_reported_in_order() {
 }
 
 #[test]
-fn a_life_whose_death_is_unnoticed_ends_before_the_next_begins() {
+fn an_instance_whose_death_is_unnoticed_ends_before_the_next_begins() {
     // With eight others, no descriptor is left to report the death.
     for others in [0, 8] {
         processes(1, |_| {
@@ -107,7 +107,7 @@ fn a_life_whose_death_is_unnoticed_ends_before_the_next_begins() {
 }
 
 #[test]
-fn a_newcomer_supersedes_a_life_that_is_still_sending() {
+fn a_newcomer_supersedes_an_instance_that_is_still_sending() {
     processes(1, |_| {
         let mut server = Node::open(0, &config());
         let mut first = client(&server, 0);
@@ -125,7 +125,7 @@ fn a_newcomer_supersedes_a_life_that_is_still_sending() {
 }
 
 #[test]
-fn a_close_does_not_hide_that_a_life_was_superseded_or_refused() {
+fn a_close_does_not_hide_that_an_instance_was_superseded_or_refused() {
     for is_superseded in [true, false] {
         processes(1, |_| {
             let mut server = Node::open(0, &config());
@@ -146,7 +146,7 @@ fn a_close_does_not_hide_that_a_life_was_superseded_or_refused() {
 }
 
 #[test]
-fn a_life_that_is_cut_off_stays_out_and_the_next_gets_in() {
+fn an_instance_that_is_cut_off_stays_out_and_the_next_gets_in() {
     // It is cut off when connected, when still at the listener, and before it has called.
     for stage in 0..3 {
         processes(1, |_| {
@@ -173,7 +173,7 @@ fn a_life_that_is_cut_off_stays_out_and_the_next_gets_in() {
 }
 
 #[test]
-fn cutting_off_a_life_that_never_calls_does_not_keep_out_a_later_one() {
+fn cutting_off_an_instance_that_never_calls_does_not_keep_out_a_later_one() {
     processes(1, |_| {
         let mut server = Node::open(0, &config());
         server.btl.disconnect(Peer(1));
@@ -183,19 +183,19 @@ fn cutting_off_a_life_that_never_calls_does_not_keep_out_a_later_one() {
 }
 
 #[test]
-fn a_disconnect_that_answers_one_end_spares_the_next_life() {
+fn a_disconnect_that_answers_one_end_spares_the_next_instance() {
     processes(1, |_| {
         let mut server = Node::open(0, &config());
-        (0..3).for_each(|life| come_and_go(&server, life));
-        for life in 0..3 {
-            expect(&mut server, [Connected, Message(life), Closed]);
+        (0..3).for_each(|instance| come_and_go(&server, instance));
+        for instance in 0..3 {
+            expect(&mut server, [Connected, Message(instance), Closed]);
             server.btl.disconnect(Peer(1));
         }
     });
 }
 
 #[test]
-fn the_late_reply_of_a_life_that_was_cut_off_starts_nothing() {
+fn the_late_reply_of_an_instance_that_was_cut_off_starts_nothing() {
     processes(1, |_| {
         let (mut server, mut first) = (Node::open(0, &config()), Node::open(1, &config()));
         server.dial(1, first.btl.address());
@@ -214,7 +214,7 @@ fn the_late_reply_of_a_life_that_was_cut_off_starts_nothing() {
 }
 
 #[test]
-fn a_call_to_the_old_life_is_not_answered_by_the_new_one() {
+fn a_call_to_the_old_instance_is_not_answered_by_the_new_one() {
     processes(1, |_| {
         let (mut server, first) = (Node::open(0, &config()), Node::open(1, &config()));
         server.dial(1, first.btl.address());
@@ -230,21 +230,21 @@ fn a_call_to_the_old_life_is_not_answered_by_the_new_one() {
 #[test]
 fn a_restarted_listener_can_be_called_at_its_new_address() {
     processes(1, |_| {
-        let mut caller = Node::open(1, &config());
-        for life in 0..3 {
+        let mut initiator = Node::open(1, &config());
+        for instance in 0..3 {
             let mut server = Node::open(0, &config());
-            caller.dial(0, server.btl.address());
-            expect(&mut caller, [Connected]);
-            caller.btl.send(Peer(0), KIND, &[], &[life]).unwrap();
-            expect(&mut server, [Connected, Message(life)]);
+            initiator.dial(0, server.btl.address());
+            expect(&mut initiator, [Connected]);
+            initiator.btl.send(Peer(0), KIND, &[], &[instance]).unwrap();
+            expect(&mut server, [Connected, Message(instance)]);
             assert!(server.btl.close().is_ready());
-            expect(&mut caller, [Closed]);
+            expect(&mut initiator, [Closed]);
         }
     });
 }
 
 #[test]
-fn keys_and_gets_belong_to_one_life() {
+fn keys_and_gets_belong_to_one_instance() {
     processes(1, |_| {
         let (mut ours, mut theirs, mut into) =
             (pattern(1, LARGE), pattern(2, LARGE), vec![0; LARGE]);
@@ -274,15 +274,15 @@ fn keys_and_gets_belong_to_one_life() {
 }
 
 #[test]
-fn nothing_grows_with_the_number_of_lives() {
+fn nothing_grows_with_the_number_of_instances() {
     processes(1, |_| {
         let mut server = Node::open(0, &config());
         let mappings =
             || std::fs::read_to_string("/proc/self/maps").unwrap().matches("memfd").count();
-        let mut serve = |lives| {
-            for life in 0..lives {
-                let mut client = client(&server, life);
-                expect(&mut server, [Connected, Message(life)]);
+        let mut serve = |instances| {
+            for instance in 0..instances {
+                let mut client = client(&server, instance);
+                expect(&mut server, [Connected, Message(instance)]);
                 server.expose(1, &mut [0], Access::Get).into_iter().for_each(|(exposure, _)| {
                     assert!(server.btl.withdraw(exposure, Outcome::Released).is_ready());
                 });

@@ -120,7 +120,7 @@ fn a_corrupt_ring_fails_that_peer_only() {
         assert_eq!(hub.receive(peer), b"sound");
         let error = hub.end(peer).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Protocol, "{error}");
-        assert!(hub.heard(peer).messages.is_empty());
+        assert!(hub.log(peer).messages.is_empty());
     }
     good.send(0, b"still here");
     assert_eq!(hub.receive(1), b"still here");

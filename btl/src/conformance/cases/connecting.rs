@@ -3,7 +3,7 @@
 use std::thread;
 
 use crate::conformance::Case;
-use crate::conformance::rank::{A_WHILE, PLAIN, State, noise};
+use crate::conformance::rank::{A_WHILE, PLAIN, State, pattern};
 use crate::{Identity, Peer, SendError};
 
 pub fn the_passive_side_needs_no_address_and_may_speak_first() -> Case {
@@ -17,7 +17,7 @@ pub fn the_passive_side_needs_no_address_and_may_speak_first() -> Case {
             rank.dial(0);
             rank.receive(0, 8);
         }
-        rank.greet(rank.other());
+        rank.exchange_messages(rank.other());
     })
 }
 
@@ -34,7 +34,7 @@ pub fn simultaneous_connects_make_one_connection() -> Case {
         for &peer in &others {
             (0..5).for_each(|_| rank.receive(peer, 32));
         }
-        rank.linger();
+        rank.poll_a_while();
     })
 }
 
@@ -47,9 +47,9 @@ pub fn connecting_again_does_nothing() -> Case {
         }
         rank.expect_connected(peer);
         rank.dial(peer);
-        rank.greet(peer);
-        rank.linger();
-        rank.greet(peer);
+        rank.exchange_messages(peer);
+        rank.poll_a_while();
+        rank.exchange_messages(peer);
     })
 }
 
@@ -61,7 +61,7 @@ pub fn a_peer_that_is_not_polling_is_waited_for() -> Case {
             thread::sleep(5 * A_WHILE);
         }
         rank.expect_connected(rank.other());
-        rank.greet(rank.other());
+        rank.exchange_messages(rank.other());
     })
 }
 
@@ -75,7 +75,7 @@ pub fn nothing_is_sent_without_a_connection() -> Case {
         }
         rank.silent_barrier();
         rank.star();
-        rank.greet(rank.other());
+        rank.exchange_messages(rank.other());
     })
 }
 
@@ -86,9 +86,9 @@ pub fn an_invalid_number_is_an_error_and_no_event_follows() -> Case {
             assert!(rank.btl().connect(peer, &address).is_err(), "{peer} was accepted");
             rank.btl().disconnect(peer);
         }
-        rank.linger();
+        rank.poll_a_while();
         rank.star();
-        rank.greet(rank.other());
+        rank.exchange_messages(rank.other());
     })
 }
 
@@ -96,7 +96,8 @@ pub fn a_damaged_address_connects_to_nobody() -> Case {
     Case::new(2, |rank| {
         let other = rank.other();
         // Longer rubbish might spell the address of some host that is none of our business.
-        for rubbish in [vec![], vec![0], vec![0; 15], vec![0xff; 15], noise(1, 7), noise(2, 15)] {
+        for rubbish in [vec![], vec![0], vec![0; 15], vec![0xff; 15], pattern(1, 7), pattern(2, 15)]
+        {
             rank.btl().affinity(&rubbish);
             assert!(rank.dial_at(other, &rubbish).is_err(), "{rubbish:?} was taken for an address");
         }
@@ -112,7 +113,7 @@ pub fn a_damaged_address_connects_to_nobody() -> Case {
         }
         rank.barrier();
         rank.star();
-        rank.greet(other);
+        rank.exchange_messages(other);
     })
 }
 
@@ -129,7 +130,7 @@ pub fn an_endpoint_that_is_gone_is_unreachable() -> Case {
         }
         rank.dial(rank.other());
         rank.expect_connected(rank.other());
-        rank.greet(rank.other());
+        rank.exchange_messages(rank.other());
     })
 }
 
@@ -151,7 +152,7 @@ pub fn an_unreachable_peer_may_still_connect_to_us() -> Case {
             rank.dial(0);
             rank.expect_connected(0);
         }
-        rank.greet(rank.other());
+        rank.exchange_messages(rank.other());
     })
 }
 
@@ -183,6 +184,6 @@ pub fn a_peer_that_came_and_went_is_closed_not_unreachable() -> Case {
         rank.dial(1);
         (0..3).for_each(|_| rank.receive(1, 100));
         rank.expect_end(1, State::Closed);
-        rank.linger();
+        rank.poll_a_while();
     })
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::conformance::Case;
-use crate::conformance::rank::{A_WHILE, Link, PLAIN, Rank, State};
+use crate::conformance::rank::{A_WHILE, PLAIN, PeerLog, Rank, State};
 use crate::{Peer, SendError};
 
 pub fn close_delivers_all_that_was_accepted() -> Case {
@@ -24,7 +24,7 @@ pub fn close_delivers_all_that_was_accepted() -> Case {
         rank.barrier();
         // The end is final: neither the exit nor another attempt brings an event.
         rank.dial(0);
-        rank.linger();
+        rank.poll_a_while();
     })
 }
 
@@ -34,7 +34,7 @@ pub fn a_full_window_survives_its_senders_exit() -> Case {
         rank.silent_barrier();
         if rank.me == 1 {
             rank.saturate(0);
-            let sent = rank.link(0).sent;
+            let sent = rank.log(0).sent;
             rank.silent_gather(&sent.to_ne_bytes());
             return rank.leave();
         }
@@ -58,7 +58,7 @@ pub fn nothing_is_sent_once_close_is_called() -> Case {
         assert_eq!(rank.btl().send(Peer(0), PLAIN, &[], &[1]), Err(SendError::NotConnected));
         rank.until("close to be ready", |rank| rank.btl().close().is_ready());
         assert!(rank.btl().close().is_ready(), "a close that was ready is pending again");
-        rank.vanish();
+        rank.drop_endpoint();
     })
 }
 
@@ -67,7 +67,7 @@ pub fn both_sides_can_close_with_full_windows() -> Case {
         rank.star();
         rank.silent_barrier();
         let peer = rank.other();
-        (0..10_000).try_for_each(|_| rank.offer(peer, 1000)).ok();
+        (0..10_000).try_for_each(|_| rank.try_send(peer, 1000)).ok();
         rank.silent_barrier();
         rank.leave();
     })
@@ -104,15 +104,15 @@ fn lose_one_peer(rank: &mut Rank<'_>, end: fn(&mut Rank<'_>)) {
         rank.sleep(armed, "a wake-up for a death");
         rank.expect_end(2, State::Failed);
         // Messages may be lost with their sender, but only the last ones.
-        while !rank.link(2).inbox.is_empty() {
+        while !rank.log(2).inbox.is_empty() {
             rank.receive(2, 100);
         }
         rank.dial(2);
-        rank.linger();
+        rank.poll_a_while();
     } else if rank.me == 2 {
         return end(rank);
     }
-    rank.greet(rank.other());
+    rank.exchange_messages(rank.other());
 }
 
 pub fn a_killed_peer_fails_and_no_other() -> Case {
@@ -122,7 +122,7 @@ pub fn a_killed_peer_fails_and_no_other() -> Case {
 pub fn a_dropped_peer_fails_and_no_other() -> Case {
     Case::new(3, |rank| {
         lose_one_peer(rank, |rank| {
-            rank.vanish();
+            rank.drop_endpoint();
             // The process lives on until the others have finished.
             rank.silent_barrier();
         });
@@ -139,7 +139,7 @@ pub fn the_death_of_an_idle_peer_is_noticed() -> Case {
         }
         let peers: &[u32] = if rank.me == 0 { &[1, 2] } else { &[0] };
         peers.iter().for_each(|&peer| rank.expect_connected(peer));
-        rank.linger();
+        rank.poll_a_while();
         rank.barrier();
         if rank.me != 0 {
             return rank.die();
@@ -163,14 +163,14 @@ pub fn disconnect_silences_one_peer_and_fails_it() -> Case {
                 rank.disconnect(2);
                 rank.expect_end(2, State::Disconnected);
                 rank.dial(2);
-                rank.greet(1);
-                rank.linger();
+                rank.exchange_messages(1);
+                rank.poll_a_while();
             }
-            1 => rank.greet(0),
+            1 => rank.exchange_messages(0),
             _ => {
                 rank.expect_end(0, State::Failed);
                 rank.dial(0);
-                rank.linger();
+                rank.poll_a_while();
             }
         }
     })
@@ -208,7 +208,7 @@ pub fn a_restarted_peer_is_heard_or_told_that_it_is_not() -> Case {
         }
         rank.barrier();
         // From here on, a new connection with the same number is no fault.
-        *rank.link(rank.other()) = Link::default();
+        *rank.log(rank.other()) = PeerLog::default();
         rank.silent_barrier();
         if rank.me == 0 {
             if rank.gather(&[], Duration::ZERO)[1] == [1] {
@@ -216,7 +216,7 @@ pub fn a_restarted_peer_is_heard_or_told_that_it_is_not() -> Case {
                 rank.receive(1, 100);
                 rank.expect_end(1, State::Closed);
             }
-            return rank.link(1).inbox.clear();
+            return rank.log(1).inbox.clear();
         }
         rank.reopen(rank.identity);
         let address = rank.addresses[0].clone();
@@ -224,12 +224,12 @@ pub fn a_restarted_peer_is_heard_or_told_that_it_is_not() -> Case {
             && rank.state_after(0, &[State::Connecting]) == State::Up
             && rank
                 .wait("room", |rank| {
-                    Some(rank.offer(0, 100)).filter(|sent| *sent != Err(SendError::Busy))
+                    Some(rank.try_send(0, 100)).filter(|sent| *sent != Err(SendError::Busy))
                 })
                 .is_ok();
         close(rank);
-        let is_unaware = is_sent && rank.link(0).state == State::Up;
+        let is_unaware = is_sent && rank.log(0).state == State::Up;
         rank.silent_gather(&[is_unaware.into()]);
-        rank.vanish();
+        rank.drop_endpoint();
     })
 }

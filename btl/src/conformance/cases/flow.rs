@@ -20,8 +20,8 @@ impl Rank<'_> {
     /// Sends to `peer`, which is not polling, until there is nothing to do but sleep.
     #[track_caller]
     pub(super) fn saturate(&mut self, peer: u32) -> Armed {
-        self.settle(|rank| {
-            let (me, number) = (rank.me, rank.link(peer).sent);
+        self.poll_until_idle(|rank| {
+            let (me, number) = (rank.me, rank.log(peer).sent);
             assert!(number < ENDLESS, "a send to a peer that reads nothing is never busy");
             let mut runs = 0;
             let sent = rank.btl().send_with(Peer(peer), PLAIN, BULK, &mut |room| {
@@ -32,7 +32,7 @@ impl Rank<'_> {
                 matches!((sent, runs), (Ok(()), 1) | (Err(SendError::Busy), 0)),
                 "{sent:?}, and the fill ran {runs} times"
             );
-            rank.link(peer).sent += runs;
+            rank.log(peer).sent += runs;
             sent.is_ok()
         })
     }
@@ -69,7 +69,7 @@ pub fn a_full_window_holds_up_no_other_peer() -> Case {
         match rank.me {
             0 => {
                 rank.saturate(1);
-                (0..20).for_each(|_| rank.greet(2));
+                (0..20).for_each(|_| rank.exchange_messages(2));
                 rank.silent_barrier();
                 rank.send(1, 0);
             }
@@ -78,7 +78,7 @@ pub fn a_full_window_holds_up_no_other_peer() -> Case {
                 rank.drain(0);
             }
             _ => {
-                (0..20).for_each(|_| rank.greet(0));
+                (0..20).for_each(|_| rank.exchange_messages(0));
                 rank.silent_barrier();
             }
         }
@@ -92,8 +92,8 @@ pub fn both_directions_can_be_saturated_at_once() -> Case {
         for _ in 0..3 {
             // Neither side polls, so neither makes room for the other.
             rank.silent_barrier();
-            while rank.offer(peer, BULK).is_ok() {
-                assert!(rank.link(peer).sent < ENDLESS, "a send is never busy");
+            while rank.try_send(peer, BULK).is_ok() {
+                assert!(rank.log(peer).sent < ENDLESS, "a send is never busy");
             }
             rank.silent_barrier();
             let max = rank.max_message(peer);
@@ -128,7 +128,7 @@ pub fn a_flood_hides_no_other_peer_nor_its_coming_and_going() -> Case {
                     rank.until(what, |rank| {
                         thread::sleep(Duration::from_micros(100));
                         for peer in FLOODERS {
-                            while !rank.link(peer).inbox.is_empty() {
+                            while !rank.log(peer).inbox.is_empty() {
                                 rank.receive(peer, BULK);
                             }
                         }
@@ -136,18 +136,18 @@ pub fn a_flood_hides_no_other_peer_nor_its_coming_and_going() -> Case {
                     });
                 };
                 slowly(rank, "a turn for each flood", |rank| {
-                    FLOODERS.into_iter().all(|peer| rank.link(peer).received > 50)
+                    FLOODERS.into_iter().all(|peer| rank.log(peer).received > 50)
                 });
-                slowly(rank, "a newcomer's messages", |rank| rank.link(3).inbox.len() == 5);
+                slowly(rank, "a newcomer's messages", |rank| rank.log(3).inbox.len() == 5);
                 (0..5).for_each(|_| rank.receive(3, 8));
                 rank.send(3, 0);
-                slowly(rank, "a newcomer's death", |rank| rank.link(3).state == State::Failed);
+                slowly(rank, "a newcomer's death", |rank| rank.log(3).state == State::Failed);
                 FLOODERS.into_iter().for_each(|peer| rank.send(peer, 0));
                 FLOODERS.into_iter().for_each(|peer| rank.drain(peer));
             }
             3 => {
                 // So that the flood is under way.
-                rank.linger();
+                rank.poll_a_while();
                 rank.dial(0);
                 rank.expect_connected(0);
                 (0..5).for_each(|_| rank.send(0, 8));
@@ -155,7 +155,7 @@ pub fn a_flood_hides_no_other_peer_nor_its_coming_and_going() -> Case {
                 rank.die();
             }
             _ => {
-                while rank.link(0).inbox.is_empty() {
+                while rank.log(0).inbox.is_empty() {
                     rank.send(0, BULK);
                     rank.step();
                 }
@@ -181,19 +181,19 @@ pub fn a_sleeper_is_woken_by_each_event() -> Case {
             return rank.leave();
         }
         // Each time, rank 1 acts only after we have armed.
-        let doze = |rank: &mut Rank<'_>, what| {
-            let armed = rank.settle(|_| false);
+        let sleep_as_armed = |rank: &mut Rank<'_>, what| {
+            let armed = rank.poll_until_idle(|_| false);
             rank.silent_barrier();
             rank.sleep(armed, what);
         };
-        doze(rank, "a wake-up for a connection");
+        sleep_as_armed(rank, "a wake-up for a connection");
         rank.expect_connected(1);
         rank.barrier();
         for _ in 0..10 {
-            doze(rank, "a wake-up for a message");
+            sleep_as_armed(rank, "a wake-up for a message");
             rank.receive(1, 8);
         }
-        doze(rank, "a wake-up for a goodbye");
+        sleep_as_armed(rank, "a wake-up for a goodbye");
         rank.expect_end(1, State::Closed);
     })
 }
@@ -235,7 +235,7 @@ pub fn the_descriptor_works_in_an_epoll_set() -> Case {
             rank.silent_barrier();
             return rank.send(0, 8);
         }
-        let armed = rank.settle(|_| false);
+        let armed = rank.poll_until_idle(|_| false);
         rank.silent_barrier();
         rank.sleep_on(set.as_fd(), armed, "a wake-up through epoll");
         rank.receive(1, 8);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use crate::conformance::Case;
-use crate::conformance::rank::{PLAIN, noise};
+use crate::conformance::rank::{PLAIN, pattern};
 use crate::{Class, Kind, Limits, Peer, SendError};
 
 /// Every length that all connections carry, then those around each power of two, those at the
@@ -38,17 +38,23 @@ pub fn head_and_body_and_fill_make_the_same_message() -> Case {
         rank.star();
         let peer = rank.other();
         for len in [0, 1, 9, 64, 65, 1000] {
-            let message = noise(len as u64, len);
+            let message = pattern(len as u64, len);
             let cuts = [0, len.min(1), len / 2, len];
             for (head, body) in cuts.map(|cut| message.split_at(cut)) {
-                assert_eq!(rank.insist(|btl| btl.send(Peer(peer), PLAIN, head, body)), Ok(()));
+                assert_eq!(
+                    rank.retry_while_busy(|btl| btl.send(Peer(peer), PLAIN, head, body)),
+                    Ok(())
+                );
             }
             let mut runs = 0;
             let mut fill = |room: &mut [u8]| {
                 runs += 1;
                 room.copy_from_slice(&message);
             };
-            assert_eq!(rank.insist(|btl| btl.send_with(Peer(peer), PLAIN, len, &mut fill)), Ok(()));
+            assert_eq!(
+                rank.retry_while_busy(|btl| btl.send_with(Peer(peer), PLAIN, len, &mut fill)),
+                Ok(())
+            );
             assert_eq!(runs, 1, "how often a fill of {len} bytes ran");
             for _ in 0..=cuts.len() {
                 assert_eq!(rank.next_message(peer), (PLAIN, message.clone()));
@@ -64,16 +70,17 @@ pub fn a_message_that_is_too_long_is_refused_without_harm() -> Case {
         let max = rank.max_message(peer);
         let long = vec![0; max + 1];
         for (head, body) in [0, 1, max, max + 1].map(|cut| long.split_at(cut)) {
-            let refusal = rank.insist(|btl| btl.send(Peer(peer), PLAIN, head, body));
+            let refusal = rank.retry_while_busy(|btl| btl.send(Peer(peer), PLAIN, head, body));
             assert_eq!(refusal, Err(SendError::TooLong));
         }
         // The large ones wrap to something small if a header is added or the top bits are lost.
         for len in [max + 1, usize::MAX / 2 + 9, usize::MAX] {
             let mut fill = |_: &mut [u8]| panic!("a refused fill ran");
-            let refusal = rank.insist(|btl| btl.send_with(Peer(peer), PLAIN, len, &mut fill));
+            let refusal =
+                rank.retry_while_busy(|btl| btl.send_with(Peer(peer), PLAIN, len, &mut fill));
             assert_eq!(refusal, Err(SendError::TooLong));
         }
-        rank.greet(peer);
+        rank.exchange_messages(peer);
     })
 }
 
@@ -84,7 +91,10 @@ pub fn every_kind_arrives_as_it_was_sent() -> Case {
         let all =
             || (0..=u8::MAX).flat_map(|kind| [(Kind(kind), vec![]), (Kind(kind), vec![!kind])]);
         for (kind, message) in all() {
-            assert_eq!(rank.insist(|btl| btl.send(Peer(peer), kind, &message, &[])), Ok(()));
+            assert_eq!(
+                rank.retry_while_busy(|btl| btl.send(Peer(peer), kind, &message, &[])),
+                Ok(())
+            );
         }
         all().for_each(|sent| assert_eq!(rank.next_message(peer), sent));
     })
@@ -123,12 +133,12 @@ pub fn a_fill_that_panics_sends_nothing() -> Case {
                 ran = true;
                 resume_unwind(Box::new(()))
             };
-            let outcome = rank.insist(|btl| {
+            let outcome = rank.retry_while_busy(|btl| {
                 let send = AssertUnwindSafe(|| btl.send_with(Peer(peer), Kind(0), len, &mut fill));
                 catch_unwind(send).map_or(Ok(()), |sent| Err(sent.expect_err("a panic was hidden")))
             });
             assert_eq!((outcome, ran), (Ok(()), true));
-            rank.greet(peer);
+            rank.exchange_messages(peer);
         }
     })
 }
@@ -166,7 +176,7 @@ pub fn names_and_counters_are_stable() -> Case {
         rank.star();
         let mut last = before;
         for _ in 0..10 {
-            rank.greet(rank.other());
+            rank.exchange_messages(rank.other());
             let now = rank.btl().counters();
             assert_eq!(now.len(), last.len(), "the number of counters");
             for (old, new) in last.iter().zip(&now) {

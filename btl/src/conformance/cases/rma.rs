@@ -1,7 +1,7 @@
 //! Remote memory access. Rank 0 owns the exposed memory, and rank 1 gets and puts.
 
 use crate::conformance::Case;
-use crate::conformance::rank::{Rank, State, noise};
+use crate::conformance::rank::{Rank, State, pattern};
 use crate::conformance::transfer::{LARGE, TRIES, Transfer, assert_bytes};
 use crate::opaque::{self, OpaqueMemory};
 use crate::{Access, Exposure, Note, Outcome, Token};
@@ -25,26 +25,30 @@ fn transfer_ranges(rank: &mut Rank<'_>, access: Access) {
         let (exposed, local) = (EXPOSED + 2 * round, LOCAL + 2 * round);
         if rank.me == 0 {
             block.fill(exposed);
-            let exposure = rank.lend(1, block, access);
+            let exposure = rank.expose_to(1, block, access);
             let went_well = rank.gather(&[], Default::default())[1] == [1];
             rank.withdraw(exposure, Outcome::Released);
-            let (found, mut expected) = (block.read(), noise(exposed, SIZE));
+            let (found, mut expected) = (block.read(), pattern(exposed, SIZE));
             if access == Access::Put {
-                let put = if went_well { &noise(local, len) } else { &found[offset..][..len] };
+                let put = if went_well { &pattern(local, len) } else { &found[offset..][..len] };
                 expected[offset..][..len].copy_from_slice(put);
             }
             assert_bytes(&found, &expected, &format!("the region, after {len} bytes at {offset}"));
         } else {
-            let (key, mine) = (&rank.borrow(0), rank.block(local, len));
-            let went_well =
-                rank.persist(&[Transfer { access, key, offset: offset as u64, local: mine.0 }]);
+            let (key, mine) = (&rank.receive_key(0), rank.block(local, len));
+            let went_well = rank.retry_until_ok(&[Transfer {
+                access,
+                key,
+                offset: offset as u64,
+                local: mine.0,
+            }]);
             assert!(went_well || len < LARGE, "{len} bytes were declined or failed every time");
             let found = mine.read();
             match access {
-                Access::Put => assert_bytes(&found, &noise(local, len), "the source of a put"),
+                Access::Put => assert_bytes(&found, &pattern(local, len), "the source of a put"),
                 Access::Get if went_well => {
                     let what = format!("a get of {len} bytes at {offset}");
-                    assert_bytes(&found, &noise(exposed, SIZE)[offset..][..len], &what);
+                    assert_bytes(&found, &pattern(exposed, SIZE)[offset..][..len], &what);
                 }
                 Access::Get => {}
             }
@@ -73,10 +77,10 @@ pub fn many_transfers_and_messages_can_be_in_flight_both_ways() -> Case {
             let exposed = rank.block(seed(rank.me, EXPOSED), LEN);
             let local = rank.block(seed(rank.me, LOCAL), LEN);
             let (exposure, key) = if rank.me == 0 {
-                (rank.lend(peer, exposed, access), rank.borrow(peer))
+                (rank.expose_to(peer, exposed, access), rank.receive_key(peer))
             } else {
-                let key = rank.borrow(peer);
-                (rank.lend(peer, exposed, access), key)
+                let key = rank.receive_key(peer);
+                (rank.expose_to(peer, exposed, access), key)
             };
             let piece = |offset| Transfer {
                 access,
@@ -91,7 +95,7 @@ pub fn many_transfers_and_messages_can_be_in_flight_both_ways() -> Case {
             rank.withdraw(exposure, Outcome::Released);
             let (target, source) =
                 if access == Access::Get { (local, EXPOSED) } else { (exposed, LOCAL) };
-            assert_bytes(&target.read(), &noise(seed(peer, source), LEN), "the pieces");
+            assert_bytes(&target.read(), &pattern(seed(peer, source), LEN), "the pieces");
         }
     })
 }
@@ -103,15 +107,15 @@ fn refuse(rank: &mut Rank<'_>, spoil: fn(&mut Rank<'_>, Transfer<'_>) -> Vec<boo
     rank.star();
     if rank.me == 0 {
         let blocks = ACCESSES.map(|access| (rank.block(EXPOSED, SIZE), access));
-        let lent = blocks.map(|(block, access)| (block, rank.lend(1, block, access)));
+        let lent = blocks.map(|(block, access)| (block, rank.expose_to(1, block, access)));
         rank.barrier();
         for (block, exposure) in lent {
             rank.withdraw(exposure, Outcome::Released);
-            assert_bytes(&block.read(), &noise(EXPOSED, SIZE), "a region, after bad transfers");
+            assert_bytes(&block.read(), &pattern(EXPOSED, SIZE), "a region, after bad transfers");
         }
         return;
     }
-    let keys = ACCESSES.map(|access| (access, rank.borrow(0)));
+    let keys = ACCESSES.map(|access| (access, rank.receive_key(0)));
     // The good transfers move bytes onto their equals.
     let local = rank.block(EXPOSED, LARGE);
     let good = keys.each_ref().map(|(access, key)| Transfer {
@@ -136,7 +140,7 @@ pub fn a_damaged_key_moves_nothing() -> Case {
             let len = good.key.len();
             let cut = [0, 1, len / 2, len - 1].map(|cut| good.key[..cut.min(len - 1)].to_vec());
             let made_up =
-                [vec![0; len], vec![0xff; len], noise(3, len), noise(4, Note::CAPACITY + 1)];
+                [vec![0; len], vec![0xff; len], pattern(3, len), pattern(4, Note::CAPACITY + 1)];
             let keys = [cut, made_up].concat();
             rank.batch(&keys.iter().map(|key| Transfer { key, ..good }).collect::<Vec<_>>())
         });
@@ -174,19 +178,19 @@ pub fn the_host_never_touches_foreign_memory() -> Case {
             for access in [Access::Get, Access::Put] {
                 let seed = if rank.me == 0 { EXPOSED } else { LOCAL };
                 let (host, foreign) = (rank.block(seed, LEN), memory.allocate(LEN).expect("room"));
-                foreign.upload(0, &noise(seed, LEN));
+                foreign.upload(0, &pattern(seed, LEN));
                 let is_foreign = rank.me == foreigner;
                 let region = if is_foreign { foreign.region() } else { host.0 };
 
                 let went_well = if rank.me == 0 {
-                    let exposure = rank.try_lend(1, region, access);
+                    let exposure = rank.try_expose_to(1, region, access);
                     let went_well = rank.gather(&[], Default::default())[1] == [1];
                     exposure.inspect(|&exposure| rank.withdraw(exposure, Outcome::Released));
                     went_well
                 } else {
-                    let key = &rank.borrow(0);
+                    let key = &rank.receive_key(0);
                     let transfer = Transfer { access, key, offset: 0, local: region };
-                    let went_well = !key.is_empty() && rank.persist(&[transfer]);
+                    let went_well = !key.is_empty() && rank.retry_until_ok(&[transfer]);
                     rank.gather(&[went_well.into()], Default::default());
                     went_well
                 };
@@ -194,7 +198,7 @@ pub fn the_host_never_touches_foreign_memory() -> Case {
                 if went_well {
                     let found = if is_foreign { foreign.download() } else { host.read() };
                     let source = if access == Access::Get { EXPOSED } else { LOCAL };
-                    assert_bytes(&found, &noise(source, LEN), "a transfer that went well");
+                    assert_bytes(&found, &pattern(source, LEN), "a transfer that went well");
                 }
             }
         }
@@ -206,21 +210,21 @@ pub fn a_withdrawal_takes_any_outcome_and_ignores_what_it_does_not_know() -> Cas
         rank.star();
         let block = rank.block(if rank.me == 0 { EXPOSED } else { LOCAL }, LARGE);
         if rank.me == 1 {
-            let _unused = [rank.borrow(0), rank.borrow(0), rank.borrow(0)];
-            let key = &rank.borrow(0);
+            let _unused = [rank.receive_key(0), rank.receive_key(0), rank.receive_key(0)];
+            let key = &rank.receive_key(0);
             rank.barrier();
             rank.carry_out(&[Transfer { access: Access::Get, key, offset: 0, local: block.0 }]);
-            assert_bytes(&block.read(), &noise(EXPOSED, LARGE), "a get beside withdrawals");
+            assert_bytes(&block.read(), &pattern(EXPOSED, LARGE), "a get beside withdrawals");
             return rank.barrier();
         }
         let mut withdrawn = vec![Exposure(u64::MAX)];
         for outcome in [Outcome::Released, Outcome::Refused(&[]), Outcome::Refused(&[0xff; 9])] {
-            let exposure = rank.lend(1, block, Access::Get);
+            let exposure = rank.expose_to(1, block, Access::Get);
             rank.withdraw(exposure, outcome);
             withdrawn.push(exposure);
         }
         // This one may have taken the place of the others, and must not go with them.
-        let live = rank.lend(1, block, Access::Get);
+        let live = rank.expose_to(1, block, Access::Get);
         withdrawn.into_iter().for_each(|stale| rank.withdraw(stale, Outcome::Released));
         rank.barrier();
         rank.barrier();
@@ -236,13 +240,13 @@ fn interrupt(rank: &mut Rank<'_>, cut: fn(&mut Rank<'_>)) {
     if rank.me == 0 {
         for access in [Access::Get, Access::Put] {
             let block = rank.block(EXPOSED, SIZE);
-            rank.lend(1, block, access);
+            rank.expose_to(1, block, access);
         }
         rank.barrier();
         rank.silent_barrier();
         return cut(rank);
     }
-    let keys = [(Access::Get, rank.borrow(0)), (Access::Put, rank.borrow(0))];
+    let keys = [(Access::Get, rank.receive_key(0)), (Access::Put, rank.receive_key(0))];
     let local = rank.block(LOCAL, SIZE);
     let transfers: Vec<_> = (0..PIECES)
         .map(|index| {
@@ -261,7 +265,7 @@ fn interrupt(rank: &mut Rank<'_>, cut: fn(&mut Rank<'_>)) {
     cut(rank);
     started.into_iter().for_each(|(token, _)| _ = rank.finish(token));
     rank.batch(&transfers);
-    rank.linger();
+    rank.poll_a_while();
     local.read();
 }
 
@@ -285,7 +289,7 @@ pub fn transfers_complete_after_a_disconnect() -> Case {
 
 /// How the owner of a region comes to take it back.
 #[derive(Clone, Copy, PartialEq)]
-enum Parting {
+enum Revocation {
     PeerDies,
     OwnerDisconnects,
     OwnerDropsItsEndpoint,
@@ -293,20 +297,20 @@ enum Parting {
 
 /// Rank 1 starts puts and then makes no call, and perhaps dies. Rank 0 must get its region back
 /// without a word from it, and nothing may write the region afterwards.
-fn abandon(rank: &mut Rank<'_>, parting: Parting) {
+fn abandon(rank: &mut Rank<'_>, revocation: Revocation) {
     const PIECE: usize = SIZE / 4;
     rank.star();
     let block = rank.block(if rank.me == 0 { EXPOSED } else { LOCAL }, SIZE);
     if rank.me == 0 {
-        let exposure = rank.lend(1, block, Access::Put);
+        let exposure = rank.expose_to(1, block, Access::Put);
         rank.barrier();
         rank.silent_barrier();
-        match parting {
-            Parting::PeerDies => rank.expect_end(1, State::Failed),
-            Parting::OwnerDisconnects => rank.disconnect(1),
-            Parting::OwnerDropsItsEndpoint => rank.vanish(),
+        match revocation {
+            Revocation::PeerDies => rank.expect_end(1, State::Failed),
+            Revocation::OwnerDisconnects => rank.disconnect(1),
+            Revocation::OwnerDropsItsEndpoint => rank.drop_endpoint(),
         }
-        let has_endpoint = parting != Parting::OwnerDropsItsEndpoint;
+        let has_endpoint = revocation != Revocation::OwnerDropsItsEndpoint;
         if has_endpoint {
             rank.withdraw(exposure, Outcome::Abandoned);
         }
@@ -314,13 +318,13 @@ fn abandon(rank: &mut Rank<'_>, parting: Parting) {
         rank.silent_barrier();
         if has_endpoint {
             rank.barrier();
-            rank.linger();
+            rank.poll_a_while();
         } else {
             rank.silent_barrier();
         }
-        return assert_bytes(&block.read(), &noise(EXPOSED, SIZE), "a withdrawn region");
+        return assert_bytes(&block.read(), &pattern(EXPOSED, SIZE), "a withdrawn region");
     }
-    let key = &rank.borrow(0);
+    let key = &rank.receive_key(0);
     let puts = [0, 1, 2, 3].map(|index| {
         let offset = index * PIECE;
         Transfer {
@@ -335,7 +339,7 @@ fn abandon(rank: &mut Rank<'_>, parting: Parting) {
     let tokens = (0..).map(Token).zip(puts);
     let started: Vec<_> = tokens.filter(|&(token, put)| rank.start(put, token).is_ok()).collect();
     rank.silent_barrier();
-    if parting == Parting::PeerDies {
+    if revocation == Revocation::PeerDies {
         return rank.die();
     }
     rank.silent_barrier();
@@ -346,15 +350,15 @@ fn abandon(rank: &mut Rank<'_>, parting: Parting) {
 }
 
 pub fn a_region_comes_back_after_the_peers_death() -> Case {
-    Case::new(2, |rank| abandon(rank, Parting::PeerDies))
+    Case::new(2, |rank| abandon(rank, Revocation::PeerDies))
 }
 
 pub fn a_region_comes_back_from_a_peer_that_is_cut_off() -> Case {
-    Case::new(2, |rank| abandon(rank, Parting::OwnerDisconnects))
+    Case::new(2, |rank| abandon(rank, Revocation::OwnerDisconnects))
 }
 
 pub fn a_region_comes_back_when_its_provider_is_dropped() -> Case {
-    Case::new(2, |rank| abandon(rank, Parting::OwnerDropsItsEndpoint))
+    Case::new(2, |rank| abandon(rank, Revocation::OwnerDropsItsEndpoint))
 }
 
 pub fn a_dropped_provider_writes_no_target() -> Case {
@@ -362,24 +366,24 @@ pub fn a_dropped_provider_writes_no_target() -> Case {
         rank.star();
         let block = rank.block(if rank.me == 0 { EXPOSED } else { LOCAL }, SIZE);
         if rank.me == 0 {
-            let exposure = rank.lend(1, block, Access::Get);
+            let exposure = rank.expose_to(1, block, Access::Get);
             rank.barrier();
             // The owner, which may be the one that copies, polls only once the target is gone.
             rank.silent_barrier();
             rank.expect_end(1, State::Failed);
-            rank.linger();
+            rank.poll_a_while();
             rank.withdraw(exposure, Outcome::Abandoned);
             return rank.silent_barrier();
         }
-        let key = &rank.borrow(0);
+        let key = &rank.receive_key(0);
         let get = Transfer { access: Access::Get, key, offset: 0, local: block.0 };
         rank.carry_out(&[get]);
         rank.barrier();
         assert!((0..TRIES).any(|_| rank.start(get, Token(0)).is_ok()), "every get was declined");
-        rank.vanish();
+        rank.drop_endpoint();
         block.fill(LOCAL);
         rank.silent_barrier();
         rank.silent_barrier();
-        assert_bytes(&block.read(), &noise(LOCAL, SIZE), "the target of a dropped get");
+        assert_bytes(&block.read(), &pattern(LOCAL, SIZE), "the target of a dropped get");
     })
 }

@@ -7,7 +7,7 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketFlags, SocketType};
 
-use crate::life::Life;
+use crate::connection::instance::InstanceId;
 
 pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -16,9 +16,9 @@ const SPARES: usize = 2;
 
 /// What a descriptor in the epoll set stands for.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Source {
+pub(crate) enum SocketSource {
     /// The listener, or a caller that has not said who it is.
-    Callers,
+    Listener,
     /// The socket to which peers send wake-ups.
     Wakeups,
     /// A socket whose other end this peer holds.
@@ -27,10 +27,10 @@ pub(crate) enum Source {
     Process(Peer),
 }
 
-impl Source {
+impl SocketSource {
     fn encode(self) -> epoll::EventData {
         let (tag, peer) = match self {
-            Self::Callers => (0, Peer(0)),
+            Self::Listener => (0, Peer(0)),
             Self::Wakeups => (1, Peer(0)),
             Self::Socket(peer) => (2, peer),
             Self::Process(peer) => (3, peer),
@@ -41,7 +41,7 @@ impl Source {
     fn decode(data: epoll::EventData) -> Self {
         let peer = Peer(data.u64() as u32);
         match data.u64() >> 32 {
-            0 => Self::Callers,
+            0 => Self::Listener,
             1 => Self::Wakeups,
             2 => Self::Socket(peer),
             _ => Self::Process(peer),
@@ -50,26 +50,26 @@ impl Source {
 }
 
 #[derive(Debug)]
-pub(crate) struct Sockets {
+pub(crate) struct ControlSockets {
     epoll: OwnedFd,
     listener: OwnedFd,
     /// Given up when descriptors run out, so that a caller gets an error instead of silence.
     spares: Vec<OwnedFd>,
 }
 
-impl Sockets {
+impl ControlSockets {
     /// The most descriptors that one call of `ready` reports.
     pub(crate) const BATCH: usize = 32;
 
-    pub(crate) fn listen(life: Life) -> Result<Self> {
+    pub(crate) fn listen(instance: InstanceId) -> Result<Self> {
         let open = || {
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
             let listener = socket()?;
-            net::bind(&listener, &life.listener())?;
+            net::bind(&listener, &instance.listener())?;
             // The kernel lowers this to its own limit.
             net::listen(&listener, i32::MAX)?;
             let mut sockets = Self { epoll, listener, spares: Vec::new() };
-            sockets.watch(&sockets.listener, Source::Callers)?;
+            sockets.watch(&sockets.listener, SocketSource::Listener)?;
             sockets.restore_spares()?;
             Ok(sockets)
         };
@@ -110,10 +110,10 @@ impl Sockets {
         self.hang_up(&self.listener);
     }
 
-    pub(crate) fn watch(&self, fd: &OwnedFd, source: Source) -> Result<(), Errno> {
+    pub(crate) fn watch(&self, fd: &OwnedFd, source: SocketSource) -> Result<(), Errno> {
         let interest = match source {
             // By edge, so that a caller whom we cannot serve yet does not keep us from sleeping.
-            Source::Callers => epoll::EventFlags::IN | epoll::EventFlags::ET,
+            SocketSource::Listener => epoll::EventFlags::IN | epoll::EventFlags::ET,
             _ => epoll::EventFlags::IN,
         };
         epoll::add(&self.epoll, fd, source.encode(), interest)
@@ -131,12 +131,14 @@ impl Sockets {
     }
 
     /// The descriptors on which something has happened.
-    pub(crate) fn ready(&self) -> impl ExactSizeIterator<Item = Source> + use<> {
-        let blank =
-            epoll::Event { flags: epoll::EventFlags::empty(), data: Source::Callers.encode() };
+    pub(crate) fn ready(&self) -> impl ExactSizeIterator<Item = SocketSource> + use<> {
+        let blank = epoll::Event {
+            flags: epoll::EventFlags::empty(),
+            data: SocketSource::Listener.encode(),
+        };
         let mut events = [blank; Self::BATCH];
         let count = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())).unwrap_or(0);
-        events.into_iter().take(count).map(|event| Source::decode(event.data))
+        events.into_iter().take(count).map(|event| SocketSource::decode(event.data))
     }
 }
 
@@ -145,9 +147,9 @@ fn socket() -> Result<OwnedFd, Errno> {
 }
 
 /// Connects to a listener, which need not be accepting. `AGAIN` means that its backlog is full.
-pub(crate) fn dial(life: Life) -> Result<OwnedFd, Errno> {
+pub(crate) fn dial(instance: InstanceId) -> Result<OwnedFd, Errno> {
     let socket = socket()?;
-    net::connect(&socket, &life.listener())?;
+    net::connect(&socket, &instance.listener())?;
     Ok(socket)
 }
 

@@ -4,14 +4,14 @@ use std::task::Poll;
 
 use btl::{Access, Completion, Declined, Exposure, Note, Outcome, Peer, Region, Rma, Token};
 
-use super::Reason;
-use super::exposures::Key;
+use super::DeclineReason;
+use super::exposures::ExposureKey;
 use super::transfers::Put;
+use crate::connection::Connection;
+use crate::control::waker::Waker;
 use crate::counters::Counters;
 use crate::cpu;
 use crate::endpoint::SmBtl;
-use crate::link::Link;
-use crate::waker::Waker;
 
 /// A get of this length outlasts a wake-up, so a sleeping helper is worth its system call.
 const WORTH_WAKING: usize = 512 << 10;
@@ -25,25 +25,29 @@ impl SmBtl {
         access: Access,
         offset: u64,
         region: Region<'_>,
-    ) -> Result<(&mut Link, Key, &mut Waker, &mut Counters), Declined> {
+    ) -> Result<(&mut Connection, ExposureKey, &mut Waker, &mut Counters), Declined> {
         let me = self.identity.me;
-        let checked = self.rma.usable(self.links.get_mut(peer), region).and_then(|link| {
-            link.transfers.we_cannot.map_or(Ok(()), Err)?;
-            let key: Key = bytemuck::try_pod_read_unaligned(key).map_err(|_| Reason::Key)?;
-            self.rma.completions.try_reserve(self.rma.unfinished + 1)?;
-            match access {
-                Access::Get => link.transfers.gets.make_room()?,
-                Access::Put => link.transfers.puts.try_reserve(1)?,
-            }
-            let is_theirs = link.transfers.owner.is_none_or(|owner| owner.get() == key.owner);
-            let valid =
-                is_theirs && region.len > 0 && key.covers(me, access, offset, region.len as u64);
-            valid.then_some((link, key)).ok_or(Reason::Key)
-        });
-        let (link, key) = checked.map_err(|reason| reason.decline(&mut self.counters))?;
+        let checked =
+            self.rma.usable(self.connections.get_mut(peer), region).and_then(|connection| {
+                connection.transfers.outbound_denial.map_or(Ok(()), Err)?;
+                let key: ExposureKey =
+                    bytemuck::try_pod_read_unaligned(key).map_err(|_| DeclineReason::Key)?;
+                self.rma.completions.try_reserve(self.rma.unfinished + 1)?;
+                match access {
+                    Access::Get => connection.transfers.gets.make_room()?,
+                    Access::Put => connection.transfers.puts.try_reserve(1)?,
+                }
+                let is_theirs =
+                    connection.transfers.owner.is_none_or(|owner| owner.get() == key.owner);
+                let valid = is_theirs
+                    && region.len > 0
+                    && key.covers(me, access, offset, region.len as u64);
+                valid.then_some((connection, key)).ok_or(DeclineReason::Key)
+            });
+        let (connection, key) = checked.map_err(|reason| reason.decline(&mut self.counters))?;
         self.rma.unfinished += 1;
-        self.rma.activate(peer, &mut link.transfers);
-        Ok((link, key, &mut self.waker, &mut self.counters))
+        self.rma.activate(peer, &mut connection.transfers);
+        Ok((connection, key, &mut self.waker, &mut self.counters))
     }
 }
 
@@ -58,14 +62,14 @@ unsafe impl Rma for SmBtl {
         region: Region<'_>,
         access: Access,
     ) -> Result<(Exposure, Note), Declined> {
-        let link = (self.rma.usable(self.links.get_mut(peer), region))
-            .and_then(|link| link.transfers.it_cannot.map_or(Ok(link), Err))
+        let connection = (self.rma.usable(self.connections.get_mut(peer), region))
+            .and_then(|connection| connection.transfers.inbound_denial.map_or(Ok(connection), Err))
             .map_err(|reason| reason.decline(&mut self.counters))?;
-        let key = (self.rma.exposures.insert(*self.rma.beacon, peer, region, access))
+        let key = (self.rma.exposures.insert(*self.rma.cookie, peer, region, access))
             .map_err(|reason| reason.decline(&mut self.counters))?;
         if access == Access::Get {
-            link.transfers.offered += 1;
-            self.rma.activate(peer, &mut link.transfers);
+            connection.transfers.readable_regions += 1;
+            self.rma.activate(peer, &mut connection.transfers);
         }
         let note = Note::new(bytemuck::bytes_of(&key)).expect("a key fits in a note");
         Ok((Exposure(key.exposure), note))
@@ -73,18 +77,21 @@ unsafe impl Rma for SmBtl {
 
     fn withdraw(&mut self, exposure: Exposure, outcome: Outcome<'_>) -> Poll<()> {
         let Some(key) = self.rma.exposures.revoke(exposure) else { return Poll::Ready(()) };
-        if let Some(link) = self.links.get_mut(key.peer())
+        if let Some(connection) = self.connections.get_mut(key.peer())
             && !self.rma.exposures.is_orphan(&key)
         {
             if key.access() == Access::Get {
-                link.transfers.offered -= 1;
-            } else if link.ours.board().door.is_inside(key.errand()) && !link.gone {
+                connection.transfers.readable_regions -= 1;
+            } else if connection.local.copy_queue().write_gate.is_held_by(key.writer_id())
+                && !connection.gone
+            {
                 return Poll::Pending;
             }
             if let Outcome::Refused(&[told]) = outcome
-                && let Some(reason) = Reason::LASTING.into_iter().find(|&r| r as u8 == told)
+                && let Some(reason) =
+                    DeclineReason::PERMANENT.into_iter().find(|&r| r as u8 == told)
             {
-                link.transfers.it_cannot = Some(reason);
+                connection.transfers.inbound_denial = Some(reason);
             }
         }
         if key.access() == Access::Put && outcome == Outcome::Released {
@@ -102,16 +109,23 @@ unsafe impl Rma for SmBtl {
         into: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
-        let (link, key, waker, counters) = self.begin(peer, key, Access::Get, offset, into)?;
+        let (connection, key, waker, counters) =
+            self.begin(peer, key, Access::Get, offset, into)?;
         let address = into.address.expose_provenance() as u64;
         // A peer that has been offered data will be busy with gets of its own.
-        let expects_help = link.transfers.offered == 0;
-        let is_halved =
-            link.transfers.gets.push(key, offset, address, into.len as u64, token, expects_help);
+        let expects_help = connection.transfers.readable_regions == 0;
+        let is_halved = connection.transfers.gets.push(
+            key,
+            offset,
+            address,
+            into.len as u64,
+            token,
+            expects_help,
+        );
         counters.halved_gets += u64::from(is_halved);
-        link.transfers.gets.post(link.ours.board());
+        connection.transfers.gets.post(connection.local.copy_queue());
         if into.len >= WORTH_WAKING {
-            link.wake_if_asleep(waker, counters);
+            connection.wake_if_asleep(waker, counters);
         }
         Ok(())
     }
@@ -124,9 +138,15 @@ unsafe impl Rma for SmBtl {
         from: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
-        let (link, key, ..) = self.begin(peer, key, Access::Put, offset, from)?;
+        let (connection, key, ..) = self.begin(peer, key, Access::Put, offset, from)?;
         let (len, from) = (from.len as u64, from.address.expose_provenance() as u64);
-        link.transfers.puts.push_back(Put { key, from, to: key.address + offset, len, token });
+        connection.transfers.puts.push_back(Put {
+            key,
+            from,
+            to: key.address + offset,
+            len,
+            token,
+        });
         Ok(())
     }
 

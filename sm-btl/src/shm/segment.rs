@@ -9,31 +9,31 @@ use btl::{Error, ErrorKind, Result};
 use memoffset::offset_of;
 use static_assertions::const_assert_eq;
 
-use crate::mapping::Mapping;
-use crate::ring::{self, Control, LINE};
-use crate::rma::Board;
-use crate::status::Status;
+use super::mapping::Mapping;
+use super::status::Status;
+use crate::ring::{self, LINE, RingControl};
+use crate::rma::CopyQueue;
 use crate::sync::AtomicU64;
 use crate::sync::Ordering::Relaxed;
 
 /// What comes before the ring's records. It is all atomics, so any content is valid.
 #[repr(C)]
-struct Front {
+struct SegmentHeader {
     status: Status,
-    control: Control,
-    board: Board,
+    control: RingControl,
+    copy_queue: CopyQueue,
 }
 
 // A change here needs a new wire version.
-const_assert_eq!(offset_of!(Front, status), 0);
-const_assert_eq!(offset_of!(Front, board), 384);
-const_assert_eq!(size_of::<Front>(), 3072);
+const_assert_eq!(offset_of!(SegmentHeader, status), 0);
+const_assert_eq!(offset_of!(SegmentHeader, copy_queue), 384);
+const_assert_eq!(size_of::<SegmentHeader>(), 3072);
 
 /// The ring that its maker writes, and the board on which its maker posts gets.
 #[derive(Debug, Clone)]
 pub(crate) struct Segment {
     /// The mapping's address, kept here to save the fast path a load.
-    front: NonNull<Front>,
+    front: NonNull<SegmentHeader>,
     capacity: usize,
     _mapping: Arc<Mapping>,
 }
@@ -61,7 +61,7 @@ impl Segment {
 
     fn size(capacity: usize) -> Result<usize> {
         if capacity.is_power_of_two() && Self::CAPACITIES.contains(&capacity) {
-            return Ok(size_of::<Front>() + ring::footprint(capacity));
+            return Ok(size_of::<SegmentHeader>() + ring::footprint(capacity));
         }
         Err(Error::new(ErrorKind::Protocol, format!("no ring has {capacity} bytes")))
     }
@@ -72,7 +72,7 @@ impl Segment {
     }
 
     #[inline]
-    fn front(&self) -> &Front {
+    fn front(&self) -> &SegmentHeader {
         // SAFETY: the mapping is aligned, long enough and alive, and any content is valid.
         unsafe { self.front.as_ref() }
     }
@@ -82,13 +82,13 @@ impl Segment {
     }
 
     #[inline]
-    pub(crate) fn control(&self) -> &Control {
+    pub(crate) fn control(&self) -> &RingControl {
         &self.front().control
     }
 
     #[inline]
-    pub(crate) fn board(&self) -> &Board {
-        &self.front().board
+    pub(crate) fn copy_queue(&self) -> &CopyQueue {
+        &self.front().copy_queue
     }
 
     /// The header of the record at `position`.

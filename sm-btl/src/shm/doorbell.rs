@@ -4,7 +4,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use btl::{Peer, Result};
 
-use crate::mapping::Mapping;
+use super::mapping::Mapping;
 use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::{AtomicU64, fence};
 
@@ -22,11 +22,11 @@ type Words = [AtomicU64; 3];
 pub(crate) struct Doorbell(Mapping);
 
 impl Doorbell {
-    pub(crate) const BUTTONS: usize = u64::BITS as usize;
+    pub(crate) const BITS: usize = u64::BITS as usize;
 
     /// Peers share buttons, and their rings tell which of them rang.
-    pub(crate) fn button(peer: Peer) -> usize {
-        peer.0 as usize % Self::BUTTONS
+    pub(crate) fn bit(peer: Peer) -> usize {
+        peer.0 as usize % Self::BITS
     }
 
     pub(crate) fn create() -> Result<(Self, OwnedFd)> {
@@ -43,15 +43,15 @@ impl Doorbell {
     }
 
     /// Presses the button of `me`. The owner may still need waking.
-    pub(crate) fn ring(&self, me: Peer) {
-        // Pairs with the swap in `answer`.
-        self.words()[SIGNALLED].fetch_or(1 << Self::button(me), Release);
+    pub(crate) fn signal(&self, me: Peer) {
+        // Pairs with the swap in `take_signals`.
+        self.words()[SIGNALLED].fetch_or(1 << Self::bit(me), Release);
     }
 
     /// Says that `me` has hung up. The owner may still need waking.
     pub(crate) fn note_hang_up(&self, me: Peer) {
         // Pairs with the swap in `take_hang_ups`.
-        self.words()[HUNG_UP].fetch_or(1 << Self::button(me), Release);
+        self.words()[HUNG_UP].fetch_or(1 << Self::bit(me), Release);
     }
 
     pub(crate) fn has_hang_ups(&self) -> bool {
@@ -71,12 +71,12 @@ impl Doorbell {
     }
 
     #[inline]
-    pub(crate) fn has_rung(&self) -> bool {
+    pub(crate) fn is_signalled(&self) -> bool {
         self.words()[SIGNALLED].load(Relaxed) != 0
     }
 
     /// The buttons pressed since the last call, as bits.
-    pub(crate) fn answer(&self) -> u64 {
+    pub(crate) fn take_signals(&self) -> u64 {
         self.words()[SIGNALLED].swap(0, Acquire)
     }
 

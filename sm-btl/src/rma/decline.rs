@@ -7,7 +7,7 @@ use btl::{Declined, Note};
 use crate::counters::Counters;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Reason {
+pub(super) enum DeclineReason {
     Off = 1,
     Denied,
     Namespace,
@@ -18,15 +18,15 @@ pub(super) enum Reason {
     Exhausted,
 }
 
-impl From<TryReserveError> for Reason {
+impl From<TryReserveError> for DeclineReason {
     fn from(_: TryReserveError) -> Self {
         Self::Exhausted
     }
 }
 
-impl Reason {
+impl DeclineReason {
     /// The reasons that hold for every later transfer too. They are told to the peer.
-    pub(super) const LASTING: [Self; 3] = [Self::Off, Self::Denied, Self::Namespace];
+    pub(super) const PERMANENT: [Self; 3] = [Self::Off, Self::Denied, Self::Namespace];
 
     #[cold]
     pub(super) fn decline(self, counters: &mut Counters) -> Declined {
@@ -40,7 +40,7 @@ impl Reason {
             Self::Gone => &mut counters.declined_gone,
             Self::Exhausted => &mut counters.declined_exhausted,
         } += 1;
-        let note = Note::new(&[self as u8]).filter(|_| Self::LASTING.contains(&self));
+        let note = Note::new(&[self as u8]).filter(|_| Self::PERMANENT.contains(&self));
         note.as_ref().map(Declined::with_note).unwrap_or_default()
     }
 }

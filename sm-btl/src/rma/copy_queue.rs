@@ -7,11 +7,12 @@
 
 use std::ops::Range;
 
-use super::sync::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use super::sync::{AtomicU64, fence};
+use super::sync::AtomicU64;
+use super::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use super::write_gate::WriteGate;
 
 /// The most gets on a board at once.
-pub(crate) const JOBS: usize = 64;
+pub(crate) const DESCRIPTORS: usize = 64;
 
 /// The helper is copying `helper_share`.
 const HELPING: u64 = 1 << 63;
@@ -21,7 +22,7 @@ const POSITION: u64 = RETURNED - 1;
 
 /// One get, as the helper sees it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Job {
+pub(crate) struct GetDescriptor {
     /// Its first byte's position in the stream.
     pub(crate) start: u64,
     pub(crate) len: u64,
@@ -32,7 +33,7 @@ pub(crate) struct Job {
     pub(crate) offset: u64,
 }
 
-impl Job {
+impl GetDescriptor {
     /// The offset in this get and the length of what it has in common with `share`, if anything.
     pub(crate) fn part(&self, share: &Range<u64>) -> Option<(u64, u64)> {
         let start = self.start.max(share.start);
@@ -43,7 +44,7 @@ impl Job {
 
 #[derive(Debug, Default)]
 #[repr(C, align(128))]
-pub(crate) struct Board {
+pub(crate) struct CopyQueue {
     /// The position up to which the stream is claimed, with [`HELPING`] or [`RETURNED`].
     cursor: AtomicU64,
     /// The end of the stream, and the number of gets in it so far.
@@ -55,33 +56,39 @@ pub(crate) struct Board {
     /// Not zero if the getter prefers staged shares, and the end of the last such share.
     staging: AtomicU64,
     staged: AtomicU64,
-    pub(crate) door: Door,
+    pub(crate) write_gate: WriteGate,
     _line: [u64; 7],
-    jobs: Jobs,
+    descriptors: Descriptors,
 }
 
-/// The words of each [`Job`], in a circle.
+/// The words of each [`GetDescriptor`], in a circle.
 #[derive(Debug)]
 #[repr(transparent)]
-struct Jobs([[AtomicU64; 5]; JOBS]);
+struct Descriptors([[AtomicU64; 5]; DESCRIPTORS]);
 
-impl Default for Jobs {
+impl Default for Descriptors {
     fn default() -> Self {
         Self(std::array::from_fn(|_| Default::default()))
     }
 }
 
-impl Board {
-    /// Getter: appends the get numbered `count`, once number `count - JOBS` has completed.
-    pub(crate) fn post(&self, count: u64, job: Job, stride: u64) {
-        let words = [job.start, job.len, job.into, job.exposure, job.offset];
-        for (word, value) in self.jobs.0[count as usize % JOBS].iter().zip(words) {
+impl CopyQueue {
+    /// Getter: appends the get numbered `count`, once number `count - DESCRIPTORS` has completed.
+    pub(crate) fn post(&self, count: u64, descriptor: GetDescriptor, stride: u64) {
+        let words = [
+            descriptor.start,
+            descriptor.len,
+            descriptor.into,
+            descriptor.exposure,
+            descriptor.offset,
+        ];
+        for (word, value) in self.descriptors.0[count as usize % DESCRIPTORS].iter().zip(words) {
             word.store(value, Relaxed);
         }
         self.stride.store(stride, Relaxed);
-        // These pair with the loads in `jobs` and `next_share`.
+        // These pair with the loads in `descriptors` and `next_share`.
         self.count.store(count + 1, Release);
-        self.end.store(job.start + job.len, Release);
+        self.end.store(descriptor.start + descriptor.len, Release);
     }
 
     /// Getter: says which kind of help it would like.
@@ -100,18 +107,18 @@ impl Board {
     }
 
     /// Getter: takes a share that was handed back, or else the next, of at most `most` bytes.
-    pub(crate) fn claim(&self, most: u64) -> Option<Range<u64>> {
+    pub(crate) fn take_share(&self, most: u64) -> Option<Range<u64>> {
         let mut cursor = self.cursor.load(Acquire);
         loop {
             if cursor & RETURNED != 0 {
                 let [start, end] = self.helper_share.each_ref().map(|word| word.load(Relaxed));
-                // Pairs with the load in `offer_help`, after which the helper reuses those words.
+                // Pairs with the load in `take_helper_share`, after which the helper reuses those words.
                 self.cursor.fetch_and(!RETURNED, Release);
                 return Some(start..end);
             }
             let share = self.next_share(cursor, most)?;
-            let claimed = cursor & HELPING | share.end;
-            match self.cursor.compare_exchange(cursor, claimed, Acquire, Acquire) {
+            let taken = cursor & HELPING | share.end;
+            match self.cursor.compare_exchange(cursor, taken, Acquire, Acquire) {
                 Ok(_) => return Some(share),
                 Err(changed) => cursor = changed,
             }
@@ -127,19 +134,19 @@ impl Board {
         if self.staged.load(Relaxed) > unstaged { copied.min(unstaged) } else { copied }
     }
 
-    /// Getter: whether `claim` would find a share.
+    /// Getter: whether `take_share` would find a share.
     pub(crate) fn has_work(&self) -> bool {
         let cursor = self.cursor.load(Relaxed);
         cursor & RETURNED != 0 || cursor & POSITION < self.end.load(Relaxed)
     }
 
-    /// Helper: whether `offer_help` would find a share.
+    /// Helper: whether `take_helper_share` would find a share.
     pub(crate) fn wants_help(&self) -> bool {
         self.cursor.load(Relaxed) < self.end.load(Relaxed).min(POSITION)
     }
 
-    /// Helper: takes the next share to write, of at most `most` bytes. Call `finish_help` next.
-    pub(crate) fn offer_help(&self, most: u64) -> Option<Range<u64>> {
+    /// Helper: takes the next share to write, of at most `most` bytes. Call `finish_helper_share` next.
+    pub(crate) fn take_helper_share(&self, most: u64) -> Option<Range<u64>> {
         let mut cursor = self.cursor.load(Acquire);
         while cursor & !POSITION == 0 {
             let share = self.next_share(cursor, most)?;
@@ -155,14 +162,14 @@ impl Board {
 
     /// Helper: the gets from the newest back to the first in `share`. None of them can complete,
     /// so none is overwritten, while the helper holds that share.
-    pub(crate) fn jobs(&self, share: &Range<u64>) -> impl Iterator<Item = Job> {
+    pub(crate) fn descriptors(&self, share: &Range<u64>) -> impl Iterator<Item = GetDescriptor> {
         let count = self.count.load(Acquire);
         let mut reached = false;
-        (count.saturating_sub(JOBS as u64)..count).rev().map_while(move |number| {
-            let words = (!reached).then_some(&self.jobs.0[number as usize % JOBS])?;
+        (count.saturating_sub(DESCRIPTORS as u64)..count).rev().map_while(move |number| {
+            let words = (!reached).then_some(&self.descriptors.0[number as usize % DESCRIPTORS])?;
             let [start, len, into, exposure, offset] = words.each_ref().map(|w| w.load(Relaxed));
             reached = start <= share.start;
-            Some(Job { start, len, into, exposure, offset })
+            Some(GetDescriptor { start, len, into, exposure, offset })
         })
     }
 
@@ -172,46 +179,8 @@ impl Board {
     }
 
     /// Helper: reports its share as written, or hands it back.
-    pub(crate) fn finish_help(&self, written: bool) {
-        // Pairs with the loads in `copied` and `claim`.
+    pub(crate) fn finish_helper_share(&self, written: bool) {
+        // Pairs with the loads in `copied` and `take_share`.
         self.cursor.fetch_xor(if written { HELPING } else { HELPING | RETURNED }, Release);
-    }
-}
-
-/// Every write to a process's memory passes this, so that the process can tell when none will come.
-#[derive(Debug, Default)]
-#[repr(transparent)]
-pub(crate) struct Door(AtomicU64);
-
-impl Door {
-    const SHUT: u64 = 1 << 63;
-
-    /// Writer: goes in on `errand`, a small number other than 0, unless the door is shut.
-    pub(crate) fn enter(&self, errand: u64) -> bool {
-        let entered = self.0.compare_exchange(0, errand, Acquire, Relaxed).is_ok();
-        // Pairs with the fence in `is_inside`: the owner sees us, or we see what it revoked.
-        fence(SeqCst);
-        entered
-    }
-
-    /// Writer: comes out again.
-    pub(crate) fn leave(&self) {
-        // Pairs with the loads in `shut` and `is_inside`.
-        self.0.fetch_and(Self::SHUT, Release);
-    }
-
-    pub(crate) fn is_shut(&self) -> bool {
-        self.0.load(Relaxed) & Self::SHUT != 0
-    }
-
-    /// Owner: lets nobody in again, and says whether the writer is out.
-    pub(crate) fn shut(&self) -> bool {
-        self.0.fetch_or(Self::SHUT, Acquire) & !Self::SHUT == 0
-    }
-
-    /// Owner: whether the writer is in on `errand`.
-    pub(crate) fn is_inside(&self, errand: u64) -> bool {
-        fence(SeqCst);
-        self.0.load(Acquire) & !Self::SHUT == errand
     }
 }

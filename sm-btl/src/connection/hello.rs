@@ -12,9 +12,9 @@ use rustix::net::{
 };
 use static_assertions::const_assert_eq;
 
-use crate::life::Life;
-use crate::rma::Beacon;
-use crate::sockets::FLAGS;
+use super::instance::InstanceId;
+use crate::control::sockets::FLAGS;
+use crate::rma::Cookie;
 
 /// Names this transport, the version of all its layouts, and the width of its addresses.
 pub(crate) const VERSION: [u8; 4] = [b's', b'm', 2, usize::BITS as u8];
@@ -24,7 +24,7 @@ pub(crate) const VERSION: [u8; 4] = [b's', b'm', 2, usize::BITS as u8];
 pub(crate) struct Address {
     pub(crate) version: [u8; 4],
     pub(crate) host: [u8; 16],
-    pub(crate) life: Life,
+    pub(crate) instance: InstanceId,
     pub(crate) secret: [u8; 16],
 }
 
@@ -38,16 +38,16 @@ pub(crate) struct Hello {
     /// Of the sender's ring.
     pub(crate) capacity: u32,
     /// The sender's, which names the listener that takes the reply.
-    pub(crate) life: Life,
+    pub(crate) instance: InstanceId,
     /// From the address of the side that was called, in a reply too.
     pub(crate) secret: [u8; 16],
     /// Not zero if this answers a hello, and so starts no connection.
     pub(crate) is_reply: u32,
     /// Not zero if heavy fences reach the sender.
-    pub(crate) enrolled: u16,
+    pub(crate) has_membarrier: u16,
     /// Not zero if the sender takes part in cross-memory copies.
     pub(crate) cross_memory: u16,
-    pub(crate) beacon: Beacon,
+    pub(crate) cookie: Cookie,
 }
 
 const_assert_eq!(size_of::<Address>(), 52);
@@ -55,14 +55,14 @@ const_assert_eq!(size_of::<Hello>(), 72);
 
 /// What a socket had to say when a hello was due.
 #[derive(Debug)]
-pub(crate) enum Heard {
+pub(crate) enum Received {
     Nothing,
     /// This process has no room for even one descriptor, so the hello is still unread.
     NoDescriptors,
     /// The second descriptor is missing if this process had no room for it.
     Hello(Hello, Vec<OwnedFd>),
     /// A hang-up, or anything else.
-    Noise,
+    Invalid,
 }
 
 impl Hello {
@@ -79,7 +79,7 @@ impl Hello {
         net::sendmsg(socket, &bytes, &mut rights, SendFlags::NOSIGNAL).map(drop)
     }
 
-    pub(crate) fn receive(socket: BorrowedFd<'_>) -> Heard {
+    pub(crate) fn receive(socket: BorrowedFd<'_>) -> Received {
         let mut hello = Self::zeroed();
         let mut space = [MaybeUninit::new(0); rustix::cmsg_space!(ScmRights(2))];
         let mut rights = RecvAncillaryBuffer::new(&mut space);
@@ -94,15 +94,15 @@ impl Hello {
             }
         }
         match received {
-            Err(Errno::AGAIN) => Heard::Nothing,
+            Err(Errno::AGAIN) => Received::Nothing,
             Ok(got) if got.bytes == size_of::<Self>() && hello.version == VERSION => {
                 if memory.is_empty() && got.flags.contains(ReturnFlags::CTRUNC) {
-                    return Heard::NoDescriptors;
+                    return Received::NoDescriptors;
                 }
                 let _ = net::recv(socket, &mut [0; size_of::<Self>()], RecvFlags::empty());
-                Heard::Hello(hello, memory)
+                Received::Hello(hello, memory)
             }
-            _ => Heard::Noise,
+            _ => Received::Invalid,
         }
     }
 }

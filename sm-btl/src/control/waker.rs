@@ -8,52 +8,52 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 
-use crate::life::Life;
-use crate::sockets::{FLAGS, Sockets, Source};
+use super::sockets::{ControlSockets, FLAGS, SocketSource};
+use crate::connection::instance::InstanceId;
 
 /// The most wake-ups read in one go. Any others keep the socket readable.
 const BATCH: usize = 64;
 
 #[derive(Debug)]
 pub(crate) struct Waker {
-    me: Life,
+    me: InstanceId,
     receiver: OwnedFd,
     /// Missing only while no new one can be made.
     sender: Option<OwnedFd>,
     /// The endpoints that could not be woken for lack of memory or of a descriptor.
-    unsent: Vec<Life>,
+    unsent: Vec<InstanceId>,
 }
 
 impl Waker {
-    pub(crate) fn open(me: Life, sockets: &Sockets) -> Result<Self> {
+    pub(crate) fn open(me: InstanceId, sockets: &ControlSockets) -> Result<Self> {
         let open = || {
             let receiver = socket()?;
             net::bind(&receiver, &me.wakeups())?;
-            sockets.watch(&receiver, Source::Wakeups)?;
+            sockets.watch(&receiver, SocketSource::Wakeups)?;
             Ok(Self { me, receiver, sender: Some(socket()?), unsent: Vec::new() })
         };
         open().map_err(|error: Errno| Error::os("opening a Unix socket", error))
     }
 
-    /// Makes the descriptor of `life` readable, unless that endpoint is gone.
-    pub(crate) fn wake(&mut self, life: Life) {
-        if self.try_wake(life) {
+    /// Makes the descriptor of `instance` readable, unless that endpoint is gone.
+    pub(crate) fn wake(&mut self, instance: InstanceId) {
+        if self.try_wake(instance) {
             return;
         }
         // An unread datagram takes room in the socket that sent it, and a few hundred fill that.
         // They are still delivered after it is closed.
         self.sender = None;
-        if !self.try_wake(life) && !self.unsent.contains(&life) {
-            self.unsent.push(life);
+        if !self.try_wake(instance) && !self.unsent.contains(&instance) {
+            self.unsent.push(instance);
         }
     }
 
-    fn try_wake(&mut self, life: Life) -> bool {
+    fn try_wake(&mut self, instance: InstanceId) -> bool {
         let Some(sender) = self.sender() else { return false };
         let has_room = || {
             poll(&mut [PollFd::new(sender, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1)
         };
-        let send = || net::sendto(sender, &[], SendFlags::NOSIGNAL, &life.wakeups());
+        let send = || net::sendto(sender, &[], SendFlags::NOSIGNAL, &instance.wakeups());
         match send() {
             // Only we use up our own room. If a send fails although there was room just before,
             // it is the receiver's queue that is full, so its descriptor is readable already.
@@ -75,7 +75,7 @@ impl Waker {
     }
 
     pub(crate) fn resend(&mut self) {
-        mem::take(&mut self.unsent).into_iter().for_each(|life| self.wake(life));
+        mem::take(&mut self.unsent).into_iter().for_each(|instance| self.wake(instance));
     }
 
     /// Discards the wake-ups that have come.
@@ -84,12 +84,12 @@ impl Waker {
         let _ = (0..BATCH).try_for_each(receive);
     }
 
-    /// Whether the sockets of `life` are certainly closed. This sends nothing and wakes nobody.
-    pub(crate) fn is_closed(&mut self, life: Life) -> bool {
+    /// Whether the sockets of `instance` are certainly closed. This sends nothing and wakes nobody.
+    pub(crate) fn is_closed(&mut self, instance: InstanceId) -> bool {
         let me = self.me;
         // Every name is missing, ours too, once this thread is in another network namespace.
         self.sender().is_some_and(|sender| {
-            net::connect(sender, &life.wakeups()) == Err(Errno::CONNREFUSED)
+            net::connect(sender, &instance.wakeups()) == Err(Errno::CONNREFUSED)
                 && net::connect(sender, &me.wakeups()).is_ok()
         })
     }
@@ -106,9 +106,9 @@ mod tests {
     #[test]
     fn no_wake_up_is_lost_however_many_are_unread() {
         let open = |_| {
-            let life = Life::new().unwrap();
-            let sockets = Sockets::listen(life).unwrap();
-            (Waker::open(life, &sockets).unwrap(), sockets)
+            let instance = InstanceId::new().unwrap();
+            let sockets = ControlSockets::listen(instance).unwrap();
+            (Waker::open(instance, &sockets).unwrap(), sockets)
         };
         let ((mut waker, _), sleepers) = (open(0), (0..60).map(open).collect::<Vec<_>>());
         for (sleeper, sockets) in &sleepers {

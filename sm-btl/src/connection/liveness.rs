@@ -11,9 +11,9 @@ use std::time::Duration;
 use btl::Peer;
 use rustix::io::Errno;
 
+use super::process::{self, ProcessId};
+use crate::control::sockets::{self, SocketSource};
 use crate::endpoint::SmBtl;
-use crate::process::{self, ProcessId};
-use crate::sockets::{self, Source};
 
 /// How many peers at a time get a socket and a pidfd.
 const WATCHED: usize = 8;
@@ -54,8 +54,8 @@ pub(crate) struct Monitor {
 impl SmBtl {
     /// Starts to monitor a new link, given the socket that took our hello to its listener.
     pub(crate) fn start_monitoring(&mut self, peer: Peer, socket: OwnedFd) {
-        let Some(link) = self.links.get_mut(peer) else { return };
-        let monitor = &mut link.monitor;
+        let Some(connection) = self.connections.get_mut(peer) else { return };
+        let monitor = &mut connection.monitor;
         monitor.is_watched =
             self.sockets.restore_spares().is_ok() && self.liveness.watched < WATCHED;
         self.liveness.watched += usize::from(monitor.is_watched);
@@ -66,7 +66,7 @@ impl SmBtl {
                 monitor.process = pid.and_then(|pid| ProcessId::new(pid, &pidfd));
                 // Only a pidfd can name a process in a PID namespace that we cannot see into.
                 if monitor.process.is_none() {
-                    let is_added = self.sockets.watch(&pidfd, Source::Process(peer)).is_ok();
+                    let is_added = self.sockets.watch(&pidfd, SocketSource::Process(peer)).is_ok();
                     monitor.pidfd = is_added.then_some(pidfd);
                 }
             }
@@ -81,16 +81,19 @@ impl SmBtl {
     /// Watches `socket` in place of any earlier one, if `peer` is entitled to descriptors.
     pub(crate) fn keep_socket(&mut self, peer: Peer, socket: OwnedFd) {
         self.close_socket(peer);
-        if let Some(link) = self.links.get_mut(peer).filter(|link| link.monitor.is_watched)
-            && self.sockets.watch(&socket, Source::Socket(peer)).is_ok()
+        if let Some(connection) =
+            self.connections.get_mut(peer).filter(|connection| connection.monitor.is_watched)
+            && self.sockets.watch(&socket, SocketSource::Socket(peer)).is_ok()
         {
-            link.monitor.socket = Some(socket);
+            connection.monitor.socket = Some(socket);
             self.liveness.probed.remove(&peer);
         }
     }
 
     fn close_socket(&mut self, peer: Peer) {
-        if let Some(socket) = self.links.get_mut(peer).and_then(|link| link.monitor.socket.take()) {
+        if let Some(socket) =
+            self.connections.get_mut(peer).and_then(|connection| connection.monitor.socket.take())
+        {
             self.sockets.unwatch(&socket);
             self.liveness.probed.insert(peer);
         }
@@ -98,8 +101,8 @@ impl SmBtl {
 
     /// Gives back the descriptors of a link whose peer is gone, or that is about to be freed.
     pub(crate) fn stop_monitoring(&mut self, peer: Peer) {
-        let Some(link) = self.links.get_mut(peer) else { return };
-        let Monitor { is_watched, socket, pidfd, .. } = std::mem::take(&mut link.monitor);
+        let Some(connection) = self.connections.get_mut(peer) else { return };
+        let Monitor { is_watched, socket, pidfd, .. } = std::mem::take(&mut connection.monitor);
         socket.iter().chain(&pidfd).for_each(|fd| self.sockets.unwatch(fd));
         self.liveness.watched -= usize::from(is_watched);
         self.liveness.probed.remove(&peer);
@@ -107,7 +110,8 @@ impl SmBtl {
 
     /// Deals with a readable socket of `peer`, which may have been replaced since.
     pub(crate) fn check_socket(&mut self, peer: Peer) {
-        let socket = self.links.get(peer).and_then(|link| link.monitor.socket.as_ref());
+        let socket =
+            self.connections.get(peer).and_then(|connection| connection.monitor.socket.as_ref());
         if socket.is_some_and(|socket| !sockets::is_open(socket)) {
             self.close_socket(peer);
             self.probe(peer);
@@ -131,10 +135,10 @@ impl SmBtl {
     }
 
     fn probe(&mut self, peer: Peer) {
-        let Some(link) = self.links.get(peer) else { return };
+        let Some(connection) = self.connections.get(peer) else { return };
         self.counters.probes += 1;
-        let has_ended = || link.monitor.process.and_then(ProcessId::has_ended) == Some(true);
-        if link.has_hung_up() || self.waker.is_closed(link.life) || has_ended() {
+        let has_ended = || connection.monitor.process.and_then(ProcessId::has_ended) == Some(true);
+        if connection.has_hung_up() || self.waker.is_closed(connection.instance) || has_ended() {
             self.note_gone(peer);
         }
     }

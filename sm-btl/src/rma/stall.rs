@@ -3,23 +3,23 @@
 use std::time::{Duration, Instant};
 
 /// How long one side waits for the other's half of a staged copy before it copies directly.
-const PATIENCE: Duration = Duration::from_micros(10);
+const STALL_TIMEOUT: Duration = Duration::from_micros(10);
 
 /// What it then copies at a time. A longer absence would exhaust the other's patience in turn, and
 /// the two would never fall back into step.
-pub(super) const STOPGAP_SHARE: u64 = 128 << 10;
+pub(super) const FALLBACK_SHARE: u64 = 128 << 10;
 
 /// Tells a peer that is a little behind from one that is not polling.
 #[derive(Debug, Default)]
-pub(super) struct Patience(Option<Instant>);
+pub(super) struct StallTimer(Option<Instant>);
 
-impl Patience {
+impl StallTimer {
     /// Starts the wait if need be. Once this is true, it stays so until the peer does its part.
-    pub(super) fn is_exhausted(&mut self) -> bool {
-        self.0.get_or_insert_with(Instant::now).elapsed() > PATIENCE
+    pub(super) fn has_expired(&mut self) -> bool {
+        self.0.get_or_insert_with(Instant::now).elapsed() > STALL_TIMEOUT
     }
 
-    pub(super) fn renew(&mut self) {
+    pub(super) fn reset(&mut self) {
         self.0 = None;
     }
 }

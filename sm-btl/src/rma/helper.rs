@@ -5,17 +5,17 @@ use std::{ptr, slice};
 
 use btl::{Peer, copy};
 
-use super::board::Board;
-use super::exposures::{Exposures, HELP};
-use super::remote::Direction;
-use super::strategy::STOPGAP_SHARE;
-use super::{LONGEST_SHARE, PIECE_HEAD, Provider, Reason};
+use super::copy_queue::CopyQueue;
+use super::cross_memory::Direction;
+use super::exposures::{Exposures, HELPER_ID};
+use super::stall::FALLBACK_SHARE;
+use super::{DeclineReason, LONGEST_SHARE, PIECE_HEAD, Provider};
+use crate::connection::Connection;
+use crate::control::waker::Waker;
 use crate::counters::Counters;
 use crate::cpu::stream;
-use crate::link::Link;
 use crate::ring::{self, Writer};
 use crate::stores::LONG;
-use crate::waker::Waker;
 
 /// The most in one record of a staged share, and the most records in a share.
 const PIECE: usize = 32 << 10;
@@ -28,14 +28,16 @@ fn room(writer: &mut Writer) -> (usize, usize) {
 }
 
 /// Whether `help` would get anything done now, or after a short wait.
-pub(super) fn can_help(link: &Link, writer: &mut Writer) -> bool {
-    let Some(board) = link.theirs.as_ref().map(|theirs| theirs.segment.board()) else {
+pub(super) fn can_help(connection: &Connection, writer: &mut Writer) -> bool {
+    let Some(copy_queue) = connection.remote.as_ref().map(|remote| remote.segment.copy_queue())
+    else {
         return false;
     };
-    link.transfers.offered > 0
-        && board.wants_help()
-        && !board.door.is_shut()
-        && (link.transfers.identification.is_some() || board.is_staged() && room(writer).1 > 0)
+    connection.transfers.readable_regions > 0
+        && copy_queue.wants_help()
+        && !copy_queue.write_gate.is_closed()
+        && (connection.transfers.pid_check.is_some()
+            || copy_queue.is_staged() && room(writer).1 > 0)
 }
 
 impl Provider {
@@ -43,65 +45,76 @@ impl Provider {
     pub(super) fn help(
         &mut self,
         peer: Peer,
-        link: &mut Link,
+        connection: &mut Connection,
         writer: &mut Writer,
         waker: &mut Waker,
         counters: &mut Counters,
     ) -> bool {
-        let Some(board) = link.theirs.as_ref().map(|theirs| theirs.segment.board()) else {
+        let Some(copy_queue) = connection.remote.as_ref().map(|remote| remote.segment.copy_queue())
+        else {
             return false;
         };
-        let mut announce = false;
-        match board.is_staged().then(|| room(writer)) {
+        let mut may_be_parked = false;
+        match copy_queue.is_staged().then(|| room(writer)) {
             Some((piece, pieces @ 1..)) => {
-                link.transfers.patience_for_room.renew();
-                let Some(share) = board.offer_help((piece * pieces) as u64) else { return false };
+                connection.transfers.ring_stall.reset();
+                let Some(share) = copy_queue.take_helper_share((piece * pieces) as u64) else {
+                    return false;
+                };
                 let staged = share.clone().step_by(piece).try_for_each(|start| {
                     let range = start..share.end.min(start + piece as u64);
-                    announce |= stage(&self.exposures, peer, board, &range, writer, counters)?;
-                    Ok::<_, Reason>(())
+                    may_be_parked |=
+                        stage(&self.exposures, peer, copy_queue, &range, writer, counters)?;
+                    Ok::<_, DeclineReason>(())
                 });
-                staged.iter().for_each(|()| board.note_staged(share.end));
-                board.finish_help(staged.is_ok());
+                staged.iter().for_each(|()| copy_queue.note_staged(share.end));
+                copy_queue.finish_helper_share(staged.is_ok());
                 counters.shares_returned += u64::from(staged.is_err());
             }
-            Some(_) if !link.transfers.patience_for_room.is_exhausted() => return false,
-            Some(_) => self.write_directly(peer, link, STOPGAP_SHARE, counters),
-            None => self.write_directly(peer, link, LONGEST_SHARE, counters),
+            Some(_) if !connection.transfers.ring_stall.has_expired() => return false,
+            Some(_) => self.write_directly(peer, connection, FALLBACK_SHARE, counters),
+            None => self.write_directly(peer, connection, LONGEST_SHARE, counters),
         }
-        link.wake_if_asleep(waker, counters);
-        announce
+        connection.wake_if_asleep(waker, counters);
+        may_be_parked
     }
 
-    fn write_directly(&mut self, peer: Peer, link: &mut Link, most: u64, counters: &mut Counters) {
-        let (Some(theirs), transfers) = (&link.theirs, &mut link.transfers) else { return };
-        let (Some(pid), Some(identification)) = (transfers.pid, &mut transfers.identification)
-        else {
+    fn write_directly(
+        &mut self,
+        peer: Peer,
+        connection: &mut Connection,
+        most: u64,
+        counters: &mut Counters,
+    ) {
+        let (Some(remote), transfers) = (&connection.remote, &mut connection.transfers) else {
             return;
         };
-        let (board, batch) = (theirs.segment.board(), &mut self.scratch.batch);
-        if identification.check(pid, batch).is_err() {
+        let (Some(pid), Some(pid_check)) = (transfers.pid, &mut transfers.pid_check) else {
+            return;
+        };
+        let (copy_queue, batch) = (remote.segment.copy_queue(), &mut self.scratch.batch);
+        if pid_check.check(pid, batch).is_err() {
             counters.shares_returned += 1;
-            transfers.identification = None;
+            transfers.pid_check = None;
             return;
         }
-        if !board.door.enter(HELP) {
+        if !copy_queue.write_gate.enter(HELPER_ID) {
             return;
         }
-        if let Some(share) = board.offer_help(most) {
+        if let Some(share) = copy_queue.take_helper_share(most) {
             batch.clear();
-            let planned = each_part(&self.exposures, peer, board, &share, |part| {
+            let planned = each_part(&self.exposures, peer, copy_queue, &share, |part| {
                 batch.push(part.source, part.target, part.len);
             });
             // SAFETY: the sources are exposed, and the peer keeps the targets that it posted
             // until we have finished with the share or come out of the door.
             let outcome = planned.and_then(|()| unsafe { batch.run(pid, Direction::Write) });
-            board.finish_help(outcome.is_ok());
+            copy_queue.finish_helper_share(outcome.is_ok());
             counters.bytes_helped += outcome.map_or(0, |()| share.end - share.start);
             counters.shares_returned += u64::from(outcome.is_err());
-            transfers.identification.take_if(|_| outcome == Err(Reason::Denied));
+            transfers.pid_check.take_if(|_| outcome == Err(DeclineReason::Denied));
         }
-        board.door.leave();
+        copy_queue.write_gate.leave();
     }
 }
 
@@ -118,37 +131,38 @@ struct Part {
 fn each_part(
     exposures: &Exposures,
     peer: Peer,
-    board: &Board,
+    copy_queue: &CopyQueue,
     range: &Range<u64>,
     mut visit: impl FnMut(Part),
-) -> Result<(), Reason> {
+) -> Result<(), DeclineReason> {
     let mut bytes = 0;
-    for job in board.jobs(range) {
-        let Some((skip, len)) = job.part(range) else { continue };
-        let source = exposures.source(peer, job.exposure, job.offset, job.len)? + skip;
-        let offset = job.start + skip - range.start;
-        visit(Part { offset, source, target: job.into.wrapping_add(skip), len });
+    for descriptor in copy_queue.descriptors(range) {
+        let Some((skip, len)) = descriptor.part(range) else { continue };
+        let source =
+            exposures.source(peer, descriptor.exposure, descriptor.offset, descriptor.len)? + skip;
+        let offset = descriptor.start + skip - range.start;
+        visit(Part { offset, source, target: descriptor.into.wrapping_add(skip), len });
         bytes += len;
     }
-    (bytes == range.end - range.start).then_some(()).ok_or(Reason::Key)
+    (bytes == range.end - range.start).then_some(()).ok_or(DeclineReason::Key)
 }
 
 /// Sends `range` of the stream as one record, and says whether that is still to be announced.
 fn stage(
     exposures: &Exposures,
     peer: Peer,
-    board: &Board,
+    copy_queue: &CopyQueue,
     range: &Range<u64>,
     writer: &mut Writer,
     counters: &mut Counters,
-) -> Result<bool, Reason> {
+) -> Result<bool, DeclineReason> {
     let len = PIECE_HEAD + (range.end - range.start) as usize;
     assert!(writer.fits(len), "the share was cut to the room");
     let streamed = len >= LONG && writer.begin_long();
     let payload = writer.segment().payload(writer.position());
     // SAFETY: the record fits, and is ours until it is published.
     unsafe { payload.cast::<u64>().write(range.start) };
-    each_part(exposures, peer, board, range, |Part { offset, source, len, .. }| {
+    each_part(exposures, peer, copy_queue, range, |Part { offset, source, len, .. }| {
         let (source, len) = (ptr::with_exposed_provenance(source as usize), len as usize);
         // SAFETY: the source is exposed, and the part lies within `range` and so the record.
         let (to, from) = unsafe {

@@ -9,12 +9,12 @@ use rustix::net::SocketAddrUnix;
 /// Identifies one endpoint, and names its sockets. Anyone on the host can list those names.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Life {
+pub(crate) struct InstanceId {
     opened: [u8; 8],
     random: [u8; 8],
 }
 
-impl Life {
+impl InstanceId {
     pub(crate) fn new() -> Result<Self> {
         let [random, _] = bytemuck::cast(Secret::random()?.0);
         Ok(Self { opened: wall_time().to_be_bytes(), random })
@@ -46,7 +46,7 @@ impl Life {
 /// because each endpoint also keeps itself from calling the same listener twice.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Ended {
-    Known(Life),
+    Known(InstanceId),
     /// The peer was disconnected at this time, before it had said who it was.
     Unknown(u64),
 }
@@ -56,10 +56,10 @@ impl Ended {
         Self::Unknown(wall_time())
     }
 
-    pub(crate) fn is(self, life: Life) -> bool {
+    pub(crate) fn is(self, instance: InstanceId) -> bool {
         match self {
-            Self::Known(ended) => ended == life,
-            Self::Unknown(disconnected) => u64::from_be_bytes(life.opened) <= disconnected,
+            Self::Known(ended) => ended == instance,
+            Self::Unknown(disconnected) => u64::from_be_bytes(instance.opened) <= disconnected,
         }
     }
 }

@@ -11,35 +11,36 @@ use std::os::fd::{AsFd, OwnedFd};
 use btl::{Error, ErrorKind, Peer, Result};
 use rustix::io::Errno;
 
+use super::hello::{self, Address, Hello, VERSION};
+use super::instance::{Ended, InstanceId};
+use super::liveness::Monitor;
+use super::process;
+use super::{Connection, PeerMemory, Phase, peer_error};
 use crate::config::limits;
-use crate::endpoint::{Notice, SmBtl};
-use crate::hello::{self, Address, Hello, VERSION};
-use crate::life::{Ended, Life};
-use crate::link::{Link, Phase, Theirs, blame};
-use crate::liveness::Monitor;
+use crate::control::sockets;
+use crate::endpoint::{PendingEvent, SmBtl};
 use crate::ring::{Reader, Writer};
 use crate::rma::Transfers;
-use crate::segment::Segment;
-use crate::status::Refusal;
-use crate::{process, sockets};
+use crate::shm::segment::Segment;
+use crate::shm::status::Refusal;
 
 /// A hello of ours that has yet to be sent. It holds no descriptor.
 #[derive(Debug)]
 pub(crate) struct Attempt {
     pub(crate) peer: Peer,
-    pub(crate) life: Life,
+    pub(crate) instance: InstanceId,
     /// The secret of the side that was called.
     pub(crate) secret: [u8; 16],
     /// Whether the user has called `connect` for this endpoint.
     pub(crate) is_requested: bool,
     /// The hello that ours replies to, and the memory that came with it.
-    pub(crate) caller: Option<(Hello, Result<Theirs>)>,
+    pub(crate) initiator: Option<(Hello, Result<PeerMemory>)>,
 }
 
 /// A reply that the kernel would not take. Its link is up and delivers the caller's messages, which
 /// must not wait for other processes to poll. Sends to the caller are busy meanwhile.
 #[derive(Debug)]
-pub(crate) struct OwedReply {
+pub(crate) struct DeferredReply {
     pub(crate) peer: Peer,
     /// Of the ring that will go with it.
     pub(crate) capacity: usize,
@@ -62,101 +63,114 @@ enum Delivery {
 }
 
 impl SmBtl {
-    pub(crate) fn start_dialling(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
+    pub(crate) fn start_connecting(&mut self, peer: Peer, address: &[u8]) -> Result<()> {
         let address = bytemuck::try_pod_read_unaligned::<Address>(address).ok();
         let Some(address) = address.filter(|address| address.version[..2] == VERSION[..2]) else {
-            return Err(blame(peer, ErrorKind::Invalid, "that is not an sm address"));
+            return Err(peer_error(peer, ErrorKind::Invalid, "that is not an sm address"));
         };
         if !self.identity.admits(peer) {
-            return Err(blame(peer, ErrorKind::Invalid, "no other endpoint has that number"));
+            return Err(peer_error(peer, ErrorKind::Invalid, "no other endpoint has that number"));
         }
-        let Address { life, secret, .. } = address;
-        if self.closed.is_some() || self.has_ended(peer, life) {
+        let Address { instance, secret, .. } = address;
+        if self.closed.is_some() || self.has_ended(peer, instance) {
             return Ok(());
         }
         // If that endpoint has called us, and perhaps cut us off since, it gets only a reply.
-        self.accept_callers();
-        if let Some(link) = self.links.get_mut(peer).filter(|link| link.phase != Phase::Cut) {
-            link.is_requested |= link.life == life;
+        self.accept_all();
+        if let Some(connection) = self
+            .connections
+            .get_mut(peer)
+            .filter(|connection| connection.phase != Phase::Disconnected)
+        {
+            connection.is_requested |= connection.instance == instance;
         } else if let Some(attempt) = self.attempts.iter_mut().find(|it| it.peer == peer) {
-            attempt.is_requested |= attempt.life == life;
-            self.pursue_attempts();
+            attempt.is_requested |= attempt.instance == instance;
+            self.retry_attempts();
         } else if address.version != VERSION {
             self.give_up(peer, "it runs another version");
         } else if address.host != self.address.host {
             self.give_up(peer, "it is on another host");
-        } else if !self.has_ended(peer, life) {
-            self.attempts.push(Attempt { peer, life, secret, is_requested: true, caller: None });
+        } else if !self.has_ended(peer, instance) {
+            self.attempts.push(Attempt {
+                peer,
+                instance,
+                secret,
+                is_requested: true,
+                initiator: None,
+            });
             let last = self.attempts.len() - 1;
             if self.is_vacant(peer) {
-                self.pursue(last).inspect_err(|_| self.attempts.truncate(last))?;
+                self.try_attempt(last).inspect_err(|_| self.attempts.truncate(last))?;
             }
         }
         Ok(())
     }
 
-    pub(crate) fn has_ended(&self, peer: Peer, life: Life) -> bool {
-        self.ended.get(&peer).is_some_and(|ended| ended.is(life))
+    pub(crate) fn has_ended(&self, peer: Peer, instance: InstanceId) -> bool {
+        self.ended.get(&peer).is_some_and(|ended| ended.is(instance))
     }
 
     /// Whether any earlier connection with `peer` is over, and the user knows that.
     fn is_vacant(&self, peer: Peer) -> bool {
-        let is_unreported = || self.notices.iter().any(|notice| notice.peer() == peer);
-        self.links.get(peer).is_none() && !(self.ended.contains_key(&peer) && is_unreported())
+        let is_unreported = || self.events.iter().any(|event| event.peer() == peer);
+        self.connections.get(peer).is_none() && !(self.ended.contains_key(&peer) && is_unreported())
     }
 
     /// Tries the owed replies, and the first attempt for each peer.
-    pub(crate) fn pursue_attempts(&mut self) {
+    pub(crate) fn retry_attempts(&mut self) {
         self.is_congested = self.is_congested && hello::is_congested(self.doorbell_memory.as_fd());
-        self.send_owed_replies();
+        self.send_deferred_replies();
         let mut index = 0;
         while let Some(attempt) = self.attempts.get(index) {
             let peer = attempt.peer;
             if self.attempts[..index].iter().any(|earlier| earlier.peer == peer) {
                 index += 1;
             } else if !self.is_vacant(peer) {
-                if attempt.caller.is_some() {
+                if attempt.initiator.is_some() {
                     self.supersede(peer);
                 }
                 index += 1;
             } else {
-                match self.pursue(index) {
+                match self.try_attempt(index) {
                     Ok(is_done) => index += usize::from(!is_done),
-                    Err(error) => self.abandon(index, error),
+                    Err(error) => self.fail_attempt(index, error),
                 }
             }
         }
-        if self.attempts.is_empty() && self.owed_replies.is_empty() {
+        if self.attempts.is_empty() && self.deferred_replies.is_empty() {
             // A burst of callers may have made the list long.
             (self.attempts, self.unsent_ring, self.is_congested) = (Vec::new(), None, false);
         }
     }
 
     /// Tries to send a hello, and says whether its attempt has left the list.
-    fn pursue(&mut self, index: usize) -> Result<bool> {
+    fn try_attempt(&mut self, index: usize) -> Result<bool> {
         let attempt = &self.attempts[index];
-        let (peer, life, secret) = (attempt.peer, attempt.life, attempt.secret);
-        if let Some((_, Err(error))) = &attempt.caller {
+        let (peer, instance, secret) = (attempt.peer, attempt.instance, attempt.secret);
+        if let Some((_, Err(error))) = &attempt.initiator {
             return Err(error.clone());
         }
-        let is_reply = attempt.caller.is_some();
+        let is_reply = attempt.initiator.is_some();
         let capacity = self.config.capacity(self.counters.rings_made);
-        match self.send_hello(peer, life, secret, is_reply, capacity)? {
+        match self.send_hello(peer, instance, secret, is_reply, capacity)? {
             Delivery::Sent(ring, socket) => {
-                let ours = ring.writer.segment().clone();
-                let caller = self.make_link(index, ours, capacity);
-                self.start_writing(peer, ring, socket, caller);
+                let local = ring.writer.segment().clone();
+                let initiator = self.make_connection(index, local, capacity);
+                self.start_writing(peer, ring, socket, initiator);
             }
             // Even if the caller has gone, its messages are still to be delivered.
             unsent if is_reply => {
                 let (placeholder, _) = Segment::create(*Segment::CAPACITIES.start())?;
-                let caller = self.make_link(index, placeholder, capacity);
+                let initiator = self.make_connection(index, placeholder, capacity);
                 self.liveness.probed.insert(peer);
-                let is_up = self.links.get(peer).is_some_and(|link| link.phase == Phase::Up);
+                let is_up = self
+                    .connections
+                    .get(peer)
+                    .is_some_and(|connection| connection.phase == Phase::Up);
                 if matches!(unsent, Delivery::Undeliverable(_)) {
                     self.note_gone(peer);
-                } else if let Some(hello) = caller.filter(|_| is_up) {
-                    self.owed_replies.push(OwedReply { peer, capacity, hello });
+                } else if let Some(hello) = initiator.filter(|_| is_up) {
+                    self.deferred_replies.push(DeferredReply { peer, capacity, hello });
                 }
             }
             Delivery::Undeliverable(why) => {
@@ -168,16 +182,16 @@ impl SmBtl {
         Ok(true)
     }
 
-    fn send_owed_replies(&mut self) {
-        for reply in mem::take(&mut self.owed_replies) {
-            let OwedReply { peer, capacity, hello } = reply;
-            match self.send_hello(peer, hello.life, hello.secret, true, capacity) {
+    fn send_deferred_replies(&mut self) {
+        for reply in mem::take(&mut self.deferred_replies) {
+            let DeferredReply { peer, capacity, hello } = reply;
+            match self.send_hello(peer, hello.instance, hello.secret, true, capacity) {
                 Ok(Delivery::Sent(ring, socket)) => {
                     self.start_writing(peer, ring, socket, Some(hello));
                 }
                 Ok(Delivery::Undeliverable(_)) => self.note_gone(peer),
-                Ok(Delivery::Deferred) => self.owed_replies.push(reply),
-                Err(error) => self.fail(peer, blame(peer, error.kind(), error)),
+                Ok(Delivery::Deferred) => self.deferred_replies.push(reply),
+                Err(error) => self.fail(peer, peer_error(peer, error.kind(), error)),
             }
         }
     }
@@ -185,13 +199,13 @@ impl SmBtl {
     fn send_hello(
         &mut self,
         peer: Peer,
-        life: Life,
+        instance: InstanceId,
         secret: [u8; 16],
         is_reply: bool,
         capacity: usize,
     ) -> Result<Delivery> {
         // Each try would leave an empty connection in the listener's backlog.
-        if self.is_congested && !self.waker.is_closed(life) {
+        if self.is_congested && !self.waker.is_closed(instance) {
             self.counters.connect_retries += 1;
             return Ok(Delivery::Deferred);
         }
@@ -202,14 +216,14 @@ impl SmBtl {
             from: self.identity.me.0,
             to: peer.0,
             capacity: capacity as u32,
-            life: self.address.life,
+            instance: self.address.instance,
             secret,
             is_reply: is_reply.into(),
-            enrolled: self.inbox.enrolled.into(),
+            has_membarrier: self.inbox.has_membarrier.into(),
             cross_memory: self.rma.is_on().into(),
-            beacon: self.rma.beacon(),
+            cookie: self.rma.cookie(),
         };
-        let sent = sockets::dial(life).and_then(|socket| {
+        let sent = sockets::dial(instance).and_then(|socket| {
             // Once its owner has gone, anyone may take a name.
             process::is_same_user(&socket).then_some(()).ok_or(Errno::ACCESS)?;
             hello.send(socket.as_fd(), [ring.memory.as_fd(), self.doorbell_memory.as_fd()])?;
@@ -235,98 +249,112 @@ impl SmBtl {
 
     fn make_ring(&self, capacity: usize) -> Result<NewRing> {
         let (segment, memory) = Segment::create(capacity)?;
-        Ok(NewRing { writer: Writer::new(segment, self.tuner), memory })
+        Ok(NewRing { writer: Writer::new(segment, self.policy), memory })
     }
 
     fn give_up(&mut self, peer: Peer, why: &str) {
-        self.report_unreachable(peer, blame(peer, ErrorKind::Unreachable, why));
+        self.report_unreachable(peer, peer_error(peer, ErrorKind::Unreachable, why));
     }
 
     fn report_unreachable(&mut self, peer: Peer, error: Error) {
         // If it called us before it went, that connection's events come instead.
-        self.accept_callers();
+        self.accept_all();
         if self.attempts.iter().all(|attempt| attempt.peer != peer) {
-            self.notify(Notice::Unreachable(peer, error));
+            self.queue_event(PendingEvent::Unreachable(peer, error));
         }
     }
 
     /// Reports an attempt that failed on this side.
-    fn abandon(&mut self, index: usize, error: Error) {
+    fn fail_attempt(&mut self, index: usize, error: Error) {
         let attempt = self.attempts.remove(index);
         let peer = attempt.peer;
-        if attempt.caller.is_none() {
+        if attempt.initiator.is_none() {
             return self.report_unreachable(peer, error);
         }
         // The caller counts itself as connected, so we do too.
-        self.notify_connected(peer, self.config.capacity(0));
+        self.queue_connected(peer, self.config.capacity(0));
         self.cancel(attempt, Refusal::Rejected);
-        self.fail(peer, blame(peer, error.kind(), error));
+        self.fail(peer, peer_error(peer, error.kind(), error));
     }
 
     /// Ends for good an attempt that has left the list, and tells its caller.
     pub(crate) fn cancel(&mut self, attempt: Attempt, refusal: Refusal) {
-        self.ended.insert(attempt.peer, Ended::Known(attempt.life));
-        if let Some((_, Ok(theirs))) = attempt.caller {
-            theirs.segment.status().refuse(refusal);
-            self.waker.wake(attempt.life);
+        self.ended.insert(attempt.peer, Ended::Known(attempt.instance));
+        if let Some((_, Ok(remote))) = attempt.initiator {
+            remote.segment.status().refuse(refusal);
+            self.waker.wake(attempt.instance);
         }
     }
 
     /// Turns an attempt into a link that can receive, and returns the hello of its caller.
-    fn make_link(&mut self, index: usize, ours: Segment, capacity: usize) -> Option<Hello> {
-        let Attempt { peer, life, secret, is_requested, caller } = self.attempts.remove(index);
+    fn make_connection(&mut self, index: usize, local: Segment, capacity: usize) -> Option<Hello> {
+        let Attempt { peer, instance, secret, is_requested, initiator } =
+            self.attempts.remove(index);
         self.counters.rings_made += 1;
         self.counters.small_rings += u64::from(capacity < self.config.ring_size);
         self.counters.restarts += u64::from(self.ended.contains_key(&peer));
-        self.notify_connected(peer, capacity);
-        self.links.get_or_insert_with(peer, || Link {
+        self.queue_connected(peer, capacity);
+        self.connections.get_or_insert_with(peer, || Connection {
             phase: Phase::Up,
-            life,
+            instance,
             secret,
             is_requested,
             has_sent_hello: false,
             monitor: Monitor::default(),
-            ours,
-            theirs: None,
+            local,
+            remote: None,
             gone: false,
             refused: None,
-            transfers: Transfers::new(None, self.tuner.reserves),
+            transfers: Transfers::new(None, self.policy.reserves),
         });
         self.handshaking.insert(peer);
-        let (hello, theirs) = caller?;
-        self.attach(peer, &hello, theirs.ok()?);
+        let (hello, remote) = initiator?;
+        self.attach(peer, &hello, remote.ok()?);
         Some(hello)
     }
 
     /// Lets a link send, now that `socket` has taken its ring to the peer.
-    fn start_writing(&mut self, peer: Peer, ring: NewRing, socket: OwnedFd, caller: Option<Hello>) {
+    fn start_writing(
+        &mut self,
+        peer: Peer,
+        ring: NewRing,
+        socket: OwnedFd,
+        initiator: Option<Hello>,
+    ) {
         let NewRing { writer, memory } = ring;
         // The pidfd may need this descriptor's place.
         drop(memory);
-        let Some(link) = self.links.get_mut(peer) else { return };
-        (link.has_sent_hello, link.ours) = (true, writer.segment().clone());
-        link.transfers = Transfers::new(process::pid(&socket), self.tuner.reserves);
-        if let Some(hello) = caller {
-            link.transfers.meet(&hello);
-            link.ours.status().note_doorbell();
+        let Some(connection) = self.connections.get_mut(peer) else { return };
+        (connection.has_sent_hello, connection.local) = (true, writer.segment().clone());
+        connection.transfers = Transfers::new(process::pid(&socket), self.policy.reserves);
+        if let Some(hello) = initiator {
+            connection.transfers.apply_hello(&hello);
+            connection.local.status().note_doorbell();
         }
-        if link.phase == Phase::Up {
+        if connection.phase == Phase::Up {
             self.writers.get_or_insert_with(peer, || writer);
             self.start_monitoring(peer, socket);
         }
     }
 
     /// Gives a link the memory that came with its peer's hello.
-    pub(crate) fn attach(&mut self, peer: Peer, hello: &Hello, theirs: Theirs) {
-        let Some(link) = self.links.get_mut(peer) else { return };
-        self.inbox.add(peer, Reader::new(theirs.segment.clone(), self.tuner), hello.enrolled != 0);
-        link.transfers.meet(hello);
-        link.theirs = Some(theirs);
-        link.ours.status().note_doorbell();
+    pub(crate) fn attach(&mut self, peer: Peer, hello: &Hello, remote: PeerMemory) {
+        let Some(connection) = self.connections.get_mut(peer) else { return };
+        self.inbox.add(
+            peer,
+            Reader::new(remote.segment.clone(), self.policy),
+            hello.has_membarrier != 0,
+        );
+        connection.transfers.apply_hello(hello);
+        connection.remote = Some(remote);
+        connection.local.status().note_doorbell();
         self.check_status(peer);
     }
 
-    fn notify_connected(&mut self, peer: Peer, capacity: usize) {
-        self.notify(Notice::Connected(peer, limits(capacity, self.tuner, self.rma.is_on())));
+    fn queue_connected(&mut self, peer: Peer, capacity: usize) {
+        self.queue_event(PendingEvent::Connected(
+            peer,
+            limits(capacity, self.policy, self.rma.is_on()),
+        ));
     }
 }

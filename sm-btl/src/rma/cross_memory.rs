@@ -9,12 +9,12 @@ use rustix::io::Errno;
 use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::Reason;
+use super::DeclineReason;
 
 /// A random word and its address. Whoever holds that word there is the process that sent this.
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Beacon {
+pub(crate) struct Cookie {
     pub(super) address: u64,
     pub(super) value: u64,
 }
@@ -51,7 +51,7 @@ impl Batch {
     }
 
     /// Reads one value from process `pid`.
-    pub(super) fn fetch<T: Pod>(&mut self, pid: Pid, address: u64) -> Result<T, Reason> {
+    pub(super) fn fetch<T: Pod>(&mut self, pid: Pid, address: u64) -> Result<T, DeclineReason> {
         let mut value = T::zeroed();
         let local = (&raw mut value).expose_provenance() as u64;
         // SAFETY: the one local range is `value`, for which any bytes are valid.
@@ -64,7 +64,11 @@ impl Batch {
     /// # Safety
     ///
     /// The local ranges are valid for the access, and for a write so are the remote ones.
-    pub(super) unsafe fn run(&mut self, pid: Pid, direction: Direction) -> Result<(), Reason> {
+    pub(super) unsafe fn run(
+        &mut self,
+        pid: Pid,
+        direction: Direction,
+    ) -> Result<(), DeclineReason> {
         let call = match direction {
             Direction::Read => libc::process_vm_readv,
             Direction::Write => libc::process_vm_writev,
@@ -77,9 +81,9 @@ impl Batch {
                 .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
         });
         outcome.map_err(|error| match error {
-            Errno::SRCH => Reason::Gone,
-            Errno::FAULT | Errno::NOMEM | Errno::INVAL => Reason::Fault,
-            _ => Reason::Denied,
+            Errno::SRCH => DeclineReason::Gone,
+            Errno::FAULT | Errno::NOMEM | Errno::INVAL => DeclineReason::Fault,
+            _ => DeclineReason::Denied,
         })
     }
 
@@ -111,33 +115,33 @@ impl Batch {
 
 /// Guards writes against a pid that has passed to another process, or to another program.
 #[derive(Debug)]
-pub(super) struct Identification {
-    beacon: Beacon,
+pub(super) struct PidCheck {
+    cookie: Cookie,
     checks: Pacer,
 }
 
-impl Identification {
-    pub(super) fn new(beacon: Beacon) -> Self {
-        Self { beacon, checks: Pacer::default() }
+impl PidCheck {
+    pub(super) fn new(cookie: Cookie) -> Self {
+        Self { cookie, checks: Pacer::default() }
     }
 
     /// Finds the beacon in process `pid`, once in each tick of the clock. No call both checks and
     /// writes, so some gap is unavoidable, and pids do not come round again within a tick.
-    pub(super) fn check(&mut self, pid: Pid, batch: &mut Batch) -> Result<(), Reason> {
+    pub(super) fn check(&mut self, pid: Pid, batch: &mut Batch) -> Result<(), DeclineReason> {
         if !self.checks.is_due() {
             return Ok(());
         }
-        let outcome = batch
-            .fetch::<u64>(pid, self.beacon.address)
-            .and_then(|found| (found == self.beacon.value).then_some(()).ok_or(Reason::Gone));
+        let outcome = batch.fetch::<u64>(pid, self.cookie.address).and_then(|found| {
+            (found == self.cookie.value).then_some(()).ok_or(DeclineReason::Gone)
+        });
         // A failed check must not count as this tick's.
         outcome.inspect_err(|_| self.checks.make_due())
     }
 }
 
 /// Tries the call on this very process.
-pub(super) fn probe(beacon: Beacon) -> Result<()> {
-    Batch::default().fetch::<u64>(getpid(), beacon.address).map(drop).map_err(|_| {
+pub(super) fn probe(cookie: Cookie) -> Result<()> {
+    Batch::default().fetch::<u64>(getpid(), cookie.address).map(drop).map_err(|_| {
         let why = "process_vm_readv is denied; allow it in the container's seccomp policy";
         Error::new(ErrorKind::Unsupported, why)
     })
@@ -149,10 +153,10 @@ pub(super) fn satisfy_yama(ptracer: Option<Pid>) -> Result<()> {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     let privileged =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE));
-    judge_yama(scope.trim(), allowed, privileged)
+    check_yama(scope.trim(), allowed, privileged)
 }
 
-fn judge_yama(scope: &str, allowed: bool, privileged: bool) -> Result<()> {
+fn check_yama(scope: &str, allowed: bool, privileged: bool) -> Result<()> {
     let why = match scope {
         "1" if !allowed && !privileged => "is 1, and no launcher was named as the ptracer",
         "2" if !privileged => "is 2, which needs CAP_SYS_PTRACE; set it to 1",
@@ -199,24 +203,24 @@ mod tests {
     }
 
     #[test]
-    fn a_pid_that_does_not_hold_the_beacon_is_not_the_peer() {
+    fn a_pid_that_does_not_hold_the_cookie_is_not_the_peer() {
         let word = 7_u64;
         let check = |address, value| {
-            let mut identification = Identification::new(Beacon { address, value });
-            let outcomes = [(); 2].map(|()| identification.check(getpid(), &mut Batch::default()));
+            let mut pid_check = PidCheck::new(Cookie { address, value });
+            let outcomes = [(); 2].map(|()| pid_check.check(getpid(), &mut Batch::default()));
             assert_eq!(outcomes[0], outcomes[1]);
             outcomes[0]
         };
         assert_eq!(check(&raw const word as u64, 7), Ok(()));
-        assert_eq!(check(&raw const word as u64, 8), Err(Reason::Gone));
-        assert_eq!(check(0, 7), Err(Reason::Fault));
+        assert_eq!(check(&raw const word as u64, 8), Err(DeclineReason::Gone));
+        assert_eq!(check(0, 7), Err(DeclineReason::Fault));
     }
 
     #[test]
     fn yama_is_blamed_only_when_it_keeps_peers_out() {
         let passes = |scope| {
             [(false, false), (true, false), (false, true)]
-                .map(|(allowed, privileged)| judge_yama(scope, allowed, privileged).is_ok())
+                .map(|(allowed, privileged)| check_yama(scope, allowed, privileged).is_ok())
         };
         assert_eq!([passes(""), passes("0")], [[true; 3]; 2]);
         assert_eq!(passes("1"), [false, true, true]);

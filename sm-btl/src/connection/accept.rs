@@ -1,0 +1,184 @@
+//! Receiving hellos, and deciding which connection each belongs to.
+
+use std::mem;
+use std::os::fd::{AsFd, OwnedFd};
+
+use btl::{Error, Peer, Result, Secret};
+use rustix::io::Errno;
+
+use super::connect::Attempt;
+use super::hello::{Hello, Received};
+use super::instance::Ended;
+use super::process;
+use super::{PeerMemory, Phase, peer_error};
+use crate::control::sockets::{self, SocketSource};
+use crate::endpoint::SmBtl;
+use crate::shm::doorbell::Doorbell;
+use crate::shm::segment::Segment;
+use crate::shm::status::{Refusal, Status};
+
+/// The most callers that may be silent at once. One more pushes out the oldest, which calls again
+/// if it is a peer.
+const SILENT_SOCKETS: usize = 8;
+
+/// The most callers taken in one go: the kernel's default limit on a backlog.
+const BACKLOG: usize = 4096;
+
+/// What a hello is to this endpoint.
+enum HelloKind {
+    /// The peer's half of a connection that we asked for.
+    Reply,
+    /// The start of a connection.
+    Request,
+    Refuse(Refusal),
+}
+
+impl SmBtl {
+    /// Listens to the silent callers again, then to new ones. It makes no link: a new peer joins
+    /// the attempts.
+    pub(crate) fn accept_all(&mut self) {
+        self.must_accept_again = false;
+        for socket in mem::take(&mut self.silent_sockets) {
+            self.sockets.unwatch(&socket);
+            self.read_hello(socket);
+        }
+        let is_drained = (0..BACKLOG).any(|_| self.must_accept_again || !self.accept_one());
+        self.must_accept_again |= !is_drained;
+        let _ = self.sockets.restore_spares();
+    }
+
+    /// Says whether there may be more.
+    fn accept_one(&mut self) -> bool {
+        match self.sockets.accept() {
+            Ok(Some(socket)) if process::is_same_user(&socket) => self.read_hello(socket),
+            Ok(Some(_)) => self.counters.strangers += 1,
+            Ok(None) => return false,
+            Err(_) => self.must_accept_again = true,
+        }
+        if self.silent_sockets.len() > SILENT_SOCKETS
+            && let Some(oldest) = self.silent_sockets.pop_front()
+        {
+            // Its hello is either here by now, or will fail to be sent.
+            sockets::stop_receiving(&oldest);
+            self.sockets.unwatch(&oldest);
+            self.read_hello(oldest);
+        }
+        true
+    }
+
+    /// Stops listening. Each caller either has its hello judged or fails to send it.
+    pub(crate) fn stop_accepting(&mut self) {
+        self.sockets.stop_listening();
+        self.accept_all();
+        self.silent_sockets.iter().for_each(sockets::stop_receiving);
+        self.accept_all();
+    }
+
+    fn read_hello(&mut self, socket: OwnedFd) {
+        let mut received = Hello::receive(socket.as_fd());
+        while matches!(received, Received::NoDescriptors) && self.sockets.release_spare() {
+            received = Hello::receive(socket.as_fd());
+        }
+        match received {
+            Received::Hello(hello, memory) => self.take_hello(socket, &hello, memory),
+            Received::Nothing | Received::NoDescriptors => {
+                let is_watched = self.sockets.watch(&socket, SocketSource::Listener).is_ok();
+                self.must_accept_again |=
+                    !is_watched || matches!(received, Received::NoDescriptors);
+                self.silent_sockets.push_back(socket);
+            }
+            Received::Invalid => {
+                self.counters.strangers += 1;
+                self.sockets.hang_up(&socket);
+            }
+        }
+    }
+
+    fn take_hello(&mut self, socket: OwnedFd, hello: &Hello, memory: Vec<OwnedFd>) {
+        let peer = Peer(hello.from);
+        let kind = self.classify(hello);
+        if let HelloKind::Refuse(refusal) = kind {
+            self.counters.strangers += u64::from(refusal == Refusal::Rejected);
+            return self.refuse(hello, &memory, refusal);
+        }
+        let remote = map(hello, &memory);
+        if remote.is_err() {
+            self.refuse(hello, &memory, Refusal::Rejected);
+        }
+        drop(memory);
+        match (kind, remote) {
+            (HelloKind::Reply, Ok(remote)) => {
+                // Both sides keep the socket of the reply, or else of the lower number's call.
+                if hello.is_reply != 0 || peer < self.identity.me {
+                    self.keep_socket(peer, socket);
+                }
+                self.attach(peer, hello, remote);
+            }
+            (HelloKind::Reply, Err(error)) => {
+                self.fail(peer, peer_error(peer, error.kind(), error))
+            }
+            (_, remote) => self.queue_reply(hello, remote),
+        }
+    }
+
+    fn classify(&mut self, hello: &Hello) -> HelloKind {
+        let (peer, instance) = (Peer(hello.from), hello.instance);
+        let connection =
+            self.connections.get(peer).filter(|connection| connection.instance == instance);
+        let secret = match hello.is_reply {
+            0 => Some(self.address.secret),
+            _ => connection.map(|connection| connection.secret),
+        };
+        let is_genuine = secret.is_some_and(|secret| Secret(secret) == Secret(hello.secret))
+            && hello.to == self.identity.me.0
+            && self.identity.admits(peer);
+        let is_queued =
+            |it: &Attempt| it.instance == instance && it.peer == peer && it.initiator.is_some();
+        match connection {
+            _ if !is_genuine => HelloKind::Refuse(Refusal::Rejected),
+            Some(connection)
+                if connection.remote.is_none() && connection.phase != Phase::Disconnected =>
+            {
+                HelloKind::Reply
+            }
+            None if self.has_ended(peer, instance) => {
+                self.ended.insert(peer, Ended::Known(instance));
+                HelloKind::Refuse(Refusal::Rejected)
+            }
+            None if !self.attempts.iter().any(is_queued) => {
+                self.closed.map_or(HelloKind::Request, HelloKind::Refuse)
+            }
+            _ => HelloKind::Refuse(Refusal::Rejected),
+        }
+    }
+
+    /// The caller may have closed its socket long ago, so it is told in the ring that it sent.
+    fn refuse(&mut self, hello: &Hello, memory: &[OwnedFd], refusal: Refusal) {
+        if let Some(segment) = memory.first() {
+            Status::refuse_unmapped(segment.as_fd(), refusal);
+            self.waker.wake(hello.instance);
+        }
+    }
+
+    /// Puts a caller behind any earlier ones with its number. A call of ours that has not gone out
+    /// yet gives way to it.
+    fn queue_reply(&mut self, hello: &Hello, remote: Result<PeerMemory>) {
+        let (peer, instance, secret) = (Peer(hello.from), hello.instance, hello.secret);
+        let is_our_request = |it: &mut Attempt| it.peer == peer && it.initiator.is_none();
+        let is_requested = self.attempts.extract_if(.., is_our_request).count() > 0;
+        let initiator = Some((*hello, remote));
+        self.attempts.push(Attempt { peer, instance, secret, is_requested, initiator });
+        self.poll_state.check_sockets_soon();
+    }
+}
+
+/// Maps the memory that came with a hello. The mappings need no descriptors.
+fn map(hello: &Hello, memory: &[OwnedFd]) -> Result<PeerMemory> {
+    let [segment, doorbell] = memory else {
+        return Err(Error::os("receiving its memory", Errno::MFILE));
+    };
+    Ok(PeerMemory {
+        segment: Segment::adopt(segment.as_fd(), hello.capacity as usize)?,
+        doorbell: Doorbell::adopt(doorbell.as_fd())?,
+    })
+}
