@@ -107,7 +107,7 @@ impl Sockets {
         Ok(outgoing)
     }
 
-    /// Accepts sockets, and hears out those that have spoken.
+    /// Accepts sockets, and reads the hellos that have arrived.
     fn accept_all(&mut self) {
         while let Ok(socket) = net::accept_with(&self.listener, FLAGS) {
             let newcomer = EventData::new_u64(NEWCOMER);

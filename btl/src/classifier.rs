@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::Memory;
 
-/// Asks a [`Memory`] about untyped buffers, for as long as the answer could be yes.
+/// Asks a [`Memory`] whether addresses belong to it, and stops asking once none can.
 ///
 /// With no memory, or one that [is absent](Memory::is_absent), a question costs the test of a flag.
 #[derive(Default)]

@@ -52,16 +52,16 @@ mod zen {
     /// ten times as long if the two sides lie a few bytes apart in their pages.
     pub(super) const STRING_COPIES: RangeInclusive<usize> = 2113..=512 << 10;
 
-    /// Copies two lines or more.
+    /// Copies 128 bytes or more.
     #[target_feature(enable = "avx")]
     pub(super) fn copy(to: &mut [u8], from: &[u8]) {
-        // A caller in C may send padding.
+        // The bytes may be uninitialised, since a caller in C may send a struct's padding.
         type Block = [MaybeUninit<__m256i>; 4];
         const BLOCK: usize = size_of::<Block>();
         let block = |to: &mut [u8], from: &[u8]| {
             let (to, from) = (&mut to[..BLOCK], &from[..BLOCK]);
-            // SAFETY: both are a block long. The empty statement does nothing, but keeps the
-            // compiler from turning the loop back into `memcpy`.
+            // SAFETY: both are a block long. The empty `asm!` does nothing, but keeps the compiler
+            // from turning the loop back into `memcpy`.
             unsafe {
                 let block = from.as_ptr().cast::<Block>().read_unaligned();
                 to.as_mut_ptr().cast::<Block>().write_unaligned(block);

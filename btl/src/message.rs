@@ -38,9 +38,10 @@ pub struct Kind(pub u8);
 ///
 /// # Safety
 ///
-/// Its messages are those that the peer sent, since owners take exposed memory back on their word,
-/// whichever transport exposed it. An endpoint that has a provider answers [`rma`](Self::rma) with
-/// that same provider at every call, and drops it when it is dropped itself.
+/// The messages that it reports are exactly those that the peer sent. An owner reuses exposed
+/// memory when a message says that the peer is finished with it, whichever transport exposed it. An
+/// endpoint that has a provider answers [`rma`](Self::rma) with that same provider at every call,
+/// and drops it when it is dropped itself.
 pub unsafe trait Btl: Inspect + Send {
     /// The bytes that a peer passes to `connect`. They hold this endpoint's
     /// [`Secret`](crate::Secret) and wire version.
@@ -64,9 +65,9 @@ pub unsafe trait Btl: Inspect + Send {
 
     /// Sends `head` followed by `body` as one message, which may be empty.
     ///
-    /// An accepted message has been copied, and arrives without any further call by the sender.
-    /// One that closely follows another may wait briefly for company; `flush` and `poll` end
-    /// the wait.
+    /// An accepted message has been copied, and arrives without any further call by the sender. One
+    /// that closely follows another may be held back briefly, to be sent in a batch; `flush` and
+    /// `poll` send it at once.
     fn send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> Result<(), SendError> {
         self.send_with(peer, kind, head.len() + body.len(), &mut |message| {
             let (front, back) = message.split_at_mut(head.len());
@@ -86,7 +87,7 @@ pub unsafe trait Btl: Inspect + Send {
         fill: &mut dyn FnMut(&mut [u8]),
     ) -> Result<(), SendError>;
 
-    /// Puts any message that is waiting for company on the wire now.
+    /// Sends at once any message that is being held back for batching.
     fn flush(&mut self) {}
 
     /// Does a bounded amount of work and returns the next event. No peer can starve another.
@@ -103,17 +104,18 @@ pub unsafe trait Btl: Inspect + Send {
     /// when there is an event, a completed transfer, room after [`SendError::Busy`], or progress
     /// towards `close` or a withdrawal. It may also wake for nothing.
     ///
-    /// The next `poll` disarms, and looks at everything that could have caused the wake-up. Any
-    /// other call in between may use up the promise, so arm again after it.
+    /// The next `poll` disarms, and checks everything that could have caused the wake-up. Any other
+    /// call in between may disarm too, so arm again after it.
     fn arm(&mut self) -> Armed;
 
     /// Cuts `peer` off for good. No more events come from that endpoint, and it sees
     /// [`Event::Failed`]. A restarted peer that has not been reported yet is not affected.
     fn disconnect(&mut self, peer: Peer);
 
-    /// Says goodbye to every peer. Call it between polls until it is ready, which is when each
-    /// accepted message would survive this process's exit or its peer is gone. It does not wait
-    /// for peers to close. From the first call on, nothing can be sent and messages may be dropped.
+    /// Closes every connection normally. Call it between polls until it is ready, which is when
+    /// each accepted message would survive this process's exit or its peer is gone. It does not
+    /// wait for peers to close. From the first call on, nothing can be sent and messages may be
+    /// dropped.
     ///
     /// Nor does it wait for exposures to be withdrawn. If the endpoint is dropped with a region
     /// still exposed, a peer's get from it either fails or has the bytes from before the drop.
@@ -138,8 +140,8 @@ pub enum Event<'a> {
         /// The bytes, at any alignment.
         data: &'a [u8],
     },
-    /// No news, but the call copied part of a transfer. A caller that gives way when it is idle
-    /// should not yet.
+    /// There is no other event, but the call copied part of a transfer. A caller that yields or
+    /// sleeps when it is idle should not do so yet.
     Progress,
     /// Messages can now be sent to `peer`, whichever side asked.
     Connected {
@@ -179,10 +181,10 @@ pub struct Limits {
     /// The best length of the pieces into which to cut longer data. A caller adds its header on
     /// top where `max_message` allows.
     pub fragment: usize,
-    /// A longer length that suits better while more messages wait to be sent, or 0.
+    /// A longer piece length that suits better while more messages wait to be sent, or 0 for none.
     pub bulk_fragment: usize,
-    /// The most data that is quicker sent unasked, in pieces if need be, than after a handshake
-    /// and by [`Rma`].
+    /// The eager limit: the most data that is quicker to send at once, in pieces if need be, than
+    /// by a rendezvous and [`Rma`].
     pub eager: usize,
     /// A lower eager limit that applies while more messages wait in the sender's queue behind this
     /// one, or 0 for none. Their handshakes overlap, so [`Rma`] pays from a shorter length. A value

@@ -21,7 +21,7 @@ impl fmt::Display for Peer {
 pub struct Identity {
     /// The number under which this endpoint appears in its peers' events.
     pub me: Peer,
-    /// Every peer's number is below this. A connection that claims another is refused.
+    /// Every peer's number is below this. A connection from any other number is refused.
     pub peers: u32,
 }
 
@@ -134,7 +134,7 @@ impl<T> PeerMap<T> {
         match &mut self.0[index] {
             Some(state) => Ok(state),
             vacant => {
-                // Stable Rust has no other way to a box that may fail.
+                // Stable Rust has no fallible `Box::new`, so this allocates through a `Vec`.
                 let mut one = Vec::new();
                 one.try_reserve_exact(1)?;
                 one.push(make());

@@ -10,14 +10,18 @@ use crate::stores::{StorePolicy, Stores};
 /// all-to-all would otherwise take that size times the square of the ranks.
 const FULL_RINGS: u64 = 8;
 
-/// Shorter pieces copy more slowly, and longer ones leave the receiver's core idle for longer.
+/// The length of the pieces of a long message. Shorter pieces copy more slowly, and longer ones
+/// leave the receiver's core idle for longer.
 const FRAGMENT: usize = 16 << 10;
 
-/// From about here, a get's handshake is small beside its copy.
+/// The eager limit. From about this length, a get's handshake takes little time compared with its
+/// copy.
 const EAGER: usize = 256 << 10;
 
-/// On a mesh the ring is slower, and longer messages are got directly. With buffers that the programs
-/// use, that takes from a third more to a quarter less time than the ring, and with others half.
+/// The eager limit with [`Stores::Reserving`](crate::Stores::Reserving). The ring is slow between
+/// cores on a mesh interconnect, so longer messages go by a direct get. That takes half the ring's
+/// time if the programs leave their buffers alone, and from a third more to a quarter less if they
+/// use them.
 pub(crate) const EAGER_ON_A_MESH: usize = 128 << 10;
 
 /// The settings of an [`SmBtl`](crate::SmBtl). Peers need not agree on them.
@@ -51,22 +55,24 @@ impl Config {
         Err(Error::new(ErrorKind::Invalid, message))
     }
 
-    /// The capacity of the ring that follows `made` others.
+    /// The capacity of the next ring, given that `made` rings have been made before it.
     pub(crate) fn capacity(&self, made: u64) -> usize {
         let full = self.ring_size.next_power_of_two();
         if made < FULL_RINGS { full } else { (full / 4).max(*Segment::CAPACITIES.start()) }
     }
 }
 
-/// What a ring of `capacity` bytes carries, and how it is best used.
+/// The limits of a connection whose ring has `capacity` bytes.
 pub(crate) fn limits(capacity: usize, policy: StorePolicy, cross_memory: bool) -> Limits {
     let mut limits = Limits::new(ring::longest(capacity));
     limits.fragment = FRAGMENT.min(capacity / 8);
-    // With more to come the receiver is never idle, and each piece costs a fence when streamed.
+    // With more messages waiting the receiver is never idle, so longer pieces do no harm. They also
+    // save fences, of which each streamed piece needs one.
     limits.bulk_fragment = (2 * FRAGMENT).min(capacity / 8);
-    // A longer message would hold up those behind it for more than a lap.
+    // A message longer than the ring would hold up those behind it for too long.
     limits.eager = EAGER.min(capacity);
-    // A busy sender has no time to reserve lines, and without that the ring is slow on a mesh.
+    // A sender with a backlog has no idle time in which to reserve lines. Without that the ring is
+    // slow on a mesh, so gets are used from a shorter length.
     if policy.reserves && cross_memory {
         limits.bulk_eager = FRAGMENT;
         limits.eager = EAGER_ON_A_MESH.min(capacity);

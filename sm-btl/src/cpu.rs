@@ -29,7 +29,8 @@ pub(crate) fn demote(word: &AtomicU64) {
     let _ = word;
 }
 
-/// As `to.copy_from_slice(from)`, but the whole lines of `to` go straight to memory.
+/// As `to.copy_from_slice(from)`, but with non-temporal stores: the whole cache lines of `to` go
+/// straight to memory.
 #[cfg(target_arch = "x86_64")]
 pub(crate) fn stream(to: &mut [u8], from: &[u8]) {
     use std::arch::asm;
@@ -70,7 +71,8 @@ pub(crate) use btl::copy as stream;
 /// Marks `len` bytes at `address` as initialised. Outside valgrind this does nothing.
 #[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), expect(unused_variables))]
 pub(crate) fn mark_defined(address: u64, len: u64) {
-    /// `MAKE_MEM_DEFINED_IF_ADDRESSABLE`, which leaves a freed buffer to be reported.
+    /// Memcheck's `MAKE_MEM_DEFINED_IF_ADDRESSABLE`. Unlike `MAKE_MEM_DEFINED`, it still lets the
+    /// use of a freed buffer be reported.
     const REQUEST: u64 = (b'M' as u64) << 24 | (b'C' as u64) << 16 | 11;
     let request = [REQUEST, address, len, 0, 0, 0];
 

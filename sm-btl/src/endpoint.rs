@@ -31,8 +31,9 @@ use crate::shm::doorbell::Doorbell;
 use crate::shm::status::Refusal;
 use crate::stores::{LONG, StorePolicy};
 
-/// A message of such a length is filled in private and then copied. Scattered stores would wait for
-/// each of the ring's lines to come from the reader, which a plain copy need not.
+/// For these lengths, `send_with` fills a private buffer (the draft) and copies that to the ring.
+/// Scattered stores to the ring would wait for each cache line to come from the reader's core,
+/// which one plain copy need not.
 const DRAFTED: RangeInclusive<usize> = 2 << 10..=33 << 10;
 
 /// A shared-memory endpoint. Use it through [`Btl`] and [`Rma`]. A caller that knows the type also
@@ -48,35 +49,37 @@ pub struct SmBtl {
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<PendingEvent>,
     draft: Vec<u8>,
-    /// What each ring starts with.
+    /// The store policy that each new ring starts with.
     pub(crate) policy: StorePolicy,
 
     pub(crate) connections: PeerMap<Connection>,
     /// Peers to which a send has been refused for lack of room.
     pub(crate) blocked: Vec<Peer>,
-    /// Peers whose links are draining or cut. All that a draining one had sent by then lies before
-    /// the given position of its ring.
+    /// The peers whose connections are draining or disconnected. For a draining one, the position
+    /// is a bound: all that it had sent when draining began lies before that position of its ring.
     pub(crate) teardowns: Vec<(Peer, u64)>,
-    /// Peers that may not have our doorbell yet. A wake-up does not say who sent it, so each one
-    /// makes us look at all of these.
+    /// Peers that may not have our doorbell yet. A wake-up does not say who sent it, so each
+    /// wake-up makes us check all of these.
     pub(crate) handshaking: BTreeSet<Peer>,
     pub(crate) ended: BTreeMap<Peer, Ended>,
-    /// What callers are told, once this endpoint is closed or being dropped.
+    /// Set once this endpoint is closed or being dropped, to the refusal that initiators get.
     pub(crate) closed: Option<Refusal>,
     pub(crate) liveness: Liveness,
 
     pub(crate) sockets: ControlSockets,
     pub(crate) waker: Waker,
-    /// Oldest first, which is the order in which endpoints with one number get their turns.
+    /// Our unsent hellos, oldest first. Endpoints with the same peer number are served in this
+    /// order.
     pub(crate) attempts: Vec<Attempt>,
     pub(crate) deferred_replies: Vec<DeferredReply>,
-    /// The ring of a hello that was put off. It serves whichever attempt comes next.
+    /// The ring of a hello that was deferred, kept for whichever attempt comes next.
     pub(crate) unsent_ring: Option<NewRing>,
     /// The kernel has refused a hello, because too many descriptors are in transit.
     pub(crate) is_congested: bool,
-    /// Accepted sockets that have been silent so far, oldest first.
+    /// Accepted sockets whose hello has not come yet, oldest first.
     pub(crate) silent_sockets: VecDeque<OwnedFd>,
-    /// The listener may have callers for which it will not become ready again.
+    /// Sockets may be waiting at the listener for which epoll, being edge-triggered, will give no
+    /// new event.
     pub(crate) must_accept_again: bool,
     pub(crate) doorbell_memory: OwnedFd,
 
@@ -107,7 +110,8 @@ impl PendingEvent {
         *peer
     }
 
-    /// Inlined, so that a caller of `poll` can tell that a message never comes this way.
+    /// This is inlined so that, in a caller of `poll`, the compiler can see that it never gives a
+    /// message.
     #[inline]
     fn into_event(self) -> Event<'static> {
         match self {
@@ -268,7 +272,8 @@ impl SmBtl {
             self.poll_state.budget,
             #[inline(always)]
             |segment, position, header| {
-                // SAFETY: as in `poll`.
+                // SAFETY: the reader has checked the length, and the writer leaves the bytes alone
+                // until we release them, which takes another call on `self`.
                 let data =
                     unsafe { slice::from_raw_parts(segment.payload(position), header.len()) };
                 take(Kind(header.kind()), data)
@@ -300,7 +305,7 @@ impl SmBtl {
         true
     }
 
-    /// Cuts every peer off, and gives `refusal` to each caller that has had no reply.
+    /// Ends every connection, and gives `refusal` to each initiator that has had no reply.
     fn shut_down(&mut self, refusal: Refusal) {
         let refusal = *self.closed.get_or_insert(refusal);
         let peers: Vec<Peer> = self.connections.iter().map(|(peer, _)| peer).collect();
@@ -308,12 +313,14 @@ impl SmBtl {
         mem::take(&mut self.attempts).into_iter().for_each(|attempt| self.cancel(attempt, refusal));
         self.unsent_ring = None;
         // This comes last, because a peer that finds no listener takes our ring to be complete.
-        // Closing the listener would not turn callers away while a forked child holds a copy.
+        // Merely closing the listener would not refuse initiators while a forked child holds a
+        // copy.
         self.stop_accepting();
     }
 }
 
-// SAFETY: it is its own `Rma`, and invents no message.
+// SAFETY: `rma` always returns this endpoint itself, and `poll` returns only what a peer wrote to
+// its ring.
 unsafe impl Btl for SmBtl {
     fn address(&self) -> &[u8] {
         bytemuck::bytes_of(&self.address)

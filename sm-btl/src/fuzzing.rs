@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use crate::SmBtl;
 use crate::control::sockets;
 
-/// Takes the next caller's socket, if there is one, before `endpoint` sees it.
+/// Takes the next initiator's socket, if there is one, before `endpoint` sees it.
 pub fn intercept(endpoint: &mut SmBtl) -> Option<OwnedFd> {
     endpoint.sockets.accept().expect("accepting")
 }

@@ -1,4 +1,5 @@
-//! The incoming rings: a few hot ones that every poll looks at, and the parked rest.
+//! The incoming rings. Every poll checks the hot rings. An idle ring is parked: it is not checked
+//! until its writer signals the doorbell.
 
 use std::collections::VecDeque;
 use std::{iter, mem};
@@ -10,7 +11,8 @@ use crate::ring::{Header, Reader};
 use crate::shm::doorbell::Doorbell;
 use crate::sync::{self, Ordering::SeqCst, fence};
 
-/// Not `None`: comparing options can read the unset value first, which valgrind reports.
+/// Marks a ring that has been made hot since the last sweep. It is not an `Option`, because
+/// comparing options can read the unset value first, which valgrind reports.
 const UNSWEPT: u64 = u64::MAX;
 
 /// One peer's ring.
@@ -18,7 +20,7 @@ const UNSWEPT: u64 = u64::MAX;
 pub(crate) struct InboundRing {
     pub(crate) peer: Peer,
     pub(crate) reader: Reader,
-    /// The writer fences for itself, because our heavy fence would not reach it.
+    /// Whether the writer must fence after each record, because our heavy fence would not reach it.
     fenced: bool,
     /// The reader's position at the last sweep, or [`UNSWEPT`].
     swept: u64,
@@ -26,11 +28,11 @@ pub(crate) struct InboundRing {
 
 #[derive(Debug)]
 pub(crate) struct Inbox {
-    /// The hot ring whose turn it is. There is one unless `waiting` is empty too.
+    /// The hot ring that is being served. It is `None` only if `waiting` is empty too.
     pub(crate) current: Option<InboundRing>,
     /// The other hot rings, in the order of their turns.
     waiting: VecDeque<InboundRing>,
-    /// The parked rings, by their doorbell button.
+    /// The parked rings, by their bit in the doorbell.
     parked: Box<[Vec<InboundRing>]>,
     pub(crate) doorbell: Doorbell,
     /// Whether this process can make and receive heavy fences.
@@ -119,7 +121,8 @@ impl Inbox {
 
     /// Polls the ring of `peer` again, if it is parked and has a record.
     pub(crate) fn unpark_if_ready(&mut self, peer: Peer) {
-        // A ring whose writer has spent its one notice must be hot even if it is empty.
+        // A writer signals only once, and clears the ring's parked flag as it does. Such a ring
+        // must be made hot even if it is empty.
         let needs_polling = |reader: &Reader| reader.peek().is_some() || !reader.is_parked();
         if self.reader(peer).is_some_and(needs_polling)
             && let Some(ring) = self.take_parked(peer)
@@ -142,7 +145,7 @@ impl Inbox {
         }
     }
 
-    /// Parks the rings that have been idle since the last sweep, but for the current one.
+    /// Parks the rings that have been idle since the last sweep, except the current one.
     pub(crate) fn sweep(&mut self, counters: &mut Counters) {
         self.park(counters, |ring| ring.swept == ring.reader.position());
         for ring in &mut self.waiting {
@@ -182,7 +185,8 @@ impl Inbox {
         }
     }
 
-    /// A policy installed since we opened denies the call, so writers must fence from now on.
+    /// Makes every writer fence from now on, because `membarrier` has been denied since this
+    /// endpoint opened, for example by a new seccomp filter.
     #[cold]
     fn do_without_heavy_fences(&mut self) {
         self.has_membarrier = false;
@@ -191,8 +195,9 @@ impl Inbox {
             ring.fenced = true;
             ring.reader.unpark(true);
         }
-        // Nothing can now order us against a send that has just skipped its fence, so outwait
-        // it: a store lingers in a core for well under a microsecond. This happens once.
+        // A send may have just skipped its fence, and nothing can order us against it now. So wait
+        // until its store is certainly visible, which takes well under a microsecond. This happens
+        // once.
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
 }

@@ -12,45 +12,49 @@ use crate::counters::Counters;
 use crate::endpoint::{PendingEvent, SmBtl};
 use crate::ring::{self, Header, Writer};
 
-/// How many messages one ring may deliver before the chores are done and another has its turn.
+/// How many messages one ring may deliver before the deferred work is run and another ring has its
+/// turn.
 const POLL_BUDGET: i32 = 64;
 
-/// What an empty poll costs, so that a caller who polls seldom reaches the chores in four calls.
+/// How much of the budget an empty poll uses, so that a caller who polls seldom still reaches the
+/// deferred work within four calls.
 pub(crate) const EMPTY_POLL_COST: i32 = POLL_BUDGET / 4;
 
-/// After this many rounds of chores without a message, the sockets are worth a look before the
-/// clock has ticked. It comes to some tens of microseconds of spinning.
+/// After this many runs of the deferred work without a message, the sockets are checked even if the
+/// clock has not ticked. That is after some tens of microseconds of spinning.
 const QUIET_ROUNDS: u32 = 2048;
 
 /// A ring is parked after one to two such periods of silence. Parking interrupts the cores that
 /// run other endpoints, so it is kept rare.
 const SWEEP: Duration = Duration::from_millis(20);
 
-/// How long to sleep on something that will not make a descriptor readable.
+/// How long to sleep while waiting for something that will not make a descriptor readable.
 const RETRY: Duration = Duration::from_millis(1);
 
-/// When each chore is next due.
+/// What polling keeps between calls, mostly to decide when deferred work is due. Deferred work is
+/// all that is too slow for every poll: checking sockets, parking rings and ending connections.
 #[derive(Debug, Default)]
 pub(crate) struct PollState {
-    /// Polls use this up, and do the chores when none is left.
+    /// Polls use this up, and run the deferred work when none is left.
     pub(crate) budget: i32,
     /// Whether the current ring has been found empty since the last message.
     pub(crate) waiting: bool,
     /// How many messages had been sent when that last happened.
     sent: u64,
-    /// The peer in whose ring empty polls have lines to reserve.
+    /// The peer in whose ring the next empty polls should reserve cache lines.
     pub(crate) reserving: Option<Peer>,
     /// Says when the sockets are checked.
     socket_checks: Pacer,
     swept: Duration,
-    /// A count of what had been taken from rings by the last round, and the rounds since it changed.
+    /// A count of what had been taken from rings at the last run of the deferred work, and how many
+    /// runs in a row have found it unchanged.
     taken: u64,
     quiet_rounds: u32,
     armed: bool,
 }
 
 impl PollState {
-    /// Has the sockets looked at without waiting for the clock to tick.
+    /// Makes the next run of the deferred work check the sockets, even if the clock has not ticked.
     pub(crate) fn check_sockets_soon(&mut self) {
         self.socket_checks.make_due();
     }
@@ -80,7 +84,8 @@ impl SmBtl {
         Err(SendError::Busy)
     }
 
-    /// Makes sure that `peer` will notice the record just published.
+    /// Signals the doorbell of `peer`, and wakes it, if it has parked the ring that was just
+    /// written.
     #[cold]
     pub(crate) fn signal_if_parked(&mut self, peer: Peer) {
         self.counters.fenced_sends += 1;
@@ -93,8 +98,8 @@ impl SmBtl {
         }
     }
 
-    /// With the current ring empty: finds a record in another, or else works on a transfer and
-    /// says whether that copied anything.
+    /// Called when the current ring is empty. Returns the next record of another ring, or else
+    /// works on a transfer and returns whether that copied anything.
     #[inline(never)]
     pub(crate) fn poll_other_work(&mut self) -> Result<Header, bool> {
         self.inbox.pass_turn().or_else(|| self.inbox.peek()).ok_or_else(|| {
@@ -106,7 +111,8 @@ impl SmBtl {
         })
     }
 
-    /// A release takes a crossing, which delays nothing if it is done while the ring is empty.
+    /// Gives consumed room back to the writer, once there is enough of it. That moves a cache line
+    /// between cores, which delays nothing if it is done while the ring is empty.
     #[inline(always)]
     pub(crate) fn release_if_due(&mut self) {
         if self.inbox.current.as_ref().is_some_and(|ring| ring.reader.should_release()) {
@@ -124,7 +130,8 @@ impl SmBtl {
         }
     }
 
-    /// The peer that spoke last is the likeliest to be sent to next.
+    /// Uses idle time to prepare cache lines for the next send. That is most likely to go to the
+    /// peer whose message came last.
     #[inline(never)]
     pub(crate) fn prepare_next_send(&mut self) {
         let peer = self.inbox.current.as_ref().map(|ring| ring.peer);
@@ -141,8 +148,8 @@ impl SmBtl {
         self.poll_state.reserving = self.poll_state.reserving.filter(has_more);
     }
 
-    /// Deals with a record that is no message: a piece of a get, or else a sign of corruption.
-    /// Says whether it was a piece.
+    /// Handles a record that is not a message, and so is either a piece of a staged get or corrupt.
+    /// Returns whether it was a piece.
     #[cold]
     pub(crate) fn take_non_message(&mut self, header: Header) -> bool {
         let Some(ring) = &self.inbox.current else { return false };
@@ -157,7 +164,9 @@ impl SmBtl {
         true
     }
 
-    /// Does the chores, which traffic must not starve. Notices go before any further message.
+    /// Called when the poll budget has run out, so that traffic cannot starve it. Runs the deferred
+    /// work and returns the next pending event. All such events are reported before any further
+    /// message.
     #[cold]
     pub(crate) fn next_event(&mut self) -> Option<PendingEvent> {
         if self.poll_state.armed {
@@ -189,14 +198,15 @@ impl SmBtl {
         if !self.teardowns.is_empty() {
             self.advance_teardowns();
         }
-        // Empty polls see to both of these themselves.
+        // When no message has come, the empty polls have done both of these already.
         if busy {
             self.inbox.pass_turn();
             self.advance_transfers();
         }
     }
 
-    /// Learns of new, dead and departed peers, and sends the hellos and wake-ups that are owed.
+    /// Checks for new, dead and departed peers, and retries the hellos and wake-ups that could not
+    /// be sent.
     #[inline(never)]
     fn check_peers(&mut self, now: Duration) {
         self.check_sockets();
@@ -268,7 +278,8 @@ impl SmBtl {
         Armed::Idle
     }
 
-    /// Whether a refused message would fit now. The readers of the other full rings will wake us.
+    /// Whether a message that was refused as busy would fit now. For each ring that is still full,
+    /// this asks the reader to wake us when it makes room.
     fn has_room_again(&mut self) -> bool {
         let mut room = false;
         self.blocked.retain(|&peer| {
@@ -285,7 +296,8 @@ impl SmBtl {
         room
     }
 
-    /// Waits until no peer is in the middle of a write to our memory. Each has one call to finish.
+    /// Waits until no peer is in the middle of a write to our memory. Each has at most one system
+    /// call to finish.
     pub(crate) fn wait_for_remote_writes(&mut self) {
         while !self.teardowns.is_empty() {
             std::thread::sleep(RETRY);

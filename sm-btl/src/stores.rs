@@ -1,4 +1,5 @@
-//! How a ring's lines are written: what suits depends on the processor, and on where the reader is.
+//! How a ring's cache lines are written. The best way depends on the processor, and on whether the
+//! reader's core shares a cache with the writer's.
 
 use std::time::{Duration, Instant};
 
@@ -30,10 +31,12 @@ pub enum Stores {
 /// Data from this length is worth streaming.
 pub(crate) const LONG: usize = 12 << 10;
 
-/// A line takes 10 to 50 ns to come from a core that shares a cache, and over 110 ns from others.
+/// A load that takes longer than this came from a core that shares no cache. A line takes 10 to 50
+/// ns from a core that does, and over 110 ns from others.
 const FAR: Duration = Duration::from_nanos(80);
 
-/// The lead in probes that changes the verdict. About one in fifteen is wrong.
+/// By how many the far samples must outnumber the near ones, or the reverse, to change `streams`.
+/// About one sample in fifteen is wrong.
 const VOTES: u8 = 4;
 
 /// The choice of stores for one ring.
@@ -42,7 +45,7 @@ pub(crate) struct StorePolicy {
     pub(crate) reserves: bool,
     pub(crate) claims: bool,
     pub(crate) streams: bool,
-    /// Whether `streams` follows the probes.
+    /// Whether `streams` follows the measured distance to the reader.
     pub(crate) adapts: bool,
     /// From 0 for near to [`VOTES`] for far.
     votes: u8,
@@ -68,7 +71,7 @@ impl StorePolicy {
     }
 }
 
-/// What `load` gives, and its time less that of reading the clock.
+/// Runs `load`, and returns its result and how long it took, less the time to read the clock.
 pub(crate) fn timed<T>(load: impl FnOnce() -> T) -> (T, Duration) {
     let (first, second) = (Instant::now(), Instant::now());
     let loaded = load();
@@ -80,7 +83,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_move_is_followed_and_stray_probes_are_not() {
+    fn a_move_is_followed_and_stray_samples_are_not() {
         let mut policy = StorePolicy::new(Stores::Claiming);
         for (usual, stray) in [(FAR * 2, FAR / 2), (FAR / 2, FAR * 100), (FAR * 2, FAR / 2)] {
             (0..VOTES).for_each(|_| policy.note(usual));

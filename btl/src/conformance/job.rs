@@ -6,7 +6,7 @@ use std::thread;
 
 use crate::harness::Process;
 
-/// One rank's link to the others, apart from the transport under test.
+/// How a rank reaches the others without the transport under test.
 pub(super) trait Job: Sync {
     fn rank(&self) -> u32;
 

@@ -21,7 +21,8 @@ pub(super) const ABSENT: u32 = 16;
 /// The kind of the messages whose kind does not matter.
 pub(super) const PLAIN: Kind = Kind(7);
 
-/// Long enough, most of the time, for what must not happen to show. No case fails for want of it.
+/// How long a case waits to see that something does not happen. If this is too short, a fault may
+/// be missed, but no case fails.
 pub(super) const A_WHILE: Duration = Duration::from_millis(100);
 
 /// `len` bytes that depend on `seed` and on their position.
@@ -31,7 +32,7 @@ pub(super) fn pattern(seed: u64, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// The last news of a connection.
+/// The state of a connection, going by its last event.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum State {
     #[default]
@@ -356,7 +357,7 @@ impl<'a> Rank<'a> {
         })
     }
 
-    /// Offers `peer` the next numbered message once, and says whether it was accepted.
+    /// Tries once to send `peer` the next numbered message.
     #[track_caller]
     pub(super) fn try_send(&mut self, peer: u32, len: usize) -> Result<(), SendError> {
         let message = numbered(self.me, self.log(peer).sent, len);

@@ -66,7 +66,7 @@ pub(super) fn assert_bytes(found: &[u8], expected: &[u8], what: &str) {
 /// The regions that cases pass to these methods outlive the endpoint or the transfer, and are left
 /// alone while a transfer may write them.
 impl Rank<'_> {
-    /// A block that holds the noise of `seed`.
+    /// A block that holds the pattern of `seed`.
     pub(super) fn block(&mut self, seed: u64, len: usize) -> Block {
         let whole = NonNull::from(Box::leak(vec![GUARD_BYTE; len + 2 * GUARD].into_boxed_slice()));
         self.arena.0.push(whole);
@@ -101,7 +101,7 @@ impl Rank<'_> {
         self.try_expose_to(peer, block.0, access).expect("every exposure was declined")
     }
 
-    /// The key that `peer` is lending.
+    /// Receives the key of the region that `peer` is exposing.
     pub(super) fn receive_key(&mut self, peer: u32) -> Vec<u8> {
         self.gather(&[], Duration::ZERO).swap_remove(peer as usize)
     }

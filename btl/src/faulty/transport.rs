@@ -12,14 +12,15 @@ use crate::{
     Armed, Btl, Error, ErrorKind, Event, Inspect, Kind, Peer, Reading, Result, Rma, SendError,
 };
 
-/// The most calls in a row that a lull, a slow close or a slow withdrawal wastes.
+/// The most calls in a row that a lull (a run of empty polls), a slow close or a slow withdrawal
+/// wastes.
 const LONGEST_STALL: u32 = 3;
 
 /// How many events may come before a made-up `Unreachable`, in case one is that peer's own
 /// `Connected`.
 const UNREACHABLE_DELAY: u32 = 256;
 
-/// How soon a sleeper looks whether [`Control::release`] has been called.
+/// How often a sleeping owner checks whether [`Control::release`] has been called.
 const HOLD_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
 crate::counters! {
@@ -48,13 +49,13 @@ pub struct Faulty<B> {
     pub(super) rng: FaultRng,
     pub(super) transfers: Transfers,
     pub(super) counters: Counters,
-    /// The caller was turned away for no reason, so the transport inside will not wake it.
+    /// A call was refused by an injected fault, so the transport inside will not wake the caller.
     pub(super) owes_wake_up: bool,
     control: Control,
     /// A send was refused because of [`Control::hold`].
     waiting_for_release: bool,
     connections: BTreeMap<Peer, ConnectionState>,
-    /// Made-up `Unreachable` events to come, each with what is left of its grace.
+    /// Injected `Unreachable` events to come, each with what is left of its delay.
     refusals: BTreeMap<Peer, u32>,
     /// Wasted polls still to come before a real one, while there is a lull.
     lull: Option<u32>,
@@ -151,7 +152,8 @@ impl<B: Btl> Inspect for Faulty<B> {
     }
 }
 
-// SAFETY: it is its own `Rma`, owns the transport inside, and passes messages on unchanged.
+// SAFETY: `rma` always returns this wrapper, which owns the transport inside and passes its
+// messages on unchanged.
 unsafe impl<B: Btl> Btl for Faulty<B> {
     fn address(&self) -> &[u8] {
         self.inner.address()

@@ -34,7 +34,8 @@ pub fn processes(size: u32, body: impl FnOnce(&Process)) {
     let call = CALLS.replace(CALLS.get() + 1);
     let Ok(role) = env::var(ROLE) else { return supervise(call, size) };
     if let Some(rank) = role.strip_prefix(&format!("{call}:")) {
-        let parent = io::stdin().as_fd().try_clone_to_owned().expect("a link to the parent").into();
+        let parent =
+            io::stdin().as_fd().try_clone_to_owned().expect("a socket to the parent").into();
         let me = Process { rank: rank.parse().expect("a rank"), size, parent };
         body(&me);
         write_frame(&me.parent, RETURNED, &[]).expect("the parent is listening");
@@ -168,7 +169,7 @@ fn supervise(call: u32, size: u32) {
             let shares: Vec<_> = ranks.iter_mut().map(|rank| rank.share.take()).collect();
             for rank in ranks.iter().filter(|rank| !rank.ended) {
                 for share in &shares {
-                    // A rank that has died meanwhile is judged when its link closes.
+                    // If the rank has died meanwhile, that is dealt with when its socket closes.
                     let _ = write_frame(&rank.socket, GATHER, share.as_deref().unwrap_or_default());
                 }
             }

@@ -49,7 +49,7 @@ pub struct Local {
     pub(super) id: NodeId,
     pub(super) identity: Identity,
     address: Vec<u8>,
-    /// The message being written or lent. It trades places with the buffers in the hub.
+    /// The message being written or lent. It is swapped with the spare buffers in the hub.
     buffer: Vec<u8>,
     eventfd: OnceCell<Option<Arc<OwnedFd>>>,
     pub(super) next_exposure: u64,
@@ -104,7 +104,7 @@ impl Inspect for Local {
     }
 }
 
-// SAFETY: it is its own `Rma`, and invents no message.
+// SAFETY: `rma` always returns this endpoint itself, and `poll` returns only what a peer sent.
 unsafe impl Btl for Local {
     fn address(&self) -> &[u8] {
         &self.address

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::rma::Exposed;
 use crate::{Error, ErrorKind, Identity, Kind, Peer, Secret};
 
-/// A node's place in the hub. Its secret tells it from the nodes that had the place before.
+/// A node's index in the hub. Indices are reused, and the secret tells such nodes apart.
 pub(super) type NodeId = usize;
 
 #[derive(Debug, Default)]
@@ -131,9 +131,9 @@ impl Hub {
         self.vacant.push(id);
     }
 
-    /// The node of a live endpoint, or the far end of a link that is up.
+    /// The node of a live endpoint, or of the other end of a connection that is up.
     pub(super) fn node(&mut self, id: NodeId) -> &mut Node {
-        self.nodes[id].as_mut().expect("a node ends its links before it goes")
+        self.nodes[id].as_mut().expect("a node ends its connections before it goes")
     }
 
     pub(super) fn connect(
@@ -177,7 +177,7 @@ impl Hub {
         let me = node.identity.me;
         let Some(&mut Window { remote, .. }) = node.window(peer) else { return };
         let sender = self.node(remote);
-        let window = sender.window(me).expect("links end in pairs");
+        let window = sender.window(me).expect("connections end in pairs");
         window.unread -= 1;
         if std::mem::take(&mut window.refused) {
             sender.room = true;
@@ -185,7 +185,7 @@ impl Hub {
         }
     }
 
-    /// Ends both halves of the link from node `id` to `peer`, whose last event is `last_event`.
+    /// Ends both halves of the connection from node `id` to `peer`, which gets `last_event`.
     pub(super) fn end(&mut self, id: NodeId, peer: Peer, last_event: Packet) {
         let node = self.node(id);
         let me = node.identity.me;

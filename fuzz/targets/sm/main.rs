@@ -150,13 +150,13 @@ fn transfer(user: &mut Node, owner: &mut Node, arena: &mut Arena, step: Step) {
 
 libfuzzer_sys::fuzz_target!(|input: Input| {
     let mut arena = Arena::default();
-    let [mut caller, mut listener] = [0, 1].map(|me| Node::open(me, input.large_ring));
+    let [mut initiator, mut listener] = [0, 1].map(|me| Node::open(me, input.large_ring));
     let mut is_honest = input.hellos.is_none();
     let [hello, reply] = input.hellos.unwrap_or_default();
 
-    caller.btl.connect(caller.peer, listener.btl.address()).unwrap();
+    initiator.btl.connect(initiator.peer, listener.btl.address()).unwrap();
     let (mut shared, mut sockets) = (Vec::new(), Vec::new());
-    for (node, tampering) in [(&mut listener, hello), (&mut caller, reply)] {
+    for (node, tampering) in [(&mut listener, hello), (&mut initiator, reply)] {
         if let Some(near) = fuzzing::intercept(&mut node.btl) {
             let far = fuzzing::dial(&node.btl);
             shared.extend(relay(&near, &far, &tampering));
@@ -164,11 +164,16 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
         }
         node.wake(is_honest);
     }
-    assert!(!is_honest || [caller.life, listener.life].iter().all(|it| matches!(it, Life::Up(_))));
+    assert!(
+        !is_honest || [initiator.life, listener.life].iter().all(|it| matches!(it, Life::Up(_)))
+    );
 
     for (at_listener, step) in input.steps.0 {
-        let (node, other) =
-            if at_listener { (&mut listener, &mut caller) } else { (&mut caller, &mut listener) };
+        let (node, other) = if at_listener {
+            (&mut listener, &mut initiator)
+        } else {
+            (&mut initiator, &mut listener)
+        };
         match step {
             Step::Send(len, times) => (0..=times % 16).for_each(|_| {
                 let message = pattern(node.sent, len.get() / 16);
@@ -201,7 +206,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     // One cuts the connection. The other learns of that, and reads its ring to the end. If the two
     // were given different memory, it learns only when the first has gone.
     let [mut cutter, other] =
-        if input.listener_cuts { [listener, caller] } else { [caller, listener] };
+        if input.listener_cuts { [listener, initiator] } else { [initiator, listener] };
     cutter.btl.disconnect(cutter.peer);
     cutter.life = Life::Over;
     drop(sockets);

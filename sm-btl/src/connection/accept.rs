@@ -17,25 +17,25 @@ use crate::shm::doorbell::Doorbell;
 use crate::shm::segment::Segment;
 use crate::shm::status::{Refusal, Status};
 
-/// The most callers that may be silent at once. One more pushes out the oldest, which calls again
-/// if it is a peer.
+/// The most accepted sockets that may be waiting for their hello. One more evicts the oldest. If
+/// that was a real peer's, the peer connects again.
 const SILENT_SOCKETS: usize = 8;
 
-/// The most callers taken in one go: the kernel's default limit on a backlog.
+/// The most sockets accepted in one call, which is the kernel's default limit on a backlog.
 const BACKLOG: usize = 4096;
 
-/// What a hello is to this endpoint.
+/// What a received hello means for this endpoint.
 enum HelloKind {
-    /// The peer's half of a connection that we asked for.
+    /// It completes a connection that this side asked for.
     Reply,
-    /// The start of a connection.
+    /// It asks for a new connection.
     Request,
     Refuse(Refusal),
 }
 
 impl SmBtl {
-    /// Listens to the silent callers again, then to new ones. It makes no link: a new peer joins
-    /// the attempts.
+    /// Reads the hellos of sockets accepted earlier, then accepts new sockets. A new peer does not
+    /// get a connection here: it is added to `attempts`, which sends the reply.
     pub(crate) fn accept_all(&mut self) {
         self.must_accept_again = false;
         for socket in mem::take(&mut self.silent_sockets) {
@@ -47,7 +47,7 @@ impl SmBtl {
         let _ = self.sockets.restore_spares();
     }
 
-    /// Says whether there may be more.
+    /// Accepts one socket, and returns whether more may be waiting.
     fn accept_one(&mut self) -> bool {
         match self.sockets.accept() {
             Ok(Some(socket)) if process::is_same_user(&socket) => self.read_hello(socket),
@@ -58,7 +58,7 @@ impl SmBtl {
         if self.silent_sockets.len() > SILENT_SOCKETS
             && let Some(oldest) = self.silent_sockets.pop_front()
         {
-            // Its hello is either here by now, or will fail to be sent.
+            // After this shutdown its hello has either arrived, or fails to be sent.
             sockets::stop_receiving(&oldest);
             self.sockets.unwatch(&oldest);
             self.read_hello(oldest);
@@ -66,7 +66,7 @@ impl SmBtl {
         true
     }
 
-    /// Stops listening. Each caller either has its hello judged or fails to send it.
+    /// Stops listening. Every initiator either has its hello read here, or fails to send it.
     pub(crate) fn stop_accepting(&mut self) {
         self.sockets.stop_listening();
         self.accept_all();
@@ -108,7 +108,8 @@ impl SmBtl {
         drop(memory);
         match (kind, remote) {
             (HelloKind::Reply, Ok(remote)) => {
-                // Both sides keep the socket of the reply, or else of the lower number's call.
+                // Both sides must keep the same socket: the one that carried the reply, or, if both
+                // sent requests, that of the peer with the lower number.
                 if hello.is_reply != 0 || peer < self.identity.me {
                     self.keep_socket(peer, socket);
                 }
@@ -152,7 +153,8 @@ impl SmBtl {
         }
     }
 
-    /// The caller may have closed its socket long ago, so it is told in the ring that it sent.
+    /// Refuses a hello. The initiator may have closed its socket long ago, so the refusal is
+    /// written into the segment that it sent.
     fn refuse(&mut self, hello: &Hello, memory: &[OwnedFd], refusal: Refusal) {
         if let Some(segment) = memory.first() {
             Status::refuse_unmapped(segment.as_fd(), refusal);
@@ -160,8 +162,8 @@ impl SmBtl {
         }
     }
 
-    /// Puts a caller behind any earlier ones with its number. A call of ours that has not gone out
-    /// yet gives way to it.
+    /// Queues the reply to `hello`, behind any earlier attempts with the same peer number. It
+    /// replaces a request of ours to that peer that has not been sent yet.
     fn queue_reply(&mut self, hello: &Hello, remote: Result<PeerMemory>) {
         let (peer, instance, secret) = (Peer(hello.from), hello.instance, hello.secret);
         let is_our_request = |it: &mut Attempt| it.peer == peer && it.initiator.is_none();

@@ -1,9 +1,10 @@
-//! Sending hellos, and making links.
+//! Sending hellos, and making connections.
 //!
-//! Each side makes the ring that it will write, and leaves it with a hello at the other side's
-//! listener: the caller first, and the other side in reply. A side is connected as soon as its own
-//! hello is in the kernel, so it never waits for a peer that is computing, and it need not keep the
-//! socket. When both call at once, each hello stands for the reply to the other.
+//! Each side makes the ring that it will write, and sends it in a hello to the other side's
+//! listener: first the initiator, then the other side in reply. A side is connected as soon as the
+//! kernel has taken its own hello, so it never waits for a peer that is computing, and it need not
+//! keep the socket. When both sides initiate at once, each request serves as the reply to the
+//! other.
 
 use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
@@ -29,20 +30,21 @@ use crate::shm::status::Refusal;
 pub(crate) struct Attempt {
     pub(crate) peer: Peer,
     pub(crate) instance: InstanceId,
-    /// The secret of the side that was called.
+    /// The secret from the address of the side that did not initiate.
     pub(crate) secret: [u8; 16],
     /// Whether the user has called `connect` for this endpoint.
     pub(crate) is_requested: bool,
-    /// The hello that ours replies to, and the memory that came with it.
+    /// If our hello is a reply: the initiator's hello, and the memory that came with it.
     pub(crate) initiator: Option<(Hello, Result<PeerMemory>)>,
 }
 
-/// A reply that the kernel would not take. Its link is up and delivers the caller's messages, which
-/// must not wait for other processes to poll. Sends to the caller are busy meanwhile.
+/// A reply that the kernel would not take yet. Its connection is up already, because the
+/// initiator's messages must not wait for other processes to poll. Sends to the initiator are busy
+/// meanwhile.
 #[derive(Debug)]
 pub(crate) struct DeferredReply {
     pub(crate) peer: Peer,
-    /// Of the ring that will go with it.
+    /// The capacity of the ring that will go with the reply.
     pub(crate) capacity: usize,
     hello: Hello,
 }
@@ -54,7 +56,7 @@ pub(crate) struct NewRing {
     memory: OwnedFd,
 }
 
-/// What came of trying to send a hello.
+/// The result of trying to send a hello.
 enum Delivery {
     Sent(NewRing, OwnedFd),
     /// Nobody listens at that name, for this reason.
@@ -75,7 +77,8 @@ impl SmBtl {
         if self.closed.is_some() || self.has_ended(peer, instance) {
             return Ok(());
         }
-        // If that endpoint has called us, and perhaps cut us off since, it gets only a reply.
+        // That endpoint may have sent us a request already, and even have disconnected since. If
+        // so, it must get a reply and no request of ours.
         self.accept_all();
         if let Some(connection) = self
             .connections
@@ -116,7 +119,7 @@ impl SmBtl {
         self.connections.get(peer).is_none() && !(self.ended.contains_key(&peer) && is_unreported())
     }
 
-    /// Tries the owed replies, and the first attempt for each peer.
+    /// Tries to send the deferred replies, and the first waiting hello for each peer.
     pub(crate) fn retry_attempts(&mut self) {
         self.is_congested = self.is_congested && hello::is_congested(self.doorbell_memory.as_fd());
         self.send_deferred_replies();
@@ -138,12 +141,12 @@ impl SmBtl {
             }
         }
         if self.attempts.is_empty() && self.deferred_replies.is_empty() {
-            // A burst of callers may have made the list long.
+            // Free the list's memory, since a burst of requests may have made it long.
             (self.attempts, self.unsent_ring, self.is_congested) = (Vec::new(), None, false);
         }
     }
 
-    /// Tries to send a hello, and says whether its attempt has left the list.
+    /// Tries to send a hello, and returns whether its attempt has been removed from the list.
     fn try_attempt(&mut self, index: usize) -> Result<bool> {
         let attempt = &self.attempts[index];
         let (peer, instance, secret) = (attempt.peer, attempt.instance, attempt.secret);
@@ -158,7 +161,7 @@ impl SmBtl {
                 let initiator = self.make_connection(index, local, capacity);
                 self.start_writing(peer, ring, socket, initiator);
             }
-            // Even if the caller has gone, its messages are still to be delivered.
+            // The initiator's messages must be delivered even if it cannot be sent a reply.
             unsent if is_reply => {
                 let (placeholder, _) = Segment::create(*Segment::CAPACITIES.start())?;
                 let initiator = self.make_connection(index, placeholder, capacity);
@@ -204,7 +207,8 @@ impl SmBtl {
         is_reply: bool,
         capacity: usize,
     ) -> Result<Delivery> {
-        // Each try would leave an empty connection in the listener's backlog.
+        // While the kernel refuses hellos, each try would leave an empty connection in the
+        // listener's backlog.
         if self.is_congested && !self.waker.is_closed(instance) {
             self.counters.connect_retries += 1;
             return Ok(Delivery::Deferred);
@@ -224,7 +228,7 @@ impl SmBtl {
             cookie: self.rma.cookie(),
         };
         let sent = sockets::dial(instance).and_then(|socket| {
-            // Once its owner has gone, anyone may take a name.
+            // Once the peer has gone, any process may have bound its socket's name.
             process::is_same_user(&socket).then_some(()).ok_or(Errno::ACCESS)?;
             hello.send(socket.as_fd(), [ring.memory.as_fd(), self.doorbell_memory.as_fd()])?;
             Ok(socket)
@@ -257,7 +261,8 @@ impl SmBtl {
     }
 
     fn report_unreachable(&mut self, peer: Peer, error: Error) {
-        // If it called us before it went, that connection's events come instead.
+        // The peer may have sent us a request before it went. If so, the user gets that
+        // connection's events instead.
         self.accept_all();
         if self.attempts.iter().all(|attempt| attempt.peer != peer) {
             self.queue_event(PendingEvent::Unreachable(peer, error));
@@ -271,13 +276,15 @@ impl SmBtl {
         if attempt.initiator.is_none() {
             return self.report_unreachable(peer, error);
         }
-        // The caller counts itself as connected, so we do too.
+        // The initiator counts as connected already, so the user gets `Connected` and then
+        // `Failed`.
         self.queue_connected(peer, self.config.capacity(0));
         self.cancel(attempt, Refusal::Rejected);
         self.fail(peer, peer_error(peer, error.kind(), error));
     }
 
-    /// Ends for good an attempt that has left the list, and tells its caller.
+    /// Ends an attempt that has been removed from the list. If it was a reply, the initiator is
+    /// told of the refusal.
     pub(crate) fn cancel(&mut self, attempt: Attempt, refusal: Refusal) {
         self.ended.insert(attempt.peer, Ended::Known(attempt.instance));
         if let Some((_, Ok(remote))) = attempt.initiator {
@@ -286,7 +293,8 @@ impl SmBtl {
         }
     }
 
-    /// Turns an attempt into a link that can receive, and returns the hello of its caller.
+    /// Turns an attempt into a connection that can receive. Returns the initiator's hello, if the
+    /// attempt was a reply.
     fn make_connection(&mut self, index: usize, local: Segment, capacity: usize) -> Option<Hello> {
         let Attempt { peer, instance, secret, is_requested, initiator } =
             self.attempts.remove(index);
@@ -313,7 +321,7 @@ impl SmBtl {
         Some(hello)
     }
 
-    /// Lets a link send, now that `socket` has taken its ring to the peer.
+    /// Lets a connection send, now that its ring has gone to the peer through `socket`.
     fn start_writing(
         &mut self,
         peer: Peer,
@@ -322,7 +330,7 @@ impl SmBtl {
         initiator: Option<Hello>,
     ) {
         let NewRing { writer, memory } = ring;
-        // The pidfd may need this descriptor's place.
+        // Close this first, so that a process at its limit has a descriptor for the pidfd.
         drop(memory);
         let Some(connection) = self.connections.get_mut(peer) else { return };
         (connection.has_sent_hello, connection.local) = (true, writer.segment().clone());
@@ -337,7 +345,7 @@ impl SmBtl {
         }
     }
 
-    /// Gives a link the memory that came with its peer's hello.
+    /// Gives a connection the memory that came with its peer's hello.
     pub(crate) fn attach(&mut self, peer: Peer, hello: &Hello, remote: PeerMemory) {
         let Some(connection) = self.connections.get_mut(peer) else { return };
         self.inbox.add(

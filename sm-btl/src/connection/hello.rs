@@ -1,4 +1,4 @@
-//! Addresses, and the greeting in which each side hands over its memory.
+//! Addresses, and the hello: the message in which each side hands its shared memory to the other.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -35,15 +35,15 @@ pub(crate) struct Hello {
     pub(crate) version: [u8; 4],
     pub(crate) from: u32,
     pub(crate) to: u32,
-    /// Of the sender's ring.
+    /// The capacity of the sender's ring.
     pub(crate) capacity: u32,
-    /// The sender's, which names the listener that takes the reply.
+    /// The sender's instance, which names the listener that takes the reply.
     pub(crate) instance: InstanceId,
-    /// From the address of the side that was called, in a reply too.
+    /// The secret from the address of the side that did not initiate. A reply carries it too.
     pub(crate) secret: [u8; 16],
     /// Not zero if this answers a hello, and so starts no connection.
     pub(crate) is_reply: u32,
-    /// Not zero if heavy fences reach the sender.
+    /// Not zero if the sender is registered for `membarrier`, so that heavy fences reach it.
     pub(crate) has_membarrier: u16,
     /// Not zero if the sender takes part in cross-memory copies.
     pub(crate) cross_memory: u16,
@@ -53,7 +53,7 @@ pub(crate) struct Hello {
 const_assert_eq!(size_of::<Address>(), 52);
 const_assert_eq!(size_of::<Hello>(), 72);
 
-/// What a socket had to say when a hello was due.
+/// The result of trying to read a hello.
 #[derive(Debug)]
 pub(crate) enum Received {
     Nothing,
@@ -61,7 +61,7 @@ pub(crate) enum Received {
     NoDescriptors,
     /// The second descriptor is missing if this process had no room for it.
     Hello(Hello, Vec<OwnedFd>),
-    /// A hang-up, or anything else.
+    /// The other end has closed, or has sent something other than a hello.
     Invalid,
 }
 
@@ -84,7 +84,7 @@ impl Hello {
         let mut space = [MaybeUninit::new(0); rustix::cmsg_space!(ScmRights(2))];
         let mut rights = RecvAncillaryBuffer::new(&mut space);
         let mut bytes = [IoSliceMut::new(bytemuck::bytes_of_mut(&mut hello))];
-        // Reading for good would lose the descriptors for which there is no room.
+        // Only peek: a real read would discard any descriptor for which this process has no room.
         let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
         let received = net::recvmsg(socket, &mut bytes, &mut rights, flags);
         let mut memory = Vec::new();

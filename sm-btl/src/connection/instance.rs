@@ -1,4 +1,4 @@
-//! What tells apart the endpoints that use one peer number, one after another.
+//! Telling apart the endpoints that use one peer number, one after another.
 
 use std::time::SystemTime;
 
@@ -30,8 +30,8 @@ impl InstanceId {
         self.name(b"tagwire-sm-wake-")
     }
 
-    /// An abstract name is not in the file system, and goes when its socket does. This allocates
-    /// nothing, because a send may have to wake its receiver.
+    /// Builds an abstract socket name, which is not in the file system and disappears with its
+    /// socket. This allocates nothing, because a send may call it to wake its receiver.
     fn name(self, prefix: &[u8]) -> SocketAddrUnix {
         let nibbles = bytemuck::bytes_of(&self).iter().flat_map(|byte| [byte >> 4, byte & 15]);
         let digits = nibbles.map(|nibble| b"0123456789abcdef"[usize::from(nibble)]);
@@ -42,12 +42,13 @@ impl InstanceId {
     }
 }
 
-/// The endpoint that last had a peer number, and may not connect again. One is enough to remember,
-/// because each endpoint also keeps itself from calling the same listener twice.
+/// The endpoint that last had a peer number, and may not connect again. Earlier ones need not be
+/// remembered, because no endpoint sends a second request to the same listener.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Ended {
     Known(InstanceId),
-    /// The peer was disconnected at this time, before it had said who it was.
+    /// The user disconnected the number at this time, before any hello had come. This excludes
+    /// every endpoint that was opened earlier.
     Unknown(u64),
 }
 
@@ -64,7 +65,7 @@ impl Ended {
     }
 }
 
-/// In nanoseconds. Unlike the monotonic clocks, this one is the same in every container.
+/// The time in nanoseconds. Unlike the monotonic clocks, this clock is the same in every container.
 fn wall_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
 }

@@ -18,7 +18,8 @@ use crate::endpoint::SmBtl;
 /// How many peers at a time get a socket and a pidfd.
 const WATCHED: usize = 8;
 
-/// The time for each probe, which takes a few microseconds, and the least between two batches.
+/// Peers are probed at an average of one in each `PER_PROBE`, in batches at least `PER_BATCH`
+/// apart. A probe takes a few microseconds.
 const PER_PROBE: Duration = Duration::from_millis(2);
 const PER_BATCH: Duration = Duration::from_millis(20);
 
@@ -30,16 +31,16 @@ pub(crate) const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Default)]
 pub(crate) struct Liveness {
-    /// How many links are [watched](Monitor::is_watched).
+    /// How many connections are [watched](Monitor::is_watched).
     watched: usize,
-    /// The peers whose links have no socket.
+    /// The peers that have no watched socket, and so are probed.
     pub(crate) probed: BTreeSet<Peer>,
-    /// The number at which the next batch starts, and the time of the last one.
+    /// The peer number at which the next batch of probes starts, and the time of the last batch.
     next: u32,
     last: Duration,
 }
 
-/// The means of learning of one peer's death.
+/// What this endpoint holds in order to detect one peer's death.
 #[derive(Debug, Default)]
 pub(crate) struct Monitor {
     /// Whether this is one of the [`WATCHED`].
@@ -52,7 +53,7 @@ pub(crate) struct Monitor {
 }
 
 impl SmBtl {
-    /// Starts to monitor a new link, given the socket that took our hello to its listener.
+    /// Starts to monitor a new connection, given the socket through which our hello was sent.
     pub(crate) fn start_monitoring(&mut self, peer: Peer, socket: OwnedFd) {
         let Some(connection) = self.connections.get_mut(peer) else { return };
         let monitor = &mut connection.monitor;
@@ -78,7 +79,7 @@ impl SmBtl {
         self.keep_socket(peer, socket);
     }
 
-    /// Watches `socket` in place of any earlier one, if `peer` is entitled to descriptors.
+    /// Watches `socket` in place of any earlier one, if `peer` is one of the [`WATCHED`].
     pub(crate) fn keep_socket(&mut self, peer: Peer, socket: OwnedFd) {
         self.close_socket(peer);
         if let Some(connection) =
@@ -99,7 +100,7 @@ impl SmBtl {
         }
     }
 
-    /// Gives back the descriptors of a link whose peer is gone, or that is about to be freed.
+    /// Closes the descriptors of a connection whose peer is gone, or that is about to be freed.
     pub(crate) fn stop_monitoring(&mut self, peer: Peer) {
         let Some(connection) = self.connections.get_mut(peer) else { return };
         let Monitor { is_watched, socket, pidfd, .. } = std::mem::take(&mut connection.monitor);
@@ -108,7 +109,8 @@ impl SmBtl {
         self.liveness.probed.remove(&peer);
     }
 
-    /// Deals with a readable socket of `peer`, which may have been replaced since.
+    /// Handles an epoll event on the socket of `peer`. The socket may have been replaced since the
+    /// event.
     pub(crate) fn check_socket(&mut self, peer: Peer) {
         let socket =
             self.connections.get(peer).and_then(|connection| connection.monitor.socket.as_ref());

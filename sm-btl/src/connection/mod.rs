@@ -27,15 +27,16 @@ use crate::shm::status::Refusal;
 pub(crate) struct Connection {
     pub(crate) phase: Phase,
     pub(crate) instance: InstanceId,
-    /// What our hello carried, and so what a reply to it must carry.
+    /// The secret that our hello carried. A reply must carry the same.
     pub(crate) secret: [u8; 16],
     /// Whether the user has called `connect` for this endpoint.
     pub(crate) is_requested: bool,
-    /// Until then, `local` is a placeholder that the peer has not seen.
+    /// Whether our hello has been sent. Until it has, `local` is a placeholder that the peer has
+    /// not seen.
     pub(crate) has_sent_hello: bool,
     pub(crate) monitor: Monitor,
     pub(crate) local: Segment,
-    /// What came with the peer's hello. We can send before that arrives.
+    /// The memory that came with the peer's hello. We can send before that arrives.
     pub(crate) remote: Option<PeerMemory>,
     /// The peer has died, or will not write to our memory again.
     pub(crate) gone: bool,
@@ -55,7 +56,7 @@ pub(crate) enum Phase {
     Up,
     /// The peer has ended or been superseded, and its last messages are being delivered.
     Draining,
-    /// Over for the user, but the peer is in the middle of a write to our memory.
+    /// The connection is over for the user, but is kept while the peer is writing to our memory.
     Disconnected,
 }
 
@@ -66,7 +67,8 @@ impl Connection {
         waker.wake(self.instance);
     }
 
-    /// Wakes the peer if it could be sleeping through what we have just stored.
+    /// Wakes the peer if it may be asleep, and so may miss what we have just written to shared
+    /// memory.
     pub(crate) fn wake_if_asleep(&self, waker: &mut Waker, counters: &mut Counters) {
         if self.remote.as_ref().is_none_or(|remote| remote.doorbell.is_asleep()) {
             self.wake(waker, counters);

@@ -27,11 +27,12 @@ impl ProcessId {
         id.has_ended().is_some().then_some(id)
     }
 
-    /// `None` if there is no telling now, as when descriptors have run out.
+    /// Whether the process has ended. `None` if that cannot be found out now, as when descriptors
+    /// have run out.
     pub(crate) fn has_ended(self) -> Option<bool> {
         match pidfd_open(self.pid, PidfdFlags::empty()) {
             Ok(pidfd) => Some(has_ended(&pidfd) || serial(&pidfd)? != self.serial),
-            // The last two mean that the number has passed to a thread.
+            // `INVAL` and `NOENT` mean that the pid now belongs to a thread.
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Some(true),
             Err(_) => None,
         }
@@ -75,9 +76,9 @@ pub(crate) fn pid(socket: &OwnedFd) -> Option<Pid> {
 pub(crate) fn pidfd(socket: &OwnedFd) -> Result<OwnedFd, Errno> {
     match getsockopt(socket, PeerPidfd).map_err(|error| Errno::from_raw_os_error(error as i32)) {
         Ok(pidfd) => Ok(pidfd),
-        // Some versions of Linux give the second for a process that has been reaped.
+        // Some versions of Linux give `INVAL` for a process that has been reaped.
         Err(Errno::SRCH | Errno::INVAL) => Err(Errno::SRCH),
-        // Linux has had the option since 6.5.
+        // Before Linux 6.5 the option does not exist.
         Err(_) => pidfd_open(pid(socket).ok_or(Errno::NOTSUP)?, PidfdFlags::empty()),
     }
 }

@@ -14,10 +14,12 @@ use crate::ring::{Ending, Reader};
 use crate::shm::status::{HangUp, Refusal};
 
 impl SmBtl {
-    /// Looks for news that `peer` may have left without ringing the doorbell.
+    /// Checks whether `peer` has hung up, or has sent messages, without signalling our doorbell. A
+    /// peer does that until it has received our hello.
     pub(crate) fn check_status(&mut self, peer: Peer) {
         let Some(connection) = self.connections.get(peer) else { return };
-        // This comes first, so that what follows sees all that the peer did without the doorbell.
+        // Read this first, so that the checks below see everything that the peer did before it had
+        // our doorbell.
         if connection.remote.as_ref().is_some_and(|remote| remote.segment.status().has_doorbell()) {
             self.handshaking.remove(&peer);
         }
@@ -70,7 +72,7 @@ impl SmBtl {
             return;
         };
         if !connection.has_sent_hello {
-            // Even a caller that counts as gone may be alive, but beyond our reach.
+            // An initiator that counts as gone may only be unreachable, so it is told in any case.
             let refusal = self.closed.unwrap_or(Refusal::Rejected);
             connection.remote.iter().for_each(|remote| remote.segment.status().refuse(refusal));
             connection.wake(&mut self.waker, &mut self.counters);
@@ -83,10 +85,11 @@ impl SmBtl {
         }
     }
 
-    /// Before a close: fails the connections whose peers have turned this endpoint down, and
-    /// discards every other notice. The close would otherwise hide that messages were lost.
+    /// Called before a close. Fails the connections whose peers have rejected this endpoint, and
+    /// discards every other pending event. The close would otherwise hide that messages were lost.
     pub(crate) fn report_rejections(&mut self) {
-        // A peer that refused our hello may have left its own, and have ended that in good order.
+        // A peer that refused our hello may have sent a hello of its own, and then closed normally.
+        // That does not count as a rejection.
         self.accept_all();
         let is_rejected = |(_, connection): &(Peer, &Connection)| {
             connection.phase != Phase::Disconnected && connection.is_rejected()
@@ -108,9 +111,10 @@ impl SmBtl {
         self.tear_down(peer);
     }
 
-    /// Cuts off the endpoint that the user knows as `peer`, and no later one.
+    /// Disconnects the endpoint that the user knows as `peer`, but not a successor with its number.
     pub(crate) fn disconnect_peer(&mut self, peer: Peer) {
-        // A user that answers one endpoint's end with a disconnect does not mean the next one.
+        // If the user has not been told of the successor yet, the call is meant for the earlier
+        // endpoint.
         let is_restart = self.ended.contains_key(&peer);
         let is_announcement =
             |it: &PendingEvent| matches!(*it, PendingEvent::Connected(to, _) if to == peer);
@@ -132,7 +136,7 @@ impl SmBtl {
         self.events.retain(|event| event.peer() != peer);
     }
 
-    /// Ends the connection at once. That endpoint cannot make another.
+    /// Ends the connection at once. The same endpoint cannot connect again.
     pub(crate) fn tear_down(&mut self, peer: Peer) {
         let Some(connection) = self.connections.get_mut(peer) else { return };
         self.ended.insert(peer, Ended::Known(connection.instance));
@@ -148,7 +152,7 @@ impl SmBtl {
         self.try_to_free(peer);
     }
 
-    /// Frees a link that is cut, unless its peer is in the middle of a write to our memory.
+    /// Frees a disconnected connection, unless its peer is in the middle of a write to our memory.
     fn try_to_free(&mut self, peer: Peer) {
         let is_safe = |connection: &Connection| {
             connection.local.copy_queue().write_gate.close()
@@ -168,9 +172,9 @@ impl SmBtl {
         self.poll_state.check_sockets_soon();
     }
 
-    /// Takes each ending link as far as it can go now.
+    /// Reports the end of each connection that has drained, and frees those that can be freed.
     pub(crate) fn advance_teardowns(&mut self) {
-        // Backwards, because a link that is freed leaves the list.
+        // Go backwards, because a connection that is freed is removed from the list.
         for index in (0..self.teardowns.len()).rev() {
             let (peer, limit) = self.teardowns[index];
             let Some(connection) = self.connections.get(peer) else { continue };

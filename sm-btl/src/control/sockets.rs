@@ -11,13 +11,14 @@ use crate::connection::instance::InstanceId;
 
 pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Enough for a caller's socket and for its ring, in which it is told that it cannot be served.
+/// How many descriptors are held in reserve: one to accept an initiator's socket, and one to
+/// receive its segment, in which it is told of the refusal.
 const SPARES: usize = 2;
 
 /// What a descriptor in the epoll set stands for.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum SocketSource {
-    /// The listener, or a caller that has not said who it is.
+    /// The listener, or an accepted socket whose hello has not come yet.
     Listener,
     /// The socket to which peers send wake-ups.
     Wakeups,
@@ -53,7 +54,8 @@ impl SocketSource {
 pub(crate) struct ControlSockets {
     epoll: OwnedFd,
     listener: OwnedFd,
-    /// Given up when descriptors run out, so that a caller gets an error instead of silence.
+    /// These are closed when descriptors run out, so that an initiator gets an error instead of
+    /// silence.
     spares: Vec<OwnedFd>,
 }
 
@@ -92,12 +94,12 @@ impl ControlSockets {
         Ok(())
     }
 
-    /// The next caller, if there is one.
+    /// Accepts the next initiator's socket, if there is one.
     pub(crate) fn accept(&mut self) -> Result<Option<OwnedFd>, Errno> {
         loop {
             match net::accept_with(&self.listener, FLAGS) {
                 Ok(socket) => return Ok(Some(socket)),
-                // The second is what a listener that has been shut down may say.
+                // A listener that has been shut down may give `INVAL`.
                 Err(Errno::AGAIN | Errno::INVAL) => return Ok(None),
                 Err(Errno::MFILE | Errno::NFILE) if self.release_spare() => {}
                 Err(error) => return Err(error),
@@ -105,21 +107,23 @@ impl ControlSockets {
         }
     }
 
-    /// Refuses further callers. Those already waiting can still be accepted.
+    /// Refuses further initiators. Those already waiting can still be accepted.
     pub(crate) fn stop_listening(&self) {
         self.hang_up(&self.listener);
     }
 
     pub(crate) fn watch(&self, fd: &OwnedFd, source: SocketSource) -> Result<(), Errno> {
         let interest = match source {
-            // By edge, so that a caller whom we cannot serve yet does not keep us from sleeping.
+            // Edge-triggered, so that an initiator that we cannot serve yet does not keep us from
+            // sleeping.
             SocketSource::Listener => epoll::EventFlags::IN | epoll::EventFlags::ET,
             _ => epoll::EventFlags::IN,
         };
         epoll::add(&self.epoll, fd, source.encode(), interest)
     }
 
-    /// Closing a descriptor would not do this while a forked child holds a copy.
+    /// Removes `fd` from the epoll set. Closing it would not do that while a forked child holds a
+    /// copy.
     pub(crate) fn unwatch(&self, fd: &OwnedFd) {
         let _ = epoll::delete(&self.epoll, fd);
     }
@@ -153,12 +157,12 @@ pub(crate) fn dial(instance: InstanceId) -> Result<OwnedFd, Errno> {
     Ok(socket)
 }
 
-/// Fails the other end's further sends. What it has sent can still be read.
+/// Makes the other end's further sends fail. What it has sent already can still be read.
 pub(crate) fn stop_receiving(socket: &OwnedFd) {
     let _ = net::shutdown(socket, Shutdown::Read);
 }
 
-/// Whether the other end, which has nothing more to say, is still open.
+/// Whether the other end is still open. It sends nothing after its hello, so data counts as closed.
 pub(crate) fn is_open(socket: &OwnedFd) -> bool {
     net::recv(socket, &mut [0], RecvFlags::empty()) == Err(Errno::AGAIN)
 }

@@ -18,7 +18,7 @@ const BATCH: usize = 64;
 pub(crate) struct Waker {
     me: InstanceId,
     receiver: OwnedFd,
-    /// Missing only while no new one can be made.
+    /// The socket that sends wake-ups. It is `None` only while a new one cannot be made.
     sender: Option<OwnedFd>,
     /// The endpoints that could not be woken for lack of memory or of a descriptor.
     unsent: Vec<InstanceId>,
@@ -40,8 +40,9 @@ impl Waker {
         if self.try_wake(instance) {
             return;
         }
-        // An unread datagram takes room in the socket that sent it, and a few hundred fill that.
-        // They are still delivered after it is closed.
+        // An unread datagram counts against the buffer of the socket that sent it, and a few
+        // hundred fill that buffer. So start a new socket: the old one's datagrams are still
+        // delivered after it is closed.
         self.sender = None;
         if !self.try_wake(instance) && !self.unsent.contains(&instance) {
             self.unsent.push(instance);
@@ -55,8 +56,9 @@ impl Waker {
         };
         let send = || net::sendto(sender, &[], SendFlags::NOSIGNAL, &instance.wakeups());
         match send() {
-            // Only we use up our own room. If a send fails although there was room just before,
-            // it is the receiver's queue that is full, so its descriptor is readable already.
+            // `AGAIN` means that our buffer or the receiver's queue is full. Only we fill our
+            // buffer, so if it had room just before a failed send, the receiver's queue is full,
+            // and its descriptor is readable already.
             Err(Errno::AGAIN) => has_room() && matches!(send(), Ok(_) | Err(Errno::AGAIN)),
             Err(Errno::NOBUFS | Errno::NOMEM) => false,
             _ => true,
@@ -87,7 +89,8 @@ impl Waker {
     /// Whether the sockets of `instance` are certainly closed. This sends nothing and wakes nobody.
     pub(crate) fn is_closed(&mut self, instance: InstanceId) -> bool {
         let me = self.me;
-        // Every name is missing, ours too, once this thread is in another network namespace.
+        // Check our own name too. If this thread has moved to another network namespace, every name
+        // is missing, and that says nothing about the peer.
         self.sender().is_some_and(|sender| {
             net::connect(sender, &instance.wakeups()) == Err(Errno::CONNREFUSED)
                 && net::connect(sender, &me.wakeups()).is_ok()

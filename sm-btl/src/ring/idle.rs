@@ -5,27 +5,31 @@ use std::mem;
 use super::super::cpu::demote;
 use super::{LINE, Writer};
 
-/// The most that an idle writer claims. While it does, it cannot see a message come.
+/// The most bytes whose lines an idle writer claims in one go. It cannot receive meanwhile.
 const MOST_CLAIMED: u64 = 16 << 10;
 
-/// A writer that reserves takes this much in each idle poll, up to a quarter of its ring.
+/// With `Stores::Reserving`, each idle poll claims this many bytes, up to a quarter of the ring in
+/// all.
 const RESERVED_AT_ONCE: u64 = 1 << 10;
 
-/// It first demotes this much of what it wrote, if that was one piece at most. The reader would
-/// overtake it on any more.
+/// With `Stores::Reserving`, a writer that has sent no more than `ONE_PIECE` first moves this much
+/// of it to the shared cache. On any more, the reader would overtake it.
 const DEMOTED: u64 = 8 << 10;
 const ONE_PIECE: u64 = 17 << 10;
 
-/// After more records than this the reader is still at work, and would prefetch the lines back.
+/// After a run of more records than this, nothing is claimed: the reader is still at work, and its
+/// prefetching would take the lines back.
 const MOST_RECORDS: u64 = 8;
 
 impl Writer {
-    /// With nothing else to do: claims lines for as much again as was written since the last call,
-    /// in at most `records`. If the answer is true, [`reserve`](Self::reserve) has more to claim.
+    /// Called when the writer falls idle, having written `records` records since the last call.
+    /// Claims cache lines for the same number of bytes again. Returns true if that is left to calls
+    /// of [`reserve`](Self::reserve).
     pub(crate) fn on_idle(&mut self, records: u64) -> bool {
         let start = mem::replace(&mut self.idle_position, self.position);
         let written = self.position - start;
-        // The first line is the one that the reader polls, and the second comes with it.
+        // A short message needs nothing: the reader polls its first line, and the second is fetched
+        // along with that.
         if written <= 2 * LINE as u64 || records > MOST_RECORDS || self.update_streaming() {
             return false;
         }
@@ -41,7 +45,7 @@ impl Writer {
         true
     }
 
-    /// Claims the next few lines that `on_idle` wanted, and says whether any remain.
+    /// Claims the next few of the lines that `on_idle` chose, and returns whether any remain.
     pub(crate) fn reserve(&mut self) -> bool {
         let from = self.wanted.start.max(self.unread());
         let to = self.wanted.end.min(from + RESERVED_AT_ONCE);

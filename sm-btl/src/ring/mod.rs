@@ -18,19 +18,21 @@ use super::stores::{self, StorePolicy};
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::{AtomicU64, fence, light_fence};
 
-/// Records start at multiples of this, so that two small ones share a line and none straddles two.
+/// Records start at multiples of this, so that two small ones share a cache line and no small one
+/// straddles two lines.
 pub(crate) const SLOT: usize = 32;
 pub(crate) const HEADER: usize = 8;
 pub(crate) const LINE: usize = 64;
 /// The longest payload of a record that takes two lines.
 const TWO_LINES: usize = 2 * LINE - HEADER;
 
-/// How far ahead the writer asks for a line. Stores take effect in order, so without this a run of
-/// small records waits for one line at a time. Much further ahead, it does not help.
+/// How far ahead the writer prefetches. Stores take effect in order, so without this a run of small
+/// records waits for one line at a time. Prefetching much further ahead does not help.
 const AHEAD: u64 = 4 * LINE as u64;
 
-/// After a record of such a length, the writer asks for the lines of another too. The copy of a
-/// longer one is quicker without, and that starts sooner where lines are claimed.
+/// After a record of such a length, the writer prefetches the lines for another like it. Longer
+/// records copy more quickly without that. Where lines are claimed, that is so from a shorter
+/// length.
 const PREFETCHED: RangeInclusive<usize> = LINE - HEADER + 1..=2048 + LINE;
 const PREFETCHED_IF_CLAIMED: usize = 512 + LINE;
 
@@ -54,11 +56,11 @@ fn after(position: u64, len: usize) -> u64 {
     }
 }
 
-/// Marks a piece of a get, which is not for the user. It reads as a length that is not valid, so
-/// the fast path needs no test for it.
-const PIECE: u64 = 1 << 63;
+/// Marks a record as a piece of a staged get, which is not for the user. With this bit the header's
+/// length is not valid, so the fast path needs no separate test for it.
+const PIECE_FLAG: u64 = 1 << 63;
 
-/// A record's first word: [`PIECE`], the length in 23 bits, the kind in 8, and the stamp in 32.
+/// A record's first word: [`PIECE_FLAG`], the length in 23 bits, the kind in 8, and the stamp in 32.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Header(pub(crate) u64);
 
@@ -68,7 +70,8 @@ impl Header {
         Self((len as u64) << 40 | u64::from(kind) << 32 | u64::from(!position as u32))
     }
 
-    /// A stamp is never zero, because positions are even.
+    /// Whether this header has the stamp of `position`. A stamp is never zero, because positions
+    /// are even.
     #[inline]
     fn is_at(self, position: u64) -> bool {
         self.0 as u32 == !position as u32
@@ -86,7 +89,7 @@ impl Header {
 
     /// The header without its mark, if it is that of a piece.
     pub(crate) fn as_piece(self) -> Option<Self> {
-        (self.0 & PIECE != 0).then_some(Self(self.0 & !PIECE))
+        (self.0 & PIECE_FLAG != 0).then_some(Self(self.0 & !PIECE_FLAG))
     }
 }
 
@@ -112,15 +115,16 @@ struct Flow {
     released: AtomicU64,
     /// Not zero if the writer may be asleep until there is more room.
     writer_waiting: AtomicU64,
-    /// One more than the writer's last position, once it has said goodbye.
+    /// Zero until the writer closes normally, and then one more than its last position.
     final_position: AtomicU64,
     /// Not zero while the writer's stores bypass the cache. This is only a hint.
     streaming: AtomicU64,
 }
 
-/// The reader has no heavy fence that reaches the writer, so the writer needs a real one.
+/// The writer must fence after each record, because the reader's heavy fence does not reach it.
 const FENCED: u64 = 1;
-/// The reader is not looking. The writer clears this and tells it.
+/// The reader is not polling this ring. The next record's writer clears this and signals the
+/// doorbell.
 const PARKED: u64 = 2;
 
 /// The sending end.
@@ -134,11 +138,11 @@ pub(crate) struct Writer {
     policy: StorePolicy,
     /// The position when the writer last fell idle.
     idle_position: u64,
-    /// The positions that it still means to reserve.
+    /// The positions whose lines `reserve` has yet to claim.
     wanted: Range<u64>,
-    /// Until this position, a long record is recent.
+    /// Up to this position, a long record has been written recently, so streaming may stay on.
     long_until: u64,
-    /// What the reader has been told.
+    /// The last value stored in [`Flow::streaming`].
     streaming: bool,
 }
 
@@ -177,9 +181,9 @@ impl Writer {
         (len <= TWO_LINES || len <= self.longest) && after(self.position, len) < self.limit
     }
 
-    /// Starts to take the lines for a short reply to a message of `len` bytes, so that they cross
-    /// while the caller is on its way to writing them. A longer reply would come too late: the
-    /// reader, which is polling, would have taken the first line back.
+    /// Prefetches the lines for a short reply to a message of `len` bytes, so that they arrive
+    /// while the caller prepares the reply. That is no use after a longer message: by the time of
+    /// the reply, the polling reader would have taken the first line back.
     #[inline(always)]
     pub(crate) fn expect_reply(&self, len: usize) {
         if len <= TWO_LINES {
@@ -209,7 +213,8 @@ impl Writer {
         let limit = |released: u64| released.min(self.position) + self.segment.capacity() as u64;
         if self.policy.adapts && self.position < self.long_until {
             let (released, time) = stores::timed(load);
-            // A new value has had to come from the reader's core, which tells how far that is.
+            // A changed value had to come from the reader's core, so its load time shows how far
+            // away that core is.
             if mem::replace(&mut self.limit, limit(released)) != self.limit {
                 self.policy.note(time);
             }
@@ -220,12 +225,13 @@ impl Writer {
         self.fits(len)
     }
 
-    /// The first line that the reader has no reason to look at.
+    /// The start of the first line beyond the one that the reader polls.
     fn unread(&self) -> u64 {
         (self.position + 1).next_multiple_of(LINE as u64)
     }
 
-    /// Claims what is free of `positions`, which are `unread`, and says where that ends.
+    /// Claims the lines of `positions` as far as the ring has room, and returns where it stopped.
+    /// The range must not start before `unread`.
     fn claim(&mut self, positions: Range<u64>) -> u64 {
         if positions.end > self.limit {
             self.reclaim(0);
@@ -236,7 +242,8 @@ impl Writer {
         end
     }
 
-    /// How many records of `len` bytes would fit now and leave room for any other.
+    /// How many records of `len` bytes would fit now, while still leaving room for one of the
+    /// longest.
     pub(crate) fn room_for(&mut self, len: usize) -> usize {
         self.reclaim(len);
         let free = self.limit.saturating_sub(after(self.position, self.longest) + LINE as u64);
@@ -251,8 +258,9 @@ impl Writer {
         self.reclaim(len)
     }
 
-    /// Publishes the `len` bytes, which fit, at `position`. If the answer is true, call
-    /// [`must_signal`](Self::must_ring).
+    /// Publishes the `len` bytes that have been written at `position`, and that `fits` allowed.
+    /// Returns true if the ring may be parked, in which case call
+    /// [`must_signal`](Self::must_signal).
     #[inline(always)]
     pub(crate) fn publish(&mut self, kind: u8, len: usize) -> bool {
         self.publish_as(Header::new(self.position, kind, len), len)
@@ -260,7 +268,7 @@ impl Writer {
 
     /// As `publish`, for a piece of a get.
     pub(crate) fn publish_piece(&mut self, len: usize) -> bool {
-        self.publish_as(Header(Header::new(self.position, 0, len).0 | PIECE), len)
+        self.publish_as(Header(Header::new(self.position, 0, len).0 | PIECE_FLAG), len)
     }
 
     #[inline(always)]
@@ -268,8 +276,8 @@ impl Writer {
         let (start, end) = (self.position, after(self.position, len));
         let (header, next) = (self.segment.header(start), self.segment.header(end));
         let reader_state = &self.segment.control().reader_state.0;
-        // Old payload may look like the next header. Clearing that word every time would cost a
-        // second cache line's journey, whereas reading it costs none.
+        // Payload from the previous lap may look like the next header. Always clearing that word
+        // would move a second cache line between the cores, whereas reading it first does not.
         if Header(next.load(Relaxed)).is_at(end) {
             next.store(0, Relaxed);
         }
@@ -286,7 +294,8 @@ impl Writer {
         reader_state.load(Relaxed) != 0
     }
 
-    /// Whether the reader has to be told of the record just published.
+    /// Whether the reader has parked the ring, and so must be signalled about the record just
+    /// published.
     pub(crate) fn must_signal(&self) -> bool {
         // Pairs with the ordinary fence after `park`.
         fence(SeqCst);
@@ -295,7 +304,7 @@ impl Writer {
             && reader_state.fetch_and(!PARKED, Relaxed) & PARKED != 0
     }
 
-    /// Marks the end of the records as meant.
+    /// Marks the ring as closed normally at the current position.
     pub(crate) fn finish(self) {
         // Pairs with the load in `ending`.
         self.segment.control().flow.0.final_position.store(self.position + 1, Release);
@@ -305,11 +314,11 @@ impl Writer {
 /// How a ring whose writer has gone came to its end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ending {
-    /// The writer said goodbye here.
+    /// The writer closed normally, at the reader's position.
     Finished,
-    /// The writer never said goodbye.
+    /// The writer did not close.
     Abrupt,
-    /// The writer said goodbye somewhere else.
+    /// The writer closed at some other position.
     Corrupt,
 }
 
@@ -336,7 +345,8 @@ impl Reader {
         }
     }
 
-    /// A drained ring withholds at most this and one record, which leaves room for any other.
+    /// How much room is released at a time. A drained ring holds back at most this and one record,
+    /// which leaves room for a record of any length.
     fn batch(capacity: usize) -> u64 {
         capacity as u64 / 8
     }
@@ -395,8 +405,9 @@ impl Reader {
         start
     }
 
-    /// Steps over up to `most` valid records while `take` accepts them and no release is due, and
-    /// says how many. It is given each one's position.
+    /// Passes records to `take`, with their positions, and steps over each that it accepts. Stops
+    /// after `most`, at a record that is not valid, or when a release is due. Returns how many were
+    /// accepted.
     #[inline(always)]
     pub(crate) fn take_while(
         &mut self,
@@ -419,7 +430,8 @@ impl Reader {
         most - left
     }
 
-    /// Asks to be told of the next record. Fence, heavily unless `fenced`, then `peek` once more.
+    /// Asks the writer to signal its next record. The caller must then fence (heavily, unless
+    /// `fenced`) and `peek` once more.
     pub(crate) fn park(&self, fenced: bool) {
         self.segment
             .control()
@@ -428,7 +440,7 @@ impl Reader {
             .store(PARKED | if fenced { FENCED } else { 0 }, Relaxed);
     }
 
-    /// Lets the writer publish without telling.
+    /// Lets the writer publish without signalling.
     pub(crate) fn unpark(&self, fenced: bool) {
         self.segment.control().reader_state.0.store(if fenced { FENCED } else { 0 }, Relaxed);
     }

@@ -13,7 +13,7 @@ use crate::counters::Counters;
 use crate::cpu;
 use crate::endpoint::SmBtl;
 
-/// A get of this length outlasts a wake-up, so a sleeping helper is worth its system call.
+/// A get of this length takes longer than a wake-up, so a sleeping owner is woken to help with it.
 const WORTH_WAKING: usize = 512 << 10;
 
 impl SmBtl {
@@ -51,10 +51,11 @@ impl SmBtl {
     }
 }
 
-// SAFETY: a peer's provider writes only what a sealed key or a posted get names, and only from
-// inside the door. A get completes once the helper has finished its share and its staged pieces are
-// in place; a withdrawal, a cut link and `drop` wait until the peer is out of the door or dead.
-// This process reads an exposed region only within `poll`, after checking that it is still exposed.
+// SAFETY: a peer's provider writes only to what a verified key or a posted get names, and only
+// while it holds the write gate. A get completes once the helper has finished its share and its
+// staged pieces are in place. A withdrawal, a teardown and `drop` wait until the peer has left the
+// gate or died. This process reads an exposed region only within `poll`, after checking that it is
+// still exposed.
 unsafe impl Rma for SmBtl {
     unsafe fn expose(
         &mut self,
@@ -112,7 +113,7 @@ unsafe impl Rma for SmBtl {
         let (connection, key, waker, counters) =
             self.begin(peer, key, Access::Get, offset, into)?;
         let address = into.address.expose_provenance() as u64;
-        // A peer that has been offered data will be busy with gets of its own.
+        // If we have exposed data to the peer, it will be busy with gets of its own.
         let expects_help = connection.transfers.readable_regions == 0;
         let is_halved = connection.transfers.gets.push(
             key,

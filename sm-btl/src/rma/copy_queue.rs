@@ -1,9 +1,9 @@
-//! The shared words through which two processes split the copying of one side's gets.
+//! The copy queue: shared words through which two processes split the copying of one side's gets.
 //!
-//! The getter's gets, end to end, form one stream of bytes. Either side claims the next share of
-//! the stream and copies it: the getter by reading, and the owner of the data, the helper, by
-//! writing it to the getter's memory or by staging it in its ring. A share may span several gets,
-//! so a run of short ones takes few system calls.
+//! The getter's gets, laid end to end, form one stream of bytes. A share is a range of that stream.
+//! Either side takes the next share and copies it. The getter reads its shares. The owner of the
+//! data, called the helper, writes its shares to the getter's memory or stages them in its ring. A
+//! share may span several gets, so a run of short gets takes few system calls.
 
 use std::ops::Range;
 
@@ -11,8 +11,8 @@ use super::sync::AtomicU64;
 use super::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use super::write_gate::WriteGate;
 
-/// The most gets on a board at once.
-pub(crate) const DESCRIPTORS: usize = 64;
+/// The most gets in a copy queue at once.
+pub(crate) const ENTRIES: usize = 64;
 
 /// The helper is copying `helper_share`.
 const HELPING: u64 = 1 << 63;
@@ -22,7 +22,7 @@ const POSITION: u64 = RETURNED - 1;
 
 /// One get, as the helper sees it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct GetDescriptor {
+pub(crate) struct CopyEntry {
     /// Its first byte's position in the stream.
     pub(crate) start: u64,
     pub(crate) len: u64,
@@ -33,8 +33,8 @@ pub(crate) struct GetDescriptor {
     pub(crate) offset: u64,
 }
 
-impl GetDescriptor {
-    /// The offset in this get and the length of what it has in common with `share`, if anything.
+impl CopyEntry {
+    /// The part of this get that lies in `share`, if any, as an offset in the get and a length.
     pub(crate) fn part(&self, share: &Range<u64>) -> Option<(u64, u64)> {
         let start = self.start.max(share.start);
         let end = self.start.saturating_add(self.len).min(share.end);
@@ -45,7 +45,7 @@ impl GetDescriptor {
 #[derive(Debug, Default)]
 #[repr(C, align(128))]
 pub(crate) struct CopyQueue {
-    /// The position up to which the stream is claimed, with [`HELPING`] or [`RETURNED`].
+    /// The position up to which shares have been taken, with the flag [`HELPING`] or [`RETURNED`].
     cursor: AtomicU64,
     /// The end of the stream, and the number of gets in it so far.
     end: AtomicU64,
@@ -53,42 +53,37 @@ pub(crate) struct CopyQueue {
     /// The length of a share.
     stride: AtomicU64,
     helper_share: [AtomicU64; 2],
-    /// Not zero if the getter prefers staged shares, and the end of the last such share.
+    /// Not zero if the getter prefers staged shares. The next word is the end of the last staged
+    /// share.
     staging: AtomicU64,
     staged: AtomicU64,
     pub(crate) write_gate: WriteGate,
     _line: [u64; 7],
-    descriptors: Descriptors,
+    entries: Entries,
 }
 
-/// The words of each [`GetDescriptor`], in a circle.
+/// The words of each [`CopyEntry`], in a circular buffer.
 #[derive(Debug)]
 #[repr(transparent)]
-struct Descriptors([[AtomicU64; 5]; DESCRIPTORS]);
+struct Entries([[AtomicU64; 5]; ENTRIES]);
 
-impl Default for Descriptors {
+impl Default for Entries {
     fn default() -> Self {
         Self(std::array::from_fn(|_| Default::default()))
     }
 }
 
 impl CopyQueue {
-    /// Getter: appends the get numbered `count`, once number `count - DESCRIPTORS` has completed.
-    pub(crate) fn post(&self, count: u64, descriptor: GetDescriptor, stride: u64) {
-        let words = [
-            descriptor.start,
-            descriptor.len,
-            descriptor.into,
-            descriptor.exposure,
-            descriptor.offset,
-        ];
-        for (word, value) in self.descriptors.0[count as usize % DESCRIPTORS].iter().zip(words) {
+    /// Getter: appends the get numbered `count`, once number `count - ENTRIES` has completed.
+    pub(crate) fn post(&self, count: u64, entry: CopyEntry, stride: u64) {
+        let words = [entry.start, entry.len, entry.into, entry.exposure, entry.offset];
+        for (word, value) in self.entries.0[count as usize % ENTRIES].iter().zip(words) {
             word.store(value, Relaxed);
         }
         self.stride.store(stride, Relaxed);
-        // These pair with the loads in `descriptors` and `next_share`.
+        // These pair with the loads in `entries` and `next_share`.
         self.count.store(count + 1, Release);
-        self.end.store(descriptor.start + descriptor.len, Release);
+        self.end.store(entry.start + entry.len, Release);
     }
 
     /// Getter: says which kind of help it would like.
@@ -125,8 +120,8 @@ impl CopyQueue {
         }
     }
 
-    /// Getter, having read all that it claimed and the pieces up to position `unstaged`: the
-    /// position before which all has been copied.
+    /// Getter: the position before which everything has been copied. The getter must have read all
+    /// its own shares, and taken the staged pieces up to position `unstaged` out of the ring.
     pub(crate) fn copied(&self, unstaged: u64) -> u64 {
         // These pair with the helper's stores, each of which follows all its earlier writes.
         let cursor = self.cursor.load(Acquire);
@@ -162,14 +157,14 @@ impl CopyQueue {
 
     /// Helper: the gets from the newest back to the first in `share`. None of them can complete,
     /// so none is overwritten, while the helper holds that share.
-    pub(crate) fn descriptors(&self, share: &Range<u64>) -> impl Iterator<Item = GetDescriptor> {
+    pub(crate) fn entries(&self, share: &Range<u64>) -> impl Iterator<Item = CopyEntry> {
         let count = self.count.load(Acquire);
         let mut reached = false;
-        (count.saturating_sub(DESCRIPTORS as u64)..count).rev().map_while(move |number| {
-            let words = (!reached).then_some(&self.descriptors.0[number as usize % DESCRIPTORS])?;
+        (count.saturating_sub(ENTRIES as u64)..count).rev().map_while(move |number| {
+            let words = (!reached).then_some(&self.entries.0[number as usize % ENTRIES])?;
             let [start, len, into, exposure, offset] = words.each_ref().map(|w| w.load(Relaxed));
             reached = start <= share.start;
-            Some(GetDescriptor { start, len, into, exposure, offset })
+            Some(CopyEntry { start, len, into, exposure, offset })
         })
     }
 

@@ -11,7 +11,8 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::DeclineReason;
 
-/// A random word and its address. Whoever holds that word there is the process that sent this.
+/// A random word and its address in the process that sent it. A process that holds this word at
+/// this address is that process.
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Cookie {
@@ -32,7 +33,8 @@ pub(super) struct Batch {
     remote: Vec<iovec>,
 }
 
-// SAFETY: the addresses are only numbers until `run`, whose caller answers for them.
+// SAFETY: the addresses are never dereferenced except by `run`, whose caller promises that they are
+// valid.
 unsafe impl Send for Batch {}
 
 impl Batch {
@@ -75,7 +77,8 @@ impl Batch {
         };
         let outcome = self.run_with(|local, remote| {
             let (pid, count) = (pid.as_raw_pid(), local.len() as libc::c_ulong);
-            // SAFETY: both arrays have `count` entries, for which our caller answers.
+            // SAFETY: both arrays have `count` entries, and our caller promises that their ranges
+            // are valid.
             let copied = unsafe { call(pid, local.as_ptr(), count, remote.as_ptr(), count, 0) };
             usize::try_from(copied)
                 .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
@@ -113,7 +116,7 @@ impl Batch {
     }
 }
 
-/// Guards writes against a pid that has passed to another process, or to another program.
+/// Checks, before a write, that a pid has not passed to another process or another program.
 #[derive(Debug)]
 pub(super) struct PidCheck {
     cookie: Cookie,
@@ -125,8 +128,9 @@ impl PidCheck {
         Self { cookie, checks: Pacer::default() }
     }
 
-    /// Finds the beacon in process `pid`, once in each tick of the clock. No call both checks and
-    /// writes, so some gap is unavoidable, and pids do not come round again within a tick.
+    /// Checks that process `pid` holds the cookie, once in each tick of the coarse clock. No system
+    /// call both checks and writes, so some gap is unavoidable, and a pid is not reused within a
+    /// tick.
     pub(super) fn check(&mut self, pid: Pid, batch: &mut Batch) -> Result<(), DeclineReason> {
         if !self.checks.is_due() {
             return Ok(());
@@ -139,15 +143,15 @@ impl PidCheck {
     }
 }
 
-/// Tries the call on this very process.
-pub(super) fn probe(cookie: Cookie) -> Result<()> {
+/// Checks that `process_vm_readv` is allowed, by reading this process's own cookie.
+pub(super) fn check_syscall(cookie: Cookie) -> Result<()> {
     Batch::default().fetch::<u64>(getpid(), cookie.address).map(drop).map_err(|_| {
         let why = "process_vm_readv is denied; allow it in the container's seccomp policy";
         Error::new(ErrorKind::Unsupported, why)
     })
 }
 
-/// Lets the descendants of `ptracer` in, and says whether Yama will still keep peers out.
+/// Lets the descendants of `ptracer` access this process. Fails if Yama will still keep peers out.
 pub(super) fn satisfy_yama(ptracer: Option<Pid>) -> Result<()> {
     let allowed = ptracer.is_some_and(|pid| set_ptracer(PTracer::ProcessID(pid)).is_ok());
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();

@@ -8,17 +8,17 @@ use bytemuck::{Pod, Zeroable};
 
 use super::DeclineReason;
 
-/// Describes an exposed region. It is only believed if it matches its seal.
+/// The remote key of an exposed region. It is trusted only if it matches the owner's copy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct ExposureKey {
-    /// The slot in the low half, and in the high half a generation.
+    /// The slot's index in the low half, and its generation in the high half.
     pub(super) exposure: u64,
     pub(super) address: u64,
     pub(super) len: u64,
-    /// The address of the seal: the owner's copy of this key, which it wipes on withdrawal.
+    /// The address of the owner's copy of this key, which the owner wipes on withdrawal.
     pub(super) owner_copy: u64,
-    /// The owner's random word, so that no other process has the same seal.
+    /// The value of the owner's cookie, so that no other process can hold an equal key.
     pub(super) owner: u64,
     peer: u32,
     writable: u32,
@@ -43,13 +43,13 @@ impl ExposureKey {
         if self.writable == 0 { Access::Get } else { Access::Put }
     }
 
-    /// What a writer of this region tells the door.
+    /// The id under which a put to this region enters the write gate.
     pub(super) fn writer_id(&self) -> u64 {
         slot(self.exposure) as u64 + HELPER_ID + 1
     }
 }
 
-/// What a helper tells the door.
+/// The id under which a helper enters the write gate.
 pub(super) const HELPER_ID: u64 = 1;
 
 fn slot(exposure: u64) -> usize {
@@ -62,7 +62,8 @@ struct Slot {
     state: State,
     /// The connection for which the region was exposed is over.
     is_orphan: bool,
-    /// Boxed, because peers read it by its address.
+    /// The copy that peers check their keys against. It is boxed, because they read it by its
+    /// address.
     owner_copy: Box<OwnerCopy>,
 }
 
@@ -110,8 +111,8 @@ impl Exposures {
             self.free.try_reserve(self.slots.len() + 1)?;
         }
         let index = self.free.pop().unwrap_or_else(|| {
-            // A helper knows a source by its `exposure` alone. Generations start at random, so that
-            // another owner's key does not name one of our regions.
+            // A helper identifies a source by its `exposure` alone. Generations start at random, so
+            // that another owner's key does not name one of our regions.
             let key = ExposureKey { exposure: owner, ..ExposureKey::zeroed() };
             self.slots.push(Slot {
                 key,
@@ -161,7 +162,7 @@ impl Exposures {
         self.revoked += usize::from(slot.state == State::Exposed);
         slot.state = State::Revoked;
         slot.write_owner_copy(ExposureKey::zeroed());
-        // A reader that sees the region reused must also see the seal wiped.
+        // A reader that sees the region reused must also see our copy of the key wiped.
         std::sync::atomic::fence(Release);
         Some(slot.key)
     }

@@ -8,7 +8,7 @@ use btl::{Token, copy};
 use bytemuck::Zeroable;
 use rustix::process::Pid;
 
-use super::copy_queue::{CopyQueue, DESCRIPTORS, GetDescriptor};
+use super::copy_queue::{CopyEntry, CopyQueue, ENTRIES};
 use super::cross_memory::{Batch, Direction};
 use super::exposures::ExposureKey;
 use super::stall::{FALLBACK_SHARE, StallTimer};
@@ -16,18 +16,20 @@ use super::{DeclineReason, LONGEST_SHARE};
 use crate::config::EAGER_ON_A_MESH;
 use crate::cpu;
 
-/// Below this, a second system call and its handshake cost more than the second core saves.
+/// The shortest share. Below this, a second system call and its handshake cost more than the second
+/// core saves.
 const SHORTEST_SHARE: u64 = 16 << 10;
 
-/// A direct get of such a length is halved. The halves of longer ones outgrow a core's cache.
+/// A direct get of such a length is halved: the getter reads the first half, called the front, and
+/// leaves the rest to the helper. The halves of a longer get would not fit a core's cache.
 const HALVED: RangeInclusive<u64> = SHORTEST_SHARE..=2 * LONGEST_SHARE;
 
 #[derive(Debug)]
 struct Get {
-    /// What goes on the board: all of the get but its front.
-    descriptor: GetDescriptor,
-    /// The length of the part that this side keeps for itself, if any. Sharing each get out in the
-    /// same way lets a buffer that is used again stay in the cache of the core that copies it.
+    /// What is posted to the copy queue: all of the get except its front.
+    entry: CopyEntry,
+    /// The length of the first part, which this side reads itself, or 0. Splitting every get in the
+    /// same way keeps each half of a reused buffer in the cache of the core that copies it.
     front: u64,
     key: ExposureKey,
     token: Token,
@@ -36,27 +38,25 @@ struct Get {
 
 impl Get {
     fn len(&self) -> u64 {
-        self.front + self.descriptor.len
+        self.front + self.entry.len
     }
 }
 
 /// What the getter reads in one call.
 #[derive(Debug)]
 pub(super) enum Share {
-    /// The fronts of these gets.
+    /// The fronts of the gets at these indices.
     Fronts(Range<usize>),
-    /// This much of the stream on the board.
+    /// This range of the copy queue's stream.
     Queued(Range<u64>),
 }
 
 impl Share {
-    /// The offset in `get` and the length of what it has in this share, if anything.
+    /// The part of `get` that lies in this share, if any, as an offset in the get and a length.
     fn part(&self, get: &Get) -> Option<(u64, u64)> {
         match self {
             Self::Fronts(_) => (get.front > 0).then_some((0, get.front)),
-            Self::Queued(range) => {
-                get.descriptor.part(range).map(|(skip, len)| (get.front + skip, len))
-            }
+            Self::Queued(range) => get.entry.part(range).map(|(skip, len)| (get.front + skip, len)),
         }
     }
 }
@@ -65,11 +65,11 @@ impl Share {
 #[derive(Debug, Default)]
 pub(super) struct Gets {
     queue: VecDeque<Get>,
-    /// How many of the queue are on the board.
+    /// How many of these gets have been posted to the copy queue.
     posted: usize,
-    /// How many of the queue lie before the first front that is still to be read.
+    /// How many of these gets come before the first one whose front is still to be read.
     fronts_read: usize,
-    /// The length of all the queue.
+    /// The total length of these gets.
     bytes: u64,
     completed: u64,
     /// The end of the stream.
@@ -77,11 +77,11 @@ pub(super) struct Gets {
     /// The end of the last piece taken from the ring.
     unstaged: u64,
     helper_stall: StallTimer,
-    /// Whether the cores have large private caches, between which the ring is slow.
+    /// Whether the cores lie on a mesh interconnect, across which the ring is slow.
     on_mesh: bool,
 }
 
-/// Room to read a share in, kept between calls.
+/// Buffers for the system call that copies a share, kept so that it allocates nothing.
 #[derive(Debug, Default)]
 pub(super) struct Scratch {
     pub(super) batch: Batch,
@@ -101,7 +101,7 @@ impl Gets {
         self.queue.try_reserve(1)
     }
 
-    /// Says whether it has halved the get.
+    /// Adds a get, and returns whether it was halved.
     pub(super) fn push(
         &mut self,
         key: ExposureKey,
@@ -119,25 +119,25 @@ impl Gets {
         // The halves meet at the start of a cache line.
         let front = if is_halved { len / 2 - (into + len / 2) % 64 } else { 0 };
         let (into, offset, len) = (into + front, offset + front, len - front);
-        let descriptor =
-            GetDescriptor { start: self.end, len, into, exposure: key.exposure, offset };
+        let entry = CopyEntry { start: self.end, len, into, exposure: key.exposure, offset };
         self.end += len;
         self.fronts_read += usize::from(front == 0 && self.fronts_read == self.len());
-        self.queue.push_back(Get { descriptor, front, key, token, failure: None });
+        self.queue.push_back(Get { entry, front, key, token, failure: None });
         is_halved
     }
 
-    /// Puts as many gets on the board as it holds.
+    /// Posts as many waiting gets as the copy queue has room for.
     pub(super) fn post(&mut self, copy_queue: &CopyQueue) {
         let Some(oldest) = self.queue.front() else { return };
-        // Half for each side, and never so much that one waits long for the other at the end.
+        // A share is half of what is left, but never so long that one side waits long for the other
+        // at the end.
         let stride =
-            (self.end - oldest.descriptor.start).div_ceil(2).clamp(SHORTEST_SHARE, LONGEST_SHARE);
+            (self.end - oldest.entry.start).div_ceil(2).clamp(SHORTEST_SHARE, LONGEST_SHARE);
         if copy_queue.is_staged() != self.is_staged() {
             copy_queue.set_staged(self.is_staged());
         }
-        for get in self.queue.iter().take(DESCRIPTORS).skip(self.posted) {
-            copy_queue.post(self.completed + self.posted as u64, get.descriptor, stride);
+        for get in self.queue.iter().take(ENTRIES).skip(self.posted) {
+            copy_queue.post(self.completed + self.posted as u64, get.entry, stride);
             self.posted += 1;
         }
     }
@@ -148,8 +148,8 @@ impl Gets {
         self.len() <= 1 && !self.is_direct_alone()
     }
 
-    /// Whoever waits for a lone get is about to use the data, which staging leaves in this core's
-    /// cache.
+    /// Whether a lone get is copied directly. Usually it is staged, because its caller is about to
+    /// use the data and staging leaves that in this core's cache.
     fn is_direct_alone(&self) -> bool {
         self.on_mesh && self.bytes > EAGER_ON_A_MESH as u64
     }
@@ -176,7 +176,7 @@ impl Gets {
             bytes += get.front;
             bytes <= LONGEST_SHARE
         };
-        self.fronts_read += self.queue.range(first..).take(DESCRIPTORS).take_while(fits).count();
+        self.fronts_read += self.queue.range(first..).take(ENTRIES).take_while(fits).count();
         let share = Share::Fronts(first..self.fronts_read);
         self.fronts_read +=
             self.queue.range(self.fronts_read..).take_while(|get| get.front == 0).count();
@@ -185,25 +185,24 @@ impl Gets {
 
     /// The posted gets that have bytes in `range`.
     fn within(&self, range: &Range<u64>) -> Range<usize> {
-        let first = self
-            .queue
-            .partition_point(|get| get.descriptor.start + get.descriptor.len <= range.start);
-        let last =
-            self.queue.partition_point(|get| get.descriptor.start < range.end).min(self.posted);
+        let first =
+            self.queue.partition_point(|get| get.entry.start + get.entry.len <= range.start);
+        let last = self.queue.partition_point(|get| get.entry.start < range.end).min(self.posted);
         first.min(last)..last
     }
 
-    /// Puts the piece that starts at position `start` of the stream in its place, and says whether
-    /// it could be one: pieces come in order, and only for gets that have been posted.
+    /// Copies a staged piece, which starts at position `start` of the stream, to its targets.
+    /// Returns false if it is not valid: pieces come in order, and only for gets that have been
+    /// posted.
     pub(super) fn unstage(&mut self, start: u64, piece: &[u8]) -> bool {
         let range = start..start.saturating_add(piece.len() as u64);
         if range.is_empty() || range.start < self.unstaged || range.end > self.posted_end() {
             return false;
         }
-        for Get { descriptor, .. } in self.queue.range(self.within(&range)) {
-            let Some((skip, len)) = descriptor.part(&range) else { continue };
-            let bytes = &piece[(descriptor.start + skip - start) as usize..][..len as usize];
-            let target = ptr::with_exposed_provenance_mut::<u8>((descriptor.into + skip) as usize);
+        for Get { entry, .. } in self.queue.range(self.within(&range)) {
+            let Some((skip, len)) = entry.part(&range) else { continue };
+            let bytes = &piece[(entry.start + skip - start) as usize..][..len as usize];
+            let target = ptr::with_exposed_provenance_mut::<u8>((entry.into + skip) as usize);
             // SAFETY: this is part of the target of a get that is unfinished. It may not be
             // initialised, but `copy` only writes to it.
             copy(unsafe { slice::from_raw_parts_mut(target, bytes.len()) }, bytes);
@@ -236,9 +235,10 @@ impl Gets {
         })
     }
 
-    /// Reads the data and then, in the same call, each key's seal. A matching seal proves that the
-    /// pid was still the peer's, and that the region was exposed throughout. The kernel unpins one
-    /// range's pages before it pins the next, with full barriers, which orders the reads on ARM too.
+    /// Reads the data and then, in the same system call, the owner's copy of each key. A matching
+    /// copy proves that the pid was still the peer's, and that the region was exposed throughout.
+    /// The kernel unpins one range's pages before it pins the next, with full barriers, which
+    /// orders the reads on ARM too.
     fn try_read(
         &self,
         pid: Pid,
@@ -250,11 +250,11 @@ impl Gets {
         let mut bytes = 0;
         batch.clear();
         owner_copies.clear();
-        for get @ Get { descriptor, front, key, .. } in sound.clone() {
+        for get @ Get { entry, front, key, .. } in sound.clone() {
             if let Some((skip, len)) = share.part(get) {
                 batch.push(
-                    descriptor.into - front + skip,
-                    key.address + (descriptor.offset - front) + skip,
+                    entry.into - front + skip,
+                    key.address + (entry.offset - front) + skip,
                     len,
                 );
                 bytes += len;
@@ -265,7 +265,8 @@ impl Gets {
             let local = (&raw mut *owner_copy).expose_provenance() as u64;
             batch.push(local, get.key.owner_copy, size_of::<ExposureKey>() as u64);
         }
-        // SAFETY: each local range is a seal, or part of the target of a get that is unfinished.
+        // SAFETY: each local range is an element of `owner_copies`, or part of the target of a get
+        // that is unfinished.
         unsafe { batch.run(pid, Direction::Read) }?;
         sound.map(|get| &get.key).eq(&*owner_copies).then_some(bytes).ok_or(DeclineReason::Key)
     }
@@ -273,7 +274,7 @@ impl Gets {
     /// Whether all of the oldest get lies before position `copied`.
     pub(super) fn is_due(&self, copied: u64) -> bool {
         self.posted.min(self.fronts_read) > 0
-            && self.queue[0].descriptor.start + self.queue[0].descriptor.len <= copied
+            && self.queue[0].entry.start + self.queue[0].entry.len <= copied
     }
 
     /// Takes the oldest get, if it is due.
@@ -283,13 +284,13 @@ impl Gets {
         self.fronts_read -= 1;
         self.bytes -= get.len();
         self.completed += 1;
-        cpu::mark_defined(get.descriptor.into - get.front, get.len());
+        cpu::mark_defined(get.entry.into - get.front, get.len());
         Some((get.token, get.failure.map_or(Ok(()), Err)))
     }
 
-    /// The end of what is on the board.
+    /// The position in the stream at which the posted gets end.
     pub(super) fn posted_end(&self) -> u64 {
-        self.queue.get(self.posted).map_or(self.end, |get| get.descriptor.start)
+        self.queue.get(self.posted).map_or(self.end, |get| get.entry.start)
     }
 
     pub(super) fn abandon(&mut self) -> impl Iterator<Item = Token> {

@@ -17,14 +17,15 @@ use crate::cpu::stream;
 use crate::ring::{self, Writer};
 use crate::stores::LONG;
 
-/// The most in one record of a staged share, and the most records in a share.
-const PIECE: usize = 32 << 10;
-const PIECES: usize = 4;
+/// The most bytes in one piece (one record) of a staged share, and the most pieces in a share.
+const LONGEST_PIECE: usize = 32 << 10;
+const MOST_PIECES: usize = 4;
 
-/// The length of a full piece in this ring, and how many there is room for. Messages come first.
+/// The length of a full piece in this ring, and how many pieces fit while leaving room for a
+/// message.
 fn room(writer: &mut Writer) -> (usize, usize) {
-    let piece = PIECE.min(ring::longest(writer.segment().capacity()) - PIECE_HEAD);
-    (piece, writer.room_for(PIECE_HEAD + piece).min(PIECES))
+    let piece = LONGEST_PIECE.min(ring::longest(writer.segment().capacity()) - PIECE_HEAD);
+    (piece, writer.room_for(PIECE_HEAD + piece).min(MOST_PIECES))
 }
 
 /// Whether `help` would get anything done now, or after a short wait.
@@ -41,7 +42,7 @@ pub(super) fn can_help(connection: &Connection, writer: &mut Writer) -> bool {
 }
 
 impl Provider {
-    /// Copies a share of the peer's gets, and says whether it is still to be announced.
+    /// Copies one share of the peer's gets. Returns true if it wrote to a ring that may be parked.
     pub(super) fn help(
         &mut self,
         peer: Peer,
@@ -106,8 +107,8 @@ impl Provider {
             let planned = each_part(&self.exposures, peer, copy_queue, &share, |part| {
                 batch.push(part.source, part.target, part.len);
             });
-            // SAFETY: the sources are exposed, and the peer keeps the targets that it posted
-            // until we have finished with the share or come out of the door.
+            // SAFETY: the sources are exposed, and the peer keeps the targets that it posted until
+            // we have finished the share or left the write gate.
             let outcome = planned.and_then(|()| unsafe { batch.run(pid, Direction::Write) });
             copy_queue.finish_helper_share(outcome.is_ok());
             counters.bytes_helped += outcome.map_or(0, |()| share.end - share.start);
@@ -118,9 +119,9 @@ impl Provider {
     }
 }
 
-/// What one get has in common with a range of the stream.
+/// The part of one get that lies in a range of the stream.
 struct Part {
-    /// From the start of that range.
+    /// The part's offset from the start of that range.
     offset: u64,
     source: u64,
     target: u64,
@@ -136,18 +137,17 @@ fn each_part(
     mut visit: impl FnMut(Part),
 ) -> Result<(), DeclineReason> {
     let mut bytes = 0;
-    for descriptor in copy_queue.descriptors(range) {
-        let Some((skip, len)) = descriptor.part(range) else { continue };
-        let source =
-            exposures.source(peer, descriptor.exposure, descriptor.offset, descriptor.len)? + skip;
-        let offset = descriptor.start + skip - range.start;
-        visit(Part { offset, source, target: descriptor.into.wrapping_add(skip), len });
+    for entry in copy_queue.entries(range) {
+        let Some((skip, len)) = entry.part(range) else { continue };
+        let source = exposures.source(peer, entry.exposure, entry.offset, entry.len)? + skip;
+        let offset = entry.start + skip - range.start;
+        visit(Part { offset, source, target: entry.into.wrapping_add(skip), len });
         bytes += len;
     }
     (bytes == range.end - range.start).then_some(()).ok_or(DeclineReason::Key)
 }
 
-/// Sends `range` of the stream as one record, and says whether that is still to be announced.
+/// Sends `range` of the stream as one piece. Returns true if the ring may be parked.
 fn stage(
     exposures: &Exposures,
     peer: Peer,

@@ -28,10 +28,11 @@ use crate::connection::{Connection, Phase};
 use crate::counters::Counters;
 use crate::{ring, sync};
 
-/// The most that one system call copies, which bounds a poll to about 100 microseconds.
+/// The most bytes that one system call copies, which bounds a poll to about 100 microseconds.
 const LONGEST_SHARE: u64 = 1 << 20;
 
-/// A staged piece starts with its position in the stream, padded so that its data starts a line.
+/// The length of a staged piece's head. It holds the piece's position in the stream, and is padded
+/// so that the data starts at a cache line.
 const PIECE_HEAD: usize = 64 - ring::HEADER;
 
 /// An endpoint's state for transfers with all its peers.
@@ -39,13 +40,14 @@ const PIECE_HEAD: usize = 64 - ring::HEADER;
 pub(crate) struct Provider {
     /// The peers that have transfers or exposures, in the order of their turns.
     active: VecDeque<Peer>,
-    /// It has room for the `unfinished` transfers too.
+    /// Finished transfers. Room is reserved for the `unfinished` ones too, so completing cannot
+    /// fail.
     completions: VecDeque<Completion>,
     unfinished: usize,
     exposures: Exposures,
     scratch: Scratch,
     cookie: Box<u64>,
-    /// Why this side takes no part, if it does not.
+    /// Why this endpoint makes no cross-memory copies at all, if it makes none.
     off: Option<DeclineReason>,
     status: Result<()>,
 }
@@ -71,7 +73,7 @@ impl Provider {
         (provider.off, provider.status) = if !config.cross_memory {
             let why = "cross-memory copies are turned off in the settings";
             (Some(DeclineReason::Off), Err(Error::new(ErrorKind::Unsupported, why)))
-        } else if let Err(error) = cross_memory::probe(provider.cookie()) {
+        } else if let Err(error) = cross_memory::check_syscall(provider.cookie()) {
             (Some(DeclineReason::Denied), Err(error))
         } else {
             // Yama has exceptions, such as a peer in this same process, so each peer still tries.
@@ -123,7 +125,7 @@ impl Provider {
         self.completions.push_back(Completion::new(token, result));
     }
 
-    /// The link, if a transfer of `region` could use it.
+    /// Returns the connection, if a transfer of `region` could use it.
     fn usable<'a>(
         &self,
         connection: Option<&'a mut Connection>,

@@ -1,4 +1,4 @@
-//! Moving transfers on, by one bounded step for each poll.
+//! Advancing transfers, by one bounded step in each poll.
 
 use btl::{ErrorKind, Peer};
 
@@ -11,14 +11,14 @@ use crate::counters::Counters;
 use crate::endpoint::SmBtl;
 use crate::ring::Header;
 
-/// The peer has written nonsense on our board.
+/// The peer has written values to our copy queue that are not valid.
 struct Corrupt;
 
 impl SmBtl {
     /// Copies one share for the peer whose turn it is.
     pub(crate) fn advance_transfers(&mut self) {
         let Some(peer) = self.rma.active.pop_front() else { return };
-        // Only a link that is up has a writer.
+        // Only a connection that is up has a writer.
         let (Some(connection), Some(writer)) =
             (self.connections.get_mut(peer), self.writers.get_mut(peer))
         else {
@@ -50,8 +50,8 @@ impl SmBtl {
         }
     }
 
-    /// Takes the next record of the current ring, which is valid, as a piece of our gets, and says
-    /// whether it was one.
+    /// Takes the next record of the current ring, whose length has been checked, as a piece of our
+    /// gets. Returns false if it is not a valid piece.
     pub(crate) fn unstage(&mut self, header: Header) -> bool {
         let Some(ring) = &mut self.inbox.current else { return false };
         let position = ring.reader.take(header);
@@ -68,7 +68,7 @@ impl SmBtl {
         false
     }
 
-    /// Whether polling would get anything done. If not, whoever changes that wakes us.
+    /// Whether polling would advance any transfer. If not, the peer wakes us when that changes.
     pub(crate) fn has_transfer_work(&mut self) -> bool {
         let has_work = |&peer: &Peer| {
             let (Some(connection), Some(writer)) =
@@ -99,7 +99,8 @@ impl SmBtl {
 }
 
 impl Provider {
-    /// Reads a share if one is left, says so, and completes the gets that are whole.
+    /// Reads one share if any is left, and completes the gets that are whole. Returns whether it
+    /// read one.
     fn get(
         &mut self,
         connection: &mut Connection,
@@ -137,8 +138,9 @@ impl Provider {
                 if owner_copy != put.key {
                     return Err(DeclineReason::Key);
                 }
-                // SAFETY: the source is that of an unfinished put. The seal shows the target to
-                // be exposed, and its withdrawal waits until we have come out of the door.
+                // SAFETY: the source is that of an unfinished put. The owner's copy of the key
+                // shows that the target is exposed, and its withdrawal waits until we have left the
+                // write gate.
                 unsafe { batch.clear().push(put.from, put.to, len).run(pid, Direction::Write) }
             });
             write_gate.leave();

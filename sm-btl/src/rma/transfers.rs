@@ -18,16 +18,16 @@ use crate::connection::hello::Hello;
 pub(crate) struct Transfers {
     /// The peer's number in our PID namespace, as the kernel gave it.
     pub(super) pid: Option<Pid>,
-    /// The word that is in all of the peer's keys, once its hello has come.
+    /// The peer's cookie value, which all its keys carry. It is known once its hello has come.
     pub(super) owner: Option<NonZeroU64>,
     /// Present if we may help with the peer's gets by writing to its memory.
     pub(super) pid_check: Option<PidCheck>,
-    /// Why we cannot access the peer's memory, and why it cannot access ours.
+    /// Why we cannot access the peer's memory (outbound), and why it cannot access ours (inbound).
     pub(super) outbound_denial: Option<DeclineReason>,
     pub(super) inbound_denial: Option<DeclineReason>,
     pub(super) gets: Gets,
     pub(super) puts: VecDeque<Put>,
-    /// The regions that the peer may get.
+    /// How many regions are exposed for the peer to get.
     pub(super) readable_regions: usize,
     pub(super) ring_stall: StallTimer,
     /// Whether the peer is in the provider's `active` list.

@@ -3,7 +3,8 @@
 use super::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use super::sync::{AtomicU64, fence};
 
-/// Every write to a process's memory passes this, so that the process can tell when none will come.
+/// A peer holds this gate during every write to our memory, so that we can tell when no more writes
+/// will come.
 #[derive(Debug, Default)]
 #[repr(transparent)]
 pub(crate) struct WriteGate(AtomicU64);
@@ -11,7 +12,8 @@ pub(crate) struct WriteGate(AtomicU64);
 impl WriteGate {
     const CLOSED: u64 = 1 << 63;
 
-    /// Writer: goes in on `writer_id`, a small number other than 0, unless the door is shut.
+    /// Writer: enters under `writer_id`, a small number other than 0. Returns false if the gate is
+    /// closed.
     pub(crate) fn enter(&self, writer_id: u64) -> bool {
         let entered = self.0.compare_exchange(0, writer_id, Acquire, Relaxed).is_ok();
         // Pairs with the fence in `is_held_by`: the owner sees us, or we see what it revoked.
@@ -19,7 +21,7 @@ impl WriteGate {
         entered
     }
 
-    /// Writer: comes out again.
+    /// Writer: leaves the gate.
     pub(crate) fn leave(&self) {
         // Pairs with the loads in `close` and `is_held_by`.
         self.0.fetch_and(Self::CLOSED, Release);
@@ -29,12 +31,12 @@ impl WriteGate {
         self.0.load(Relaxed) & Self::CLOSED != 0
     }
 
-    /// Owner: lets nobody in again, and says whether the writer is out.
+    /// Owner: closes the gate for good, and returns true if no writer is inside.
     pub(crate) fn close(&self) -> bool {
         self.0.fetch_or(Self::CLOSED, Acquire) & !Self::CLOSED == 0
     }
 
-    /// Owner: whether the writer is in on `writer_id`.
+    /// Owner: whether a writer is inside under `writer_id`.
     pub(crate) fn is_held_by(&self, writer_id: u64) -> bool {
         fence(SeqCst);
         self.0.load(Acquire) & !Self::CLOSED == writer_id

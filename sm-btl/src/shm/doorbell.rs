@@ -1,4 +1,4 @@
-//! The one word through which all parked rings get their reader's attention.
+//! The doorbell: one shared word in which the writers of parked rings signal their reader.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
@@ -24,7 +24,8 @@ pub(crate) struct Doorbell(Mapping);
 impl Doorbell {
     pub(crate) const BITS: usize = u64::BITS as usize;
 
-    /// Peers share buttons, and their rings tell which of them rang.
+    /// The bit that `peer` sets. Peers share bits, and their rings' parked flags tell which of them
+    /// signalled.
     pub(crate) fn bit(peer: Peer) -> usize {
         peer.0 as usize % Self::BITS
     }
@@ -42,7 +43,7 @@ impl Doorbell {
         self.0.words()
     }
 
-    /// Presses the button of `me`. The owner may still need waking.
+    /// Sets the bit of `me`. The owner may still need waking.
     pub(crate) fn signal(&self, me: Peer) {
         // Pairs with the swap in `take_signals`.
         self.words()[SIGNALLED].fetch_or(1 << Self::bit(me), Release);
@@ -58,7 +59,7 @@ impl Doorbell {
         self.words()[HUNG_UP].load(Relaxed) != 0
     }
 
-    /// The buttons of the peers that have hung up since the last call, as bits.
+    /// The bits of the peers that have hung up since the last call.
     pub(crate) fn take_hang_ups(&self) -> u64 {
         self.words()[HUNG_UP].swap(0, Acquire)
     }
@@ -75,12 +76,12 @@ impl Doorbell {
         self.words()[SIGNALLED].load(Relaxed) != 0
     }
 
-    /// The buttons pressed since the last call, as bits.
+    /// The bits that have been set since the last call.
     pub(crate) fn take_signals(&self) -> u64 {
         self.words()[SIGNALLED].swap(0, Acquire)
     }
 
-    /// Asks to be woken for whatever the caller does not see from here on.
+    /// Asks peers to wake us for anything that the caller's checks after this call do not see.
     pub(crate) fn fall_asleep(&self) {
         self.words()[ASLEEP].store(1, Relaxed);
         fence(SeqCst);

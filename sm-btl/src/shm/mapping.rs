@@ -26,7 +26,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// `len` zeroed bytes, and the descriptor by which a peer maps them.
     pub(crate) fn create(len: usize) -> Result<(Self, OwnedFd)> {
-        // Passing this limit would raise SIGXFSZ.
+        // Allocating beyond this limit would raise SIGXFSZ.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
             let message = format!("{len} bytes of shared memory need a higher `ulimit -f`");
             return Err(Error::new(ErrorKind::Exhausted, message));

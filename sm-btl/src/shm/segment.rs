@@ -18,22 +18,23 @@ use crate::sync::Ordering::Relaxed;
 
 /// What comes before the ring's records. It is all atomics, so any content is valid.
 #[repr(C)]
-struct SegmentHeader {
+struct Preamble {
     status: Status,
     control: RingControl,
     copy_queue: CopyQueue,
 }
 
 // A change here needs a new wire version.
-const_assert_eq!(offset_of!(SegmentHeader, status), 0);
-const_assert_eq!(offset_of!(SegmentHeader, copy_queue), 384);
-const_assert_eq!(size_of::<SegmentHeader>(), 3072);
+const_assert_eq!(offset_of!(Preamble, status), 0);
+const_assert_eq!(offset_of!(Preamble, copy_queue), 384);
+const_assert_eq!(size_of::<Preamble>(), 3072);
 
-/// The ring that its maker writes, and the board on which its maker posts gets.
+/// One side's shared memory for one peer: the ring that it writes, and the copy queue to which it
+/// posts its gets.
 #[derive(Debug, Clone)]
 pub(crate) struct Segment {
     /// The mapping's address, kept here to save the fast path a load.
-    front: NonNull<SegmentHeader>,
+    preamble: NonNull<Preamble>,
     capacity: usize,
     _mapping: Arc<Mapping>,
 }
@@ -56,12 +57,12 @@ impl Segment {
     }
 
     fn new(mapping: Mapping, capacity: usize) -> Self {
-        Self { front: mapping.base().cast(), capacity, _mapping: Arc::new(mapping) }
+        Self { preamble: mapping.base().cast(), capacity, _mapping: Arc::new(mapping) }
     }
 
     fn size(capacity: usize) -> Result<usize> {
         if capacity.is_power_of_two() && Self::CAPACITIES.contains(&capacity) {
-            return Ok(size_of::<SegmentHeader>() + ring::footprint(capacity));
+            return Ok(size_of::<Preamble>() + ring::footprint(capacity));
         }
         Err(Error::new(ErrorKind::Protocol, format!("no ring has {capacity} bytes")))
     }
@@ -72,55 +73,55 @@ impl Segment {
     }
 
     #[inline]
-    fn front(&self) -> &SegmentHeader {
+    fn preamble(&self) -> &Preamble {
         // SAFETY: the mapping is aligned, long enough and alive, and any content is valid.
-        unsafe { self.front.as_ref() }
+        unsafe { self.preamble.as_ref() }
     }
 
     pub(crate) fn status(&self) -> &Status {
-        &self.front().status
+        &self.preamble().status
     }
 
     #[inline]
     pub(crate) fn control(&self) -> &RingControl {
-        &self.front().control
+        &self.preamble().control
     }
 
     #[inline]
     pub(crate) fn copy_queue(&self) -> &CopyQueue {
-        &self.front().copy_queue
+        &self.preamble().copy_queue
     }
 
     /// The header of the record at `position`.
     #[inline]
     pub(crate) fn header(&self, position: u64) -> &AtomicU64 {
         let offset = position as usize & (self.capacity - ring::SLOT);
-        // SAFETY: the mask leaves an aligned offset inside the ring, which follows the front.
-        unsafe { self.front.add(1).byte_add(offset).cast().as_ref() }
+        // SAFETY: the mask leaves an aligned offset inside the ring, which follows the preamble.
+        unsafe { self.preamble.add(1).byte_add(offset).cast().as_ref() }
     }
 
     /// The payload of the record at `position`, with room for [`ring::longest`] bytes.
     #[inline]
     pub(crate) fn payload(&self, position: u64) -> *mut u8 {
         let offset = position as usize & (self.capacity - ring::SLOT);
-        self.front.as_ptr().wrapping_add(1).cast::<u8>().wrapping_add(offset + ring::HEADER)
+        self.preamble.as_ptr().wrapping_add(1).cast::<u8>().wrapping_add(offset + ring::HEADER)
     }
 
-    /// Takes the lines that lie wholly in `positions` out of other cores' caches, by writing a zero
-    /// to each. That is no stamp. Where the ring first wraps after `origin`, the same goes for its
-    /// spare room.
+    /// Claims the cache lines that lie wholly in `positions`: writes a zero to each, which takes it
+    /// out of other cores' caches. A zero is never a valid stamp. If `positions` cross the first
+    /// end of a lap after `origin`, the matching lines of the ring's spare room are claimed too.
     ///
     /// # Safety
     ///
-    /// The bytes of records at `positions` are not needed, and nobody else is using them. The same
-    /// goes for the record that wraps there, if `positions` reach past it.
+    /// Nobody needs or is using the bytes at `positions`. If `positions` cross the end of that lap,
+    /// the same holds for the record that runs on into the spare room there.
     pub(crate) unsafe fn claim(&self, origin: u64, positions: Range<u64>) {
         let from = positions.start.next_multiple_of(LINE as u64);
         let to = positions.end & !(LINE as u64 - 1);
         (from..to).step_by(LINE).for_each(|line| self.header(line).store(0, Relaxed));
         let lap = (origin + 1).next_multiple_of(self.capacity as u64);
         let spilt = |at: u64| (at.saturating_sub(lap) as usize).min(ring::longest(self.capacity));
-        let spare = self.front.as_ptr().wrapping_add(1).cast::<u8>().wrapping_add(self.capacity);
+        let spare = self.preamble.as_ptr().wrapping_add(1).cast::<u8>().wrapping_add(self.capacity);
         for offset in (spilt(from)..spilt(to)).step_by(LINE) {
             // SAFETY: the footprint has this room, and only the record that wraps at `lap` uses it.
             unsafe { spare.add(offset).write_volatile(0) };

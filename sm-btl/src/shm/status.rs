@@ -1,4 +1,4 @@
-//! The words of a segment in which each side says where the connection stands.
+//! The words of a segment that say whether the connection has been refused or ended.
 
 use std::os::fd::BorrowedFd;
 
@@ -11,28 +11,28 @@ use crate::sync::Ordering::{Acquire, Relaxed, Release};
 /// Why a hello gets no reply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Refusal {
-    /// The listener does not want the caller, cannot serve it, or is being dropped.
+    /// The listener does not want the initiator, cannot serve it, or is being dropped.
     Rejected = 1,
-    /// The listener has closed in good order.
+    /// The listener has closed normally.
     Closed,
 }
 
 /// Why the maker of a segment has ended the connection.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum HangUp {
-    /// Its ring tells whether that was in good order.
+    /// It closed or disconnected. Its ring's final position tells which.
     Ended = 1,
-    /// A new endpoint has called with the peer's number.
+    /// A new endpoint has connected with the peer's number.
     Superseded,
 }
 
-/// It is at the start of its segment.
+/// A segment's status. It is at offset 0, which `refuse_unmapped` relies on.
 #[derive(Debug)]
 #[repr(C, align(128))]
 pub(crate) struct Status {
     /// A [`Refusal`], or zero. This word alone is written by the side that receives the segment.
     refusal: AtomicU64,
-    /// Not zero once the maker has its peer's doorbell, and so uses that for all its news.
+    /// Not zero once the segment's maker has its peer's doorbell, and so signals that from then on.
     has_doorbell: AtomicU64,
     /// A [`HangUp`], once the maker will send nothing more nor write to its peer's memory.
     hung_up: AtomicU64,
@@ -68,7 +68,8 @@ impl Status {
         self.has_doorbell.load(Acquire) != 0
     }
 
-    /// Says whether this is the first call. Whoever sees its effect sees every record too.
+    /// Records the hang-up, and returns whether this is the first call. A reader that sees the
+    /// hang-up also sees every record before it.
     pub(crate) fn hang_up(&self, why: HangUp) -> bool {
         self.hung_up.compare_exchange(0, why as u64, Release, Relaxed).is_ok()
     }

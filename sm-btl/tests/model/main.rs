@@ -1,4 +1,5 @@
-//! The real ring and board code under loom, which tries every order that the memory model allows.
+//! The real ring, copy queue and write gate under loom, which tries every order that the memory
+//! model allows.
 
 // The models leave some of the included code unused, and include it twice on purpose.
 #![allow(dead_code, unreachable_pub, clippy::duplicate_mod)]

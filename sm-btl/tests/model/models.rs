@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use loom::thread::{spawn, yield_now};
 
-use super::copy_queue::{CopyQueue, GetDescriptor};
+use super::copy_queue::{CopyEntry, CopyQueue};
 use super::ring::{Header, Reader, SLOT, Writer};
 use super::shm::segment::{CAPACITY, Plain, Segment};
 use super::stores::{StorePolicy, Stores};
@@ -20,7 +20,7 @@ fn ring(stores: Stores) -> (Writer, Reader) {
     (Writer::new(segment.clone(), policy), Reader::new(segment, policy))
 }
 
-/// Sends a record that holds its own position, and says whether the doorbell must ring.
+/// Sends a record that holds its own position, and returns whether the reader must be signalled.
 fn send(writer: &mut Writer, len: usize) -> bool {
     while !writer.fits(len) && !writer.reclaim(len) {
         yield_now();
@@ -110,7 +110,7 @@ pub(crate) fn a_waiting_writer_misses_no_room() {
 pub(crate) fn a_get_completes_only_once_every_share_is_written() {
     let (copy_queue, target) =
         (Arc::new(CopyQueue::default()), Arc::new([(); 3].map(|()| Plain::default())));
-    copy_queue.post(0, GetDescriptor { start: 0, len: 3, into: 0, exposure: 0, offset: 0 }, 1);
+    copy_queue.post(0, CopyEntry { start: 0, len: 3, into: 0, exposure: 0, offset: 0 }, 1);
     let (their_queue, their_target) = (copy_queue.clone(), target.clone());
     spawn(move || {
         // The helper writes one share, and hands the next one back.
@@ -135,7 +135,7 @@ pub(crate) fn a_get_completes_only_once_every_share_is_written() {
 
 pub(crate) fn a_staged_share_counts_only_once_it_is_taken_from_the_ring() {
     let copy_queue = Arc::new(CopyQueue::default());
-    copy_queue.post(0, GetDescriptor { start: 0, len: 2, into: 0, exposure: 0, offset: 0 }, 1);
+    copy_queue.post(0, CopyEntry { start: 0, len: 2, into: 0, exposure: 0, offset: 0 }, 1);
     let theirs = copy_queue.clone();
     spawn(move || {
         while let Some(share) = theirs.take_helper_share(1) {

@@ -86,7 +86,7 @@ fn silent_and_garbled_initiators_hold_up_nobody_and_few_descriptors() {
 }
 
 fn fill_backlog(node: &Node) {
-    // A caller that has hung up keeps its place in the queue.
+    // A socket that has been closed keeps its place in the backlog.
     let backlog = std::fs::read_to_string("/proc/sys/net/core/somaxconn").unwrap();
     (0..=backlog.trim().parse().unwrap()).for_each(|_: u32| drop(call(node)));
 }

@@ -99,7 +99,7 @@ fn an_endpoint_with_few_peers_sleeps_without_a_timer() {
     });
 }
 
-/// Twelve callers crash while the listener sleeps. `around` runs the listener.
+/// Twelve initiators crash while the listener sleeps. `around` runs the listener.
 pub(crate) fn deaths_show_although_forked_children_hold_the_sockets(around: fn(&dyn Fn())) {
     processes(2, |me| {
         if me.rank() == 0 {

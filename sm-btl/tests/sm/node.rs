@@ -31,7 +31,7 @@ pub(crate) fn config_with(stores: Stores) -> Config {
 pub(crate) struct PeerLog {
     pub(crate) limits: Option<Limits>,
     pub(crate) messages: VecDeque<Vec<u8>>,
-    /// `Ok` for a goodbye.
+    /// `Ok` for a normal close.
     pub(crate) end: Option<Result<(), Error>>,
 }
 

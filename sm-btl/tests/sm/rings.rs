@@ -130,7 +130,7 @@ fn a_corrupt_ring_fails_that_peer_only() {
 fn idle_rings_leave_the_poll_and_come_back_with_their_next_message() {
     let _watchdog = watchdog();
     let mut hub = Node::open(0, &config());
-    // Some of these share a doorbell button.
+    // Some of these share a bit of the doorbell.
     let peers = (1..20).chain([65, 129, 4095]);
     let mut spokes: Vec<_> = peers.map(|peer| (peer, Node::spoke(peer, &mut hub))).collect();
     for _ in 0..2 {

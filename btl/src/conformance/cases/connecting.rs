@@ -95,7 +95,7 @@ pub fn an_invalid_number_is_an_error_and_no_event_follows() -> Case {
 pub fn a_damaged_address_connects_to_nobody() -> Case {
     Case::new(2, |rank| {
         let other = rank.other();
-        // Longer rubbish might spell the address of some host that is none of our business.
+        // Longer random bytes might happen to be the address of some unrelated host.
         for rubbish in [vec![], vec![0], vec![0; 15], vec![0xff; 15], pattern(1, 7), pattern(2, 15)]
         {
             rank.btl().affinity(&rubbish);
@@ -166,7 +166,7 @@ pub fn a_peer_that_claims_an_invalid_number_is_refused() -> Case {
             let end = rank.state_after(0, &[State::Connecting, State::Up]);
             assert_ne!(end, State::Closed);
         }
-        // Rank 0 polls here, and fails on any event that names the stranger.
+        // Rank 0 polls here, and fails on any event that names the refused peer.
         rank.barrier();
     })
 }
@@ -179,7 +179,8 @@ pub fn a_peer_that_came_and_went_is_closed_not_unreachable() -> Case {
             (0..3).for_each(|_| rank.send(0, 100));
             return rank.leave();
         }
-        // Rank 1 does all that unseen if it can, and is answered if it cannot.
+        // Rank 1 connects, sends and closes before rank 0 polls, if the transport allows that. If
+        // not, rank 0 polls to let it finish.
         rank.gather(&[], 3 * A_WHILE);
         rank.dial(1);
         (0..3).for_each(|_| rank.receive(1, 100));

@@ -179,7 +179,7 @@ pub fn disconnect_silences_one_peer_and_fails_it() -> Case {
 pub fn a_peer_that_is_cut_off_before_it_is_connected_stays_out() -> Case {
     Case::new(3, |rank| {
         if rank.me == 0 {
-            // One is a stranger so far, and the other is being dialled.
+            // One peer has had no contact with us so far, and we are connecting to the other.
             rank.disconnect(1);
             rank.dial(2);
             rank.disconnect(2);

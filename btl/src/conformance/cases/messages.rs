@@ -146,7 +146,8 @@ pub fn a_fill_that_panics_sends_nothing() -> Case {
 pub fn messages_arrive_while_their_sender_makes_no_call() -> Case {
     Case::new(2, |rank| {
         rank.star();
-        // A lone message, then some that may wait for company, then one that may need cutting up.
+        // A lone message, then some that may be held back for batching, then one that may need
+        // cutting up.
         for (count, longest) in [(1, false), (5, false), (1, true)] {
             if rank.me == 1 {
                 let len = if longest { rank.max_message(0) } else { 8 };

@@ -116,7 +116,7 @@ fn refuse(rank: &mut Rank<'_>, spoil: fn(&mut Rank<'_>, Transfer<'_>) -> Vec<boo
         return;
     }
     let keys = ACCESSES.map(|access| (access, rank.receive_key(0)));
-    // The good transfers move bytes onto their equals.
+    // The valid transfers overwrite bytes with the same values, so any change is a fault.
     let local = rank.block(EXPOSED, LARGE);
     let good = keys.each_ref().map(|(access, key)| Transfer {
         access: *access,
