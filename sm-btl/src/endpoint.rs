@@ -243,7 +243,7 @@ impl SmBtl {
     ///
     /// A message for which `take` returns `true` is delivered, and `poll` will not report it. The
     /// first one for which it returns `false` ends the call, and remains the peer's next message.
-    /// If `take` panics, the messages of this call are all delivered again.
+    /// If `take` panics, the messages of this call may be delivered again.
     ///
     /// The call may end before any message, even with more waiting: when `peer` is not the one that
     /// `poll` is serving, when another event or peer is due, or when the sender must be given room.

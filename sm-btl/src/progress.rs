@@ -74,10 +74,8 @@ impl SmBtl {
             return Ok(());
         }
         self.counters.ring_full += 1;
-        if self
-            .connections
-            .get_mut(peer)
-            .is_some_and(|connection| connection.refused.replace(len as u32).is_none())
+        if let Some(connection) = self.connections.get_mut(peer)
+            && connection.refused.replace(len as u32).is_none()
         {
             self.blocked.push(peer);
         }

@@ -22,7 +22,8 @@ use crate::shm::doorbell::Doorbell;
 use crate::shm::segment::Segment;
 use crate::shm::status::Refusal;
 
-/// A connection with one endpoint, from the first hello until that endpoint can no longer write to us.
+/// A connection with one endpoint, from the first hello until that endpoint can no longer write to
+/// us.
 #[derive(Debug)]
 pub(crate) struct Connection {
     pub(crate) phase: Phase,

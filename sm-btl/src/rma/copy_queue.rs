@@ -107,7 +107,8 @@ impl CopyQueue {
         loop {
             if cursor & RETURNED != 0 {
                 let [start, end] = self.helper_share.each_ref().map(|word| word.load(Relaxed));
-                // Pairs with the load in `take_helper_share`, after which the helper reuses those words.
+                // Pairs with the load in `take_helper_share`, after which the helper reuses those
+                // words.
                 self.cursor.fetch_and(!RETURNED, Release);
                 return Some(start..end);
             }
@@ -140,7 +141,8 @@ impl CopyQueue {
         self.cursor.load(Relaxed) < self.end.load(Relaxed).min(POSITION)
     }
 
-    /// Helper: takes the next share to write, of at most `most` bytes. Call `finish_helper_share` next.
+    /// Helper: takes the next share to write, of at most `most` bytes. Call `finish_helper_share`
+    /// next.
     pub(crate) fn take_helper_share(&self, most: u64) -> Option<Range<u64>> {
         let mut cursor = self.cursor.load(Acquire);
         while cursor & !POSITION == 0 {
