@@ -1,6 +1,5 @@
 //! A dissemination barrier that fails instead of hanging.
 
-use crate::driver::Driver;
 use crate::{Context, Dest, Error, Failed, Pattern, Rank, Result, Sharing, Tag, Worker};
 
 impl<M: Sharing> Worker<M> {
@@ -14,7 +13,7 @@ impl<M: Sharing> Worker<M> {
     pub fn barrier(&self) -> Result<()> {
         let (me, size) = (self.rank.0, self.size);
         // A failed barrier can leave a message behind, which must not let a later one pass.
-        let mut failure = self.try_with(|_| self.common.broken_barrier.get().cloned())?;
+        let mut failure = self.driver.try_with(|_| self.common.broken_barrier.get().cloned())?;
         // A rank that knows of a failure goes through the remaining rounds all the same, and passes
         // the culprit on: others are waiting for it, and may have no way to find out themselves.
         for distance in (0..u32::BITS).map(|round| 1 << round).take_while(|&step| step < size) {
@@ -28,7 +27,9 @@ impl<M: Sharing> Worker<M> {
                 let receive = scope.irecv(from, &mut heard);
                 // If `next` is gone without having taken part, the ranks that wait for it say so.
                 if let Err(Failed { error, .. }) = scope.isend(dest, blamed.as_slice()).wait()
-                    && self.try_with(|engine| engine.drop_barrier_peer(Rank(next), &error))?
+                    && self
+                        .driver
+                        .try_with(|engine| engine.drop_barrier_peer(Rank(next), &error))?
                 {
                     return Err(error);
                 }

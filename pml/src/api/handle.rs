@@ -103,7 +103,7 @@ impl<B> Future for Request<Handle, B> {
         let Some(id) = ticket.id() else { return Poll::Ready(self.hand_back(ticket.outcome())) };
         // Cloned and, if unused, dropped out here: a waker is someone else's code.
         let mut waker = Some(task.waker().clone());
-        let outcome = self.holder.with(|engine| {
+        let outcome = self.holder.driver.with(|engine| {
             let outcome = engine.poll_until(|engine| engine.take_result(id));
             if let Some(waker) = waker.take_if(|_| outcome.is_none()) {
                 engine.requests().set_waiter(id, Waiter::Task(waker));

@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
 
+use crate::driver::Driver;
 use crate::engine::Dropped;
 use crate::requests::Role;
 use crate::{Deadline, Error, Holder, Owned, Pattern, Request, Result, Sink, Status};
@@ -21,7 +22,7 @@ pub struct Message<H: Holder> {
 
 impl<H: Holder> Message<H> {
     pub(super) fn probe(holder: H, from: Pattern, until: Deadline) -> Result<Self> {
-        let (entry, status) = holder.block(until, |engine| {
+        let (entry, status) = holder.driver().block(until, |engine| {
             Some(engine.find(from).transpose()?.map(|entry| {
                 engine.set_aside(entry);
                 (entry, engine.status_of(entry))
@@ -41,8 +42,10 @@ impl<H: Holder> Message<H> {
         let buf = buffer.writable();
         let (holder, entry) = self.into_parts();
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        holder.finish(
-            holder.start(|engine| unsafe { engine.receive_probed(entry, buf, Role::Receive) }),
+        holder.driver().finish(
+            holder
+                .driver()
+                .start(|engine| unsafe { engine.receive_probed(entry, buf, Role::Receive) }),
         )
     }
 
@@ -53,7 +56,7 @@ impl<H: Holder> Message<H> {
         let (holder, entry) = self.into_parts();
         // SAFETY: the request keeps the buffer until the receive is over.
         Request::owning(holder, buffer, B::writable, |holder, buf| unsafe {
-            holder.start(|engine| engine.receive_probed(entry, buf, Role::Returnable))
+            holder.driver().start(|engine| engine.receive_probed(entry, buf, Role::Returnable))
         })
     }
 
@@ -66,8 +69,8 @@ impl<H: Holder> Message<H> {
 
 impl<H: Holder> Drop for Message<H> {
     fn drop(&mut self) {
-        if self.holder.with(|engine| engine.discard(self.entry)).is_none() {
-            self.holder.defer(Dropped::Message(self.entry));
+        if self.holder.driver().with(|engine| engine.discard(self.entry)).is_none() {
+            self.holder.driver().defer(Dropped::Message(self.entry));
         }
     }
 }

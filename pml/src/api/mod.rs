@@ -21,19 +21,37 @@ pub use token::ReceiveToken;
 pub use wait::Waitable;
 pub use worker::Worker;
 
-use crate::driver::{Driver, EngineOwner};
+use crate::driver::Driver;
 use crate::{Exclusive, Shared};
 
 /// Who may use a [`Worker`]: [`Exclusive`] or [`Shared`]. Code that serves both takes a
 /// `&Worker<impl Sharing>`.
 #[expect(private_bounds, reason = "sealed")]
-pub trait Sharing: EngineOwner {}
+pub trait Sharing: Driver {}
 impl Sharing for Exclusive {}
 impl Sharing for Shared {}
 
 /// What a [`Request`] or [`Message`] keeps of its worker: a reference to a [`Worker`], or a
 /// [`Handle`].
 #[expect(private_bounds, reason = "sealed")]
-pub trait Holder: Driver {}
+pub trait Holder: HasDriver {}
 impl<M: Sharing> Holder for &Worker<M> {}
 impl Holder for Handle {}
+
+trait HasDriver {
+    fn driver(&self) -> &impl Driver;
+}
+
+impl<M: Sharing> HasDriver for &Worker<M> {
+    #[inline(always)]
+    fn driver(&self) -> &impl Driver {
+        &self.driver
+    }
+}
+
+impl HasDriver for Handle {
+    #[inline(always)]
+    fn driver(&self) -> &impl Driver {
+        &self.driver
+    }
+}

@@ -5,7 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use crate::buffer::Loan;
-use crate::driver::{Driver, GRACE};
+use crate::driver::GRACE;
 use crate::engine::Engine;
 use crate::requests::{Role, Ticket};
 use crate::{Dest, Error, Exclusive, Pattern, Request, Result, Sharing, Sink, Source, Worker};
@@ -106,7 +106,7 @@ impl<M: Sharing> Worker<M> {
 /// Takes back the operations of a scope that has failed, and waits until their buffers are free.
 #[cold]
 fn recall<M: Sharing>(worker: &Worker<M>, tickets: &[Ticket]) {
-    worker.with(|engine| {
+    worker.driver.with(|engine| {
         // First of all, or a message that is put back would go to the next of these receives.
         tickets.iter().for_each(|&ticket| _ = engine.cancel(ticket));
         tickets.iter().for_each(|&ticket| engine.recall(ticket));
@@ -114,8 +114,8 @@ fn recall<M: Sharing>(worker: &Worker<M>, tickets: &[Ticket]) {
     if std::thread::panicking() {
         let until = GRACE.into();
         for &ticket in tickets {
-            if worker.wait_for(ticket, until).is_err() {
-                worker.with(|engine| engine.stop_waiting_for(ticket));
+            if worker.driver.wait_for(ticket, until).is_err() {
+                worker.driver.with(|engine| engine.stop_waiting_for(ticket));
             }
         }
     }
@@ -126,8 +126,8 @@ fn recall<M: Sharing>(worker: &Worker<M>, tickets: &[Ticket]) {
 fn finish_all<M: Sharing>(worker: &Worker<M>, tickets: &[Ticket]) -> Result<()> {
     let mut outcome = Ok(());
     for &ticket in tickets {
-        if worker.with(|engine| engine.requests().is_outstanding(ticket)) != Some(false) {
-            match worker.finish(ticket) {
+        if worker.driver.with(|engine| engine.requests().is_outstanding(ticket)) != Some(false) {
+            match worker.driver.finish(ticket) {
                 Ok(_) | Err(Error::Cancelled) => {}
                 Err(error) => outcome = outcome.and(Err(error)),
             }
@@ -146,7 +146,7 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
     ) -> Request<&'scope Worker<M>, &'scope S> {
         let (dest, buf) = (dest.into(), data.readable());
         // SAFETY: `data` is borrowed for the whole scope, which does not end before the send.
-        let ticket = self.track(unsafe { self.worker.start_send(dest, buf) });
+        let ticket = self.track(unsafe { self.worker.driver.start_send(dest, buf) });
         Request::scoped(self.worker, ticket, Loan::new(data))
     }
 
@@ -162,7 +162,7 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
         // SAFETY: `buffer` is borrowed for the whole scope, which does not end before the receive,
         // and the request gives the borrow back only after it.
         let start = |engine: &mut Engine| unsafe { engine.receive(from, buf, Role::Returnable) };
-        let ticket = self.track(self.worker.start(start));
+        let ticket = self.track(self.worker.driver.start(start));
         Request::scoped(self.worker, ticket, loan)
     }
 
@@ -172,14 +172,14 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
             let mut tickets = self.tickets.borrow_mut();
             if tickets.len() == tickets.capacity() {
                 // A long-lived scope must not grow with every operation that it has ever seen.
-                self.worker.with(|engine| {
+                self.worker.driver.with(|engine| {
                     tickets.retain(|&ticket| engine.requests().is_outstanding(ticket))
                 });
                 let len = tickets.len();
                 tickets.reserve(len);
             }
             tickets.push(ticket);
-            self.worker.keep_moving();
+            self.worker.driver.keep_moving();
         }
         ticket
     }

@@ -24,7 +24,7 @@ pub(crate) trait Ticketed {
 impl<H: Holder, B> Ticketed for Request<H, B> {
     #[inline]
     fn parts(&self) -> Option<(*const (), Ticket)> {
-        Some((self.holder.identity(), self.ticket))
+        Some((self.holder.driver().identity(), self.ticket))
     }
 }
 
@@ -54,7 +54,7 @@ impl<M: Sharing> Worker<M> {
             return Ok(None);
         }
         let mut seen = None;
-        self.block(until.into(), |engine| {
+        self.driver.block(until.into(), |engine| {
             if seen.replace(engine.requests().completions())
                 == Some(engine.requests().completions())
             {
@@ -71,7 +71,7 @@ impl<M: Sharing> Worker<M> {
         until: impl Into<Deadline>,
     ) -> Result<Vec<usize>> {
         self.wait_any(requests, until)?;
-        self.try_with(|engine| {
+        self.driver.try_with(|engine| {
             (0..requests.len())
                 .filter(|&at| requests[at].is_done_in(engine) == Some(true))
                 .collect()
@@ -82,7 +82,7 @@ impl<M: Sharing> Worker<M> {
     pub fn wait_all(&self, requests: &[impl Waitable], until: impl Into<Deadline>) -> Result<()> {
         self.has_any(requests)?;
         let mut rest = requests.iter().peekable();
-        self.block(until.into(), |engine| {
+        self.driver.block(until.into(), |engine| {
             while rest.next_if(|request| request.is_done_in(engine) != Some(false)).is_some() {}
             rest.peek().is_none().then_some(())
         })
@@ -92,7 +92,7 @@ impl<M: Sharing> Worker<M> {
     fn has_any(&self, requests: &[impl Waitable]) -> Result<bool> {
         let mut owners = requests.iter().filter_map(|request| request.parts()).peekable();
         let any = owners.peek().is_some();
-        if owners.all(|(owner, _)| owner == self.identity()) {
+        if owners.all(|(owner, _)| owner == self.driver.identity()) {
             Ok(any)
         } else {
             Err(Error::ForeignRequest)

@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use super::message::vec_for;
 use crate::buffer::Writable;
 use crate::driver::Driver;
-use crate::engine::{Dropped, Engine};
+use crate::engine::Engine;
 use crate::envelope::Mode;
 use crate::protocol::send::Attached;
 use crate::requests::{Role, Ticket};
@@ -160,24 +160,25 @@ impl<M: Sharing> Worker<M> {
             self.wait_for_buffer_space(buf.len);
         }
         // SAFETY: `data` is borrowed until the send has finished.
-        let ticket = self.start(
+        let ticket = self.driver.start(
             #[inline(always)]
             |engine| unsafe { engine.send(dest, buf) },
         );
         if dest.mode == Mode::Buffered {
-            self.keep_moving();
+            self.driver.keep_moving();
         }
-        self.finish(ticket).map(drop)
+        self.driver.finish(ticket).map(drop)
     }
 
     /// Waits until the attached buffer has room for `len` bytes, as long as its sends keep ending.
     #[cold]
     fn wait_for_buffer_space(&self, len: usize) {
-        while let Some(Some(id)) =
-            self.with(|engine| engine.with_attached(|it, core| it.send_in_the_way(core, len)))
+        while let Some(Some(id)) = self
+            .driver
+            .with(|engine| engine.with_attached(|it, core| it.send_in_the_way(core, len)))
         {
-            if self.wait_for(Ticket::in_flight(id), BUFFER_PATIENCE.into()).is_err() {
-                self.with(|engine| engine.with_attached(|it, _| it.mark_stuck(id)));
+            if self.driver.wait_for(Ticket::in_flight(id), BUFFER_PATIENCE.into()).is_err() {
+                self.driver.with(|engine| engine.with_attached(|it, _| it.mark_stuck(id)));
             }
         }
     }
@@ -191,7 +192,7 @@ impl<M: Sharing> Worker<M> {
     ) -> Result<Status> {
         let (from, buf) = (from.into(), buffer.writable());
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        self.finish(self.start(
+        self.driver.finish(self.driver.start(
             #[inline(always)]
             |engine| unsafe { engine.receive(from, buf, Role::Receive) },
         ))
@@ -207,10 +208,11 @@ impl<M: Sharing> Worker<M> {
     ) -> Result<Status> {
         let (from, until, buf) = (from.into(), until.into(), buffer.writable());
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        let ticket = self.start(|engine| unsafe { engine.receive(from, buf, Role::Receive) });
-        let late = self.wait_for(ticket, until).is_err();
-        let cancelled = late && self.with(|engine| engine.cancel(ticket)) == Some(true);
-        self.finish(ticket).map_err(|error| if cancelled { Error::TimedOut } else { error })
+        let ticket =
+            self.driver.start(|engine| unsafe { engine.receive(from, buf, Role::Receive) });
+        let late = self.driver.wait_for(ticket, until).is_err();
+        let cancelled = late && self.driver.with(|engine| engine.cancel(ticket)) == Some(true);
+        self.driver.finish(ticket).map_err(|error| if cancelled { Error::TimedOut } else { error })
     }
 
     /// Receives a message of any length into a new vector. If the vector cannot be made, the
@@ -225,10 +227,10 @@ impl<M: Sharing> Worker<M> {
             // SAFETY: the vector is left alone until the receive has finished.
             Ok(unsafe { engine.receive_probed(entry, vec.writable(), Role::Receive) })
         };
-        let ticket = self.block(Deadline::Never, |engine| {
+        let ticket = self.driver.block(Deadline::Never, |engine| {
             Some(engine.find(from).transpose()?.and_then(|entry| start(engine, entry)))
         })??;
-        self.finish(ticket).map(|status| (status, vec))
+        self.driver.finish(ticket).map(|status| (status, vec))
     }
 
     /// Sends and receives at once, so that a ring of such calls cannot deadlock. If the send
@@ -246,12 +248,13 @@ impl<M: Sharing> Worker<M> {
         let start = |engine: &mut Engine| unsafe {
             (engine.receive(from, into, Role::Returnable), engine.send(dest, out))
         };
-        let (receive, send) = self.with(start).unwrap_or((Ticket::REENTERED, Ticket::REENTERED));
-        let sent = self.finish(send);
+        let (receive, send) =
+            self.driver.with(start).unwrap_or((Ticket::REENTERED, Ticket::REENTERED));
+        let sent = self.driver.finish(send);
         if sent.is_err() {
-            self.with(|engine| engine.recall(receive));
+            self.driver.with(|engine| engine.recall(receive));
         }
-        sent.and(self.finish(receive))
+        sent.and(self.driver.finish(receive))
     }
 
     /// Waits for a message that `from` accepts, and describes it without receiving it.
@@ -261,7 +264,7 @@ impl<M: Sharing> Worker<M> {
     /// [`Error::TimedOut`] if there is none by the deadline, and whatever a receive would get.
     pub fn probe(&self, from: impl Into<Pattern>, until: impl Into<Deadline>) -> Result<Status> {
         let from = from.into();
-        self.block(until.into(), |engine| {
+        self.driver.block(until.into(), |engine| {
             Some(engine.find(from).transpose()?.map(|entry| engine.status_of(entry)))
         })?
     }
@@ -273,7 +276,7 @@ impl<M: Sharing> Worker<M> {
             rounds += 1;
             None::<()>
         };
-        self.with(|engine| engine.poll_until(count));
+        self.driver.with(|engine| engine.poll_until(count));
         rounds > 1
     }
 
@@ -282,8 +285,8 @@ impl<M: Sharing> Worker<M> {
     /// ended are skipped. After a flush and a [`barrier`](Self::barrier) on every rank, no message
     /// is still on its way, although a long one may yet have to be copied.
     pub fn flush(&self) -> Result<()> {
-        let mut flush = self.try_with(Engine::begin_flush)?;
-        self.block(Deadline::Never, |engine| engine.flushed(&mut flush))?
+        let mut flush = self.driver.try_with(Engine::begin_flush)?;
+        self.driver.block(Deadline::Never, |engine| engine.flushed(&mut flush))?
     }
 
     /// Cuts `rank` off, without its help, so that nothing waits for a rank that makes no calls.
@@ -304,7 +307,7 @@ impl<M: Sharing> Worker<M> {
     /// # }
     /// ```
     pub fn disconnect(&self, rank: Rank) -> Result<()> {
-        self.try_with(|engine| engine.disconnect(rank))?
+        self.driver.try_with(|engine| engine.disconnect(rank))?
     }
 
     /// Gives [buffered](Dest::buffered) sends the length of `buffer` to copy into. A message
@@ -316,7 +319,7 @@ impl<M: Sharing> Worker<M> {
     /// [`Error::Buffer`] if one is attached already.
     pub fn attach_buffer(&self, buffer: Vec<u8>) -> Result<(), Failed<Vec<u8>>> {
         let mut offered = Some(buffer);
-        let entered = self.try_with(|engine| {
+        let entered = self.driver.try_with(|engine| {
             offered = offered
                 .take()
                 .and_then(|it| engine.with_attached(|attached, _| attached.attach(it)))
@@ -328,17 +331,17 @@ impl<M: Sharing> Worker<M> {
 
     /// Waits until every buffered message has left, and returns the attached buffer, if any.
     pub fn detach_buffer(&self) -> Result<Option<Vec<u8>>> {
-        self.block(Deadline::Never, |engine| engine.with_attached(Attached::detach))
+        self.driver.block(Deadline::Never, |engine| engine.with_attached(Attached::detach))
     }
 
     /// The performance variables of the worker and all its devices.
     pub fn snapshot(&self) -> Result<Snapshot> {
-        self.try_with(|engine| engine.snapshot())
+        self.driver.try_with(|engine| engine.snapshot())
     }
 
     /// The transports and devices that were found, and why any is off.
     pub fn components(&self) -> Result<Vec<Component>> {
-        self.try_with(|engine| crate::compose::probed(engine.components()))
+        self.driver.try_with(|engine| crate::compose::probed(engine.components()))
     }
 
     /// The kind of device memory that [`Raw`](crate::Raw) buffers may be in, if there is one. A
@@ -349,14 +352,14 @@ impl<M: Sharing> Worker<M> {
 
     /// The settings in force.
     pub fn settings(&self) -> Result<Vec<Setting>> {
-        self.try_with(|engine| engine.settings().describe())
+        self.driver.try_with(|engine| engine.settings().describe())
     }
 
     /// Describes queues, windows and unfinished operations, for people. See also
     /// [`tagwire_dump`](crate::tagwire_dump).
     pub fn dump(&self) -> Result<String> {
         let mut text = String::new();
-        let _ = self.try_with(|engine| engine.dump(&mut text))?;
+        let _ = self.driver.try_with(|engine| engine.dump(&mut text))?;
         Ok(text)
     }
 
@@ -395,37 +398,9 @@ impl<M: Sharing> Worker<M> {
     /// [`Error::TimedOut`] if the deadline passed first, so that something sent may not have arrived.
     pub fn close_until(self, until: impl Into<Deadline>) -> Result<()> {
         let until = until.into();
-        self.try_with(Engine::begin_close)?;
-        self.block(until, |engine| engine.closed()).or_else(|_| self.try_with(Engine::close_now))?
-    }
-}
-
-impl<M: Sharing> Driver for Worker<M> {
-    #[inline(always)]
-    fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        self.driver.with(work)
-    }
-
-    #[inline(always)]
-    fn without_lock<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
-        self.driver.without_lock(work)
-    }
-
-    #[inline(always)]
-    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
-        self.driver.block(until, check)
-    }
-
-    #[inline(always)]
-    fn keep_moving(&self) {
-        self.driver.keep_moving();
-    }
-
-    fn defer(&self, dropped: Dropped) {
-        self.driver.defer(dropped);
-    }
-
-    fn identity(&self) -> *const () {
-        self.driver.identity()
+        self.driver.try_with(Engine::begin_close)?;
+        self.driver
+            .block(until, |engine| engine.closed())
+            .or_else(|_| self.driver.try_with(Engine::close_now))?
     }
 }

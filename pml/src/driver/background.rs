@@ -4,13 +4,14 @@
 //! looks in once a tick, and takes over when no user has polled for that long. So it stays off the
 //! lock of a program that waits for its own requests. With nothing in flight it is parked.
 
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::process::{Pid, getpid};
 
 use super::shared::Common;
@@ -122,14 +123,9 @@ fn serve(common: &Common) {
 
 /// Runs `spawn` with every signal blocked, so that the new thread never takes one of the program's.
 fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: the first call initialises `all`, and the second `before`.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
     let spawned = spawn();
-    // SAFETY: `before` was initialised above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    // Neither call can fail with these arguments.
+    let _ = before.and_then(|before| before.thread_set_mask());
     spawned
 }

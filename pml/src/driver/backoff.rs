@@ -4,8 +4,11 @@
 //! another thread run tells the two apart, so no setting has to.
 
 use std::cell::Cell;
+use std::ffi::c_long;
 use std::thread;
 use std::time::{Duration, Instant};
+
+use nix::sys::resource::{UsageWho, getrusage};
 
 /// Polls before the first thought of yielding.
 const FIRST_POLLS: u32 = 3;
@@ -28,7 +31,7 @@ enum Core {
     Free,
     /// Another thread, perhaps the awaited rank: yield at once. It holds the count of [`switches`]
     /// when last asked for, and the quick yields left until the next time.
-    Shared(libc::c_long, u8),
+    Shared(c_long, u8),
     /// A thread that keeps its whole time slice. A sleeper that is woken goes ahead of it, and one
     /// that yields does not.
     Hogged(Instant),
@@ -56,13 +59,8 @@ impl Core {
 }
 
 /// How often this thread has lost its core without sleeping, or 0 if the kernel will not say.
-fn switches() -> libc::c_long {
-    // SAFETY: zeros make a valid `rusage`, which is all that the call writes to.
-    unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
-        usage.ru_nivcsw
-    }
+fn switches() -> c_long {
+    getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.involuntary_context_switches())
 }
 
 thread_local!(static CORE: Cell<Core> = const { Cell::new(Core::Free) });

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use btl::Memory;
 
-use super::{Driver, EngineOwner, OwnedEngine, wait};
+use super::{Driver, OwnedEngine, wait};
 use crate::engine::{DropQueue, Dropped, Engine};
 use crate::requests::Waiter;
 use crate::{Deadline, Error, Result};
@@ -75,9 +75,7 @@ impl Driver for Exclusive {
     fn identity(&self) -> *const () {
         std::ptr::from_ref(self).cast()
     }
-}
 
-impl EngineOwner for Exclusive {
     fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
         self.memory.as_ref()
     }

@@ -22,12 +22,7 @@ use crate::envelope::Mode;
 use crate::requests::{Id, Ticket};
 use crate::{Deadline, Dest, Error, Result, Status};
 
-/// A driver that owns its engine.
-pub(crate) trait EngineOwner: Driver {
-    /// Kept outside the engine, so that a convertor can ask for it.
-    fn device_memory(&self) -> Option<&Arc<dyn Memory>>;
-}
-
+/// The owner of an engine, which decides who may run it.
 pub(crate) trait Driver {
     /// Runs `work` on the engine, unless this thread is inside it already.
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R>;
@@ -52,6 +47,9 @@ pub(crate) trait Driver {
 
     /// Leaves something that was dropped inside the engine for it to deal with afterwards.
     fn defer(&self, dropped: Dropped);
+
+    /// Kept outside the engine, so that a convertor can ask for it.
+    fn device_memory(&self) -> Option<&Arc<dyn Memory>>;
 
     /// The same for all holders of one worker, and for no other.
     fn identity(&self) -> *const ();
@@ -136,35 +134,5 @@ pub(crate) trait Driver {
 
     fn try_with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {
         self.with(work).ok_or(Error::Reentered)
-    }
-}
-
-impl<D: Driver> Driver for &D {
-    #[inline(always)]
-    fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        (**self).with(work)
-    }
-
-    #[inline(always)]
-    fn without_lock<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
-        (**self).without_lock(work)
-    }
-
-    #[inline(always)]
-    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
-        (**self).block(until, check)
-    }
-
-    #[inline(always)]
-    fn keep_moving(&self) {
-        (**self).keep_moving();
-    }
-
-    fn defer(&self, dropped: Dropped) {
-        (**self).defer(dropped);
-    }
-
-    fn identity(&self) -> *const () {
-        (**self).identity()
     }
 }

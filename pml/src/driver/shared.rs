@@ -18,7 +18,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::background::{Background, BackgroundFlags};
 use super::backoff::Backoff;
 use super::wait::{merge_descriptors, sleep_on};
-use super::{Driver, EngineOwner, OwnedEngine};
+use super::{Driver, OwnedEngine};
 use crate::engine::{DropQueue, Dropped, Engine};
 use crate::requests::Waiter;
 use crate::{Deadline, Error, Result};
@@ -276,9 +276,7 @@ impl Driver for Shared {
     fn identity(&self) -> *const () {
         Arc::as_ptr(&self.0).cast()
     }
-}
 
-impl EngineOwner for Shared {
     fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
         self.0.memory.as_ref()
     }

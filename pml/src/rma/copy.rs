@@ -65,9 +65,9 @@ impl Rma {
         let offset = op.moved();
         assert!(offset + len <= end && end <= op.buf().len);
         Poll::Ready(Ok(match op.buf().place {
-            // SAFETY: the range is inside the buffer. The send cannot complete while `self` is
-            // borrowed, since that takes a call of `release`.
             Place::Host(base) => {
+                // SAFETY: the range is inside the buffer. The send cannot complete while `self` is
+                // borrowed, since that takes a call of `release`.
                 Fragment::Bytes(unsafe { slice::from_raw_parts(base.add(offset), len) })
             }
             // SAFETY: likewise, the convertor is valid while `self` is borrowed.
@@ -118,8 +118,8 @@ impl Rma {
     pub(crate) unsafe fn read_all(&self, buf: Buf, out: &mut [u8]) -> Result<()> {
         match buf.place {
             _ if out.is_empty() => {}
-            // SAFETY: as the caller promises.
             Place::Host(base) => {
+                // SAFETY: as the caller promises.
                 out.copy_from_slice(unsafe { slice::from_raw_parts(base, out.len()) })
             }
             // SAFETY: as the caller promises.

@@ -186,6 +186,30 @@ fn a_process_can_hold_several_workers(stack: Stack) {
 }
 
 #[test]
+fn the_background_thread_takes_none_of_the_programs_signals() {
+    Stack::new("sm").start(1, |worker, _| {
+        let handle = worker.into_handle()?;
+        let _receive = handle.irecv((Any, Any), vec![0_u8]);
+        // A thread names itself once it runs.
+        let status = loop {
+            let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+            let read =
+                |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("status"));
+            let mut statuses = tasks.flatten().flat_map(read);
+            if let Some(status) = statuses.find(|status| status.contains("tagwire-handle")) {
+                break status;
+            }
+        };
+        let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
+        let blocked = u64::from_str_radix(blocked.trim(), 16).unwrap();
+        assert!(
+            [libc::SIGINT, libc::SIGALRM].iter().all(|signal| blocked >> (signal - 1) & 1 == 1)
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn a_request_that_has_been_awaited_cannot_touch_the_next_one() {
     Stack::new("sm").start(1, |worker, _| {
         let (handle, me) = (worker.into_handle()?, (Rank(0), Tag(0)));
