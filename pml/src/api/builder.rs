@@ -2,14 +2,13 @@
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
 use btl::{Btl, Identity, Memory, Rma};
 
 use super::worker::Common;
 use crate::compose::{MAX_RAILS, Site, Stack, Transport};
-use crate::driver::OwnedEngine;
 use crate::engine::Engine;
 use crate::peers::{Directory, Endpoint, WorkerAddress, initial_credit};
 use crate::rails::Family;
@@ -218,18 +217,12 @@ impl Unconnected {
 
     fn start(self, directory: Directory) -> Result<Worker> {
         let Self { rank, size, settings, stack, .. } = self;
-        let launcher = if let Directory::Launcher(client) = &directory {
-            Some(client.notifier())
-        } else {
-            None
-        };
-        let engine = OwnedEngine::new(Engine::new((rank, size), settings, stack, directory)?);
-        Ok(Worker {
-            common: Arc::new(Common::new(launcher)),
-            driver: Exclusive::new(engine),
-            rank,
-            size,
-        })
+        let (memory, drop_queue) = (stack.memory.clone(), Arc::default());
+        let launcher = directory.launcher().map(pmi::Client::notifier);
+        let engine =
+            Engine::new((rank, size), settings, stack, directory, Arc::clone(&drop_queue))?;
+        let common = Common { launcher, memory, drop_queue, broken_barrier: OnceLock::new() };
+        Ok(Worker { common: Arc::new(common), driver: Exclusive::new(engine), rank, size })
     }
 }
 

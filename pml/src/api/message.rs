@@ -22,7 +22,7 @@ pub struct Message<H: Holder> {
 
 impl<H: Holder> Message<H> {
     pub(super) fn probe(holder: H, from: Pattern, until: Deadline) -> Result<Self> {
-        let (entry, status) = holder.driver().block(until, |engine| {
+        let (entry, status) = holder.worker().driver.block(until, |engine| {
             Some(engine.find(from).transpose()?.map(|entry| {
                 engine.set_aside(entry);
                 (entry, engine.status_of(entry))
@@ -42,9 +42,10 @@ impl<H: Holder> Message<H> {
         let buf = buffer.writable();
         let (holder, entry) = self.into_parts();
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        holder.driver().finish(
+        holder.worker().driver.finish(
             holder
-                .driver()
+                .worker()
+                .driver
                 .start(|engine| unsafe { engine.receive_probed(entry, buf, Role::Receive) }),
         )
     }
@@ -56,7 +57,10 @@ impl<H: Holder> Message<H> {
         let (holder, entry) = self.into_parts();
         // SAFETY: the request keeps the buffer until the receive is over.
         Request::owning(holder, buffer, B::writable, |holder, buf| unsafe {
-            holder.driver().start(|engine| engine.receive_probed(entry, buf, Role::Returnable))
+            holder
+                .worker()
+                .driver
+                .start(|engine| engine.receive_probed(entry, buf, Role::Returnable))
         })
     }
 
@@ -69,8 +73,8 @@ impl<H: Holder> Message<H> {
 
 impl<H: Holder> Drop for Message<H> {
     fn drop(&mut self) {
-        if self.holder.driver().with(|engine| engine.discard(self.entry)).is_none() {
-            self.holder.driver().defer(Dropped::Message(self.entry));
+        if self.holder.worker().driver.with(|engine| engine.discard(self.entry)).is_none() {
+            self.holder.worker().common.drop_queue.push(Dropped::Message(self.entry));
         }
     }
 }

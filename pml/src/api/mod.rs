@@ -34,24 +34,24 @@ impl Sharing for Shared {}
 /// What a [`Request`] or [`Message`] keeps of its worker: a reference to a [`Worker`], or a
 /// [`Handle`].
 #[expect(private_bounds, reason = "sealed")]
-pub trait Holder: HasDriver {}
+pub trait Holder: HasWorker {}
 impl<M: Sharing> Holder for &Worker<M> {}
 impl Holder for Handle {}
 
-trait HasDriver {
-    fn driver(&self) -> &impl Driver;
+trait HasWorker {
+    fn worker(&self) -> &Worker<impl Sharing>;
 }
 
-impl<M: Sharing> HasDriver for &Worker<M> {
+impl<M: Sharing> HasWorker for &Worker<M> {
     #[inline(always)]
-    fn driver(&self) -> &impl Driver {
-        &self.driver
+    fn worker(&self) -> &Worker<impl Sharing> {
+        self
     }
 }
 
-impl HasDriver for Handle {
+impl HasWorker for Handle {
     #[inline(always)]
-    fn driver(&self) -> &impl Driver {
-        &self.driver
+    fn worker(&self) -> &Worker<impl Sharing> {
+        self
     }
 }

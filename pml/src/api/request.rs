@@ -40,7 +40,7 @@ impl<H: Holder, B: Owned> Request<H, B> {
         let mut loan = Loan::new(buffer);
         let ticket = start(&holder, describe(loan.get_mut()));
         if ticket.id().is_some() {
-            holder.driver().keep_moving();
+            holder.worker().driver.keep_moving();
         }
         Self::started(holder, ticket, loan)
     }
@@ -62,7 +62,7 @@ impl<H: Holder, B: Owned> Request<H, B> {
             data,
             |data| (*data).readable(),
             #[inline(always)]
-            |holder, buf| unsafe { holder.driver().start_send(dest, buf) },
+            |holder, buf| unsafe { holder.worker().driver.start_send(dest, buf) },
         )
     }
 
@@ -78,7 +78,7 @@ impl<H: Holder, B: Owned> Request<H, B> {
             B::writable,
             #[inline(always)]
             |holder, buf| unsafe {
-                holder.driver().start(
+                holder.worker().driver.start(
                     #[inline(always)]
                     |engine| engine.receive(from, buf, Role::Returnable),
                 )
@@ -109,11 +109,11 @@ impl<H: Holder, B> Request<H, B> {
         let (holder, ticket) = (unsafe { std::ptr::read(&this.holder) }, this.ticket);
         let loan = ManuallyDrop::new(this.loan.take());
         let Some(id) = ticket.id() else { return hand_back(loan, ticket.outcome()) };
-        match holder.driver().wait_for_success(id) {
+        match holder.worker().driver.wait_for_success(id) {
             Some(status) => hand_back(loan, Ok(status)),
             None => hand_back(
                 loan,
-                holder.driver().take_result(id).expect("a convertor waited for a request"),
+                holder.worker().driver.take_result(id).expect("a convertor waited for a request"),
             ),
         }
     }
@@ -125,7 +125,7 @@ impl<H: Holder, B> Request<H, B> {
     ///
     /// [`Error::TimedOut`] if the deadline passes first, and [`Error::Reentered`] in a convertor.
     pub fn wait_until(&self, until: impl Into<Deadline>) -> Result<()> {
-        self.holder.driver().wait_for(self.ticket, until.into())
+        self.holder.worker().driver.wait_for(self.ticket, until.into())
     }
 
     /// Makes some progress, and says whether the operation is over.
@@ -147,7 +147,7 @@ impl<H: Holder, B> Request<H, B> {
     #[inline(always)]
     pub fn outcome(&self) -> Option<Result<Status>> {
         match self.ticket.id() {
-            Some(id) => self.holder.driver().with(|engine| engine.requests().peek(id))?,
+            Some(id) => self.holder.worker().driver.with(|engine| engine.requests().peek(id))?,
             None => self.has_buffer().then(|| self.ticket.outcome()),
         }
     }
@@ -155,14 +155,14 @@ impl<H: Holder, B> Request<H, B> {
     /// Ends a receive with [`Error::Cancelled`] unless a message has matched it, and says whether
     /// it did. For a send, see [`retract`](Self::retract).
     pub fn cancel(&self) -> bool {
-        self.holder.driver().with(|engine| engine.cancel(self.ticket)) == Some(true)
+        self.holder.worker().driver.with(|engine| engine.cancel(self.ticket)) == Some(true)
     }
 
     /// Asks for a send back. It ends with [`Error::Cancelled`] unless a receive has matched it or
     /// it has left without a handshake. Finding that out needs the receiver to make a call, or to be
     /// [disconnected](crate::Worker::disconnect).
     pub fn retract(&self) {
-        self.holder.driver().with(|engine| engine.retract(self.ticket));
+        self.holder.worker().driver.with(|engine| engine.retract(self.ticket));
     }
 
     pub(super) fn has_buffer(&self) -> bool {
@@ -193,10 +193,10 @@ fn hand_back<B>(
 
 #[cold]
 fn abandon<B>(holder: &impl Holder, id: Id, loan: Loan<B>, park: Park<B>) {
-    let mut loan = Some(loan);
-    let parked = || park(loan.take().expect("parked only once"));
-    if holder.driver().with(|engine| engine.abandon(id, parked)).is_none() {
-        holder.driver().defer(Dropped::Request(id, park(loan.take().expect("it was not parked"))));
+    let (worker, mut loan) = (holder.worker(), Some(loan));
+    let mut parked = || park(loan.take().expect("parked only once"));
+    if worker.driver.with(|engine| engine.abandon(id, &mut parked)).is_none() {
+        worker.common.drop_queue.push(Dropped::Request(id, ManuallyDrop::new(Some(parked()))));
     }
 }
 

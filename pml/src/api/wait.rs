@@ -1,6 +1,7 @@
 //! Waiting for several requests at once.
 
-use crate::driver::Driver;
+use std::sync::Arc;
+
 use crate::engine::Engine;
 use crate::requests::Ticket;
 use crate::{Deadline, Error, Holder, Request, Result, Sharing, Worker};
@@ -24,7 +25,7 @@ pub(crate) trait Ticketed {
 impl<H: Holder, B> Ticketed for Request<H, B> {
     #[inline]
     fn parts(&self) -> Option<(*const (), Ticket)> {
-        Some((self.holder.driver().identity(), self.ticket))
+        Some((Arc::as_ptr(&self.holder.worker().common).cast(), self.ticket))
     }
 }
 
@@ -92,7 +93,7 @@ impl<M: Sharing> Worker<M> {
     fn has_any(&self, requests: &[impl Waitable]) -> Result<bool> {
         let mut owners = requests.iter().filter_map(|request| request.parts()).peekable();
         let any = owners.peek().is_some();
-        if owners.all(|(owner, _)| owner == self.driver.identity()) {
+        if owners.all(|(owner, _)| owner == Arc::as_ptr(&self.common).cast()) {
             Ok(any)
         } else {
             Err(Error::ForeignRequest)

@@ -1,5 +1,6 @@
 //! The worker, and the operations that it shares with its handle.
 
+use std::fmt;
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
@@ -11,7 +12,7 @@ use bytemuck::Pod;
 use super::message::vec_for;
 use crate::buffer::Writable;
 use crate::driver::Driver;
-use crate::engine::Engine;
+use crate::engine::{DropQueue, Engine};
 use crate::envelope::Mode;
 use crate::protocol::send::Attached;
 use crate::requests::{Role, Ticket};
@@ -35,7 +36,6 @@ const BUFFER_PATIENCE: Duration = Duration::from_secs(1);
 /// prints a line to standard error if such a send, or a buffered one, fails. During a panic it waits
 /// for nothing, and peers see it fail. A forked child may drop its copy, which leaves the parent's
 /// as it is.
-#[derive(Debug)]
 pub struct Worker<M: Sharing = Exclusive> {
     /// It comes first, so that it is dropped before any peer can see this worker go.
     pub(super) common: Arc<Common>,
@@ -44,19 +44,13 @@ pub struct Worker<M: Sharing = Exclusive> {
     pub(super) size: u32,
 }
 
-/// What a worker and its clones keep outside the engine.
-#[derive(Debug)]
+/// What a worker and its clones keep outside the engine, where it can be had while that is in use.
 pub(super) struct Common {
-    /// The way to the launcher that still works when the engine is in use or locked.
-    launcher: Option<pmi::Notifier>,
+    pub(super) launcher: Option<pmi::Notifier>,
+    pub(super) memory: Option<Arc<dyn Memory>>,
+    pub(super) drop_queue: Arc<DropQueue>,
     /// Why a barrier has failed, if one has.
     pub(super) broken_barrier: OnceLock<Error>,
-}
-
-impl Common {
-    pub(super) fn new(launcher: Option<pmi::Notifier>) -> Self {
-        Self { launcher, broken_barrier: OnceLock::new() }
-    }
 }
 
 impl Drop for Common {
@@ -65,6 +59,12 @@ impl Drop for Common {
         if let Some(launcher) = &self.launcher {
             launcher.leaving();
         }
+    }
+}
+
+impl<M: Sharing> fmt::Debug for Worker<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Worker({} of {})", self.rank, self.size)
     }
 }
 
@@ -347,7 +347,7 @@ impl<M: Sharing> Worker<M> {
     /// The kind of device memory that [`Raw`](crate::Raw) buffers may be in, if there is one. A
     /// convertor of your own can use it to tell such an address, and to copy to and from it.
     pub fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
-        self.driver.device_memory()
+        self.common.memory.as_ref()
     }
 
     /// The settings in force.

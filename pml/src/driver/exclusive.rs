@@ -3,12 +3,9 @@
 use std::cell::{OnceCell, RefCell};
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
-
-use btl::Memory;
 
 use super::{Driver, OwnedEngine, wait};
-use crate::engine::{DropQueue, Dropped, Engine};
+use crate::engine::Engine;
 use crate::requests::Waiter;
 use crate::{Deadline, Error, Result};
 
@@ -16,14 +13,11 @@ use crate::{Deadline, Error, Result};
 pub struct Exclusive {
     engine: RefCell<OwnedEngine>,
     descriptor: OnceCell<OwnedFd>,
-    memory: Option<Arc<dyn Memory>>,
-    drop_queue: Arc<DropQueue>,
 }
 
 impl Exclusive {
-    pub(crate) fn new(engine: OwnedEngine) -> Self {
-        let (memory, drop_queue) = (engine.memory(), engine.drop_queue());
-        Self { engine: RefCell::new(engine), descriptor: OnceCell::new(), memory, drop_queue }
+    pub(crate) fn new(engine: Engine) -> Self {
+        Self { engine: RefCell::new(OwnedEngine::new(engine)), descriptor: OnceCell::new() }
     }
 
     pub(crate) fn into_engine(self) -> OwnedEngine {
@@ -66,18 +60,6 @@ impl Driver for Exclusive {
             Some(None) => Err(Error::TimedOut),
             None => Err(Error::Reentered),
         }
-    }
-
-    fn defer(&self, dropped: Dropped) {
-        self.drop_queue.push(dropped);
-    }
-
-    fn identity(&self) -> *const () {
-        std::ptr::from_ref(self).cast()
-    }
-
-    fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
-        self.memory.as_ref()
     }
 }
 

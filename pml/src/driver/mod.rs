@@ -8,16 +8,14 @@ mod owned;
 mod shared;
 mod wait;
 
-use std::sync::Arc;
-
-use btl::Memory;
 pub use debugger::tagwire_dump;
 pub use exclusive::Exclusive;
-pub(crate) use owned::{GRACE, OwnedEngine};
+pub(crate) use owned::GRACE;
 pub use shared::Shared;
 
+use self::owned::OwnedEngine;
 use crate::buffer::Buf;
-use crate::engine::{Dropped, Engine};
+use crate::engine::Engine;
 use crate::envelope::Mode;
 use crate::requests::{Id, Ticket};
 use crate::{Deadline, Dest, Error, Result, Status};
@@ -44,15 +42,6 @@ pub(crate) trait Driver {
     /// Sees to it that operations in flight move while the user makes no call, if it can.
     #[inline(always)]
     fn keep_moving(&self) {}
-
-    /// Leaves something that was dropped inside the engine for it to deal with afterwards.
-    fn defer(&self, dropped: Dropped);
-
-    /// Kept outside the engine, so that a convertor can ask for it.
-    fn device_memory(&self) -> Option<&Arc<dyn Memory>>;
-
-    /// The same for all holders of one worker, and for no other.
-    fn identity(&self) -> *const ();
 
     /// Waits for an operation, and takes its result if that is a plain success. If not, go on with
     /// [`take_result`](Self::take_result); keeping errors out of here keeps the status in registers.

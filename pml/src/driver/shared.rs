@@ -12,14 +12,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use btl::Memory;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::background::{Background, BackgroundFlags};
 use super::backoff::Backoff;
 use super::wait::{merge_descriptors, sleep_on};
 use super::{Driver, OwnedEngine};
-use crate::engine::{DropQueue, Dropped, Engine};
+use crate::engine::Engine;
 use crate::requests::Waiter;
 use crate::{Deadline, Error, Result};
 
@@ -31,8 +30,6 @@ pub struct Shared(Arc<Users>);
 struct Users {
     common: Arc<Common>,
     background: Background,
-    memory: Option<Arc<dyn Memory>>,
-    drop_queue: Arc<DropQueue>,
 }
 
 pub(super) struct Common {
@@ -197,7 +194,6 @@ impl Common {
 
 impl Shared {
     pub(crate) fn new(engine: OwnedEngine) -> Result<Self> {
-        let (memory, drop_queue) = (engine.memory(), engine.drop_queue());
         let wake_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let common = Common {
             wake_fd: wake_fd
@@ -208,12 +204,7 @@ impl Shared {
             sleeper_woke: Condvar::new(),
             flags: BackgroundFlags::default(),
         };
-        Ok(Self(Arc::new(Users {
-            common: Arc::new(common),
-            background: Background::default(),
-            memory,
-            drop_queue,
-        })))
+        Ok(Self(Arc::new(Users { common: Arc::new(common), background: Background::default() })))
     }
 
     /// Has the background thread make progress, now that a future waits. Says whether it exists.
@@ -267,18 +258,6 @@ impl Driver for Shared {
         if !self.0.common.flags.is_watching() {
             self.wake_background();
         }
-    }
-
-    fn defer(&self, dropped: Dropped) {
-        self.0.drop_queue.push(dropped);
-    }
-
-    fn identity(&self) -> *const () {
-        Arc::as_ptr(&self.0).cast()
-    }
-
-    fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
-        self.0.memory.as_ref()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::mem::{self, ManuallyDrop};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use matching::Entry;
 
@@ -11,8 +11,8 @@ use crate::peers::Verdict;
 use crate::requests::Id;
 
 pub(crate) enum Dropped {
-    /// An operation, with its buffer.
-    Request(Id, Box<dyn Send>),
+    /// An operation, with its buffer, which even a panic must not free while a peer can reach it.
+    Request(Id, ManuallyDrop<Option<Box<dyn Send>>>),
     Message(Entry),
 }
 
@@ -42,29 +42,20 @@ impl DropQueue {
 }
 
 impl Engine {
-    pub(crate) fn drop_queue(&self) -> Arc<DropQueue> {
-        Arc::clone(&self.dropped)
-    }
-
     /// Says whether there were any.
     pub(super) fn take_dropped(&mut self) -> bool {
         if !self.dropped.is_pending() {
             return false;
         }
-        // A panic must not free a buffer while a peer can reach it.
-        let list: Vec<_> = self.dropped.take().into_iter().map(ManuallyDrop::new).collect();
-        for dropped in list {
-            if let Dropped::Request(id, _) = *dropped {
-                self.put_back(id);
-            }
-            match ManuallyDrop::into_inner(dropped) {
-                Dropped::Request(id, buffer) => {
-                    let mut buffer = Some(buffer);
+        for dropped in self.dropped.take() {
+            match dropped {
+                Dropped::Request(id, mut buffer) => {
+                    self.put_back(id);
                     self.core.requests.abandon(id, || buffer.take().expect("it is taken once"));
-                    buffer.into_iter().for_each(|unused| self.core.requests.release(unused));
+                    buffer.take().into_iter().for_each(|it| self.core.requests.release(it));
                 }
                 Dropped::Message(entry) => {
-                    self.receiver.discard(&mut self.core, entry, Verdict::Received)
+                    self.receiver.discard(&mut self.core, entry, Verdict::Received);
                 }
             }
         }

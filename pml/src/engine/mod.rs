@@ -13,7 +13,7 @@ mod progress;
 
 use std::sync::Arc;
 
-use btl::{Memory, Pacer};
+use btl::Pacer;
 pub(crate) use dropped::{DropQueue, Dropped};
 
 use self::close::Phase;
@@ -58,6 +58,7 @@ impl Engine {
         settings: Settings,
         stack: Stack,
         directory: Directory,
+        dropped: Arc<DropQueue>,
     ) -> Result<Self> {
         let Stack { transports, memory, memory_rma, components } = stack;
         let peers = Peers::new(rank, size, &settings, directory, why_off(&components).collect());
@@ -67,7 +68,7 @@ impl Engine {
             receiver: Receiver::new()?,
             attached: Attached::default(),
             phase: Phase::Open,
-            dropped: Arc::default(),
+            dropped,
             timers: Pacer::default(),
             catch_up: Pacer::default(),
             stalls: StallWatch::Idle(0),
@@ -83,10 +84,6 @@ impl Engine {
     #[inline]
     pub(crate) fn settings(&self) -> &Settings {
         &self.settings
-    }
-
-    pub(crate) fn memory(&self) -> Option<Arc<dyn Memory>> {
-        self.core.rma.memory().cloned()
     }
 
     pub(crate) fn components(&self) -> &[Component] {

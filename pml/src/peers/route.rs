@@ -22,6 +22,10 @@ impl Directory {
     /// The key under which each rank publishes its address.
     pub(crate) const KEY: &str = "tagwire";
 
+    pub(crate) fn launcher(&self) -> Option<&pmi::Client> {
+        if let Self::Launcher(client) = self { Some(client) } else { None }
+    }
+
     fn fetch(&mut self, rank: Rank) -> Result<Vec<u8>, String> {
         let address = match self {
             Self::Launcher(client) => client.get(rank.0, Self::KEY).map_err(|e| e.to_string()),
