@@ -8,6 +8,7 @@ use matching::Entry;
 use super::Engine;
 use crate::buffer::Buf;
 use crate::envelope::Mode;
+use crate::error::{OutOfMemory, exhausted};
 use crate::peers::{Flush, Verdict};
 use crate::protocol::wire::INLINE;
 use crate::protocol::{Core, Stage, send};
@@ -157,7 +158,10 @@ impl Engine {
             usable.and_then(|()| Ok(unsafe { receiver.receive(core, entry, buf, role) }?));
         match started {
             Ok(_) => {}
-            Err(_) if is_open => receiver.restore(core, entry),
+            Err(_) if is_open => {
+                let outcome = receiver.restore(core, entry);
+                outcome.unwrap_or_else(|rank| self.cut_off(rank, "pml", exhausted(OutOfMemory)));
+            }
             Err(_) => receiver.discard(core, entry, Verdict::Closing),
         }
         self.ticket_for_receive(started, role, false)
@@ -243,7 +247,8 @@ impl Engine {
         };
         // A forked child must not read a device's memory back, and has no use for the message.
         if !(self.core.requests.get(id).is_some_and(has_message) && self.is_inherited()) {
-            self.receiver.put_back(&mut self.core, id);
+            let outcome = self.receiver.put_back(&mut self.core, id);
+            outcome.unwrap_or_else(|rank| self.cut_off(rank, "pml", exhausted(OutOfMemory)));
         }
     }
 

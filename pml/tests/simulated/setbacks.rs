@@ -240,3 +240,24 @@ fn a_worker_that_cannot_keep_its_own_message_leaves_no_later_one_half_arrived() 
     };
     assert!((0..64).filter(cut_off).count() > 0);
 }
+
+#[test]
+fn a_message_that_cannot_be_put_back_is_never_passed_over_in_silence() {
+    let is_cut_off = |&later: &u8| {
+        let net = network(|config| config.window = 256);
+        let workers = job(2, |_| plain(bare(), &net));
+        let from = (Rank(0), Tag(0));
+        let first = workers[1].irecv(from, vec![0_u8]);
+        (0..=later).for_each(|serial| workers[0].send((Rank(1), Tag(0)), &[serial]).unwrap());
+        drive(&workers, || {
+            crate::network::values(&workers[1], "pml_unexpected")[0] == u64::from(later)
+        });
+        testkit::Famine::of_at_least(4096).during(|| drop(first));
+        match workers[1].recv_vec::<u8>(from) {
+            Ok((_, serial)) => assert_eq!(serial, [0], "with {later} behind it"),
+            Err(error) => return matches!(error, Error::PeerFailed { .. }),
+        }
+        false
+    };
+    assert!((1..130).filter(is_cut_off).count() > 0);
+}

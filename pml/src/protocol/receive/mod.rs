@@ -277,12 +277,20 @@ impl Receiver {
             self.unexpected.fail(entry, Error::Closed);
             core.peers.enqueue(rank, Outgoing::Fin { send: rts.send, verdict: Verdict::Closing });
         }
-        let oldest = |this: &Self| this.unexpected.entries().next();
-        while let Some(entry) = oldest(self) {
+        self.discard_where(core, |_| true);
+        self.stop_fetching(core);
+    }
+
+    /// Turns down the queued messages that are `chosen` by their source and arrival. This needs no
+    /// memory, and takes linear time if all are chosen.
+    fn discard_where(&mut self, core: &mut Core, chosen: impl Fn((u32, u64)) -> bool) {
+        let next = |queue: &UnexpectedQueue| {
+            queue.entries().find(|&it| chosen((queue.get(it).0.rank, queue.arrival(it))))
+        };
+        while let Some(entry) = next(&self.unexpected) {
             self.unexpected.unlink(entry);
             self.discard(core, entry, Verdict::Closing);
         }
-        self.stop_fetching(core);
     }
 
     /// Forgets every receive, once the rails have been dropped.

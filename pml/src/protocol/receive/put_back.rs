@@ -67,50 +67,62 @@ impl Receiver {
 
     /// Makes a non-blocking receive as if it had never been posted. It must still be seen through,
     /// and its result means nothing. Any other operation is left alone.
-    pub(crate) fn put_back(&mut self, core: &mut Core, id: Id) {
-        if self.cancel(core, id) || !core.peers.is_open() {
-            return self.drop_copy(id);
-        }
-        let Some(op) = core.requests.get(id) else { return };
+    ///
+    /// # Errors
+    ///
+    /// Memory ran out, so this sender must be cut off before any more of its messages are taken in.
+    pub(crate) fn put_back(&mut self, core: &mut Core, id: Id) -> Result<(), Rank> {
+        let is_wanted = !self.cancel(core, id) && core.peers.is_open();
+        let Some(op) = core.requests.get(id).filter(|_| is_wanted) else {
+            self.drop_copy(id);
+            return Ok(());
+        };
         let (envelope, len, arrival) = (op.envelope(), op.len(), op.arrival());
         let data = match (op.role(), op.stage()) {
-            (Role::FailureReport, _) => return self.repeat_report(core, id),
             (Role::Returnable, Some(Stage::Inheriting { source })) => {
                 self.fail(core, id, Error::Cancelled);
                 FetchedData::Arriving(source)
             }
             (Role::Returnable, _) if op.is_done() => FetchedData::Ended(self.read_back(core, id)),
             (Role::Returnable, _) => FetchedData::Arriving(id),
-            _ => return,
+            _ => {
+                self.repeat_report(core, id);
+                return Ok(());
+            }
         };
         core.requests[id].set_role(Role::Receive);
         let Ok(entry) = self.unexpected.insert_unlinked(envelope, arrival) else {
             self.drop_copy(id);
-            return core.peers.out_of_memory(Rank(envelope.rank));
+            // No receive may get a later message of that sender's as if this one had never been.
+            let is_later = |(from, number): (u32, u64)| from == envelope.rank && number > arrival;
+            self.discard_where(core, is_later);
+            return Err(Rank(envelope.rank));
         };
         self.set_fetched(entry, Fetched { len, cost: 0, data });
-        self.restore(core, entry);
+        self.restore(core, entry)
     }
 
-    /// Passes the news of a failure on to another receive from any source, unless the user has it.
+    /// Passes any news of a failure on to another receive from any source, unless the user has it.
     fn repeat_report(&mut self, core: &mut Core, id: Id) {
-        core.requests[id].set_role(Role::Receive);
-        if let Some(error) = core.requests[id].error().filter(|error| core.peers.is_news(error)) {
-            self.tell_wildcards(core, error.clone());
+        let op = &mut core.requests[id];
+        if op.role() == Role::FailureReport {
+            op.set_role(Role::Receive);
+            if let Some(error) = op.error().cloned().filter(|error| core.peers.is_news(error)) {
+                self.tell_wildcards(core, error);
+            }
         }
     }
 
-    /// Offers a message that is not queued to the posted receives, or else to later ones.
-    pub(crate) fn restore(&mut self, core: &mut Core, entry: Entry) {
+    /// Offers a message that is not queued to the posted receives, or else to later ones. It fails
+    /// as [`put_back`](Self::put_back) does.
+    pub(crate) fn restore(&mut self, core: &mut Core, entry: Entry) -> Result<(), Rank> {
         let (envelope, _) = self.unexpected.get(entry);
-        match self.posted.take(envelope) {
-            Ok(Some(index)) => {
-                return self.deliver_unexpected(core, core.requests.id(index), entry);
-            }
-            Ok(None) => {}
-            Err(_) => core.peers.out_of_memory(Rank(envelope.rank)),
+        let taken = self.posted.take(envelope);
+        match taken {
+            Ok(Some(index)) => self.deliver_unexpected(core, core.requests.id(index), entry),
+            _ => self.unexpected.restore(entry),
         }
-        self.unexpected.restore(entry);
+        taken.map(drop).map_err(|_| Rank(envelope.rank))
     }
 
     /// Makes `fetched` the message of `entry`, and has the rest of it come there.
