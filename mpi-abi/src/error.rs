@@ -123,6 +123,14 @@ impl From<pml::Error> for Error {
     }
 }
 
+impl From<convertor::Error> for Error {
+    #[cold]
+    fn from(error: convertor::Error) -> Self {
+        let is_memory = error == convertor::Error::OutOfMemory;
+        error!(if is_memory { MPI_ERR_NO_MEM } else { MPI_ERR_COUNT }, "{error}")
+    }
+}
+
 pub(crate) fn class_name(code: c_int) -> Result<&'static str> {
     let found = ERROR_CLASSES.iter().find(|(class, _)| *class == code);
     found.map(|(_, name)| *name).ok_or_else(|| error!(MPI_ERR_ARG, "{code} is not an error code"))

@@ -9,7 +9,7 @@ use pml::{
 };
 
 use crate::abi::MPI_ERR_PROC_ABORTED;
-use crate::datatype::{Convertor, Data};
+use crate::datatype::{Data, Packer};
 use crate::error::{Error, Result, error};
 use crate::mode::Attached;
 use crate::transfer::{Direction, Transfer};
@@ -214,8 +214,8 @@ impl Link {
         self.classifier.memory().filter(|_| on_device)
     }
 
-    fn convertor(&self, data: &Data) -> Convertor {
-        Convertor::new(data.clone(), self.device_of(data).cloned())
+    fn convertor(&self, data: &Data) -> Packer {
+        Packer::new(data.clone(), self.device_of(data).cloned())
     }
 
     /// Copies within this process, as a message to itself would.

@@ -1,7 +1,7 @@
 //! Sending and receiving the buffers of [cudarc](https://docs.rs/cudarc/0.19) 0.19.
 //!
-//! `CudaSlice`, `UnifiedSlice`, their views and `PinnedHostSlice` are [`Source`](crate::Source)s
-//! and [`Sink`](crate::Sink)s when they hold [`Pod`]. Starting an operation on one first waits for
+//! `CudaSlice`, `UnifiedSlice`, their views and `PinnedHostSlice` are [`Source`]s
+//! and [`Sink`]s when they hold [`Pod`]. Starting an operation on one first waits for
 //! its stream, and for the work that cudarc has recorded against it on other streams. Once the
 //! operation has completed, every stream sees the result. cudarc ignores its records once the last
 //! created stream is gone, so synchronise a stream before you drop it.
@@ -32,7 +32,7 @@ use cudarc::driver::{
     UnifiedSlice, UnifiedView, UnifiedViewMut, ValidAsZeroBits,
 };
 
-use crate::buffer::{Buf, Place, Readable, Stable, Writable};
+use crate::buffer::{Buf, Owned, Place, Readable, Sink, Source, Stable, Writable};
 
 /// The `len` bytes at the place that `wait` gives.
 fn ready(
@@ -54,6 +54,8 @@ fn ready(
 // These name cudarc's own types, because anyone may implement its traits, with any address.
 macro_rules! readable {
     ($($type:ty),+) => {$(
+        impl<T: Pod> Source for $type {}
+
         // SAFETY: the queued writes have ended, and queueing another takes `&mut`.
         unsafe impl<T: Pod> Readable for $type {
             fn readable(&self) -> Buf {
@@ -66,6 +68,8 @@ macro_rules! readable {
 
 macro_rules! writable {
     ($($type:ty),+) => {$(
+        impl<T: Pod> Sink for $type {}
+
         // SAFETY: all queued work has ended, no more can be queued, and any bytes are plain data.
         unsafe impl<T: Pod> Writable for $type {
             fn writable(&mut self) -> Buf {
@@ -80,6 +84,9 @@ readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
 readable!(UnifiedSlice<T>, UnifiedView<'_, T>, UnifiedViewMut<'_, T>);
 writable!(CudaSlice<T>, CudaViewMut<'_, T>, UnifiedSlice<T>, UnifiedViewMut<'_, T>);
 
+impl<T: Pod + ValidAsZeroBits> Source for PinnedHostSlice<T> {}
+impl<T: Pod + ValidAsZeroBits> Sink for PinnedHostSlice<T> {}
+
 // SAFETY: the queued copies have ended, and queueing one that writes takes `&mut`.
 unsafe impl<T: Pod + ValidAsZeroBits> Readable for PinnedHostSlice<T> {
     fn readable(&self) -> Buf {
@@ -93,6 +100,10 @@ unsafe impl<T: Pod + ValidAsZeroBits> Writable for PinnedHostSlice<T> {
         self.readable()
     }
 }
+
+impl<T> Owned for CudaSlice<T> where Self: Send + 'static {}
+impl<T> Owned for UnifiedSlice<T> where Self: Send + 'static {}
+impl<T> Owned for PinnedHostSlice<T> where Self: Send + 'static {}
 
 // SAFETY: the data is behind a pointer, and is freed only by dropping the value.
 unsafe impl<T> Stable for CudaSlice<T> {}

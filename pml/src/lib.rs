@@ -32,6 +32,7 @@ pub use api::{
 pub use btl;
 pub use buffer::{
     Convert, ConvertError, Owned, Pack, Pieces, Raw, Sink, Source, Stride, Strided, Unpack,
+    convertor,
 };
 /// The crate that defines [`Pod`], for implementing or deriving it.
 pub use bytemuck;

@@ -1,7 +1,9 @@
 //! Making datatypes, and asking about them.
 
+use convertor::Layout;
+
 use crate::abi::*;
-use crate::datatype::{Block, Datatype, Derived, Layout, non_negative};
+use crate::datatype::{Datatype, Derived, non_negative};
 use crate::error::{Result, ensure};
 use crate::object::Object;
 use crate::runtime;
@@ -17,9 +19,19 @@ fn derive(
     Ok(())
 }
 
+/// Has `make` build a layout from `blocks` one at a time, and fails if any of them is an error.
+fn from_blocks<T>(
+    blocks: impl Iterator<Item = Result<T>>,
+    make: impl FnOnce(&mut dyn Iterator<Item = T>) -> Result<Layout, convertor::Error>,
+) -> Result<Layout> {
+    let mut invalid = None;
+    let layout = make(&mut blocks.map_while(|it| it.map_err(|error| invalid = Some(error)).ok()));
+    invalid.map_or(Ok(layout?), Err)
+}
+
 /// `len` elements that start `at` elements in.
-fn block(of: &Layout, at: impl Count, len: impl Count) -> Result<Block<&Layout>> {
-    Ok(Block { at: i128::from(at.into()) * of.extent() as i128, count: non_negative(len)?, of })
+fn block(at: impl Count, len: impl Count) -> Result<(isize, usize)> {
+    Ok((at.into() as isize, non_negative(len)?))
 }
 
 pub(crate) fn type_contiguous(
@@ -38,8 +50,7 @@ pub(crate) fn type_vector(
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
     derive(old, new, |old| {
-        let stride = i128::from(stride.into()) * old.extent() as i128;
-        Ok(Layout::of_blocks([block(old, 0, len)])?.repeated(non_negative(count)?, stride)?)
+        Ok(old.vector(non_negative(count)?, non_negative(len)?, stride.into() as isize)?)
     })
 }
 
@@ -52,7 +63,7 @@ pub(crate) fn type_indexed(
 ) -> Result<()> {
     let blocks = places.array(count)?.iter().zip(lens.array(count)?);
     derive(old, new, |old| {
-        Layout::of_blocks(blocks.map(|(at, len)| block(old, at.get(), len.get())))
+        from_blocks(blocks.map(|(at, len)| block(at.get(), len.get())), |it| old.indexed(it))
     })
 }
 
@@ -64,7 +75,8 @@ pub(crate) fn type_create_indexed_block(
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
     derive(old, new, |old| {
-        Layout::of_blocks(places.array(count)?.iter().map(|at| block(old, at.get(), len)))
+        let blocks = places.array(count)?.iter().map(|at| block(at.get(), len));
+        from_blocks(blocks, |it| old.indexed(it))
     })
 }
 
@@ -77,10 +89,11 @@ pub(crate) fn type_create_struct(
 ) -> Result<()> {
     runtime::get()?;
     let fields = types.array(count)?.iter().zip(places.array(count)?).zip(lens.array(count)?);
-    let layout = Layout::of_blocks(fields.map(|((datatype, at), len)| -> Result<_> {
-        let of = Datatype::find(datatype.get())?;
-        Ok(Block { at: at.get().into(), count: non_negative(len.get())?, of })
-    }))?;
+    let fields = fields.map(|((datatype, at), len)| {
+        let datatype = Datatype::find(datatype.get())?;
+        Ok((at.get() as isize, non_negative(len.get())?, datatype))
+    });
+    let layout = from_blocks(fields, |it| Layout::structure(it))?;
     new.cell()?.set(Datatype::create(layout, false)?);
     Ok(())
 }
@@ -91,7 +104,7 @@ pub(crate) fn type_create_resized(
     extent: MPI_Aint,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
-    derive(old, new, |old| Ok(old.resized(lb, extent)?))
+    derive(old, new, |old| Ok(old.resized(lb as isize, extent as isize)?))
 }
 
 pub(crate) fn type_dup(old: MPI_Datatype, new: Ptr<MPI_Datatype>) -> Result<()> {

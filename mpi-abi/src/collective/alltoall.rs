@@ -36,7 +36,7 @@ impl Team {
         for digit in self.doublings() {
             let moving = self.attempt(|| {
                 let moving = held.chunks_mut(len).enumerate().filter(|(n, _)| n & digit != 0);
-                Ok(Data::joined(moving.map(|(_, it)| Data::of(it)))?)
+                Data::joined(moving.map(|(_, it)| Data::of(it)))
             });
             let arrived = Data::of(&mut arrived[..moving.len()]);
             self.exchange(self.ahead(digit), &moving, self.behind(digit), &arrived);

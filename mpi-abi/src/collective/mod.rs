@@ -19,7 +19,6 @@ pub(crate) use revoke::{Health, abandon, leave, leave_all};
 pub(crate) use team::Team;
 
 use crate::datatype::Data;
-use crate::error::Result;
 
 static NO_DATA: Data = Data::EMPTY;
 
@@ -45,9 +44,9 @@ impl Team {
     /// `count` of `blocks`, from number `first` on and round to the start, as one message. The
     /// convertor then does the rotating and packing that these algorithms usually need a buffer for.
     fn around(&self, blocks: &[Data], first: usize, count: usize) -> Data {
-        self.attempt(|| -> Result<_> {
+        self.attempt(|| {
             let (before, after) = blocks.split_at(first);
-            Ok(Data::joined(after.iter().chain(before).take(count).cloned())?)
+            Data::joined(after.iter().chain(before).take(count).cloned())
         })
     }
 }

@@ -1,23 +1,18 @@
 //! Datatypes, and buffers described by them.
 
-mod convertor;
-mod join;
-mod layout;
+mod data;
+mod packer;
 mod predefined;
-mod row;
-mod shape;
-mod walk;
 
 use std::borrow::Borrow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-pub(crate) use convertor::Convertor;
-pub(crate) use layout::{Block, Layout};
+use convertor::Layout;
+pub(crate) use data::Data;
+pub(crate) use packer::Packer;
 use pml::Raw;
 pub(crate) use predefined::Predefined;
-pub(crate) use shape::Shape as Data;
-use shape::ShapeError;
 
 use crate::abi::*;
 use crate::error::{Error, Result, ensure, error};
@@ -80,17 +75,17 @@ impl Datatype {
     /// The `count` elements of a program's `buffer` that start at element number `first`.
     pub(crate) fn elements(&self, buffer: Address, first: i64, count: i64) -> Result<Data> {
         let layout = self.layout();
-        let elements = layout.elements(non_negative(count)?)?;
+        let offset = (first as isize).checked_mul(layout.extent());
+        let elements = Data::new(layout, buffer.offset(offset.unwrap_or(0)), non_negative(count)?)?;
         // At `MPI_BOTTOM`, the datatype itself must hold addresses.
-        let is_null = buffer == MPI_BOTTOM && layout.start() == 0;
+        let is_null = buffer == MPI_BOTTOM && layout.true_bounds().start == 0;
         let usable = elements.len() == 0 || !(is_null || buffer == MPI_IN_PLACE);
         ensure!(
             usable,
             MPI_ERR_BUFFER,
             "a buffer is null, or MPI_IN_PLACE where that is not allowed"
         );
-        let offset = (first as isize).checked_mul(layout.extent()).ok_or_else(too_large)?;
-        Ok(elements.shifted(buffer.offset(offset).0 as isize))
+        offset.map(|_| elements).ok_or_else(too_large)
     }
 }
 
@@ -106,17 +101,7 @@ pub(crate) fn non_negative(count: impl Into<i64>) -> Result<usize> {
 }
 
 pub(crate) fn too_large() -> Error {
-    error!(MPI_ERR_COUNT, "the data would be larger than the address space")
-}
-
-impl From<ShapeError> for Error {
-    #[cold]
-    fn from(error: ShapeError) -> Self {
-        match error {
-            ShapeError::TooLarge => too_large(),
-            ShapeError::OutOfMemory => error!(MPI_ERR_NO_MEM, "no memory to describe the data"),
-        }
-    }
+    convertor::Error::TooLarge.into()
 }
 
 /// A buffer, count and datatype as the program gave them.

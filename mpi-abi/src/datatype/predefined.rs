@@ -3,9 +3,9 @@
 use std::ffi::{c_char, c_long, c_longlong, c_short, c_uint, c_ulong, c_ulonglong, c_ushort};
 use std::sync::LazyLock;
 
+use convertor::Layout;
 use memoffset::offset_of;
 
-use super::{Block, Layout, ShapeError};
 use crate::abi::*;
 use crate::op::{Kernel, LongDouble, Pair, kernels};
 
@@ -44,7 +44,7 @@ macro_rules! predefined {
         /// The table is built on the heap, since it would not fit a small thread's stack.
         static ALL: LazyLock<Vec<Option<Predefined>>> = LazyLock::new(|| {
             static ROWS: &[Row] = &[
-                $($(($name, stringify!($name), scalar::<$type>, kernels::$family::<$type>),)+)+
+                $($(($name, stringify!($name), Layout::of::<$type>, kernels::$family::<$type>),)+)+
                 $(($pair, stringify!($pair), pair::<$value>, kernels::pair::<$value>),)+
             ];
             let mut all: Vec<_> = (0..HANDLES).map(|_| None).collect();
@@ -118,14 +118,9 @@ predefined! {
     }
 }
 
-fn scalar<T>() -> Layout {
-    Layout::scalar(size_of::<T>(), align_of::<T>())
-}
-
 fn pair<T>() -> Layout {
-    let value = Block { at: 0, count: 1, of: &scalar::<T>() };
-    let index = Block { at: offset_of!(Pair<T>, index) as i128, count: 1, of: &scalar::<c_int>() };
-    Layout::of_blocks([value, index].map(Ok::<_, ShapeError>)).expect("a pair is small")
+    let index = (offset_of!(Pair<T>, index) as isize, 1, Layout::of::<c_int>());
+    Layout::structure([(0, 1, Layout::of::<T>()), index]).expect("a pair is small")
 }
 
 impl Predefined {

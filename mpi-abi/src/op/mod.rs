@@ -6,6 +6,8 @@ mod number;
 pub(crate) use kernels::{Kernel, Pair};
 pub(crate) use number::LongDouble;
 
+use convertor::Layout;
+
 use crate::abi::*;
 use crate::datatype::{Data, Datatype, non_negative, too_large};
 use crate::error::{Result, error};
@@ -94,14 +96,14 @@ impl Reduction {
 
     pub(crate) fn scratch(&self) -> Result<Vector> {
         let layout = self.datatype.layout();
-        let (low, len) = layout.room_for(self.count)?;
+        let (low, len) = room_for(layout, self.count).ok_or_else(too_large)?;
         // Displacement zero gets the alignment that `malloc` would give it.
         let word = size_of::<u128>();
         let slack = low.rem_euclid(word as isize);
         let len = len.checked_add(slack as usize).ok_or_else(too_large)?;
         let mut storage = zeroed::<u128>(len.div_ceil(word))?;
         let address = Address::of(storage.as_mut_ptr()).offset(slack - low);
-        let data = layout.elements(self.count)?.shifted(address.0 as isize);
+        let data = Data::new(layout, address, self.count)?;
         Ok(Vector { address, data, _storage: storage })
     }
 
@@ -146,4 +148,14 @@ impl Reduction {
             }
         }
     }
+}
+
+/// The lowest displacement, and the length, of memory that holds `count` elements with their
+/// padding, which a user's operation may well copy. `None` if it would be too large.
+fn room_for(layout: &Layout, count: usize) -> Option<(isize, usize)> {
+    let (data, lower_bound, extent) = (layout.true_bounds(), layout.lower_bound(), layout.extent());
+    let last = extent.checked_mul(count.saturating_sub(1).try_into().ok()?)?;
+    let low = data.start.min(lower_bound).checked_add(last.min(0))?;
+    let high = data.end.max(lower_bound + extent).checked_add(last.max(0))?;
+    Some((low, high.checked_sub(low)? as usize))
 }

@@ -2,7 +2,7 @@
 
 use std::mem::transmute;
 
-use super::{Buf, Place, Readable, Writable};
+use super::{Buf, Place, Readable, Sink, Source, Writable};
 
 /// A convertor's own error. It ends that one operation with [`Error::Convertor`](crate::Error).
 pub type ConvertError = Box<dyn std::error::Error + Send + Sync>;
@@ -49,9 +49,12 @@ pub trait Unpack: Send {
     }
 }
 
-/// Makes a [`Pack`] a [`Source`](crate::Source), and an [`Unpack`] a [`Sink`](crate::Sink).
+/// Makes a [`Pack`] a [`Source`], and an [`Unpack`] a [`Sink`].
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Convert<C>(pub C);
+
+impl<C: Pack> Source for Convert<C> {}
+impl<C: Unpack> Sink for Convert<C> {}
 
 // SAFETY: the `Buf` points at the borrowed convertor, which is `Sync`.
 unsafe impl<C: Pack> Readable for Convert<C> {
@@ -65,15 +68,6 @@ unsafe impl<C: Unpack> Writable for Convert<C> {
     fn writable(&mut self) -> Buf {
         Buf::unpacking(&mut self.0)
     }
-}
-
-/// Checks a piece that a convertor of the user's asks of one of ours.
-#[inline]
-pub(super) fn check_piece(offset: usize, len: usize, total: usize) -> Result<(), ConvertError> {
-    if offset <= total && len <= total - offset {
-        return Ok(());
-    }
-    Err(format!("{len} bytes at offset {offset} reach beyond a message of {total}").into())
 }
 
 impl Buf {

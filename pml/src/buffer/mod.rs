@@ -2,36 +2,101 @@
 
 mod convert;
 mod loan;
-mod pieces;
 mod raw;
-mod strided;
+mod scattered;
 
 use std::sync::Arc;
 
-use btl::copy;
 use bytemuck::Pod;
 pub use convert::{Convert, ConvertError, Pack, Unpack};
+/// The crate that describes subarrays, indexed layouts and other scattered data.
+pub use convertor;
 pub(crate) use loan::Loan;
-pub use pieces::Pieces;
 pub use raw::Raw;
-pub use strided::{Stride, Strided};
+pub use scattered::{Pieces, Stride, Strided};
 
-/// Data that can be sent: slices, arrays and vectors of [`Pod`], strings, [`Strided`], [`Pieces`],
-/// a [`Convert`] of your own, [`Raw`] addresses, and references or boxes of those.
+/// Data that can be sent. The trait is sealed: to send a type of your own, derive [`Pod`] for it,
+/// or implement [`Pack`] and wrap it in a [`Convert`].
+///
+/// ```
+/// use pml::convertor::{Layout, View};
+/// use pml::{Tag, Worker};
+///
+/// let worker = Worker::join()?;
+/// let me = (worker.rank(), Tag(0));
+/// worker.send(me, "text")?;
+/// assert_eq!(worker.recv_vec::<u8>(me)?.1, b"text");
+///
+/// // The lower right corner of a 3 by 3 matrix.
+/// let matrix = [1, 2, 3, 4, 5, 6, 7, 8, 9_u32];
+/// let corner = Layout::of::<u32>().subarray([(3, 1..3), (3, 1..3)])?;
+/// worker.send(me, &View::new(&matrix[..], &corner)?)?;
+/// assert_eq!(worker.recv_vec::<u32>(me)?.1, [5, 6, 8, 9]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be sent, because it is not a `pml::Source`",
+    label = "not a `Source`",
+    note = "a `Source` is a slice, array or `Vec` of `Pod` values, a string, a `Strided`, `Pieces`, \
+            `View` or `Raw`, a `Convert` of a `Pack`, or a reference, `Box` or `Arc` of one of these",
+    note = "to send a single value, use `std::slice::from_ref(&value)`"
+)]
 #[expect(private_bounds, reason = "sealed")]
 pub trait Source: Readable {}
-impl<S: Readable + ?Sized> Source for S {}
 
-/// Space that can be received into: the same types as [`Source`], where they can be changed.
+/// Space that can be received into. The trait is sealed: to receive a type of your own, derive
+/// [`Pod`] for it, or implement [`Unpack`] and wrap it in a [`Convert`].
+///
+/// A `Vec` takes as many elements as its length, and does not grow. The layout of a
+/// [`View`](convertor::View) should name no byte twice, since only one of the values is kept.
+///
+/// ```
+/// use pml::convertor::{Layout, View};
+/// use pml::{Tag, Worker};
+///
+/// let worker = Worker::join()?;
+/// let me = (worker.rank(), Tag(0));
+/// worker.send(me, &[1, 2, 3_u32])?;
+///
+/// let mut row = [0_u32; 5];
+/// let ends = Layout::of::<u32>().indexed([(0, 1), (3, 2)])?;
+/// worker.recv(me, &mut View::new(&mut row[..], &ends)?)?;
+/// assert_eq!(row, [1, 0, 0, 2, 3]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be received into, because it is not a `pml::Sink`",
+    label = "not a `Sink`",
+    note = "a `Sink` is a slice, array or `Vec` of `Pod` values, a `Strided`, `Pieces` or `View` of \
+            mutable slices, a `Raw`, a `Convert` of an `Unpack`, or a `&mut` or `Box` of one of these",
+    note = "to receive a single value, use `std::slice::from_mut(&mut value)`"
+)]
 #[expect(private_bounds, reason = "sealed")]
 pub trait Sink: Writable {}
-impl<S: Writable + ?Sized> Sink for S {}
 
-/// A buffer that a [`Request`](crate::Request) can own, since moving it does not move its data:
-/// a `Vec`, `String`, `Box`, `Arc`, `'static` reference or [`Raw`].
+/// A buffer that a [`Request`](crate::Request) can own, since moving it does not move its data.
+/// The trait is sealed. Put any other buffer in a `Box`, or lend it to a [`Scope`](crate::Scope).
+///
+/// ```
+/// use pml::{Tag, Worker};
+///
+/// let worker = Worker::join()?;
+/// let me = (worker.rank(), Tag(0));
+/// let receive = worker.irecv(me, Box::new([0_u32; 2]));
+/// worker.send(me, &[1, 2_u32])?;
+/// let (_status, buffer) = receive.wait()?;
+/// assert_eq!(*buffer, [1, 2]);
+/// # Ok::<(), pml::Error>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "a request cannot own `{Self}`, because it is not `pml::Owned`",
+    label = "not `Owned`",
+    note = "an `Owned` buffer is a `Vec`, `String`, `Box`, `Arc`, `'static` reference or `Raw` that \
+            is `Send`",
+    note = "put it in a `Box`, or lend it to an operation inside `Worker::scope`"
+)]
 #[expect(private_bounds, reason = "sealed")]
 pub trait Owned: Stable + Send + 'static {}
-impl<S: Stable + Send + 'static> Owned for S {}
 
 /// # Safety
 ///
@@ -92,6 +157,11 @@ impl Buf {
     }
 }
 
+#[diagnostic::do_not_recommend]
+impl<T: Pod> Source for [T] {}
+#[diagnostic::do_not_recommend]
+impl<T: Pod> Sink for [T] {}
+
 // SAFETY: plain data has no padding and no interior mutability.
 unsafe impl<T: Pod> Readable for [T] {
     #[inline]
@@ -109,9 +179,13 @@ unsafe impl<T: Pod> Writable for [T] {
     }
 }
 
-/// Implements a buffer trait for types that lend out some other buffer.
+/// Implements a public buffer trait and its private half for types that lend out another buffer.
+/// `do_not_recommend` makes the compiler report the public trait, not a bound of the implementation.
 macro_rules! forward {
-    (Readable: $([$($generics:tt)*] $type:ty, |$this:ident| $inner:expr;)+) => {$(
+    (Source: $([$($generics:tt)*] $type:ty, |$this:ident| $inner:expr;)+) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> Source for $type {}
+
         // SAFETY: borrowing `self` borrows the inner buffer, whose promise carries over.
         unsafe impl<$($generics)*> Readable for $type {
             #[inline]
@@ -121,7 +195,10 @@ macro_rules! forward {
             }
         }
     )+};
-    (Writable: $([$($generics:tt)*] $type:ty, |$this:ident| $inner:expr;)+) => {$(
+    (Sink: $([$($generics:tt)*] $type:ty, |$this:ident| $inner:expr;)+) => {$(
+        #[diagnostic::do_not_recommend]
+        impl<$($generics)*> Sink for $type {}
+
         // SAFETY: borrowing `self` borrows the inner buffer, whose promise carries over.
         unsafe impl<$($generics)*> Writable for $type {
             #[inline]
@@ -131,31 +208,33 @@ macro_rules! forward {
             }
         }
     )+};
-    (Stable: $([$($generics:tt)*] $type:ty;)+) => {$(
+    (Owned: $([$($generics:tt)*] $type:ty;)+) => {$(
+        impl<$($generics)*> Owned for $type where Self: Send + 'static {}
+
         // SAFETY: the data is behind a pointer, and is freed only by dropping the value.
         unsafe impl<$($generics)*> Stable for $type {}
     )+};
 }
 
-forward! { Readable:
+forward! { Source:
     [T: Pod, const N: usize] [T; N], |array| array.as_slice();
     [T: Pod] Vec<T>, |vec| vec.as_slice();
     [] str, |text| text.as_bytes();
     [] String, |text| text.as_bytes();
-    [S: Readable + ?Sized] &S, |outer| (**outer);
-    [S: Readable + ?Sized] &mut S, |outer| (**outer);
-    [S: Readable + ?Sized] Box<S>, |outer| (**outer);
-    [S: Readable + ?Sized] Arc<S>, |outer| (**outer);
+    [S: Source + ?Sized] &S, |outer| (**outer);
+    [S: Source + ?Sized] &mut S, |outer| (**outer);
+    [S: Source + ?Sized] Box<S>, |outer| (**outer);
+    [S: Source + ?Sized] Arc<S>, |outer| (**outer);
 }
 
-forward! { Writable:
+forward! { Sink:
     [T: Pod, const N: usize] [T; N], |array| array.as_mut_slice();
     [T: Pod] Vec<T>, |vec| vec.as_mut_slice();
-    [S: Writable + ?Sized] &mut S, |outer| (**outer);
-    [S: Writable + ?Sized] Box<S>, |outer| (**outer);
+    [S: Sink + ?Sized] &mut S, |outer| (**outer);
+    [S: Sink + ?Sized] Box<S>, |outer| (**outer);
 }
 
-forward! { Stable:
+forward! { Owned:
     [T] Vec<T>;
     [] String;
     [S: ?Sized] &'static S;

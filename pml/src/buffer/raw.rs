@@ -1,6 +1,6 @@
 //! Buffers given by address.
 
-use super::{Buf, Place, Readable, Stable, Writable};
+use super::{Buf, Owned, Place, Readable, Sink, Source, Stable, Writable};
 
 /// A buffer given by its address, for foreign interfaces and device memory. It works wherever a
 /// slice or a `Vec` does, but nothing checks that it outlives its operation.
@@ -10,6 +10,10 @@ pub struct Raw {
     len: usize,
     on_host: bool,
 }
+
+impl Source for Raw {}
+impl Sink for Raw {}
+impl Owned for Raw {}
 
 // SAFETY: it is only an address, and its maker answers for the bytes on every thread.
 unsafe impl Send for Raw {}

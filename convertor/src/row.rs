@@ -2,37 +2,67 @@
 
 use std::ptr;
 
-use crate::abi::Address;
+use crate::address::Address;
+
+/// A visitor that copies each row that it is given to the next bytes of `out`.
+///
+/// # Safety
+///
+/// Every row that it is given is readable and initialised, and does not overlap `out`.
+#[inline(always)]
+pub(crate) unsafe fn gather(mut out: &mut [u8]) -> impl FnMut(Row) {
+    #[inline(always)]
+    move |row| {
+        let to = out.split_off_mut(..row.packed_len()).expect("the rows add up to the fragment");
+        // SAFETY: the caller vouches for the row, and `to` has room for all its runs.
+        unsafe { row.copy_to(row.packed_at(to.as_mut_ptr())) }
+    }
+}
+
+/// A visitor that fills each row that it is given from the next bytes of `data`.
+///
+/// # Safety
+///
+/// Every row that it is given is writable, and does not overlap `data`.
+#[inline(always)]
+pub(crate) unsafe fn scatter(mut data: &[u8]) -> impl FnMut(Row) {
+    #[inline(always)]
+    move |row| {
+        let from = data.split_off(..row.packed_len()).expect("the rows add up to the fragment");
+        // SAFETY: the caller vouches for the row, and `from` has the bytes for all its runs.
+        unsafe { row.packed_at(from.as_ptr()).copy_to(row) }
+    }
+}
 
 /// `count` runs of `len` bytes, which start `stride` apart.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Row {
-    pub(super) start: Address,
-    pub(super) len: usize,
-    pub(super) count: usize,
-    pub(super) stride: isize,
+pub(crate) struct Row {
+    pub(crate) start: Address,
+    pub(crate) len: usize,
+    pub(crate) count: usize,
+    pub(crate) stride: isize,
 }
 
 impl Row {
     #[inline(always)]
-    pub(super) fn single(start: Address, len: usize) -> Self {
+    pub(crate) fn single(start: Address, len: usize) -> Self {
         Self { start, len, count: 1, stride: 0 }
     }
 
     #[inline(always)]
-    pub(super) fn packed_len(self) -> usize {
+    fn packed_len(self) -> usize {
         self.len * self.count
     }
 
     /// Where each run starts.
     #[inline(always)]
-    pub(super) fn starts(self) -> impl Iterator<Item = Address> {
+    pub(crate) fn starts(self) -> impl Iterator<Item = Address> {
         (0..self.count).map(move |run| self.start.offset(self.stride.wrapping_mul(run as isize)))
     }
 
     /// Runs like these, with no gaps, from `start` on.
     #[inline(always)]
-    pub(super) fn packed_at(self, start: *const u8) -> Self {
+    fn packed_at(self, start: *const u8) -> Self {
         Self { start: Address::of(start), stride: self.len as isize, ..self }
     }
 
@@ -44,11 +74,11 @@ impl Row {
     /// writable, and none of these overlaps one of those.
     // Unoptimised copies of it would swell the stack frame of each level of a walk.
     #[cfg_attr(not(debug_assertions), inline(always))]
-    pub(super) unsafe fn copy_to(self, to: Self) {
+    unsafe fn copy_to(self, to: Self) {
         // SAFETY: the caller's promises, and each arm has the length that it needs.
         unsafe {
             match (self.count, self.len) {
-                // The fields of a structure.
+                // These are the usual lengths of a structure's fields.
                 (1, 4) => copy(self.start, to.start, 0, 4),
                 (1, 8) => copy(self.start, to.start, 0, 8),
                 (1, len) => copy(self.start, to.start, 0, len),

@@ -1,17 +1,18 @@
 //! Finding the rows that hold any range of a message's bytes.
 
-use super::row::Row;
-use super::shape::{Elements, Entry, Form, MAX_RECURSION, Shape};
-use crate::abi::Address;
+use crate::address::Address;
+use crate::row::Row;
+use crate::shape::{Elements, Entry, Form, MAX_RECURSION, Shape};
 
 impl Shape {
-    /// Where the message's first byte is.
-    pub(crate) fn first(&self) -> Option<Address> {
+    /// The address of the message's first byte, unless it is empty.
+    #[inline]
+    pub fn first(&self) -> Option<usize> {
         let (mut shape, mut origin) = (self, Address(0));
         while let Some(child) = shape.child_at(origin, 0) {
             (shape, origin) = (child.shape, child.origin);
         }
-        (self.len > 0).then(|| shape.start(origin))
+        (self.len > 0).then(|| shape.start(origin).0)
     }
 
     /// Where a run starts, or the first block of an indexed shape of runs.
@@ -24,19 +25,25 @@ impl Shape {
 
     /// Visits the rows that hold the message's `len` bytes at `offset`, which are all within it.
     #[inline]
-    pub(super) fn rows(&self, offset: usize, len: usize, mut visit: impl FnMut(Row)) {
-        assert!(offset <= self.len && len <= self.len - offset);
+    pub(crate) fn rows(
+        &self,
+        origin: Address,
+        offset: usize,
+        len: usize,
+        mut visit: impl FnMut(Row),
+    ) {
+        assert!(offset <= self.len && len <= self.len - offset, "the message is too short");
         match self.depth() {
             _ if len == 0 => {}
-            ..=MAX_RECURSION => self.walk(Address(0), offset, len, &mut visit),
-            _ => self.walk_deep(offset, len, &mut visit),
+            ..=MAX_RECURSION => self.walk(origin, offset, len, &mut visit),
+            _ => self.walk_deep(origin, offset, len, &mut visit),
         }
     }
 
     /// Descends without recursion, as far as the subtrees that are shallow enough for it.
     #[inline(never)]
-    fn walk_deep(&self, offset: usize, len: usize, visit: &mut impl FnMut(Row)) {
-        let mut pending = vec![(Position { shape: self, origin: Address(0), offset }, len)];
+    fn walk_deep(&self, origin: Address, offset: usize, len: usize, visit: &mut impl FnMut(Row)) {
+        let mut pending = vec![(Position { shape: self, origin, offset }, len)];
         while let Some((Position { shape, origin, offset }, len)) = pending.pop() {
             let is_deep = shape.depth() > MAX_RECURSION;
             let Some(child) = is_deep.then(|| shape.child_at(origin, offset)).flatten() else {
@@ -67,7 +74,7 @@ impl Shape {
         })
     }
 
-    /// Only the first part of a piece is entered in its middle, so only that costs a search.
+    /// Only the first part of a fragment is entered in its middle, so only that costs a search.
     fn walk(&self, origin: Address, offset: usize, mut left: usize, visit: &mut impl FnMut(Row)) {
         let origin = origin.offset(self.at);
         match self.node.as_ref().map(|node| &node.form) {
@@ -139,8 +146,15 @@ impl Elements {
         }
     }
 
+    /// Visits the rows of `left` bytes at `offset`. The element is shallow enough for recursion.
     #[inline(always)]
-    fn walk(&self, origin: Address, offset: usize, mut left: usize, visit: &mut impl FnMut(Row)) {
+    pub(crate) fn walk(
+        &self,
+        origin: Address,
+        offset: usize,
+        mut left: usize,
+        visit: &mut impl FnMut(Row),
+    ) {
         let (each, stride) = (&self.each, self.stride);
         let (mut index, mut skip) = self.find(offset);
         while left > 0 {
@@ -164,7 +178,7 @@ fn walk_runs(blocks: impl Blocks, visit: &mut impl FnMut(Row)) {
     }
 }
 
-/// For each block of a piece: where it starts, how many of its bytes to skip, and how many to take.
+/// For each block of a fragment: where it starts, how many of its bytes to skip, and how many to take.
 trait Blocks: Iterator<Item = (Address, usize, usize)> {}
 
 impl<I: Iterator<Item = (Address, usize, usize)>> Blocks for I {}
@@ -204,8 +218,8 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use super::super::join::Joiner;
     use super::*;
+    use crate::join::Joiner;
 
     /// A shape, and the position of each of its bytes worked out the slow way.
     type Known = (Shape, Vec<isize>);
@@ -222,7 +236,7 @@ mod tests {
 
     fn runs() -> impl Strategy<Value = Known> {
         (-8..8_isize, 0..5_isize)
-            .prop_map(|(at, len)| (Shape::run(at, len as usize), (at..at + len).collect()))
+            .prop_map(|(at, len)| (Shape::run(at as usize, len as usize), (at..at + len).collect()))
     }
 
     /// Stretches of blocks, each of one element and stride, and long enough at times to be compact.
@@ -266,22 +280,22 @@ mod tests {
         #[test]
         fn a_message_may_be_cut_anywhere((shape, expected) in shapes(), piece in 1..40_usize) {
             let mut seen = Vec::new();
-            for offset in (0..shape.len()).step_by(piece) {
-                shape.rows(offset, piece.min(shape.len() - offset), |row| {
+            for offset in (0..shape.len).step_by(piece) {
+                shape.rows(Address(0), offset, piece.min(shape.len - offset), |row| {
                     let run = |start: Address| (start.0 as isize..).take(row.len);
                     seen.extend(row.starts().flat_map(run));
                 });
             }
-            prop_assert_eq!(shape.first().map(|at| at.0 as isize), expected.first().copied());
+            prop_assert_eq!(shape.first().map(|at| at as isize), expected.first().copied());
             prop_assert_eq!(seen, expected);
         }
     }
 
     #[test]
-    fn the_whole_blocks_in_a_piece_of_a_vector_are_one_row() {
+    fn the_whole_blocks_in_a_fragment_of_a_vector_are_one_row() {
         let mut rows = Vec::new();
         let vector = Shape::run(0, 8).repeated(1000, 16).unwrap();
-        vector.rows(3, 4000, |row| rows.push((row.start.0, row.len, row.count)));
+        vector.rows(Address(0), 3, 4000, |row| rows.push((row.start.0, row.len, row.count)));
         assert_eq!(rows, [(3, 5, 1), (16, 8, 499), (8000, 3, 1)]);
     }
 }

@@ -7,40 +7,33 @@ use std::{ptr, slice};
 use pml::btl::{self, Memory, Staged};
 use pml::{ConvertError, Pack, Unpack};
 
-use super::Data;
+use super::data::Data;
 use crate::abi::*;
 use crate::error::{Error, Result, ensure, error};
 
-/// The step of a copy that neither side can take directly.
+/// The length of the bounce buffer for a copy in which neither side is contiguous host memory.
 const STEP: usize = 64 << 10;
 
 /// `pml`'s convertor for a buffer of any datatype.
-pub(crate) struct Convertor {
+pub(crate) struct Packer {
     data: Data,
     device: Option<Arc<dyn Memory>>,
 }
 
-impl Convertor {
+impl Packer {
     pub(crate) fn new(data: Data, device: Option<Arc<dyn Memory>>) -> Self {
         Self { data, device }
     }
 
     /// Fills `out` with the message's bytes from `offset` on.
     pub(crate) fn read(&self, offset: usize, mut out: &mut [u8]) -> Result<()> {
-        let len = out.len();
-        let mut next = |len| out.split_off_mut(..len).expect("the runs add up to its length");
         let Some(device) = &self.device else {
-            self.data.rows(
-                offset,
-                len,
-                #[inline(always)]
-                |row| {
-                    // SAFETY: the data is valid host memory, and `next` lends as many other bytes.
-                    unsafe { row.copy_to(row.packed_at(next(row.packed_len()).as_mut_ptr())) }
-                },
-            );
+            // SAFETY: the data is valid host memory, and `out` is another buffer.
+            unsafe { self.data.0.pack(offset, out) };
             return Ok(());
         };
+        let len = out.len();
+        let mut next = |len| out.split_off_mut(..len).expect("the runs add up to its length");
         self.pieces(&**device, offset, len, |from, len| {
             // SAFETY: the piece is valid device memory, and the copy ends in this closure.
             let mut staged = unsafe { device.read(from, len) }?;
@@ -50,20 +43,13 @@ impl Convertor {
 
     /// Stores `bytes` as the message's bytes from `offset` on.
     fn write(&self, offset: usize, mut bytes: &[u8]) -> Result<()> {
-        let len = bytes.len();
-        let mut next = |len| bytes.split_off(..len).expect("the runs add up to its length");
         let Some(device) = &self.device else {
-            self.data.rows(
-                offset,
-                len,
-                #[inline(always)]
-                |row| {
-                    // SAFETY: as in `read`.
-                    unsafe { row.packed_at(next(row.packed_len()).as_ptr()).copy_to(row) }
-                },
-            );
+            // SAFETY: the data is valid host memory, and `bytes` is another buffer.
+            unsafe { self.data.0.unpack(offset, bytes) };
             return Ok(());
         };
+        let len = bytes.len();
+        let mut next = |len| bytes.split_off(..len).expect("the runs add up to its length");
         self.pieces(&**device, offset, len, |to, len| {
             // SAFETY: as in `read`.
             finish(&mut *unsafe { device.write(to, next(len)) }?, |_| ())
@@ -79,12 +65,10 @@ impl Convertor {
         mut transfer: impl FnMut(*mut u8, usize) -> btl::Result<()>,
     ) -> Result<()> {
         let (piece, mut outcome) = (device.piece().max(1), Ok(()));
-        self.data.rows(offset, len, |row| {
+        self.data.0.for_each_run(offset, len, |start, len| {
             if outcome.is_ok() {
-                outcome = row.starts().try_for_each(|start| {
-                    (0..row.len).step_by(piece).try_for_each(|at| {
-                        transfer(start.as_ptr().wrapping_add(at), piece.min(row.len - at))
-                    })
+                outcome = (0..len).step_by(piece).try_for_each(|at| {
+                    transfer(Address(start).as_ptr().wrapping_add(at), piece.min(len - at))
                 });
             }
         });
@@ -133,7 +117,7 @@ fn finish(staged: &mut dyn Staged, take: impl FnOnce(&[u8])) -> btl::Result<()> 
     }
 }
 
-impl Pack for Convertor {
+impl Pack for Packer {
     fn packed_len(&self) -> usize {
         self.data.len()
     }
@@ -143,7 +127,7 @@ impl Pack for Convertor {
     }
 }
 
-impl Unpack for Convertor {
+impl Unpack for Packer {
     fn capacity(&self) -> usize {
         self.data.len()
     }

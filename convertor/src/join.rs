@@ -3,14 +3,20 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::shape::{Elements, Entry, Form, Shape, ShapeError, valid_len};
+use crate::error::Result;
+use crate::shape::{Elements, Entry, Form, Shape, valid_len};
 
 /// Fewer blocks of one kind than this are not worth a node of their own.
 const MIN_INDEXED: usize = 16;
 
 impl Shape {
-    /// One after another.
-    pub(crate) fn joined(shapes: impl IntoIterator<Item = Self>) -> Result<Self, ShapeError> {
+    /// The shapes one after another, as one message.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TooLarge`](crate::Error::TooLarge) or
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
+    pub fn joined(shapes: impl IntoIterator<Item = Self>) -> Result<Self> {
         let mut list = List::default();
         shapes.into_iter().try_for_each(|shape| list.push(shape))?;
         Ok(list.finish())
@@ -26,7 +32,7 @@ impl List {
         self.0.last().map_or(0, |(end, _)| *end)
     }
 
-    fn push(&mut self, shape: Shape) -> Result<(), ShapeError> {
+    fn push(&mut self, shape: Shape) -> Result<()> {
         let len = valid_len(self.len().checked_add(shape.len))?;
         match self.0.last_mut() {
             _ if shape.len == 0 => {}
@@ -55,7 +61,7 @@ impl List {
 
 /// Joins blocks one at a time, and stores consecutive blocks of one kind compactly.
 #[derive(Default)]
-pub(super) struct Joiner {
+pub(crate) struct Joiner {
     list: List,
     /// The latest blocks, which are not in the list yet.
     entries: Vec<Entry>,
@@ -65,13 +71,13 @@ pub(super) struct Joiner {
 
 impl Joiner {
     /// Adds `count` copies of `each`, the first at `at`, and `stride` apart.
-    pub(super) fn push(
+    pub(crate) fn push(
         &mut self,
         at: isize,
         count: usize,
         stride: isize,
         each: &Shape,
-    ) -> Result<(), ShapeError> {
+    ) -> Result<()> {
         let len = match u32::try_from(valid_len(each.len.checked_mul(count))?) {
             Ok(0) => return Ok(()),
             Ok(len) => len,
@@ -111,7 +117,7 @@ impl Joiner {
     }
 
     /// Moves the entries to the list.
-    fn flush(&mut self) -> Result<(), ShapeError> {
+    fn flush(&mut self) -> Result<()> {
         let elements = self.elements.take();
         if self.entries.len() >= MIN_INDEXED {
             let len = self.end_of(self.entries.len()) as usize;
@@ -131,7 +137,7 @@ impl Joiner {
         Ok(())
     }
 
-    pub(super) fn finish(mut self) -> Result<Shape, ShapeError> {
+    pub(crate) fn finish(mut self) -> Result<Shape> {
         self.flush()?;
         self.list.0.shrink_to_fit();
         Ok(self.list.finish())
@@ -149,14 +155,15 @@ impl Elements {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::abi::Address;
+    use crate::Error;
+    use crate::address::Address;
 
     #[test]
     fn runs_that_touch_become_one() {
         let pair = Shape::joined([Shape::run(8, 4), Shape::EMPTY, Shape::run(12, 4)]).unwrap();
-        assert_eq!(pair.repeated(1 << 40, 8).unwrap().contiguous(), Some(Address(8)));
+        assert_eq!(pair.repeated(1 << 40, 8).unwrap().contiguous(), Some(8));
         assert_eq!(pair.repeated(2, 12).unwrap().contiguous(), None);
-        assert_eq!(pair.repeated(1 << 60, 8).err(), Some(ShapeError::TooLarge));
+        assert_eq!(pair.repeated(1 << 60, 8).err(), Some(Error::TooLarge));
     }
 
     #[test]
@@ -168,7 +175,7 @@ mod tests {
                 joiner.push(at as isize, len, 1, &Shape::run(0, 1)).unwrap();
             }
             let (shape, mut runs) = (joiner.finish().unwrap(), Vec::new());
-            shape.rows(0, shape.len(), |row| runs.push((row.start.0, row.len)));
+            shape.rows(Address(0), 0, shape.len, |row| runs.push((row.start.0, row.len)));
             match gap {
                 0 => assert_eq!(runs, [(0, 100 * len)]),
                 _ => assert_eq!(runs, starts.map(|at| (at, len)).collect::<Vec<_>>()),

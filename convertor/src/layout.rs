@@ -1,0 +1,210 @@
+//! MPI's type maps: a shape, and the bounds that say how elements follow one another.
+
+use std::borrow::Borrow;
+use std::ops::Range;
+
+use crate::error::{Error, Result};
+use crate::join::Joiner;
+use crate::shape::Shape;
+
+/// Where the bytes of one element lie, and in which order they are packed. It is MPI's derived
+/// datatype, with the same rules. Cloning one is cheap.
+///
+/// A **displacement** counts from the element's origin. The **extent** is the distance from one
+/// element's origin to the next one's.
+///
+/// ```
+/// use convertor::Layout;
+///
+/// // `struct { int id; double position[3]; }`, without its padding.
+/// let (int, double) = (Layout::of::<i32>(), Layout::of::<f64>());
+/// let particle = Layout::structure([(0, 1, &int), (8, 3, &double)])?;
+/// assert_eq!((particle.size(), particle.extent()), (28, 32));
+///
+/// // Particles 0, 1 and 7 of an array.
+/// let chosen = particle.indexed([(0, 2), (7, 1)])?;
+/// assert_eq!((chosen.size(), chosen.true_bounds()), (84, 0..256));
+/// # Ok::<(), convertor::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// Each method that makes a layout or a shape may give [`Error::TooLarge`], and those that take a
+/// list may give [`Error::OutOfMemory`].
+#[derive(Debug, Clone)]
+pub struct Layout {
+    pub(crate) shape: Shape,
+    /// What the data spans, if there is any. Views are sound because every run lies within it.
+    data: Option<Span>,
+    /// Bounds set by `resized`, which replace the data's in every layout made of this one.
+    explicit_bounds: Option<Span>,
+    /// The strictest alignment of any part.
+    align: isize,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Span {
+    low: isize,
+    high: isize,
+}
+
+impl Span {
+    /// Keeps far enough from the ends of `isize` that extents cannot overflow.
+    fn new(low: i128, high: i128) -> Result<Self> {
+        let bound = |at: i128| match at.unsigned_abs() < 1 << (isize::BITS - 3) {
+            true => Ok(at as isize),
+            false => Err(Error::TooLarge),
+        };
+        Ok(Self { low: bound(low)?, high: bound(high)? })
+    }
+
+    /// What it covers when copies start anywhere from `first` to `last`.
+    fn swept(self, first: i128, last: i128) -> Result<Self> {
+        Self::new(self.low as i128 + first.min(last), self.high as i128 + first.max(last))
+    }
+
+    fn union(self, other: Self) -> Self {
+        Self { low: self.low.min(other.low), high: self.high.max(other.high) }
+    }
+}
+
+impl Layout {
+    const EMPTY: Self = Self { shape: Shape::EMPTY, data: None, explicit_bounds: None, align: 1 };
+
+    /// All the bytes of one `T`.
+    pub fn of<T>() -> Self {
+        let data = (size_of::<T>() > 0).then_some(Span { low: 0, high: size_of::<T>() as isize });
+        let (shape, align) = (Shape::run(0, size_of::<T>()), align_of::<T>() as isize);
+        Self { shape, data, explicit_bounds: None, align }
+    }
+
+    /// `count` consecutive elements, as with `MPI_Type_contiguous`.
+    pub fn contiguous(&self, count: usize) -> Result<Self> {
+        self.repeated(count, self.extent() as i128)
+    }
+
+    /// `count` blocks of `block` elements that start `stride` elements apart, as with
+    /// `MPI_Type_vector`.
+    pub fn vector(&self, count: usize, block: usize, stride: isize) -> Result<Self> {
+        self.contiguous(block)?.repeated(count, stride as i128 * self.extent() as i128)
+    }
+
+    /// Blocks given as `(displacement, length)`, both in elements, as with `MPI_Type_indexed`.
+    pub fn indexed(&self, blocks: impl IntoIterator<Item = (isize, usize)>) -> Result<Self> {
+        let extent = self.extent() as i128;
+        Self::of_blocks(blocks.into_iter().map(|(at, count)| (at as i128 * extent, count, self)))
+    }
+
+    /// Fields given as `(displacement in bytes, number of elements, their layout)`, as with
+    /// `MPI_Type_create_struct`. The extent is padded to the strictest alignment of any field.
+    pub fn structure<L: Borrow<Self>>(
+        fields: impl IntoIterator<Item = (isize, usize, L)>,
+    ) -> Result<Self> {
+        Self::of_blocks(fields.into_iter().map(|(at, count, of)| (at as i128, count, of)))
+    }
+
+    /// The same data with another lower bound and extent, in bytes, as with
+    /// `MPI_Type_create_resized`.
+    pub fn resized(&self, lower_bound: isize, extent: isize) -> Result<Self> {
+        let bounds = Span::new(lower_bound as i128, lower_bound as i128 + extent as i128)?;
+        Ok(Self { explicit_bounds: Some(bounds), ..self.clone() })
+    }
+
+    /// A box within a row-major array of these elements, as with `MPI_Type_create_subarray`. Each
+    /// dimension is `(the array's length, the range to take)`, and the last varies fastest. The
+    /// extent is that of the whole array. For a column-major array, reverse the list.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutsideArray`] if a range is not within its length.
+    pub fn subarray(
+        &self,
+        dimensions: impl IntoIterator<Item = (usize, Range<usize>), IntoIter: DoubleEndedIterator>,
+    ) -> Result<Self> {
+        let (mut dimensions, mut layout) = (dimensions.into_iter(), self.clone());
+        while let Some((len, range)) = dimensions.next_back() {
+            if range.start > range.end || range.end > len {
+                return Err(Error::OutsideArray { dimension: dimensions.count() });
+            }
+            let extent = layout.extent() as i128;
+            let explicit_bounds = Some(Span::new(0, len as i128 * extent)?);
+            let block = (range.start as i128 * extent, range.len(), &layout);
+            layout = Self { explicit_bounds, ..Self::of_blocks([block])? };
+        }
+        Ok(layout)
+    }
+
+    /// The bytes of data in one element, which is its length when packed.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.shape.len
+    }
+
+    /// The displacement at which the element's extent starts.
+    #[inline]
+    pub fn lower_bound(&self) -> isize {
+        self.explicit_bounds.or(self.data).unwrap_or_default().low
+    }
+
+    /// The distance in bytes from one element to the next. [`resized`](Self::resized) can make it
+    /// negative.
+    #[inline]
+    pub fn extent(&self) -> isize {
+        let Span { low, high } = self.data.unwrap_or_default();
+        let padded = (high - low + self.align - 1) & -self.align;
+        self.explicit_bounds.map_or(padded, |bounds| bounds.high - bounds.low)
+    }
+
+    /// The displacements from the lowest byte of data to the highest, whatever the extent is. It
+    /// is `0..0` if there is no data.
+    #[inline]
+    pub fn true_bounds(&self) -> Range<isize> {
+        let Span { low, high } = self.data.unwrap_or_default();
+        low..high
+    }
+
+    /// `count` consecutive elements, of which the first has its origin at `address`.
+    #[inline]
+    pub fn at(&self, address: usize, count: usize) -> Result<Shape> {
+        Ok(self.shape.repeated(count, self.extent())?.shifted(address as isize))
+    }
+
+    /// `count` copies, `stride` bytes apart.
+    fn repeated(&self, count: usize, stride: i128) -> Result<Self> {
+        let mut all = Self::EMPTY;
+        all.cover(self, 0, count, stride)?;
+        Ok(Self { shape: self.shape.repeated(count, stride as isize)?, ..all })
+    }
+
+    /// Takes `(displacement in bytes, count, layout)` one at a time, so that a long list of them is
+    /// never held twice.
+    fn of_blocks<L: Borrow<Self>>(
+        blocks: impl IntoIterator<Item = (i128, usize, L)>,
+    ) -> Result<Self> {
+        let (mut all, mut joiner) = (Self::EMPTY, Joiner::default());
+        for (at, count, of) in blocks {
+            // It is borrowed only once, so the bounds and the shape come from the same layout.
+            let of: &Self = of.borrow();
+            all.cover(of, at, count, of.extent() as i128)?;
+            joiner.push(at as isize, count, of.extent(), &of.shape)?;
+        }
+        Ok(Self { shape: joiner.finish()?, ..all })
+    }
+
+    /// Widens the bounds to cover `count` copies of `part`, the first at `at`, and `stride` apart.
+    fn cover(&mut self, part: &Self, at: i128, count: usize, stride: i128) -> Result<()> {
+        let Some(later) = count.checked_sub(1) else { return Ok(()) };
+        // The limit is far enough out for a span to refuse it, and too near to overflow in one.
+        let last = at + stride.saturating_mul(later as i128).clamp(-1 << 100, 1 << 100);
+        let spans =
+            [(&mut self.data, part.data), (&mut self.explicit_bounds, part.explicit_bounds)];
+        for (all, span) in spans {
+            if let Some(span) = span {
+                let swept = span.swept(at, last)?;
+                *all = Some(all.map_or(swept, |all| all.union(swept)));
+            }
+        }
+        self.align = self.align.max(part.align);
+        Ok(())
+    }
+}

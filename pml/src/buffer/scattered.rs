@@ -1,0 +1,150 @@
+//! Buffers with gaps, which the `convertor` crate packs.
+
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+use convertor::View;
+
+use super::{Buf, ConvertError, Pack, Readable, Sink, Source, Unpack, Writable};
+use crate::{Error, Result};
+
+/// Where the blocks of a [`Strided`] lie, counted in elements.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stride {
+    /// The start of the first block.
+    pub start: usize,
+    /// The length of each block.
+    pub block: usize,
+    /// The distance from one block's start to the next one's.
+    pub step: usize,
+    /// The number of blocks.
+    pub count: usize,
+}
+
+/// Evenly spaced blocks of a slice, such as a column of a matrix. The message is the blocks alone.
+/// It is a [`Pack`] and an [`Unpack`] too, so that a convertor of your own can contain one.
+/// For other layouts, such as subarrays, send a [`View`].
+///
+/// ```
+/// use pml::{Stride, Strided, Tag, Worker};
+///
+/// let worker = Worker::join()?;
+/// let me = (worker.rank(), Tag(0));
+/// let matrix = [1, 2, 3, 4, 5, 6_u32];
+/// let middle = Stride { start: 1, block: 1, step: 3, count: 2 };
+/// worker.send(me, &Strided::new(&matrix[..], middle)?)?;
+/// assert_eq!(worker.recv_vec::<u32>(me)?.1, [2, 5]);
+/// # Ok::<(), pml::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct Strided<B>(View<B>);
+
+impl<T: Pod, B: Deref<Target = [T]>> Strided<B> {
+    /// The blocks of `slice` that `stride` picks.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Buffer`] if blocks overlap or reach beyond the slice.
+    pub fn new(slice: B, stride: Stride) -> Result<Self> {
+        let (Stride { start, block, step, count }, len) = (stride, slice.len());
+        let overlaps = count > 1 && step < block && size_of::<T>() > 0;
+        // Starting no later than this keeps a block that overflows from looking empty.
+        let start = start.min(usize::MAX - block);
+        let view = View::strided(slice, start..start + block, step, count).ok();
+        let invalid = || Error::buffer(format!("{stride:?} overlaps or exceeds {len} elements"));
+        view.filter(|_| !overlaps).map(Self).ok_or_else(invalid)
+    }
+
+    /// Gives the slice back.
+    pub fn into_inner(self) -> B {
+        self.0.into_inner()
+    }
+}
+
+/// Several slices that make up one message, in order. It is a [`Pack`] and an [`Unpack`] too, so
+/// that a convertor of your own can contain one.
+///
+/// ```
+/// use pml::{Pieces, Tag, Worker};
+///
+/// let worker = Worker::join()?;
+/// let me = (worker.rank(), Tag(0));
+/// worker.send(me, &Pieces::new([&b"head"[..], b"er and body"]))?;
+///
+/// let (mut header, mut rest) = ([0_u8; 6], [0_u8; 9]);
+/// worker.recv(me, &mut Pieces::new([&mut header[..], &mut rest[..]]))?;
+/// assert_eq!(&header, b"header");
+/// # Ok::<(), pml::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct Pieces<B>(convertor::Pieces<B>);
+
+impl<T: Pod, B: Deref<Target = [T]>> Pieces<B> {
+    /// The message made of `slices`.
+    pub fn new(slices: impl IntoIterator<Item = B>) -> Self {
+        Self(convertor::Pieces::new(slices))
+    }
+
+    /// Gives the slices back.
+    pub fn into_inner(self) -> Vec<B> {
+        self.0.into_inner()
+    }
+}
+
+/// Makes a buffer of `$type`, which is the `convertor` crate's `$inner` or has one in `$field`.
+macro_rules! scattered {
+    ($type:ident, $inner:ty $(, $field:tt)?) => {
+        impl<T: Pod, B: Deref<Target = [T]> + Sync> Pack for $type<B> {
+            fn packed_len(&self) -> usize {
+                <$inner>::packed_len(&(*self)$(.$field)?)
+            }
+
+            fn pack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+                Ok(<$inner>::pack(&(*self)$(.$field)?, offset, out)?)
+            }
+        }
+
+        impl<T: Pod, B: DerefMut<Target = [T]> + Send> Unpack for $type<B> {
+            fn capacity(&self) -> usize {
+                <$inner>::packed_len(&(*self)$(.$field)?)
+            }
+
+            fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {
+                Ok(<$inner>::unpack(&mut (*self)$(.$field)?, offset, data)?)
+            }
+
+            fn takes_any_order(&self) -> bool {
+                true
+            }
+
+            fn can_repack(&self) -> bool {
+                true
+            }
+
+            fn repack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+                Ok(<$inner>::pack(&(*self)$(.$field)?, offset, out)?)
+            }
+        }
+
+        // SAFETY: the `Buf` points at the borrowed convertor, which is `Sync`.
+        unsafe impl<T: Pod, B: Deref<Target = [T]> + Sync> Readable for $type<B> {
+            fn readable(&self) -> Buf {
+                Buf::packing(self)
+            }
+        }
+
+        // SAFETY: the `Buf` points at the borrowed convertor, which is `Send`.
+        unsafe impl<T: Pod, B: DerefMut<Target = [T]> + Send> Writable for $type<B> {
+            fn writable(&mut self) -> Buf {
+                Buf::unpacking(self)
+            }
+        }
+
+        impl<T: Pod, B: Deref<Target = [T]> + Sync> Source for $type<B> {}
+        impl<T: Pod, B: DerefMut<Target = [T]> + Send> Sink for $type<B> {}
+    };
+}
+
+scattered!(View, View<B>);
+scattered!(Strided, View<B>, 0);
+scattered!(Pieces, convertor::Pieces<B>, 0);
