@@ -35,8 +35,8 @@ fn export(function: &Function, module: Option<&str>) -> String {
         format!("crate::{module}::{}({arguments})", short.to_lowercase())
     });
     let body = match call {
-        Some(call) if is_tool => format!("enter_tool(|| {call})"),
-        Some(call) if returns_code => format!("enter({name:?}, {comm}, || {call})"),
+        Some(call) if is_tool => format!("guard_tool(|| {call})"),
+        Some(call) if returns_code => format!("guard({name:?}, {comm}, || {call})"),
         Some(call) => call,
         None if is_tool => "MPI_T_ERR_NOT_SUPPORTED".into(),
         None if returns_code => format!("unsupported({name:?}, {comm})"),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use crate::abi::*;
 use crate::error::{Result, class_name, ensure, error};
-use crate::object::lock;
+use crate::threads::lock;
 
 type CopyFn =
     unsafe extern "C" fn(MPI_Comm, c_int, Address, Address, &mut Address, &mut c_int) -> c_int;

@@ -13,11 +13,12 @@ use pml::{Context, Dest, Pattern, Rank, Status, Tag};
 
 use crate::abi::*;
 use crate::attribute::Attributes;
-use crate::collective::Health;
 use crate::error::{Error, Result, ensure, error};
+use crate::fault::Health;
 use crate::group::Group;
-use crate::object::{Object, lock, pooled};
-use crate::runtime::is_threaded;
+use crate::object::{Object, pooled};
+use crate::pointer::Ptr;
+use crate::threads::{is_threaded, lock};
 use crate::transfer::{Direct, Outcome};
 
 /// A member's two contexts: this even number for point-to-point, and the next for collectives.
@@ -214,7 +215,7 @@ impl Comm {
             }
             _ => out.fill(|| MPI_Status::EMPTY),
         }
-        Err(Error::from(error).on(self))
+        Err(Error::from(error).with_handler(self.handler()))
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use pml::Rank;
 
-use crate::object::lock;
+use crate::threads::lock;
 
 /// In the order of their first reports.
 static DEAD: Mutex<Vec<Rank>> = Mutex::new(Vec::new());

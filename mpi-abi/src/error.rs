@@ -1,11 +1,10 @@
-//! Errors, and the handlers that they are raised on.
+//! Errors, with their classes and messages.
 
 use std::cell::RefCell;
 use std::fmt;
 
 use crate::abi::*;
-use crate::comm::Comm;
-use crate::{deaths, runtime};
+use crate::deaths;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -59,11 +58,15 @@ impl Error {
         self.0.class
     }
 
-    /// Has the handler of `comm` deal with it.
+    /// Has `handler` deal with it, whichever communicator the function was given.
     #[cold]
-    pub(crate) fn on(mut self, comm: &Comm) -> Self {
-        self.0.handler = Some(comm.handler());
+    pub(crate) fn with_handler(mut self, handler: MPI_Errhandler) -> Self {
+        self.0.handler = Some(handler);
         self
+    }
+
+    pub(crate) fn handler(&self) -> Option<MPI_Errhandler> {
+        self.0.handler
     }
 
     /// The error of a call that completes several requests, of which this one's came first.
@@ -77,25 +80,11 @@ impl Error {
         self.0.handler.is_some_and(|handler| handler != MPI_ERRORS_RETURN)
     }
 
-    /// Ends the job, or returns the code for `function` to return. An error with no valid
-    /// communicator belongs to `MPI_COMM_SELF`.
-    #[cold]
-    #[inline(never)]
-    pub(crate) fn raise(self, function: &str, comm: MPI_Comm) -> c_int {
-        let handler = self.0.handler.or_else(|| {
-            let runtime = runtime::get().ok()?;
-            Some(runtime.comm(comm).or_else(|_| runtime.comm(MPI_COMM_SELF)).ok()?.handler())
-        });
-        if handler != Some(MPI_ERRORS_RETURN) {
-            self.abort(function);
-        }
+    /// Gives the code for `function` to return, and keeps the details for `MPI_Error_string`.
+    pub(crate) fn into_code(self, function: &str) -> c_int {
         let latest = (self.0.class, format!("{function}: {}", self.0.message));
         let _ = LATEST.try_with(|cell| cell.replace(latest));
         self.0.class
-    }
-
-    pub(crate) fn abort(self, function: &str) -> ! {
-        runtime::abort(self.0.class.clamp(1, 125), &format!("{function}: {self}"))
     }
 }
 

@@ -1,25 +1,51 @@
 #![doc = include_str!("../README.md")]
 
-// The boundary with C.
+// The modules are in layers, lowest first, with an empty line between layers. A module imports only
+// from the layers that come before its own. The test in `layers.rs` checks that.
+
+// C's types and the standard's constants, and locking.
 mod abi;
-mod error;
-mod object;
+mod threads;
 
-// The functions of the standard.
-mod api;
-mod tool;
-
-// What they are made of.
-mod attribute;
-mod collective;
-mod comm;
-mod datatype;
+// The ranks that are known to have died, and the predefined reduction operations.
 mod deaths;
+mod kernels;
+
+mod error;
+
+// Why a collective failed, the slots that handles point to, and C's pointers.
+mod fault;
+mod object;
+mod pointer;
+
+// Objects that need no communication, and a send or receive under way.
+mod attribute;
+mod datatype;
 mod group;
+mod transfer;
+
+// Communicators, `pml`'s worker, and transfers that nobody waits for.
+mod comm;
 mod link;
+mod orphans;
+
+// Send modes, reductions, and the state between `MPI_Init` and `MPI_Finalize`.
 mod mode;
 mod op;
-mod orphans;
-mod request;
 mod runtime;
-mod transfer;
+
+// What runs on that state: collectives, requests and `MPI_T`.
+mod collective;
+mod request;
+mod tool;
+
+mod lifecycle;
+
+// One Rust function for each function of the standard.
+mod api;
+
+// The symbols that C links to.
+mod exports;
+
+#[cfg(test)]
+mod layers;

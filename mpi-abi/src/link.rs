@@ -1,7 +1,7 @@
 //! The `pml` worker, with or without its lock, taking typed data.
 
 use std::convert::identity;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use pml::btl::{Classifier, Memory};
 use pml::{
@@ -11,13 +11,11 @@ use pml::{
 use crate::abi::MPI_ERR_PROC_ABORTED;
 use crate::datatype::{Data, Packer};
 use crate::error::{Error, Result, error};
-use crate::mode::Attached;
 use crate::transfer::{Direction, Transfer};
 
 pub(crate) struct Link {
     driver: Driver,
     classifier: Classifier,
-    pub(crate) attached: Mutex<Option<Attached>>,
 }
 
 #[repr(u8)]
@@ -87,7 +85,7 @@ impl Link {
         } else {
             Driver::Exclusive(worker)
         };
-        Ok(Self { driver, classifier, attached: Mutex::new(None) })
+        Ok(Self { driver, classifier })
     }
 
     /// The worker without a lock, for the fast paths.

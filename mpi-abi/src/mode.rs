@@ -1,13 +1,15 @@
 //! The modes of a send, and the buffer that buffered sends use.
 
+use std::sync::Mutex;
+
 use pml::Dest;
 
 use crate::abi::*;
 use crate::datatype::Data;
 use crate::error::{Result, ensure};
 use crate::link::{Link, zeroed};
-use crate::object::lock;
 use crate::orphans::Orphans;
+use crate::threads::lock;
 use crate::transfer::Transfer;
 
 /// A ready send is a standard one.
@@ -25,7 +27,7 @@ impl Mode {
         let dest = match self {
             Self::Standard => dest,
             Self::Synchronous => dest.synchronous(),
-            Self::Buffered => match &mut *lock(&link.attached) {
+            Self::Buffered => match &mut *lock(&ATTACHED) {
                 Some(Attached::Automatic(sends)) => {
                     return link.isend_copy(dest, data).map(|send| sends.adopt(send));
                 }
@@ -50,6 +52,9 @@ impl Mode {
     }
 }
 
+static ATTACHED: Mutex<Option<Attached>> = Mutex::new(None);
+
+/// What `MPI_Buffer_attach` was given.
 pub(crate) enum Attached {
     /// The program's buffer, which is only kept to be given back: `pml` owns one as long.
     Fixed(Address, usize),
@@ -59,7 +64,7 @@ pub(crate) enum Attached {
 
 impl Attached {
     pub(crate) fn attach(link: &Link, buffer: Address, size: i64) -> Result<()> {
-        let mut attached = lock(&link.attached);
+        let mut attached = lock(&ATTACHED);
         ensure!(attached.is_none(), MPI_ERR_BUFFER, "a buffer is attached already");
         if buffer == MPI_BUFFER_AUTOMATIC {
             *attached = Some(Self::Automatic(Orphans::default()));
@@ -74,14 +79,14 @@ impl Attached {
     }
 
     /// Leaves buffered messages to the worker's close, and gives the first error of any so far.
-    pub(crate) fn finalize(link: &Link) -> Result<()> {
-        let attached = lock(&link.attached).take();
+    pub(crate) fn finalize() -> Result<()> {
+        let attached = lock(&ATTACHED).take();
         if let Some(Self::Automatic(sends)) = attached { sends.finish_matched() } else { Ok(()) }
     }
 
     /// Waits until the buffered messages have left, and returns what was attached.
     pub(crate) fn detach(link: &Link) -> Result<(Address, usize)> {
-        let attached = lock(&link.attached).take();
+        let attached = lock(&ATTACHED).take();
         match attached {
             Some(Self::Fixed(buffer, size)) => link.detach_buffer().map(|()| (buffer, size)),
             Some(Self::Automatic(sends)) => sends.finish().map(|()| (MPI_BUFFER_AUTOMATIC, 0)),

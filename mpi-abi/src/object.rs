@@ -7,21 +7,16 @@ use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::ptr;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::error::{Error, Result};
-use crate::runtime::is_threaded;
+use crate::threads::{is_threaded, lock};
 
 /// Handles below this are constants.
 pub(crate) const FIRST_OBJECT: usize = 0x2000;
 /// Slots allocated at once.
 const BATCH: usize = 64;
-
-/// Locks `mutex`. A panic under it has been reported as an error, and the program chose to go on.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A type with handles.
 pub(crate) trait Pooled: Sized + 'static {

@@ -17,9 +17,11 @@ use crate::datatype::Data;
 use crate::error::{Error, Result, ensure, error};
 use crate::link::Link;
 use crate::mode::Mode;
-use crate::object::{FIRST_OBJECT, Object, Vacant, lock, pooled};
+use crate::object::{FIRST_OBJECT, Object, Vacant, pooled};
 use crate::orphans::Orphans;
-use crate::runtime::{self, Runtime, is_threaded};
+use crate::pointer::Ptr;
+use crate::runtime::{self, Runtime};
+use crate::threads::{is_threaded, lock};
 use crate::transfer::{Direction, Transfer};
 
 /// The handle of every send that was over as soon as it started, which needs no object.
@@ -125,7 +127,7 @@ impl Request {
             MPI_ERR_REQUEST,
             "a send-receive cannot be cancelled; use MPI_Isend and MPI_Irecv, which can"
         );
-        Err(refusal.on(&self.comm))
+        Err(refusal.with_handler(self.comm.handler()))
     }
 
     /// Starts a persistent request.
@@ -135,7 +137,9 @@ impl Request {
             (Some(Plan::Receive(from, data)), None) => Ok(link.irecv(*from, data)),
             _ => Err(error!(MPI_ERR_REQUEST, "the request is active, or not persistent")),
         };
-        self.replace_transfer(Some(transfer.map_err(|error| error.on(&self.comm))?));
+        self.replace_transfer(Some(
+            transfer.map_err(|error| error.with_handler(self.comm.handler()))?,
+        ));
         Ok(())
     }
 

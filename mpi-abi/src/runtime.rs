@@ -3,18 +3,17 @@
 use std::fmt::Display;
 use std::io::{Cursor, Write};
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use pml::Worker;
 
 use crate::abi::*;
 use crate::comm::{Comm, CommRef};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::link::Link;
-use crate::mode::Attached;
 use crate::object::Object;
-use crate::{collective, request, tool};
+use crate::threads::is_threaded;
 
 pub(crate) struct Runtime {
     pub(crate) link: Link,
@@ -27,13 +26,6 @@ pub(crate) struct Runtime {
 static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
 static INITIALIZED: AtomicBool = AtomicBool::new(false);
 static FINALIZED: AtomicBool = AtomicBool::new(false);
-static THREADED: AtomicBool = AtomicBool::new(false);
-
-/// Whether several threads may be in the library at once. It is set before any can be.
-#[inline(always)]
-pub(crate) fn is_threaded() -> bool {
-    THREADED.load(Relaxed)
-}
 
 pub(crate) fn is_initialized() -> bool {
     INITIALIZED.load(Acquire)
@@ -45,7 +37,7 @@ pub(crate) fn is_finalized() -> bool {
 
 #[inline(always)]
 fn running() -> Option<&'static Runtime> {
-    // SAFETY: the runtime lasts until `finalize`, which the standard forbids during other calls,
+    // SAFETY: the runtime lasts until `MPI_Finalize`, which the standard forbids during other calls,
     // and after which nothing that refers to it can be reached without passing here. Threads use
     // it together only if it was made for that.
     unsafe { RUNTIME.load(Acquire).as_ref() }
@@ -65,35 +57,27 @@ pub(crate) fn thread_level(required: c_int) -> c_int {
     levels.into_iter().find(|&level| level >= required).unwrap_or(MPI_THREAD_MULTIPLE)
 }
 
-pub(crate) fn init(thread_level: c_int) -> Result<()> {
-    ensure!(!is_initialized(), MPI_ERR_OTHER, "MPI can be initialized only once");
-    let threaded = thread_level == MPI_THREAD_MULTIPLE || tool::has_threads();
-    THREADED.store(threaded, Relaxed);
-    let worker = Worker::join()?;
+/// Makes the runtime, and lets every function reach it.
+pub(crate) fn start(worker: Worker, thread_level: c_int) -> Result<()> {
     let (world, myself) = Comm::predefined(worker.rank(), worker.size())?;
-    let runtime = Runtime { link: Link::new(worker, threaded)?, thread_level, world, myself };
+    let runtime = Runtime { link: Link::new(worker, is_threaded())?, thread_level, world, myself };
     RUNTIME.store(Box::into_raw(Box::new(runtime)), Release);
     INITIALIZED.store(true, Release);
     Ok(())
 }
 
-pub(crate) fn finalize() -> Result<()> {
-    let runtime = get()?;
-    let handler = runtime.myself.clone();
-    // Their callbacks may still communicate.
-    runtime.myself.attributes.clear(MPI_COMM_SELF)?;
-    runtime.world.attributes.clear(MPI_COMM_WORLD)?;
-    collective::leave_all(&runtime.link);
-    // A rank that left early would fail the probes and freed receives of those still at work. The
-    // flush keeps the barrier from overtaking messages that those receives are to match.
-    let flushed = runtime.link.flush();
-    let met = runtime.link.barrier().and(flushed);
-    let drained = request::finish_freed().and(Attached::finalize(&runtime.link));
-    // SAFETY: it came from a box, and the swap puts it out of reach.
-    let take = || unsafe { Box::from_raw(RUNTIME.swap(ptr::null_mut(), AcqRel)) };
-    let closed = tool::outlive(&runtime.link, take).link.close();
+/// Puts the runtime out of reach, and gives its worker.
+///
+/// # Safety
+///
+/// The runtime is running, and no reference to it is used again.
+pub(crate) unsafe fn stop() -> Link {
+    // SAFETY: it came from a box, the swap stops new references, and the caller ends the old ones.
+    unsafe { Box::from_raw(RUNTIME.swap(ptr::null_mut(), AcqRel)) }.link
+}
+
+pub(crate) fn set_finalized() {
     FINALIZED.store(true, Release);
-    met.and(drained).and(closed).map_err(|error| error.on(&handler))
 }
 
 /// Ends the whole job. A signal handler may call it, so a short message is not allocated for.

@@ -3,6 +3,7 @@
 use crate::abi::*;
 use crate::attribute::Key;
 use crate::error::Result;
+use crate::pointer::Ptr;
 use crate::runtime;
 
 /// The attributes that every communicator has. `None` is for one that the standard leaves optional.

@@ -4,6 +4,7 @@ use crate::abi::*;
 use crate::collective::Team;
 use crate::datatype::{Buffer, Data, Datatype};
 use crate::error::Result;
+use crate::pointer::Ptr;
 
 /// One block for each rank, one after another.
 fn equal(team: &Team, Buffer { address, count, datatype }: Buffer) -> Result<Vec<Data>> {

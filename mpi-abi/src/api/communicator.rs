@@ -10,6 +10,7 @@ use crate::error::{Result, ensure, error};
 use crate::group::Group;
 use crate::link::zeroed;
 use crate::object::Object;
+use crate::pointer::Ptr;
 use crate::runtime;
 
 fn find(comm: MPI_Comm) -> Result<CommRef> {
@@ -117,9 +118,10 @@ pub(crate) fn comm_dup(comm: MPI_Comm, newcomm: Ptr<MPI_Comm>) -> Result<()> {
 pub(crate) fn comm_free(handle: Ptr<MPI_Comm>) -> Result<()> {
     let (link, comm) = runtime::enter(handle.get()?)?;
     if [MPI_COMM_WORLD, MPI_COMM_SELF].contains(&handle.get()?) {
-        return Err(error!(MPI_ERR_COMM, "a predefined communicator cannot be freed").on(&comm));
+        return Err(error!(MPI_ERR_COMM, "a predefined communicator cannot be freed")
+            .with_handler(comm.handler()));
     }
-    comm.attributes.clear(handle.get()?).map_err(|error| error.on(&comm))?;
+    comm.attributes.clear(handle.get()?).map_err(|error| error.with_handler(comm.handler()))?;
     collective::leave(link, &comm);
     comm.free_handle();
     handle.set(MPI_COMM_NULL)

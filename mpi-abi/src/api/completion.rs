@@ -6,6 +6,7 @@ use pml::Deadline;
 
 use crate::abi::*;
 use crate::error::{Error, Result, ensure};
+use crate::pointer::Ptr;
 use crate::request::{self, Request, SENT, complete};
 use crate::runtime;
 

@@ -6,6 +6,7 @@ use crate::abi::*;
 use crate::datatype::{Datatype, Derived, non_negative};
 use crate::error::{Result, ensure};
 use crate::object::Object;
+use crate::pointer::Ptr;
 use crate::runtime;
 
 /// Gives the program a handle to what `make` builds from the layout of `old`.

@@ -7,7 +7,8 @@ use rustix::time::{ClockId, clock_getres};
 
 use crate::abi::*;
 use crate::error::{self, Error, Result, ensure};
-use crate::runtime;
+use crate::pointer::Ptr;
+use crate::{lifecycle, runtime};
 
 /// Keeps allocations from sharing a cache line, or a pair that is fetched together.
 const ALIGNMENT: usize = 128;
@@ -15,7 +16,7 @@ const ALIGNMENT: usize = 128;
 type Argv = Ptr<Ptr<Ptr<u8>>>;
 
 pub(crate) fn init(_argc: Ptr<c_int>, _argv: Argv) -> Result<()> {
-    runtime::init(MPI_THREAD_SINGLE)
+    lifecycle::init(MPI_THREAD_SINGLE)
 }
 
 pub(crate) fn init_thread(
@@ -25,14 +26,14 @@ pub(crate) fn init_thread(
     provided: Ptr<c_int>,
 ) -> Result<()> {
     let (level, provided) = (runtime::thread_level(required), provided.cell()?);
-    runtime::init(level).map(|()| provided.set(level))
+    lifecycle::init(level).map(|()| provided.set(level))
 }
 
 pub(crate) fn initialized(flag: Ptr<c_int>) -> Result<()> {
     flag.set(runtime::is_initialized().into())
 }
 
-pub(crate) use runtime::finalize;
+pub(crate) use lifecycle::finalize;
 
 pub(crate) fn finalized(flag: Ptr<c_int>) -> Result<()> {
     flag.set(runtime::is_finalized().into())

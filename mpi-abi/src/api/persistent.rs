@@ -4,6 +4,7 @@ use crate::abi::*;
 use crate::datatype::Buffer;
 use crate::error::{Result, error};
 use crate::mode::Mode;
+use crate::pointer::Ptr;
 use crate::request::{Place, Plan, Request};
 use crate::runtime;
 

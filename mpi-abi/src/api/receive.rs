@@ -8,6 +8,7 @@ use crate::datatype::Buffer;
 use crate::error::{Result, error};
 use crate::link::Claimed;
 use crate::object::{Object, Vacant, pooled};
+use crate::pointer::Ptr;
 use crate::request::Place;
 use crate::runtime;
 use crate::transfer::{Direction, Transfer};
@@ -224,7 +225,7 @@ fn receive_claimed(buffer: Buffer, message: Ptr<MPI_Message>) -> Result<(CommRef
     }
     let invalid = || error!(MPI_ERR_REQUEST, "{:#x} is not a message", handle.get().0);
     let message = Object::<Message>::find(handle.get().0).ok_or_else(invalid)?;
-    let data = buffer.data().map_err(|error| error.on(&message.comm))?;
+    let data = buffer.data().map_err(|error| error.with_handler(message.comm.handler()))?;
     handle.set(MPI_MESSAGE_NULL);
     // SAFETY: the handle is gone.
     let Message { claimed, comm } = unsafe { message.remove() };

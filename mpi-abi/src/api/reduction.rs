@@ -6,6 +6,7 @@ use crate::datatype::too_large;
 use crate::error::{Result, ensure, error};
 use crate::object::Object;
 use crate::op::{Callback, Reduction, UserOp};
+use crate::pointer::Ptr;
 use crate::runtime;
 
 /// A rank whose arguments are bad still takes part, so that the others hear of it.

@@ -6,6 +6,7 @@ use crate::datatype::Buffer;
 use crate::error::Result;
 use crate::link::own_frame;
 use crate::mode::{Attached, Mode};
+use crate::pointer::Ptr;
 use crate::request::{Place, SENT};
 use crate::runtime;
 use crate::transfer::{Direction, Transfer};

@@ -8,6 +8,7 @@ use crate::datatype::{Buffer, Data};
 use crate::error::Result;
 use crate::link::Link;
 use crate::mode::Mode;
+use crate::pointer::Ptr;
 use crate::request::Place;
 use crate::runtime;
 use crate::transfer::Transfer;

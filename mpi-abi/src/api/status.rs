@@ -3,6 +3,7 @@
 use crate::abi::*;
 use crate::datatype::Datatype;
 use crate::error::Result;
+use crate::pointer::Ptr;
 
 pub(crate) fn get_count(
     status: Ptr<MPI_Status>,

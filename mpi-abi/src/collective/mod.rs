@@ -3,7 +3,6 @@
 //! Each works for any number of ranks, and no transfer of data outlives the call that started it.
 //! The algorithms leave failures to [`Team`]. Once it has failed, their arguments may be empty.
 
-mod fault;
 mod revoke;
 mod team;
 mod tree;
@@ -15,7 +14,7 @@ mod bcast;
 mod gather;
 mod reduce;
 
-pub(crate) use revoke::{Health, abandon, leave, leave_all};
+pub(crate) use revoke::{abandon, leave, leave_all};
 pub(crate) use team::Team;
 
 use crate::datatype::Data;

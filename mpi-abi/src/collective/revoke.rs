@@ -3,50 +3,25 @@
 //! A notice follows all that its sender has sent for earlier collectives. So a member meets it only
 //! in a collective in which it would otherwise wait for that sender for ever.
 
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use pml::Deadline;
 
 use super::NO_DATA;
-use super::fault::{Fault, REVOKED};
 use crate::comm::Comm;
 use crate::deaths;
 use crate::error::Error;
+use crate::fault::{Fault, REVOKED};
 use crate::link::Link;
 
 /// How long a call waits for its notices to leave. Any that have not go on in later calls.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// What has gone wrong with the collectives of one communicator on this rank.
-pub(crate) struct Health {
-    revoked: OnceLock<Fault>,
-    /// The first failure of a single collective.
-    failed: OnceLock<Fault>,
-    /// How many deaths had been reported when the communicator was made.
-    earlier_deaths: usize,
-}
-
-impl Health {
-    pub(crate) fn new() -> Self {
-        Self { revoked: OnceLock::new(), failed: OnceLock::new(), earlier_deaths: deaths::count() }
-    }
-
-    #[inline]
-    pub(super) fn revoked(&self) -> Option<Fault> {
-        self.revoked.get().copied()
-    }
-
-    pub(super) fn note_failure(&self, fault: Fault) {
-        let _ = self.failed.set(fault);
-    }
-}
-
 /// Makes every later collective on `comm` fail here, and elsewhere if it needs this rank.
 #[cold]
 pub(super) fn revoke(link: &'static Link, comm: &Comm, fault: Fault) {
     let fault = Fault { revokes: true, ..fault };
-    if comm.health.revoked.set(fault).is_err() {
+    if !comm.health.revoke(fault) {
         return;
     }
     let others = (0..comm.size()).filter(|&member| member != comm.rank());
@@ -74,7 +49,7 @@ pub(crate) fn abandon(link: &'static Link, comm: &Comm, parent: &Comm, error: &E
 /// Called when the program frees `comm`. After an error it may have skipped collectives that other
 /// members have entered, so they are told.
 pub(crate) fn leave(link: &'static Link, comm: &Comm) {
-    leave_after(link, comm, comm.health.earlier_deaths);
+    leave_after(link, comm, comm.health.earlier_deaths());
 }
 
 /// The same for every communicator that is left at `MPI_Finalize`.
@@ -84,7 +59,7 @@ pub(crate) fn leave_all(link: &'static Link) {
 
 fn leave_after(link: &'static Link, comm: &Comm, earlier_deaths: usize) {
     let death = deaths::after(earlier_deaths).map(Fault::death);
-    if let Some(fault) = death.or(comm.health.failed.get().copied()) {
+    if let Some(fault) = death.or(comm.health.first_failure()) {
         revoke(link, comm, fault);
     }
 }

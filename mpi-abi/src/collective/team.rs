@@ -15,12 +15,12 @@ use std::time::Duration;
 use pml::{Dest, Rank, Status, Tag};
 
 use super::NO_DATA;
-use super::fault::{Fault, REVOKED, SHORT_ALGORITHM};
 use super::revoke::{has_revoked, read_notice, revoke};
 use crate::abi::*;
 use crate::comm::CommRef;
 use crate::datatype::Data;
 use crate::error::{Error, Result, error};
+use crate::fault::{Fault, REVOKED, SHORT_ALGORITHM};
 use crate::link::Link;
 use crate::runtime;
 use crate::transfer::{Outcome, Transfer};

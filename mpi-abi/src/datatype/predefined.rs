@@ -7,7 +7,7 @@ use convertor::Layout;
 use memoffset::offset_of;
 
 use crate::abi::*;
-use crate::op::{Kernel, LongDouble, Pair, kernels};
+use crate::kernels::{self, Kernel, LongDouble, Pair};
 
 pub(crate) struct Predefined {
     pub(crate) name: &'static str,

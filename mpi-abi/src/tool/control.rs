@@ -3,6 +3,7 @@
 use super::{give_index, give_text, nth, tool};
 use crate::abi::*;
 use crate::error::{Error, Result, error};
+use crate::pointer::Ptr;
 
 fn no_handle() -> Error {
     error!(MPI_T_ERR_INVALID_HANDLE, "no such handle")

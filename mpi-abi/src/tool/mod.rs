@@ -13,9 +13,9 @@ use pml::{Builder, Setting, Snapshot};
 use self::performance::Watch;
 use crate::abi::*;
 use crate::error::{Result, ensure, error};
-use crate::link::Link;
-use crate::object::lock;
+use crate::pointer::Ptr;
 use crate::runtime;
+use crate::threads::{is_threaded, lock};
 
 /// The one enumeration: which device each slot of a performance variable stands for.
 const DEVICES: MPI_T_enum = MPI_T_enum(2);
@@ -79,11 +79,11 @@ pub(crate) fn has_threads() -> bool {
     tool().is_ok_and(|tool| tool.thread_level == MPI_THREAD_MULTIPLE)
 }
 
-/// Keeps the variables' last values, and has `end` take the link away while no tool is using it.
-pub(crate) fn outlive<R>(link: &Link, end: impl FnOnce() -> R) -> R {
+/// Keeps the variables' last values, and runs `stop` while no tool is using the runtime.
+pub(crate) fn save_variables_then<R>(stop: impl FnOnce() -> R) -> R {
     let mut tool = lock(&TOOL);
-    tool.last_snapshot = link.snapshot().ok();
-    end()
+    tool.last_snapshot = tool.snapshot().ok().flatten();
+    stop()
 }
 
 /// Returns a string in this interface's way: `len` is the room going in, and the room needed
@@ -110,7 +110,7 @@ pub(crate) fn init_thread(required: c_int, provided: Ptr<c_int>) -> Result<()> {
     let mut tool = lock(&TOOL);
     let mut level = runtime::thread_level(required);
     // It is too late to give the worker a lock.
-    if runtime::get().is_ok() && !runtime::is_threaded() {
+    if runtime::get().is_ok() && !is_threaded() {
         level = level.min(MPI_THREAD_SERIALIZED);
     }
     provided.set(level)?;

@@ -9,6 +9,7 @@ use pml::btl::Class;
 use super::{DEVICES, Tool, give_index, give_text, nth, tool};
 use crate::abi::*;
 use crate::error::{Error, Result, ensure, error};
+use crate::pointer::Ptr;
 
 /// The variable whose values are items of the enumeration, and so have to be `int`s.
 const DEVICES_INDEX: c_int = 0;

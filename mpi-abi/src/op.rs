@@ -1,16 +1,11 @@
 //! Reduction operations.
 
-pub(crate) mod kernels;
-mod number;
-
-pub(crate) use kernels::{Kernel, Pair};
-pub(crate) use number::LongDouble;
-
 use convertor::Layout;
 
 use crate::abi::*;
 use crate::datatype::{Data, Datatype, non_negative, too_large};
 use crate::error::{Result, error};
+use crate::kernels::Kernel;
 use crate::link::{Link, zeroed};
 use crate::object::{Object, pooled};
 

@@ -1,15 +1,12 @@
 //! The types and constants of the standard ABI, under the standard's names.
 
-#![expect(non_camel_case_types, non_snake_case)]
-
-mod exports;
-mod pointer;
+#![expect(non_camel_case_types)]
 
 pub(crate) use std::ffi::c_int;
+use std::ptr;
 
 pub(crate) use constants::*;
 use memoffset::offset_of;
-pub(crate) use pointer::{Address, Ptr};
 use static_assertions::const_assert_eq;
 
 #[expect(dead_code, reason = "the table is the whole ABI")]
@@ -21,6 +18,27 @@ mod constants {
 pub(crate) type MPI_Aint = i64;
 pub(crate) type MPI_Count = i64;
 pub(crate) type MPI_Offset = i64;
+
+/// A `void *` or a function pointer, which may also be one of the standard's small sentinels.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Address(pub(crate) usize);
+
+impl Address {
+    pub(crate) fn of<T>(pointer: *const T) -> Self {
+        Self(pointer.expose_provenance())
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+
+    #[inline]
+    pub(crate) fn offset(self, bytes: isize) -> Self {
+        Self(self.0.wrapping_add_signed(bytes))
+    }
+}
 
 /// What is an `int` in a function, and 64 bits wide in its large-count form.
 pub(crate) trait Count: Copy + From<c_int> + TryFrom<usize> + Into<i64> {
@@ -93,16 +111,5 @@ impl MPI_Status {
 
     pub(crate) fn is_cancelled(&self) -> bool {
         self.cancelled != 0
-    }
-}
-
-impl Ptr<MPI_Status> {
-    /// Stores `status` unless the caller ignores it. The error field stays as it is: the standard
-    /// lets only `MPI_ERR_IN_STATUS` and empty statuses touch it.
-    #[inline]
-    pub(crate) fn fill(self, status: impl FnOnce() -> MPI_Status) {
-        if let Some(out) = self.optional() {
-            out.set(MPI_Status { error: out.get().error, ..status() });
-        }
     }
 }

@@ -1,41 +1,14 @@
 //! The pointers that C passes in.
 //!
-//! These types come only from the arguments of an exported function, and so carry the promise that
+//! A [`Ptr`] comes only from the arguments of an exported function, and so carries the promise that
 //! the standard demands of its caller: a pointer is null, or valid for as many elements and for as
-//! long as that function's definition says. Their methods catch null and rely on the rest.
+//! long as that function's definition says. Its methods catch null and rely on the rest.
 
 use std::cell::Cell;
 use std::ffi::CStr;
-use std::ptr;
 
-use super::{MPI_ERR_ARG, MPI_ERR_COUNT, c_int};
+use crate::abi::*;
 use crate::error::{Result, error};
-
-/// A `void *` or a function pointer, which may also be one of the standard's small sentinels.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[repr(transparent)]
-pub(crate) struct Address(pub(crate) usize);
-
-impl Address {
-    pub(crate) fn of<T>(pointer: *const T) -> Self {
-        Self(pointer.expose_provenance())
-    }
-
-    #[inline]
-    pub(crate) fn as_ptr(self) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.0)
-    }
-
-    #[inline]
-    pub(crate) fn offset(self, bytes: isize) -> Self {
-        Self(self.0.wrapping_add_signed(bytes))
-    }
-
-    /// For a parameter that the standard declares as `void *` and defines as a `T *`.
-    pub(crate) fn cast<T>(self) -> Ptr<T> {
-        Ptr(self.as_ptr().cast())
-    }
-}
 
 /// A `T *` or a `T[]`. It lends cells, since arguments may alias.
 #[derive(Debug, Clone, Copy)]
@@ -107,5 +80,23 @@ impl Ptr<u8> {
     pub(crate) fn read_text<'call>(self) -> Result<&'call [u8]> {
         // SAFETY: it is not null, and the C caller promises a terminated string.
         self.cell().map(|_| unsafe { CStr::from_ptr(self.0.cast()) }.to_bytes())
+    }
+}
+
+impl Address {
+    /// For a parameter that the standard declares as `void *` and defines as a `T *`.
+    pub(crate) fn cast<T>(self) -> Ptr<T> {
+        Ptr(self.as_ptr().cast())
+    }
+}
+
+impl Ptr<MPI_Status> {
+    /// Stores `status` unless the caller ignores it. The error field stays as it is: the standard
+    /// lets only `MPI_ERR_IN_STATUS` and empty statuses touch it.
+    #[inline]
+    pub(crate) fn fill(self, status: impl FnOnce() -> MPI_Status) {
+        if let Some(out) = self.optional() {
+            out.set(MPI_Status { error: out.get().error, ..status() });
+        }
     }
 }

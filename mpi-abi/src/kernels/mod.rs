@@ -1,9 +1,12 @@
 //! The predefined operations. Each function here is one of the standard's families of datatypes,
 //! and gives the code for the operations that apply to it.
 
+mod number;
+
 use std::ops::{BitAnd, BitOr, BitXor};
 
-use super::number::Number;
+pub(crate) use self::number::LongDouble;
+use self::number::Number;
 use crate::abi::*;
 
 /// `right[i] = left[i] op right[i]` for `count` elements, at any alignment.
