@@ -13,10 +13,6 @@ use crate::transfer::{Direction, Transfer};
 
 pub(crate) use self::{isend as irsend, send as rsend};
 
-/// A send of up to this length that is over at once needs no request. A longer one keeps it, since
-/// open requests are how `pml` tells a run of sends, which may suit another protocol.
-const ENDED_EARLY: usize = 16 << 10;
-
 #[inline(always)]
 pub(crate) fn send(
     buf: Address,
@@ -78,7 +74,8 @@ fn isend_longer(
         let place = Place::new(request)?;
         let send = own_frame(|| worker.isend(dest, bytes));
         match send.outcome() {
-            Some(Ok(status)) if status.len <= ENDED_EARLY => {
+            // A send that is over at once needs no request.
+            Some(Ok(_)) => {
                 request.set(own_frame(|| send.wait()).map(|_| SENT).map_err(pml::Error::from)?)?
             }
             _ => place.put(CommRef::share(comm), Transfer::Direct(Direction::Send, send)),
