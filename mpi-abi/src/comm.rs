@@ -28,6 +28,8 @@ pub(crate) struct Contexts(pub(crate) u32);
 impl Contexts {
     const WORLD: Self = Self(0);
     const SELF: Self = Self(2);
+    /// For the barrier in `MPI_Finalize`. These are the last that are never given out.
+    const FINALIZE: Self = Self(4);
 
     #[inline(always)]
     fn get(self, offset: u32) -> Context {
@@ -40,14 +42,14 @@ pub(crate) struct Lease(pub(crate) Contexts);
 
 /// The last contexts given out, and those in use. Going round delays reuse for as long as can be,
 /// in case a freed communicator has left a message behind.
-static LEASES: Mutex<(u32, BTreeSet<u32>)> = Mutex::new((Contexts::SELF.0, BTreeSet::new()));
+static LEASES: Mutex<(u32, BTreeSet<u32>)> = Mutex::new((Contexts::FINALIZE.0, BTreeSet::new()));
 
 impl Lease {
     pub(crate) fn new() -> Self {
         let (last, in_use) = &mut *lock(&LEASES);
         loop {
             *last = (*last + 2) & Context::MAX_ID;
-            if *last > Contexts::SELF.0 && in_use.insert(*last) {
+            if *last > Contexts::FINALIZE.0 && in_use.insert(*last) {
                 return Self(Contexts(*last));
             }
         }
@@ -78,14 +80,28 @@ pooled!(Comm);
 impl Comm {
     /// `MPI_COMM_WORLD` and `MPI_COMM_SELF`.
     pub(crate) fn predefined(me: Rank, size: u32) -> Result<(CommRef, CommRef)> {
-        let make = |routes, rank, own| {
-            let comm = Self::new(routes, rank, Lease(own), MPI_ERRORS_ARE_FATAL);
-            comm.users.store(0, Relaxed);
-            Object::new(comm).map(CommRef)
-        };
+        let make = |routes, rank, own| Self::permanent(routes, rank, own, MPI_ERRORS_ARE_FATAL);
         let everyone = (0..size).map(|rank| (Rank(rank), Contexts::WORLD)).collect();
         let world = make(everyone, me.0 as usize, Contexts::WORLD)?;
         Ok((world, make([(me, Contexts::SELF)].into(), 0, Contexts::SELF)?))
+    }
+
+    /// The same members in contexts that only `MPI_Finalize` uses, so that no earlier failure or
+    /// leftover message affects its barrier.
+    pub(crate) fn for_finalize(&self) -> Result<CommRef> {
+        let routes = self.routes.iter().map(|&(rank, _)| (rank, Contexts::FINALIZE)).collect();
+        Self::permanent(routes, self.rank, Contexts::FINALIZE, MPI_ERRORS_RETURN)
+    }
+
+    /// A communicator that is never freed, and so does not count its users.
+    fn permanent(
+        routes: Box<[(Rank, Contexts)]>,
+        rank: usize,
+        own: Contexts,
+        handler: MPI_Errhandler,
+    ) -> Result<CommRef> {
+        let comm = Self::new(routes, rank, Lease(own), handler);
+        Object::new(Self { users: 0.into(), ..comm }).map(CommRef)
     }
 
     pub(crate) fn new(

@@ -3,6 +3,7 @@
 use pml::Worker;
 
 use crate::abi::*;
+use crate::collective::Team;
 use crate::error::{Result, ensure};
 use crate::mode::Attached;
 use crate::{collective, request, runtime, threads, tool};
@@ -23,11 +24,14 @@ pub(crate) fn finalize() -> Result<()> {
     // A rank that left early would fail the probes and freed receives of those still at work. The
     // flush keeps the barrier from overtaking messages that those receives are to match.
     let flushed = link.flush();
-    let met = link.barrier().and(flushed);
+    let met = Team::for_finalize(link, &world).and_then(|team| {
+        team.barrier();
+        team.finish()
+    });
     let drained = request::finish_freed().and(Attached::finalize());
     // SAFETY: `enter` found it running, and `link` is not used again. The standard forbids other
     // calls during this one, except those of tools, which are locked out.
     let closed = tool::save_variables_then(|| unsafe { runtime::stop() }).close();
     runtime::set_finalized();
-    met.and(drained).and(closed).map_err(|error| error.with_handler(myself.handler()))
+    met.and(flushed).and(drained).and(closed).map_err(|error| error.with_handler(myself.handler()))
 }

@@ -8,9 +8,8 @@ use pml::{
     Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Rank, Status, Waitable, Worker,
 };
 
-use crate::abi::MPI_ERR_PROC_ABORTED;
 use crate::datatype::{Data, Packer};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::transfer::{Direction, Transfer};
 
 pub(crate) struct Link {
@@ -171,14 +170,6 @@ impl Link {
     /// Makes `rank` see this rank fail.
     pub(crate) fn disconnect(&self, rank: Rank) {
         let _ = with_worker!(&self.driver, it => it.disconnect(rank));
-    }
-
-    pub(crate) fn barrier(&self) -> Result<()> {
-        with_worker!(&self.driver, it => it.barrier()).map_err(|error| match error {
-            // Here this is news of a death, passed on by a rank that saw it.
-            pml::Error::Aborted { .. } => error!(MPI_ERR_PROC_ABORTED, "{error}"),
-            _ => error.into(),
-        })
     }
 
     /// Says whether `pml` took the buffer for buffered sends.

@@ -17,7 +17,7 @@ use pml::{Dest, Rank, Status, Tag};
 use super::NO_DATA;
 use super::revoke::{has_revoked, read_notice, revoke};
 use crate::abi::*;
-use crate::comm::CommRef;
+use crate::comm::{Comm, CommRef};
 use crate::datatype::Data;
 use crate::error::{Error, Result, error};
 use crate::fault::{Fault, REVOKED, SHORT_ALGORITHM};
@@ -37,6 +37,9 @@ pub(crate) struct Team {
     pub(crate) comm: CommRef,
     pub(crate) rank: usize,
     pub(crate) size: usize,
+    /// Whether a failed transfer revokes the communicator. If not, it is passed on as a local error
+    /// is, so that this rank still waits for those that are alive.
+    may_revoke: bool,
     state: Cell<State>,
     /// The first error, which is the one that the program gets.
     error: OnceCell<Error>,
@@ -61,8 +64,18 @@ impl Team {
         if let Some(fault) = comm.health.revoked() {
             return Err(fault.into());
         }
-        Ok(Self {
+        Ok(Self::on(link, comm, true))
+    }
+
+    /// For the barrier in `MPI_Finalize`, which goes through all its rounds whatever fails.
+    pub(crate) fn for_finalize(link: &'static Link, world: &Comm) -> Result<Self> {
+        Ok(Self::on(link, world.for_finalize()?, false))
+    }
+
+    fn on(link: &'static Link, comm: CommRef, may_revoke: bool) -> Self {
+        Self {
             link,
+            may_revoke,
             rank: comm.rank(),
             size: comm.size(),
             comm,
@@ -70,7 +83,7 @@ impl Team {
             error: OnceCell::new(),
             algorithm: Cell::new(0),
             needs_exact_lengths: Cell::new(false),
-        })
+        }
     }
 
     pub(crate) fn finish(self) -> Result<()> {
@@ -223,6 +236,10 @@ impl Team {
         if let Err(error) = sent
             && self.state.get() != State::Stopped
         {
+            if !self.may_revoke && !is_peer_gone(&error) {
+                // No notice will follow, so only this keeps the receiver from waiting for ever.
+                self.link.disconnect(self.comm.process(to));
+            }
             match read_notice(self.link, &self.comm, to) {
                 Some(fault) => self.fail(fault.into(), fault),
                 None => self.fail_transfer(error),
@@ -302,7 +319,7 @@ impl Team {
         if self.comm.handler() != MPI_ERRORS_RETURN {
             // The job is about to end. Telling other ranks would only bury the cause in their errors.
             self.state.set(State::Stopped);
-        } else if fault.revokes {
+        } else if fault.revokes && self.may_revoke {
             self.state.set(State::Stopped);
             revoke(self.link, &self.comm, fault);
         } else if !self.has_failed() {
@@ -310,4 +327,9 @@ impl Team {
             self.comm.health.note_failure(fault);
         }
     }
+}
+
+fn is_peer_gone(error: &pml::Error) -> bool {
+    use pml::Error::*;
+    matches!(error, PeerFailed { .. } | PeerClosed { .. } | Unreachable { .. })
 }
