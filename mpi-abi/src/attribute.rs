@@ -15,7 +15,7 @@ type DeleteFn = unsafe extern "C" fn(MPI_Comm, c_int, Address, Address) -> c_int
 /// Above every predefined key.
 const FIRST_KEY: c_int = 1024;
 
-pub(crate) struct Key {
+pub(crate) struct Keyval {
     id: c_int,
     copy: Address,
     delete: Address,
@@ -23,16 +23,16 @@ pub(crate) struct Key {
 }
 
 /// A key lives until it is freed, and then for as long as an attribute has it.
-struct Keys {
+struct Keyvals {
     last: c_int,
-    alive: BTreeMap<c_int, Weak<Key>>,
-    not_freed: BTreeMap<c_int, Arc<Key>>,
+    alive: BTreeMap<c_int, Weak<Keyval>>,
+    not_freed: BTreeMap<c_int, Arc<Keyval>>,
 }
 
-static KEYS: Mutex<Keys> =
-    Mutex::new(Keys { last: FIRST_KEY, alive: BTreeMap::new(), not_freed: BTreeMap::new() });
+static KEYS: Mutex<Keyvals> =
+    Mutex::new(Keyvals { last: FIRST_KEY, alive: BTreeMap::new(), not_freed: BTreeMap::new() });
 
-impl Key {
+impl Keyval {
     pub(crate) fn create(copy: Address, delete: Address, state: Address) -> Result<c_int> {
         let mut keys = lock(&KEYS);
         let id = keys.last.checked_add(1).ok_or_else(|| error!(MPI_ERR_OTHER, "no key is left"))?;
@@ -82,7 +82,7 @@ impl Key {
     }
 }
 
-impl Drop for Key {
+impl Drop for Keyval {
     fn drop(&mut self) {
         lock(&KEYS).alive.remove(&self.id);
     }
@@ -96,21 +96,21 @@ fn check(code: c_int) -> Result<()> {
 
 /// One communicator's attributes, oldest first.
 #[derive(Default)]
-pub(crate) struct Attributes(Mutex<Vec<(Arc<Key>, Address)>>);
+pub(crate) struct Attributes(Mutex<Vec<(Arc<Keyval>, Address)>>);
 
 impl Attributes {
-    pub(crate) fn get(&self, key: &Key) -> Option<Address> {
+    pub(crate) fn get(&self, key: &Keyval) -> Option<Address> {
         lock(&self.0).iter().find(|(known, _)| known.id == key.id).map(|(_, value)| *value)
     }
 
-    pub(crate) fn set(&self, comm: MPI_Comm, key: Arc<Key>, value: Address) -> Result<()> {
+    pub(crate) fn set(&self, comm: MPI_Comm, key: Arc<Keyval>, value: Address) -> Result<()> {
         self.delete(comm, &key)?;
         lock(&self.0).push((key, value));
         Ok(())
     }
 
     /// If the callback fails, the attribute stays.
-    pub(crate) fn delete(&self, comm: MPI_Comm, key: &Key) -> Result<()> {
+    pub(crate) fn delete(&self, comm: MPI_Comm, key: &Keyval) -> Result<()> {
         self.get(key).map_or(Ok(()), |value| key.delete(comm, value))?;
         lock(&self.0).retain(|(known, _)| known.id != key.id);
         Ok(())

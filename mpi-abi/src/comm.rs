@@ -14,7 +14,7 @@ use pml::{Context, Dest, Pattern, Rank, Status, Tag};
 use crate::abi::*;
 use crate::attribute::Attributes;
 use crate::error::{Error, Result, ensure, error};
-use crate::fault::Health;
+use crate::fault::Failures;
 use crate::group::Group;
 use crate::object::{Object, pooled};
 use crate::pointer::Ptr;
@@ -38,15 +38,15 @@ impl Contexts {
 }
 
 /// Contexts of this process, reserved until this is dropped.
-pub(crate) struct Lease(pub(crate) Contexts);
+pub(crate) struct Reservation(pub(crate) Contexts);
 
-/// The last contexts given out, and those in use. Going round delays reuse for as long as can be,
-/// in case a freed communicator has left a message behind.
-static LEASES: Mutex<(u32, BTreeSet<u32>)> = Mutex::new((Contexts::FINALIZE.0, BTreeSet::new()));
+/// The last contexts given out, and those in use. They are given out in a cycle, which delays
+/// reuse in case a freed communicator has left a message behind.
+static RESERVED: Mutex<(u32, BTreeSet<u32>)> = Mutex::new((Contexts::FINALIZE.0, BTreeSet::new()));
 
-impl Lease {
+impl Reservation {
     pub(crate) fn new() -> Self {
-        let (last, in_use) = &mut *lock(&LEASES);
+        let (last, in_use) = &mut *lock(&RESERVED);
         loop {
             *last = (*last + 2) & Context::MAX_ID;
             if *last > Contexts::FINALIZE.0 && in_use.insert(*last) {
@@ -56,22 +56,22 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        lock(&LEASES).1.remove(&self.0.0);
+        lock(&RESERVED).1.remove(&self.0.0);
     }
 }
 
 pub(crate) struct Comm {
     /// How to reach each rank.
     routes: Box<[(Rank, Contexts)]>,
-    own: Lease,
+    own: Reservation,
     rank: usize,
     pub(crate) group: Group,
     pub(crate) attributes: Attributes,
-    pub(crate) health: Health,
+    pub(crate) failures: Failures,
     handler: AtomicUsize,
-    /// The handle and every `CommRef`; zero if it is predefined, and never freed.
+    /// Counts the handle and every `CommRef`. It is zero for a communicator that is never freed.
     users: AtomicUsize,
 }
 
@@ -100,20 +100,20 @@ impl Comm {
         own: Contexts,
         handler: MPI_Errhandler,
     ) -> Result<CommRef> {
-        let comm = Self::new(routes, rank, Lease(own), handler);
+        let comm = Self::new(routes, rank, Reservation(own), handler);
         Object::new(Self { users: 0.into(), ..comm }).map(CommRef)
     }
 
     pub(crate) fn new(
         routes: Box<[(Rank, Contexts)]>,
         rank: usize,
-        own: Lease,
+        own: Reservation,
         handler: MPI_Errhandler,
     ) -> Self {
         let group = Group::new(routes.iter().map(|route| route.0));
         let (handler, users) = (handler.0.into(), 1.into());
-        let (attributes, health) = (Attributes::default(), Health::new());
-        Self { routes, own, rank, group, attributes, health, handler, users }
+        let (attributes, failures) = (Attributes::default(), Failures::new());
+        Self { routes, own, rank, group, attributes, failures, handler, users }
     }
 
     /// Every communicator that has not been freed. No other thread may free one meanwhile.
@@ -263,7 +263,7 @@ impl CommRef {
 
     /// Frees the program's handle, and with it the use that it counted for.
     pub(crate) fn free_handle(&self) {
-        self.0.retire();
+        self.0.invalidate();
         drop(Self(self.0));
     }
 

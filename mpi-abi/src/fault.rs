@@ -67,7 +67,7 @@ impl From<Fault> for Error {
 }
 
 /// What has gone wrong with the collectives of one communicator on this rank.
-pub(crate) struct Health {
+pub(crate) struct Failures {
     revoked: OnceLock<Fault>,
     /// The first failure of a single collective.
     failed: OnceLock<Fault>,
@@ -75,7 +75,7 @@ pub(crate) struct Health {
     earlier_deaths: usize,
 }
 
-impl Health {
+impl Failures {
     pub(crate) fn new() -> Self {
         Self { revoked: OnceLock::new(), failed: OnceLock::new(), earlier_deaths: deaths::count() }
     }

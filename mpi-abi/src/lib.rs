@@ -24,10 +24,10 @@ mod datatype;
 mod group;
 mod transfer;
 
-// Communicators, `pml`'s worker, and transfers that nobody waits for.
+// Transfers that nobody waits for, communicators, and `pml`'s worker.
+mod background;
 mod comm;
-mod link;
-mod orphans;
+mod worker;
 
 // Send modes, reductions, and the state between `MPI_Init` and `MPI_Finalize`.
 mod mode;

@@ -3,7 +3,7 @@
 use pml::Worker;
 
 use crate::abi::*;
-use crate::collective::Team;
+use crate::collective::Collective;
 use crate::error::{Result, ensure};
 use crate::mode::Attached;
 use crate::{collective, request, runtime, threads, tool};
@@ -15,21 +15,21 @@ pub(crate) fn init(thread_level: c_int) -> Result<()> {
 }
 
 pub(crate) fn finalize() -> Result<()> {
-    let (link, world) = runtime::enter(MPI_COMM_WORLD)?;
+    let (worker, world) = runtime::enter(MPI_COMM_WORLD)?;
     let (_, myself) = runtime::enter(MPI_COMM_SELF)?;
     // The attributes go first, since their callbacks may still communicate.
     myself.attributes.clear(MPI_COMM_SELF)?;
     world.attributes.clear(MPI_COMM_WORLD)?;
-    collective::leave_all(link);
+    collective::revoke_all_failed(worker);
     // A rank that left early would fail the probes and freed receives of those still at work. The
     // flush keeps the barrier from overtaking messages that those receives are to match.
-    let flushed = link.flush();
-    let met = Team::for_finalize(link, &world).and_then(|team| {
-        team.barrier();
-        team.finish()
+    let flushed = worker.flush();
+    let met = Collective::for_finalize(worker, &world).and_then(|coll| {
+        coll.barrier();
+        coll.finish()
     });
     let drained = request::finish_freed().and(Attached::finalize());
-    // SAFETY: `enter` found it running, and `link` is not used again. The standard forbids other
+    // SAFETY: `enter` found it running, and `worker` is not used again. The standard forbids other
     // calls during this one, except those of tools, which are locked out.
     let closed = tool::save_variables_then(|| unsafe { runtime::stop() }).close();
     runtime::set_finalized();

@@ -41,7 +41,7 @@ type List<T> = Cell<Option<&'static Slot<T>>>;
 /// The free slots of one type.
 pub(crate) struct Pool<T: 'static> {
     free: List<T>,
-    /// Guards the list. Without the start of each batch, a leak checker would take it for lost.
+    /// Every slot, so that a leak checker finds them reachable. Its lock guards `free` too.
     batches: Mutex<Vec<&'static [Slot<T>]>>,
 }
 
@@ -50,7 +50,8 @@ unsafe impl<T> Sync for Pool<T> {}
 
 #[repr(C)]
 struct Slot<T: 'static> {
-    /// The pool's address while a handle names the slot. First, whatever `T` is.
+    /// The pool's address while a handle names the slot. It comes first, so that a handle of any
+    /// type can be checked.
     mark: AtomicUsize,
     next: List<T>,
     value: UnsafeCell<MaybeUninit<T>>,
@@ -167,7 +168,7 @@ impl<T: Pooled> Object<T> {
 
     /// Makes the handle invalid. The value stays until it is removed.
     #[inline]
-    pub(crate) fn retire(self) {
+    pub(crate) fn invalidate(self) {
         self.0.mark.store(0, Relaxed);
     }
 
@@ -191,7 +192,7 @@ impl<T: Pooled> Object<T> {
     /// As for [`remove`](Self::remove).
     #[inline(always)]
     pub(crate) unsafe fn forget(self) {
-        self.retire();
+        self.invalidate();
         T::pool().put(self.0);
     }
 }

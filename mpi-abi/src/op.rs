@@ -6,8 +6,8 @@ use crate::abi::*;
 use crate::datatype::{Data, Datatype, non_negative, too_large};
 use crate::error::{Result, error};
 use crate::kernels::Kernel;
-use crate::link::{Link, zeroed};
 use crate::object::{Object, pooled};
+use crate::worker::{AnyWorker, zeroed};
 
 /// The function of an operation that the program has made.
 #[derive(Clone, Copy)]
@@ -103,17 +103,17 @@ impl Reduction {
     }
 
     /// Somewhere to work on the vector at `buffer`: there, unless that is on a device.
-    pub(crate) fn workspace(&self, link: &Link, buffer: Address) -> Result<Vector> {
+    pub(crate) fn workspace(&self, worker: &AnyWorker, buffer: Address) -> Result<Vector> {
         let data = self.data(buffer)?;
-        match link.device_of(&data) {
+        match worker.device_of(&data) {
             Some(_) => self.scratch(),
             None => Ok(Vector { address: buffer, data, _storage: Vec::new() }),
         }
     }
 
     /// Copies one vector to another, unless they are the same.
-    pub(crate) fn copy(&self, link: &Link, from: Address, to: Address) -> Result<()> {
-        if from == to { Ok(()) } else { link.copy(&self.data(from)?, &self.data(to)?) }
+    pub(crate) fn copy(&self, worker: &AnyWorker, from: Address, to: Address) -> Result<()> {
+        if from == to { Ok(()) } else { worker.copy(&self.data(from)?, &self.data(to)?) }
     }
 
     /// `right = left op right`, element by element.

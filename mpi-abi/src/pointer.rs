@@ -39,7 +39,7 @@ impl<T: Copy> Ptr<T> {
 
     /// Stores `value` unless the pointer is null.
     #[inline]
-    pub(crate) fn offer(self, value: T) {
+    pub(crate) fn set_unless_null(self, value: T) {
         if let Some(cell) = self.optional() {
             cell.set(value);
         }

@@ -12,17 +12,17 @@ use std::sync::{Mutex, MutexGuard};
 use pml::{Deadline, Dest, Pattern, ReceiveToken};
 
 use crate::abi::*;
+use crate::background::Background;
 use crate::comm::CommRef;
 use crate::datatype::Data;
 use crate::error::{Error, Result, ensure, error};
-use crate::link::Link;
 use crate::mode::Mode;
 use crate::object::{FIRST_OBJECT, Object, Vacant, pooled};
-use crate::orphans::Orphans;
 use crate::pointer::Ptr;
 use crate::runtime::{self, Runtime};
 use crate::threads::{is_threaded, lock};
 use crate::transfer::{Direction, Transfer};
+use crate::worker::AnyWorker;
 
 /// The handle of every send that was over as soon as it started, which needs no object.
 pub(crate) const SENT: MPI_Request = MPI_Request(FIRST_OBJECT / 2);
@@ -31,21 +31,22 @@ pub(crate) struct Request {
     /// `None` while a persistent request is inactive.
     transfer: UnsafeCell<Option<Transfer>>,
     comm: CommRef,
-    plan: Option<Box<Plan>>,
+    persistent: Option<Box<Persistent>>,
 }
 
 pooled!(Request);
 
 /// What a persistent request starts. A peer of `None` is `MPI_PROC_NULL`.
-pub(crate) enum Plan {
+pub(crate) enum Persistent {
     Send(Mode, Option<Dest>, Data),
     Receive(Option<Pattern>, Data),
 }
 
-/// Where a new request will go: all that can fail is settled before its transfer starts.
-pub(crate) struct Place<'call>(Vacant<Request>, &'call Cell<MPI_Request>);
+/// Memory for a new request, and where its handle goes. Taking both first means that nothing can
+/// fail once the transfer has started.
+pub(crate) struct RequestSlot<'call>(Vacant<Request>, &'call Cell<MPI_Request>);
 
-impl Place<'_> {
+impl RequestSlot<'_> {
     #[inline(always)]
     pub(crate) fn new(handle: Ptr<MPI_Request>) -> Result<Self> {
         let handle = handle.cell()?;
@@ -54,11 +55,11 @@ impl Place<'_> {
 
     #[inline(always)]
     pub(crate) fn put(self, comm: CommRef, transfer: Transfer) {
-        self.fill(Request { transfer: Some(transfer).into(), comm, plan: None });
+        self.fill(Request { transfer: Some(transfer).into(), comm, persistent: None });
     }
 
-    pub(crate) fn put_plan(self, comm: CommRef, plan: Plan) {
-        self.fill(Request { transfer: None.into(), comm, plan: Some(Box::new(plan)) });
+    pub(crate) fn put_persistent(self, comm: CommRef, persistent: Persistent) {
+        self.fill(Request { transfer: None.into(), comm, persistent: Some(Box::new(persistent)) });
     }
 
     #[inline(always)]
@@ -67,7 +68,7 @@ impl Place<'_> {
     }
 }
 
-/// The request behind a handle, which goes on if this is dropped.
+/// The request behind a handle. Dropping this leaves the request as it is.
 pub(crate) enum Found {
     Object(Object<Request>),
     Token(ManuallyDrop<Request>),
@@ -102,24 +103,28 @@ impl Request {
         // SAFETY: the C caller passes only handles that it was given, and this request is
         // neither dropped nor used beyond the call that found it.
         let transfer = Transfer::Direct(Direction::Receive, unsafe { worker.resume(token) }?);
-        Some(Self { transfer: Some(transfer).into(), comm: CommRef::share(world), plan: None })
+        Some(Self {
+            transfer: Some(transfer).into(),
+            comm: CommRef::share(world),
+            persistent: None,
+        })
     }
 
     pub(crate) fn transfer(&self) -> Option<&Transfer> {
         // SAFETY: it changes only when the request is started, completed or freed, which the
-        // standard forbids during any other use but cancelling, and `steady` keeps that apart.
+        // standard forbids during any other use but cancelling, which takes `lock_transfers`.
         unsafe { &*self.transfer.get() }.as_ref()
     }
 
     fn replace_transfer(&self, transfer: Option<Transfer>) -> Option<Transfer> {
-        let _steady = steady();
+        let _guard = lock_transfers();
         // SAFETY: as in `transfer`, whose callers here have finished with the reference.
         unsafe { self.transfer.get().replace(transfer) }
     }
 
     /// Cancels its transfer, which another thread may be waiting for and about to end.
     pub(crate) fn cancel(&self) -> Result<()> {
-        let _steady = steady();
+        let _guard = lock_transfers();
         if self.transfer().is_none_or(Transfer::try_cancel) {
             return Ok(());
         }
@@ -131,10 +136,10 @@ impl Request {
     }
 
     /// Starts a persistent request.
-    pub(crate) fn start(&self, link: &'static Link) -> Result<()> {
-        let transfer = match (self.plan.as_deref(), self.transfer()) {
-            (Some(Plan::Send(mode, dest, data)), None) => mode.start(link, *dest, data),
-            (Some(Plan::Receive(from, data)), None) => Ok(link.irecv(*from, data)),
+    pub(crate) fn start(&self, worker: &'static AnyWorker) -> Result<()> {
+        let transfer = match (self.persistent.as_deref(), self.transfer()) {
+            (Some(Persistent::Send(mode, dest, data)), None) => mode.start(worker, *dest, data),
+            (Some(Persistent::Receive(from, data)), None) => Ok(worker.irecv(*from, data)),
             _ => Err(error!(MPI_ERR_REQUEST, "the request is active, or not persistent")),
         };
         self.replace_transfer(Some(
@@ -146,7 +151,7 @@ impl Request {
     /// Fills in `status` if the request is over, without ending it, and says whether it is.
     pub(crate) fn peek(&self, status: Ptr<MPI_Status>) -> Result<bool> {
         let Some(transfer) = self.transfer() else {
-            status.offer(MPI_Status::EMPTY);
+            status.set_unless_null(MPI_Status::EMPTY);
             return Ok(true);
         };
         transfer.wait_until(Deadline::Now);
@@ -155,7 +160,7 @@ impl Request {
 }
 
 /// While this is held, no other thread starts or completes a request's transfer.
-fn steady() -> Option<MutexGuard<'static, ()>> {
+fn lock_transfers() -> Option<MutexGuard<'static, ()>> {
     static LOCK: Mutex<()> = Mutex::new(());
     is_threaded().then(|| lock(&LOCK))
 }
@@ -180,15 +185,15 @@ pub(crate) fn complete(
         return Ok(());
     };
     // SAFETY: as in `Request::resume`.
-    let done = runtime.link.exclusive().and_then(|worker| unsafe { worker.try_finish(token) });
-    let Some(done) = done else { return await_token(token, handle, status) };
+    let done = runtime.worker.exclusive().and_then(|worker| unsafe { worker.try_finish(token) });
+    let Some(done) = done else { return wait_for_token(token, handle, status) };
     handle.set(MPI_REQUEST_NULL);
     status.fill(|| MPI_Status::new(done.rank.0 as c_int, done.tag.0 as c_int, done.len));
     Ok(())
 }
 
 #[inline(never)]
-fn await_token(
+fn wait_for_token(
     token: ReceiveToken,
     handle: &Cell<MPI_Request>,
     status: Ptr<MPI_Status>,
@@ -206,10 +211,10 @@ fn await_token(
 #[inline(never)]
 fn complete_object(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
     let Some(request) = Object::<Request>::find(handle.get().0) else {
-        status.offer(MPI_Status::EMPTY);
+        status.set_unless_null(MPI_Status::EMPTY);
         return if handle.get() == MPI_REQUEST_NULL { Ok(()) } else { Err(invalid(handle.get())) };
     };
-    if let (Some(Transfer::Direct(_, direct)), None) = (request.transfer(), &request.plan) {
+    if let (Some(Transfer::Direct(_, direct)), None) = (request.transfer(), &request.persistent) {
         handle.set(MPI_REQUEST_NULL);
         // SAFETY: these are all that the request owns, and are not dropped with it. Its handle is
         // gone. Taking them one by one keeps the rest of it from being copied.
@@ -223,11 +228,11 @@ fn complete_object(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Resul
     // It stays in place while it waits, where another thread may cancel it.
     request.transfer().map(|transfer| transfer.wait_until(Deadline::Never));
     let Some(transfer) = request.replace_transfer(None) else {
-        status.offer(MPI_Status::EMPTY);
+        status.set_unless_null(MPI_Status::EMPTY);
         return Ok(());
     };
     let reported = request.comm.report(transfer.wait(), status);
-    if request.plan.is_none() {
+    if request.persistent.is_none() {
         handle.set(MPI_REQUEST_NULL);
         // SAFETY: the handle is gone.
         drop(unsafe { request.remove() });
@@ -236,7 +241,7 @@ fn complete_object(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Resul
 }
 
 /// The transfers of requests that were freed.
-static ORPHANS: Mutex<Option<Orphans>> = Mutex::new(None);
+static FREED: Mutex<Option<Background>> = Mutex::new(None);
 
 /// Frees a request. Its transfer goes on.
 pub(crate) fn free(handle: &Cell<MPI_Request>) -> Result<()> {
@@ -252,13 +257,13 @@ pub(crate) fn free(handle: &Cell<MPI_Request>) -> Result<()> {
     };
     handle.set(MPI_REQUEST_NULL);
     if let Some(transfer) = transfer {
-        lock(&ORPHANS).get_or_insert_default().adopt(transfer);
+        lock(&FREED).get_or_insert_default().push(transfer);
     }
     Ok(())
 }
 
 /// Ends the transfers of freed requests, once every message that could match one has arrived.
 pub(crate) fn finish_freed() -> Result<()> {
-    let orphans = lock(&ORPHANS).take();
-    orphans.map_or(Ok(()), Orphans::finish_matched)
+    let freed = lock(&FREED).take();
+    freed.map_or(Ok(()), Background::finish_matched)
 }

@@ -11,12 +11,12 @@ use pml::Worker;
 use crate::abi::*;
 use crate::comm::{Comm, CommRef};
 use crate::error::{Result, error};
-use crate::link::Link;
 use crate::object::Object;
 use crate::threads::is_threaded;
+use crate::worker::AnyWorker;
 
 pub(crate) struct Runtime {
-    pub(crate) link: Link,
+    pub(crate) worker: AnyWorker,
     pub(crate) thread_level: c_int,
     world: CommRef,
     myself: CommRef,
@@ -37,9 +37,9 @@ pub(crate) fn is_finalized() -> bool {
 
 #[inline(always)]
 fn running() -> Option<&'static Runtime> {
-    // SAFETY: the runtime lasts until `MPI_Finalize`, which the standard forbids during other calls,
-    // and after which nothing that refers to it can be reached without passing here. Threads use
-    // it together only if it was made for that.
+    // SAFETY: the runtime lasts until `MPI_Finalize`, which the standard forbids during other
+    // calls, and after which nothing that refers to it can be reached without passing here. Threads
+    // use it together only if it was made for that.
     unsafe { RUNTIME.load(Acquire).as_ref() }
 }
 
@@ -60,7 +60,8 @@ pub(crate) fn thread_level(required: c_int) -> c_int {
 /// Makes the runtime, and lets every function reach it.
 pub(crate) fn start(worker: Worker, thread_level: c_int) -> Result<()> {
     let (world, myself) = Comm::predefined(worker.rank(), worker.size())?;
-    let runtime = Runtime { link: Link::new(worker, is_threaded())?, thread_level, world, myself };
+    let runtime =
+        Runtime { worker: AnyWorker::new(worker, is_threaded())?, thread_level, world, myself };
     RUNTIME.store(Box::into_raw(Box::new(runtime)), Release);
     INITIALIZED.store(true, Release);
     Ok(())
@@ -71,9 +72,9 @@ pub(crate) fn start(worker: Worker, thread_level: c_int) -> Result<()> {
 /// # Safety
 ///
 /// The runtime is running, and no reference to it is used again.
-pub(crate) unsafe fn stop() -> Link {
+pub(crate) unsafe fn stop() -> AnyWorker {
     // SAFETY: it came from a box, the swap stops new references, and the caller ends the old ones.
-    unsafe { Box::from_raw(RUNTIME.swap(ptr::null_mut(), AcqRel)) }.link
+    unsafe { Box::from_raw(RUNTIME.swap(ptr::null_mut(), AcqRel)) }.worker
 }
 
 pub(crate) fn set_finalized() {
@@ -97,7 +98,7 @@ pub(crate) fn abort(status: c_int, message: &dyn Display) -> ! {
     };
     let _ = rustix::io::write(std::io::stderr(), line);
     match runtime {
-        Some(runtime) => runtime.link.abort(status),
+        Some(runtime) => runtime.worker.abort(status),
         None => std::process::exit(status),
     }
 }
@@ -113,8 +114,8 @@ impl Runtime {
     }
 }
 
-/// Where the fast paths start: the worker without a lock, and a valid communicator. With no other
-/// thread and no callback to free it, that needs no counting while the call lasts.
+/// Where the fast paths start: the worker without a lock, and a valid communicator. No other thread
+/// and no callback can free the communicator during such a call, so the use is not counted.
 #[inline(always)]
 pub(crate) fn direct(handle: MPI_Comm) -> Option<(&'static Worker, Object<Comm>)> {
     let runtime = running()?;
@@ -122,12 +123,12 @@ pub(crate) fn direct(handle: MPI_Comm) -> Option<(&'static Worker, Object<Comm>)
         MPI_COMM_WORLD => runtime.world.object(),
         _ => Object::find(handle.0)?,
     };
-    Some((runtime.link.exclusive()?, comm))
+    Some((runtime.worker.exclusive()?, comm))
 }
 
-/// The link and a communicator, which is where most functions start.
+/// The worker and a communicator, which is where most functions start.
 #[inline(always)]
-pub(crate) fn enter(handle: MPI_Comm) -> Result<(&'static Link, CommRef)> {
+pub(crate) fn enter(handle: MPI_Comm) -> Result<(&'static AnyWorker, CommRef)> {
     let runtime = get()?;
-    Ok((&runtime.link, runtime.comm(handle)?))
+    Ok((&runtime.worker, runtime.comm(handle)?))
 }

@@ -5,7 +5,7 @@ use pml::{Deadline, Holder, Raw, Status, Waitable, Worker};
 /// How a transfer went. There is no status if its peer was `MPI_PROC_NULL`.
 pub(crate) type Outcome = pml::Result<Option<Status>>;
 
-/// Contiguous data on the worker without a lock: the kind that must not allocate.
+/// A request for contiguous data on the worker without a lock. It is common, so it is not boxed.
 pub(crate) type Direct = pml::Request<&'static Worker, Raw>;
 
 pub(crate) enum Transfer {
@@ -69,7 +69,7 @@ impl Transfer {
         Self::Pair(Box::new((send, receive)))
     }
 
-    /// The operation that is holding it up, or else the last one. A pair whose send has failed
+    /// The first operation that is not over, or else the last one. A pair whose send has failed
     /// gives up on its receive here.
     fn operation(&self) -> Option<&dyn Operation> {
         match self {

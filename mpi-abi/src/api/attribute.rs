@@ -1,7 +1,7 @@
 //! Attributes of communicators.
 
 use crate::abi::*;
-use crate::attribute::Key;
+use crate::attribute::Keyval;
 use crate::error::Result;
 use crate::pointer::Ptr;
 use crate::runtime;
@@ -24,18 +24,18 @@ pub(crate) fn comm_create_keyval(
     state: Address,
 ) -> Result<()> {
     runtime::get()?;
-    keyval.cell()?.set(Key::create(copy, delete, state)?);
+    keyval.cell()?.set(Keyval::create(copy, delete, state)?);
     Ok(())
 }
 
 pub(crate) fn comm_free_keyval(keyval: Ptr<c_int>) -> Result<()> {
     runtime::get()?;
-    Key::free(keyval.get()?)?;
+    Keyval::free(keyval.get()?)?;
     keyval.set(MPI_KEYVAL_INVALID)
 }
 
 pub(crate) fn comm_set_attr(comm: MPI_Comm, keyval: c_int, value: Address) -> Result<()> {
-    runtime::get()?.comm(comm)?.attributes.set(comm, Key::find(keyval)?, value)
+    runtime::get()?.comm(comm)?.attributes.set(comm, Keyval::find(keyval)?, value)
 }
 
 pub(crate) fn comm_get_attr(
@@ -47,11 +47,11 @@ pub(crate) fn comm_get_attr(
     let (comm, out) = (runtime::get()?.comm(comm)?, value.cast().cell()?);
     let found = match PREDEFINED.iter().find(|(key, _)| *key == keyval) {
         Some((_, value)) => value.as_ref().map(|value| Address::of(value)),
-        None => comm.attributes.get(&*Key::find(keyval)?),
+        None => comm.attributes.get(&*Keyval::find(keyval)?),
     };
     flag.set(found.inspect(|&value| out.set(value)).is_some().into())
 }
 
 pub(crate) fn comm_delete_attr(comm: MPI_Comm, keyval: c_int) -> Result<()> {
-    runtime::get()?.comm(comm)?.attributes.delete(comm, &*Key::find(keyval)?)
+    runtime::get()?.comm(comm)?.attributes.delete(comm, &*Keyval::find(keyval)?)
 }

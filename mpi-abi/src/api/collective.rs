@@ -1,28 +1,28 @@
 //! Collectives that only move data.
 
 use crate::abi::*;
-use crate::collective::Team;
+use crate::collective::Collective;
 use crate::datatype::{Buffer, Data, Datatype};
 use crate::error::Result;
 use crate::pointer::Ptr;
 
 /// One block for each rank, one after another.
-fn equal(team: &Team, Buffer { address, count, datatype }: Buffer) -> Result<Vec<Data>> {
+fn equal(coll: &Collective, Buffer { address, count, datatype }: Buffer) -> Result<Vec<Data>> {
     let datatype = Datatype::committed(datatype)?;
     let block = |rank: i64| datatype.elements(address, rank.saturating_mul(count), count);
-    (0..team.size as i64).map(block).collect()
+    (0..coll.size as i64).map(block).collect()
 }
 
-/// One block for each rank, each with a length and a place of its own.
+/// One block for each rank, each with a length and a displacement of its own.
 fn unequal(
-    team: &Team,
+    coll: &Collective,
     buffer: Address,
     counts: Ptr<impl Count>,
-    places: Ptr<impl Count>,
+    displacements: Ptr<impl Count>,
     datatype: MPI_Datatype,
 ) -> Result<Vec<Data>> {
-    let (size, datatype) = (team.size as c_int, Datatype::committed(datatype)?);
-    let blocks = places.array(size)?.iter().zip(counts.array(size)?);
+    let (size, datatype) = (coll.size as c_int, Datatype::committed(datatype)?);
+    let blocks = displacements.array(size)?.iter().zip(counts.array(size)?);
     blocks
         .map(|(at, count)| datatype.elements(buffer, at.get().into(), count.get().into()))
         .collect()
@@ -38,13 +38,13 @@ struct Rooted {
 impl Rooted {
     /// Only the root has `blocks`, and only its `own` may be in place.
     fn new(
-        team: &Team,
+        coll: &Collective,
         root: c_int,
         own: Buffer,
         blocks: impl FnOnce() -> Result<Vec<Data>>,
     ) -> Result<Self> {
-        let root = team.root(root)?;
-        let (own, blocks) = team.attempt(|| match team.rank == root {
+        let root = coll.root(root)?;
+        let (own, blocks) = coll.attempt(|| match coll.rank == root {
             true => Ok((own.unless_in_place()?, blocks()?)),
             false => Ok((Some(own.data()?), Vec::new())),
         });
@@ -53,9 +53,9 @@ impl Rooted {
 }
 
 pub(crate) fn barrier(comm: MPI_Comm) -> Result<()> {
-    let team = Team::new(comm)?;
-    team.barrier();
-    team.finish()
+    let coll = Collective::new(comm)?;
+    coll.barrier();
+    coll.finish()
 }
 
 pub(crate) fn bcast(
@@ -65,10 +65,10 @@ pub(crate) fn bcast(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    let root = team.root(root)?;
-    team.bcast(&team.attempt(|| Buffer::new(buffer, count, datatype).data()), root);
-    team.finish()
+    let coll = Collective::new(comm)?;
+    let root = coll.root(root)?;
+    coll.bcast(&coll.attempt(|| Buffer::new(buffer, count, datatype).data()), root);
+    coll.finish()
 }
 
 pub(crate) fn gather(
@@ -81,11 +81,11 @@ pub(crate) fn gather(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (team, own) = (Team::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let blocks = || equal(&team, Buffer::new(recvbuf, recvcount, recvtype));
-    let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
-    team.gather(own.as_ref(), &blocks, root);
-    team.finish()
+    let (coll, own) = (Collective::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let blocks = || equal(&coll, Buffer::new(recvbuf, recvcount, recvtype));
+    let Rooted { root, own, blocks } = Rooted::new(&coll, root, own, blocks)?;
+    coll.gather(own.as_ref(), &blocks, root);
+    coll.finish()
 }
 
 pub(crate) fn gatherv(
@@ -99,11 +99,11 @@ pub(crate) fn gatherv(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (team, own) = (Team::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let blocks = || unequal(&team, recvbuf, recvcounts, displs, recvtype);
-    let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
-    team.gatherv(own.as_ref(), &blocks, root);
-    team.finish()
+    let (coll, own) = (Collective::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let blocks = || unequal(&coll, recvbuf, recvcounts, displs, recvtype);
+    let Rooted { root, own, blocks } = Rooted::new(&coll, root, own, blocks)?;
+    coll.gatherv(own.as_ref(), &blocks, root);
+    coll.finish()
 }
 
 pub(crate) fn scatter(
@@ -116,11 +116,11 @@ pub(crate) fn scatter(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (team, own) = (Team::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
-    let blocks = || equal(&team, Buffer::new(sendbuf, sendcount, sendtype));
-    let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
-    team.scatter(&blocks, own.as_ref(), root);
-    team.finish()
+    let (coll, own) = (Collective::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let blocks = || equal(&coll, Buffer::new(sendbuf, sendcount, sendtype));
+    let Rooted { root, own, blocks } = Rooted::new(&coll, root, own, blocks)?;
+    coll.scatter(&blocks, own.as_ref(), root);
+    coll.finish()
 }
 
 pub(crate) fn scatterv(
@@ -134,11 +134,11 @@ pub(crate) fn scatterv(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (team, own) = (Team::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
-    let blocks = || unequal(&team, sendbuf, sendcounts, displs, sendtype);
-    let Rooted { root, own, blocks } = Rooted::new(&team, root, own, blocks)?;
-    team.scatterv(&blocks, own.as_ref(), root);
-    team.finish()
+    let (coll, own) = (Collective::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let blocks = || unequal(&coll, sendbuf, sendcounts, displs, sendtype);
+    let Rooted { root, own, blocks } = Rooted::new(&coll, root, own, blocks)?;
+    coll.scatterv(&blocks, own.as_ref(), root);
+    coll.finish()
 }
 
 pub(crate) fn allgather(
@@ -150,11 +150,11 @@ pub(crate) fn allgather(
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    let own = team.attempt(|| Buffer::new(sendbuf, sendcount, sendtype).unless_in_place());
-    let blocks = team.attempt(|| equal(&team, Buffer::new(recvbuf, recvcount, recvtype)));
-    team.allgather(own.as_ref(), &blocks);
-    team.finish()
+    let coll = Collective::new(comm)?;
+    let own = coll.attempt(|| Buffer::new(sendbuf, sendcount, sendtype).unless_in_place());
+    let blocks = coll.attempt(|| equal(&coll, Buffer::new(recvbuf, recvcount, recvtype)));
+    coll.allgather(own.as_ref(), &blocks);
+    coll.finish()
 }
 
 pub(crate) fn allgatherv(
@@ -167,11 +167,11 @@ pub(crate) fn allgatherv(
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    let own = team.attempt(|| Buffer::new(sendbuf, sendcount, sendtype).unless_in_place());
-    let blocks = team.attempt(|| unequal(&team, recvbuf, recvcounts, displs, recvtype));
-    team.allgather(own.as_ref(), &blocks);
-    team.finish()
+    let coll = Collective::new(comm)?;
+    let own = coll.attempt(|| Buffer::new(sendbuf, sendcount, sendtype).unless_in_place());
+    let blocks = coll.attempt(|| unequal(&coll, recvbuf, recvcounts, displs, recvtype));
+    coll.allgather(own.as_ref(), &blocks);
+    coll.finish()
 }
 
 pub(crate) fn alltoall(
@@ -183,12 +183,12 @@ pub(crate) fn alltoall(
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    let outgoing = || equal(&team, Buffer::new(sendbuf, sendcount, sendtype));
-    let outgoing = (sendbuf != MPI_IN_PLACE).then(|| team.attempt(outgoing));
-    let blocks = team.attempt(|| equal(&team, Buffer::new(recvbuf, recvcount, recvtype)));
-    team.alltoall(outgoing.as_deref(), &blocks);
-    team.finish()
+    let coll = Collective::new(comm)?;
+    let outgoing = || equal(&coll, Buffer::new(sendbuf, sendcount, sendtype));
+    let outgoing = (sendbuf != MPI_IN_PLACE).then(|| coll.attempt(outgoing));
+    let blocks = coll.attempt(|| equal(&coll, Buffer::new(recvbuf, recvcount, recvtype)));
+    coll.alltoall(outgoing.as_deref(), &blocks);
+    coll.finish()
 }
 
 pub(crate) fn alltoallv(
@@ -202,10 +202,10 @@ pub(crate) fn alltoallv(
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    let outgoing = || unequal(&team, sendbuf, sendcounts, sdispls, sendtype);
-    let outgoing = (sendbuf != MPI_IN_PLACE).then(|| team.attempt(outgoing));
-    let blocks = team.attempt(|| unequal(&team, recvbuf, recvcounts, rdispls, recvtype));
-    team.alltoallv(outgoing.as_deref(), &blocks);
-    team.finish()
+    let coll = Collective::new(comm)?;
+    let outgoing = || unequal(&coll, sendbuf, sendcounts, sdispls, sendtype);
+    let outgoing = (sendbuf != MPI_IN_PLACE).then(|| coll.attempt(outgoing));
+    let blocks = coll.attempt(|| unequal(&coll, recvbuf, recvcounts, rdispls, recvtype));
+    coll.alltoallv(outgoing.as_deref(), &blocks);
+    coll.finish()
 }

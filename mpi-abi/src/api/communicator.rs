@@ -3,15 +3,15 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::abi::*;
-use crate::collective::{self, Team};
-use crate::comm::{Comm, CommRef, Contexts, Lease};
+use crate::collective::{self, Collective};
+use crate::comm::{Comm, CommRef, Contexts, Reservation};
 use crate::datatype::Data;
 use crate::error::{Result, ensure, error};
 use crate::group::Group;
-use crate::link::zeroed;
 use crate::object::Object;
 use crate::pointer::Ptr;
 use crate::runtime;
+use crate::worker::zeroed;
 
 fn find(comm: MPI_Comm) -> Result<CommRef> {
     runtime::get()?.comm(comm)
@@ -40,30 +40,32 @@ pub(crate) fn comm_set_errhandler(comm: MPI_Comm, handler: MPI_Errhandler) -> Re
 /// What each rank tells the others when a communicator is split.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Bid {
+struct SplitEntry {
     color: c_int,
     key: c_int,
     contexts: u32,
 }
 
 /// Makes this rank's new communicator, unless the collective fails or its colour is undefined.
-fn exchange_bids(team: &Team, color: c_int, key: c_int) -> Option<CommRef> {
-    let lease = Lease::new();
-    let mut bids = team.attempt(|| {
-        let mut bids = zeroed::<Bid>(team.size)?;
-        bids[team.rank] = Bid { color, key, contexts: lease.0.0 };
-        Ok(bids)
+fn make_part(coll: &Collective, color: c_int, key: c_int) -> Option<CommRef> {
+    let reservation = Reservation::new();
+    let mut entries = coll.attempt(|| {
+        let mut entries = zeroed::<SplitEntry>(coll.size)?;
+        entries[coll.rank] = SplitEntry { color, key, contexts: reservation.0.0 };
+        Ok(entries)
     });
-    team.allgather(None, &bids.chunks_mut(1).map(Data::of).collect::<Vec<_>>());
+    coll.allgather(None, &entries.chunks_mut(1).map(Data::of).collect::<Vec<_>>());
     if color == MPI_UNDEFINED {
         return None;
     }
-    team.attempt(|| {
-        let mut ranks: Vec<_> = (0..team.size).filter(|&rank| bids[rank].color == color).collect();
-        ranks.sort_by_key(|&rank| bids[rank].key);
-        let me = ranks.iter().position(|&rank| rank == team.rank).expect("it has its own colour");
-        let route = |&rank: &usize| (team.comm.process(rank), Contexts(bids[rank].contexts));
-        let comm = Comm::new(ranks.iter().map(route).collect(), me, lease, team.comm.handler());
+    coll.attempt(|| {
+        let mut ranks: Vec<_> =
+            (0..coll.size).filter(|&rank| entries[rank].color == color).collect();
+        ranks.sort_by_key(|&rank| entries[rank].key);
+        let me = ranks.iter().position(|&rank| rank == coll.rank).expect("it has its own colour");
+        let route = |&rank: &usize| (coll.comm.process(rank), Contexts(entries[rank].contexts));
+        let comm =
+            Comm::new(ranks.iter().map(route).collect(), me, reservation, coll.comm.handler());
         find(comm.into_handle()?).map(Some)
     })
 }
@@ -76,9 +78,9 @@ fn split(
     newcomm: Ptr<MPI_Comm>,
     prepare: impl FnOnce(&Comm, &Comm) -> Result<()>,
 ) -> Result<()> {
-    newcomm.offer(MPI_COMM_NULL);
-    let team = Team::new(comm)?;
-    team.attempt(|| {
+    newcomm.set_unless_null(MPI_COMM_NULL);
+    let coll = Collective::new(comm)?;
+    coll.attempt(|| {
         ensure!(
             color >= 0 || color == MPI_UNDEFINED,
             MPI_ERR_ARG,
@@ -86,15 +88,15 @@ fn split(
         );
         newcomm.cell().map(drop)
     });
-    let new = exchange_bids(&team, color, key);
+    let new = make_part(&coll, color, key);
     // A death may fail the call on some ranks only. Nobody passes this barrier until all have made
     // the new communicator, so those that fail can revoke it rather than leave the rest waiting.
-    team.barrier();
-    let (link, parent) = (team.link, team.comm.clone());
-    let Some(new) = new else { return team.finish() };
+    coll.barrier();
+    let (worker, parent) = (coll.worker, coll.comm.clone());
+    let Some(new) = new else { return coll.finish() };
     let handle = MPI_Comm(new.object().handle());
-    if let Err(error) = team.finish().and_then(|()| prepare(&parent, &new)) {
-        collective::abandon(link, &new, &parent, &error);
+    if let Err(error) = coll.finish().and_then(|()| prepare(&parent, &new)) {
+        collective::revoke_new(worker, &new, &parent, &error);
         let _ = new.attributes.clear(handle);
         new.free_handle();
         return Err(error);
@@ -116,13 +118,13 @@ pub(crate) fn comm_dup(comm: MPI_Comm, newcomm: Ptr<MPI_Comm>) -> Result<()> {
 }
 
 pub(crate) fn comm_free(handle: Ptr<MPI_Comm>) -> Result<()> {
-    let (link, comm) = runtime::enter(handle.get()?)?;
+    let (worker, comm) = runtime::enter(handle.get()?)?;
     if [MPI_COMM_WORLD, MPI_COMM_SELF].contains(&handle.get()?) {
         return Err(error!(MPI_ERR_COMM, "a predefined communicator cannot be freed")
             .with_handler(comm.handler()));
     }
     comm.attributes.clear(handle.get()?).map_err(|error| error.with_handler(comm.handler()))?;
-    collective::leave(link, &comm);
+    collective::revoke_if_failed(worker, &comm);
     comm.free_handle();
     handle.set(MPI_COMM_NULL)
 }

@@ -110,7 +110,7 @@ pub(crate) fn testall(
 /// The positions of up to `most` active requests that are over, once there are any or the deadline
 /// has passed. `None` if no request is active.
 fn finished(handles: Handles<'_>, most: usize, until: Deadline) -> Result<Option<Vec<usize>>> {
-    let link = &runtime::get()?.link;
+    let worker = &runtime::get()?.worker;
     let mut active = Vec::new();
     for (at, handle) in handles.iter().enumerate() {
         match Request::find(handle.get())? {
@@ -122,15 +122,15 @@ fn finished(handles: Handles<'_>, most: usize, until: Deadline) -> Result<Option
     // A wait makes no progress once anything is over, so a caller that always brings a short send
     // along would never see its receives finish.
     if active.len() > 1 {
-        link.progress();
+        worker.progress();
     }
     let transfers =
         || active.iter().map(|(at, it)| (*at, it.as_ref().and_then(|it| it.transfer())));
     while !active.is_empty() {
-        // A send-receive is two operations, so the end of one may take another turn.
+        // A send-receive is two operations, so it may need a second wait.
         if let Some(pending) = transfers().map(|(_, it)| it?.pending()).collect::<Option<Vec<_>>>()
         {
-            link.wait_any(&pending, until)?;
+            worker.wait_any(&pending, until)?;
         }
         let over = transfers().filter(|(_, it)| it.is_none_or(|it| it.outcome().is_some()));
         let over: Vec<_> = over.map(|(at, _)| at).take(most).collect();
@@ -153,7 +153,7 @@ fn any(
     let finished = finished(handles, 1, until)?;
     flag.set(finished.as_ref().is_none_or(|over| !over.is_empty()).into());
     match finished.as_deref() {
-        None => status.offer(MPI_Status::EMPTY),
+        None => status.set_unless_null(MPI_Status::EMPTY),
         Some([]) => {}
         Some(&[at, ..]) => {
             index.set(at as c_int).and_then(|()| complete_one(&handles[at], status))?

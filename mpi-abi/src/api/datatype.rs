@@ -58,11 +58,11 @@ pub(crate) fn type_vector(
 pub(crate) fn type_indexed(
     count: impl Count,
     lens: Ptr<impl Count>,
-    places: Ptr<impl Count>,
+    displacements: Ptr<impl Count>,
     old: MPI_Datatype,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
-    let blocks = places.array(count)?.iter().zip(lens.array(count)?);
+    let blocks = displacements.array(count)?.iter().zip(lens.array(count)?);
     derive(old, new, |old| {
         from_blocks(blocks.map(|(at, len)| block(at.get(), len.get())), |it| old.indexed(it))
     })
@@ -71,12 +71,12 @@ pub(crate) fn type_indexed(
 pub(crate) fn type_create_indexed_block(
     count: impl Count,
     len: impl Count,
-    places: Ptr<impl Count>,
+    displacements: Ptr<impl Count>,
     old: MPI_Datatype,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
     derive(old, new, |old| {
-        let blocks = places.array(count)?.iter().map(|at| block(at.get(), len));
+        let blocks = displacements.array(count)?.iter().map(|at| block(at.get(), len));
         from_blocks(blocks, |it| old.indexed(it))
     })
 }
@@ -84,12 +84,13 @@ pub(crate) fn type_create_indexed_block(
 pub(crate) fn type_create_struct(
     count: impl Count,
     lens: Ptr<impl Count>,
-    places: Ptr<MPI_Aint>,
+    displacements: Ptr<MPI_Aint>,
     types: Ptr<MPI_Datatype>,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
     runtime::get()?;
-    let fields = types.array(count)?.iter().zip(places.array(count)?).zip(lens.array(count)?);
+    let fields =
+        types.array(count)?.iter().zip(displacements.array(count)?).zip(lens.array(count)?);
     let fields = fields.map(|((datatype, at), len)| {
         let datatype = Datatype::find(datatype.get())?;
         Ok((at.get() as isize, non_negative(len.get())?, datatype))

@@ -5,7 +5,7 @@ use crate::datatype::Buffer;
 use crate::error::{Result, error};
 use crate::mode::Mode;
 use crate::pointer::Ptr;
-use crate::request::{Place, Plan, Request};
+use crate::request::{Persistent, Request, RequestSlot};
 use crate::runtime;
 
 pub(crate) use self::send_init as rsend_init;
@@ -19,7 +19,7 @@ pub(crate) fn send_init(
     comm: MPI_Comm,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    plan_send(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+    send_init_in_mode(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)
 }
 
 pub(crate) fn ssend_init(
@@ -31,7 +31,14 @@ pub(crate) fn ssend_init(
     comm: MPI_Comm,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    plan_send(Mode::Synchronous, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+    send_init_in_mode(
+        Mode::Synchronous,
+        Buffer::new(buf, count, datatype),
+        dest,
+        tag,
+        comm,
+        request,
+    )
 }
 
 pub(crate) fn bsend_init(
@@ -43,10 +50,10 @@ pub(crate) fn bsend_init(
     comm: MPI_Comm,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    plan_send(Mode::Buffered, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+    send_init_in_mode(Mode::Buffered, Buffer::new(buf, count, datatype), dest, tag, comm, request)
 }
 
-fn plan_send(
+fn send_init_in_mode(
     mode: Mode,
     buffer: Buffer,
     dest: c_int,
@@ -55,8 +62,8 @@ fn plan_send(
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
     let (_, comm) = runtime::enter(comm)?;
-    let plan = Plan::Send(mode, comm.dest(dest, tag)?, buffer.data()?);
-    Place::new(request).map(|place| place.put_plan(comm, plan))
+    let operation = Persistent::Send(mode, comm.dest(dest, tag)?, buffer.data()?);
+    RequestSlot::new(request).map(|slot| slot.put_persistent(comm, operation))
 }
 
 pub(crate) fn recv_init(
@@ -69,8 +76,9 @@ pub(crate) fn recv_init(
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
     let (_, comm) = runtime::enter(comm)?;
-    let plan = Plan::Receive(comm.pattern(source, tag)?, Buffer::new(buf, count, datatype).data()?);
-    Place::new(request).map(|place| place.put_plan(comm, plan))
+    let operation =
+        Persistent::Receive(comm.pattern(source, tag)?, Buffer::new(buf, count, datatype).data()?);
+    RequestSlot::new(request).map(|slot| slot.put_persistent(comm, operation))
 }
 
 pub(crate) fn start(request: Ptr<MPI_Request>) -> Result<()> {
@@ -78,9 +86,11 @@ pub(crate) fn start(request: Ptr<MPI_Request>) -> Result<()> {
 }
 
 pub(crate) fn startall(count: c_int, requests: Ptr<MPI_Request>) -> Result<()> {
-    let link = &runtime::get()?.link;
+    let worker = &runtime::get()?.worker;
     requests.array(count)?.iter().try_for_each(|handle| {
         let request = Request::find(handle.get())?;
-        request.ok_or_else(|| error!(MPI_ERR_REQUEST, "the request is not persistent"))?.start(link)
+        request
+            .ok_or_else(|| error!(MPI_ERR_REQUEST, "the request is not persistent"))?
+            .start(worker)
     })
 }

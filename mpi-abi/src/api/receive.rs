@@ -6,12 +6,12 @@ use crate::abi::*;
 use crate::comm::CommRef;
 use crate::datatype::Buffer;
 use crate::error::{Result, error};
-use crate::link::Claimed;
 use crate::object::{Object, Vacant, pooled};
 use crate::pointer::Ptr;
-use crate::request::Place;
+use crate::request::RequestSlot;
 use crate::runtime;
 use crate::transfer::{Direction, Transfer};
+use crate::worker::MatchedMessage;
 
 #[inline(always)]
 pub(crate) fn recv(
@@ -30,20 +30,20 @@ pub(crate) fn recv(
     {
         return comm.report(worker.recv(from, &mut bytes).map(Some), status);
     }
-    finish(Buffer::new(buf, count, datatype), source, tag, comm, status)
+    recv_any_type(Buffer::new(buf, count, datatype), source, tag, comm, status)
 }
 
 #[inline(never)]
-fn finish(
+fn recv_any_type(
     buffer: Buffer,
     source: c_int,
     tag: c_int,
     comm: MPI_Comm,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let (link, comm) = runtime::enter(comm)?;
+    let (worker, comm) = runtime::enter(comm)?;
     let (from, data) = (comm.pattern(source, tag)?, buffer.data()?);
-    comm.report(from.map(|from| link.recv(from, &data)).transpose(), status)
+    comm.report(from.map(|from| worker.recv(from, &data)).transpose(), status)
 }
 
 #[inline(always)]
@@ -70,6 +70,7 @@ pub(crate) fn irecv(
     irecv_with_object(buf, count, datatype, source, tag, comm, request)
 }
 
+/// For a receive that cannot be a bare token. It is cold so that those get the straightest code.
 #[cold]
 #[inline(never)]
 fn irecv_with_object(
@@ -85,25 +86,26 @@ fn irecv_with_object(
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(from) = comm.member_pattern(source, tag)
     {
-        let place = Place::new(request)?;
+        let slot = RequestSlot::new(request)?;
         let receive = worker.irecv(from, bytes);
-        place.put(CommRef::share(comm), Transfer::Direct(Direction::Receive, receive));
+        slot.put(CommRef::share(comm), Transfer::Direct(Direction::Receive, receive));
         return Ok(());
     }
-    start(Buffer::new(buf, count, datatype), source, tag, comm, request)
+    irecv_any_type(Buffer::new(buf, count, datatype), source, tag, comm, request)
 }
 
 #[inline(never)]
-fn start(
+fn irecv_any_type(
     buffer: Buffer,
     source: c_int,
     tag: c_int,
     comm: MPI_Comm,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    let (link, comm) = runtime::enter(comm)?;
-    let (from, data, place) = (comm.pattern(source, tag)?, buffer.data()?, Place::new(request)?);
-    place.put(comm, link.irecv(from, &data));
+    let (worker, comm) = runtime::enter(comm)?;
+    let (from, data, slot) =
+        (comm.pattern(source, tag)?, buffer.data()?, RequestSlot::new(request)?);
+    slot.put(comm, worker.irecv(from, &data));
     Ok(())
 }
 
@@ -113,7 +115,7 @@ pub(crate) fn probe(
     comm: MPI_Comm,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    look(source, tag, comm, Deadline::Never, status).map(drop)
+    probe_until(source, tag, comm, Deadline::Never, status).map(drop)
 }
 
 pub(crate) fn iprobe(
@@ -123,28 +125,29 @@ pub(crate) fn iprobe(
     flag: Ptr<c_int>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    flag.cell()?.set(look(source, tag, comm, Deadline::Now, status)?.into());
+    flag.cell()?.set(probe_until(source, tag, comm, Deadline::Now, status)?.into());
     Ok(())
 }
 
-fn look(
+fn probe_until(
     source: c_int,
     tag: c_int,
     comm: MPI_Comm,
     until: Deadline,
     status: Ptr<MPI_Status>,
 ) -> Result<bool> {
-    let (link, comm) = runtime::enter(comm)?;
-    let found = match comm.pattern(source, tag)?.map(|from| link.probe(from, until)).transpose()? {
-        Some(None) => return Ok(false),
-        found => found.flatten(),
-    };
+    let (worker, comm) = runtime::enter(comm)?;
+    let found =
+        match comm.pattern(source, tag)?.map(|from| worker.probe(from, until)).transpose()? {
+            Some(None) => return Ok(false),
+            found => found.flatten(),
+        };
     comm.report(Ok(found), status).map(|()| true)
 }
 
 /// What an `MPI_Message` stands for.
 struct Message {
-    claimed: Box<dyn Claimed>,
+    matched: Box<dyn MatchedMessage>,
     comm: CommRef,
 }
 
@@ -157,7 +160,7 @@ pub(crate) fn mprobe(
     message: Ptr<MPI_Message>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    claim(source, tag, comm, Deadline::Never, message, status).map(drop)
+    matched_probe(source, tag, comm, Deadline::Never, message, status).map(drop)
 }
 
 pub(crate) fn improbe(
@@ -168,11 +171,11 @@ pub(crate) fn improbe(
     message: Ptr<MPI_Message>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    flag.cell()?.set(claim(source, tag, comm, Deadline::Now, message, status)?.into());
+    flag.cell()?.set(matched_probe(source, tag, comm, Deadline::Now, message, status)?.into());
     Ok(())
 }
 
-fn claim(
+fn matched_probe(
     source: c_int,
     tag: c_int,
     comm: MPI_Comm,
@@ -180,15 +183,15 @@ fn claim(
     message: Ptr<MPI_Message>,
     status: Ptr<MPI_Status>,
 ) -> Result<bool> {
-    let ((link, comm), handle) = (runtime::enter(comm)?, message.cell()?);
+    let ((worker, comm), handle) = (runtime::enter(comm)?, message.cell()?);
     let Some(from) = comm.pattern(source, tag)? else {
         handle.set(MPI_MESSAGE_NO_PROC);
         return comm.report(Ok(None), status).map(|()| true);
     };
     let slot = Vacant::new()?;
-    let Some(claimed) = link.claim(from, until)? else { return Ok(false) };
-    comm.report(Ok(Some(claimed.status())), status)?;
-    handle.set(MPI_Message(slot.fill(Message { claimed, comm }).handle()));
+    let Some(matched) = worker.mprobe(from, until)? else { return Ok(false) };
+    comm.report(Ok(Some(matched.status())), status)?;
+    handle.set(MPI_Message(slot.fill(Message { matched, comm }).handle()));
     Ok(true)
 }
 
@@ -199,7 +202,7 @@ pub(crate) fn mrecv(
     message: Ptr<MPI_Message>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let (comm, transfer) = receive_claimed(Buffer::new(buf, count, datatype), message)?;
+    let (comm, transfer) = receive_matched(Buffer::new(buf, count, datatype), message)?;
     comm.report(transfer.wait(), status)
 }
 
@@ -210,14 +213,14 @@ pub(crate) fn imrecv(
     message: Ptr<MPI_Message>,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    let place = Place::new(request)?;
-    let (comm, transfer) = receive_claimed(Buffer::new(buf, count, datatype), message)?;
-    place.put(comm, transfer);
+    let slot = RequestSlot::new(request)?;
+    let (comm, transfer) = receive_matched(Buffer::new(buf, count, datatype), message)?;
+    slot.put(comm, transfer);
     Ok(())
 }
 
 /// After a bad argument the message can still be received.
-fn receive_claimed(buffer: Buffer, message: Ptr<MPI_Message>) -> Result<(CommRef, Transfer)> {
+fn receive_matched(buffer: Buffer, message: Ptr<MPI_Message>) -> Result<(CommRef, Transfer)> {
     let (runtime, handle) = (runtime::get()?, message.cell()?);
     if handle.get() == MPI_MESSAGE_NO_PROC {
         handle.set(MPI_MESSAGE_NULL);
@@ -228,6 +231,6 @@ fn receive_claimed(buffer: Buffer, message: Ptr<MPI_Message>) -> Result<(CommRef
     let data = buffer.data().map_err(|error| error.with_handler(message.comm.handler()))?;
     handle.set(MPI_MESSAGE_NULL);
     // SAFETY: the handle is gone.
-    let Message { claimed, comm } = unsafe { message.remove() };
-    Ok((comm, claimed.receive(&runtime.link, &data)))
+    let Message { matched, comm } = unsafe { message.remove() };
+    Ok((comm, matched.receive(&runtime.worker, &data)))
 }

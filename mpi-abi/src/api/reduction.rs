@@ -1,7 +1,7 @@
 //! Collectives that compute.
 
 use crate::abi::*;
-use crate::collective::Team;
+use crate::collective::Collective;
 use crate::datatype::too_large;
 use crate::error::{Result, ensure, error};
 use crate::object::Object;
@@ -10,8 +10,8 @@ use crate::pointer::Ptr;
 use crate::runtime;
 
 /// A rank whose arguments are bad still takes part, so that the others hear of it.
-fn reduction(team: &Team, op: MPI_Op, datatype: MPI_Datatype, count: i64) -> Reduction {
-    let valid = team.attempt(|| Reduction::new(op, datatype, count).map(Some));
+fn reduction(coll: &Collective, op: MPI_Op, datatype: MPI_Datatype, count: i64) -> Reduction {
+    let valid = coll.attempt(|| Reduction::new(op, datatype, count).map(Some));
     valid.unwrap_or_else(|| Reduction::empty(op))
 }
 
@@ -32,12 +32,12 @@ pub(crate) fn reduce(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    let (root, op) = (team.root(root)?, reduction(&team, op, datatype, count.into()));
+    let coll = Collective::new(comm)?;
+    let (root, op) = (coll.root(root)?, reduction(&coll, op, datatype, count.into()));
     let input =
-        if team.rank == root { team.attempt(|| input(&op, sendbuf, recvbuf)) } else { sendbuf };
-    team.reduce(&op, input, recvbuf, root);
-    team.finish()
+        if coll.rank == root { coll.attempt(|| input(&op, sendbuf, recvbuf)) } else { sendbuf };
+    coll.reduce(&op, input, recvbuf, root);
+    coll.finish()
 }
 
 pub(crate) fn allreduce(
@@ -48,10 +48,10 @@ pub(crate) fn allreduce(
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    let op = reduction(&team, op, datatype, count.into());
-    team.allreduce(&op, team.attempt(|| input(&op, sendbuf, recvbuf)), recvbuf);
-    team.finish()
+    let coll = Collective::new(comm)?;
+    let op = reduction(&coll, op, datatype, count.into());
+    coll.allreduce(&op, coll.attempt(|| input(&op, sendbuf, recvbuf)), recvbuf);
+    coll.finish()
 }
 
 pub(crate) fn reduce_scatter(
@@ -62,9 +62,9 @@ pub(crate) fn reduce_scatter(
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    let counts = team.attempt(|| recvcounts.array(team.size as c_int));
-    reduce_in_parts(team, sendbuf, recvbuf, counts.iter().map(|it| it.get().into()), datatype, op)
+    let coll = Collective::new(comm)?;
+    let counts = coll.attempt(|| recvcounts.array(coll.size as c_int));
+    reduce_in_parts(coll, sendbuf, recvbuf, counts.iter().map(|it| it.get().into()), datatype, op)
 }
 
 pub(crate) fn reduce_scatter_block(
@@ -75,20 +75,20 @@ pub(crate) fn reduce_scatter_block(
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let team = Team::new(comm)?;
-    let counts = std::iter::repeat_n(recvcount.into(), team.size);
-    reduce_in_parts(team, sendbuf, recvbuf, counts, datatype, op)
+    let coll = Collective::new(comm)?;
+    let counts = std::iter::repeat_n(recvcount.into(), coll.size);
+    reduce_in_parts(coll, sendbuf, recvbuf, counts, datatype, op)
 }
 
 fn reduce_in_parts(
-    team: Team,
+    coll: Collective,
     sendbuf: Address,
     recvbuf: Address,
     counts: impl Iterator<Item = i64>,
     datatype: MPI_Datatype,
     op: MPI_Op,
 ) -> Result<()> {
-    let starts = team.attempt(|| {
+    let starts = coll.attempt(|| {
         let mut starts = vec![0_i64];
         for (rank, count) in counts.enumerate() {
             ensure!(count >= 0, MPI_ERR_COUNT, "a count is negative");
@@ -96,12 +96,12 @@ fn reduce_in_parts(
         }
         Ok(starts)
     });
-    let op = reduction(&team, op, datatype, starts.last().copied().unwrap_or(0));
-    let own_count = || starts[team.rank + 1] - starts[team.rank];
-    let own = team.attempt(|| op.datatype.elements(recvbuf, 0, own_count()));
+    let op = reduction(&coll, op, datatype, starts.last().copied().unwrap_or(0));
+    let own_count = || starts[coll.rank + 1] - starts[coll.rank];
+    let own = coll.attempt(|| op.datatype.elements(recvbuf, 0, own_count()));
     let input = if sendbuf == MPI_IN_PLACE { recvbuf } else { sendbuf };
-    team.reduce_scatter(&op, input, &starts, &own);
-    team.finish()
+    coll.reduce_scatter(&op, input, &starts, &own);
+    coll.finish()
 }
 
 pub(crate) fn reduce_local(
@@ -111,12 +111,12 @@ pub(crate) fn reduce_local(
     datatype: MPI_Datatype,
     op: MPI_Op,
 ) -> Result<()> {
-    let (link, op) = (&runtime::get()?.link, Reduction::new(op, datatype, count.into())?);
-    let (left, right) = (op.workspace(link, inbuf)?, op.workspace(link, inoutbuf)?);
-    op.copy(link, inbuf, left.address)?;
-    op.copy(link, inoutbuf, right.address)?;
+    let (worker, op) = (&runtime::get()?.worker, Reduction::new(op, datatype, count.into())?);
+    let (left, right) = (op.workspace(worker, inbuf)?, op.workspace(worker, inoutbuf)?);
+    op.copy(worker, inbuf, left.address)?;
+    op.copy(worker, inoutbuf, right.address)?;
     op.apply(&left, &right);
-    op.copy(link, right.address, inoutbuf)
+    op.copy(worker, right.address, inoutbuf)
 }
 
 pub(crate) fn op_create(

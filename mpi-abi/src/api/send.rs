@@ -4,12 +4,12 @@ use crate::abi::*;
 use crate::comm::CommRef;
 use crate::datatype::Buffer;
 use crate::error::Result;
-use crate::link::own_frame;
 use crate::mode::{Attached, Mode};
 use crate::pointer::Ptr;
-use crate::request::{Place, SENT};
+use crate::request::{RequestSlot, SENT};
 use crate::runtime;
 use crate::transfer::{Direction, Transfer};
+use crate::worker::own_frame;
 
 pub(crate) use self::{isend as irsend, send as rsend};
 
@@ -29,7 +29,7 @@ pub(crate) fn send(
     {
         return Ok(worker.send(dest, &bytes)?);
     }
-    finish(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm)
+    send_in_mode(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm)
 }
 
 #[inline(always)]
@@ -71,18 +71,18 @@ fn isend_longer(
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(dest) = comm.member_dest(dest, tag)
     {
-        let place = Place::new(request)?;
+        let slot = RequestSlot::new(request)?;
         let send = own_frame(|| worker.isend(dest, bytes));
         match send.outcome() {
             // A send that is over at once needs no request.
             Some(Ok(_)) => {
                 request.set(own_frame(|| send.wait()).map(|_| SENT).map_err(pml::Error::from)?)?
             }
-            _ => place.put(CommRef::share(comm), Transfer::Direct(Direction::Send, send)),
+            _ => slot.put(CommRef::share(comm), Transfer::Direct(Direction::Send, send)),
         }
         return Ok(());
     }
-    start(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+    isend_in_mode(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)
 }
 
 pub(crate) fn ssend(
@@ -93,7 +93,7 @@ pub(crate) fn ssend(
     tag: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    finish(Mode::Synchronous, Buffer::new(buf, count, datatype), dest, tag, comm)
+    send_in_mode(Mode::Synchronous, Buffer::new(buf, count, datatype), dest, tag, comm)
 }
 
 pub(crate) fn issend(
@@ -105,7 +105,7 @@ pub(crate) fn issend(
     comm: MPI_Comm,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    start(Mode::Synchronous, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+    isend_in_mode(Mode::Synchronous, Buffer::new(buf, count, datatype), dest, tag, comm, request)
 }
 
 pub(crate) fn bsend(
@@ -116,7 +116,7 @@ pub(crate) fn bsend(
     tag: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    finish(Mode::Buffered, Buffer::new(buf, count, datatype), dest, tag, comm)
+    send_in_mode(Mode::Buffered, Buffer::new(buf, count, datatype), dest, tag, comm)
 }
 
 pub(crate) fn ibsend(
@@ -128,17 +128,17 @@ pub(crate) fn ibsend(
     comm: MPI_Comm,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    start(Mode::Buffered, Buffer::new(buf, count, datatype), dest, tag, comm, request)
+    isend_in_mode(Mode::Buffered, Buffer::new(buf, count, datatype), dest, tag, comm, request)
 }
 
 #[inline(never)]
-fn finish(mode: Mode, buffer: Buffer, dest: c_int, tag: c_int, comm: MPI_Comm) -> Result<()> {
-    let (link, comm) = runtime::enter(comm)?;
-    mode.send(link, comm.dest(dest, tag)?, &buffer.data()?)
+fn send_in_mode(mode: Mode, buffer: Buffer, dest: c_int, tag: c_int, comm: MPI_Comm) -> Result<()> {
+    let (worker, comm) = runtime::enter(comm)?;
+    mode.send(worker, comm.dest(dest, tag)?, &buffer.data()?)
 }
 
 #[inline(never)]
-fn start(
+fn isend_in_mode(
     mode: Mode,
     buffer: Buffer,
     dest: c_int,
@@ -146,19 +146,19 @@ fn start(
     comm: MPI_Comm,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    let (link, comm) = runtime::enter(comm)?;
-    let (dest, data, place) = (comm.dest(dest, tag)?, buffer.data()?, Place::new(request)?);
-    place.put(comm, mode.start(link, dest, &data)?);
+    let (worker, comm) = runtime::enter(comm)?;
+    let (dest, data, slot) = (comm.dest(dest, tag)?, buffer.data()?, RequestSlot::new(request)?);
+    slot.put(comm, mode.start(worker, dest, &data)?);
     Ok(())
 }
 
 pub(crate) fn buffer_attach(buffer: Address, size: impl Count) -> Result<()> {
-    Attached::attach(&runtime::get()?.link, buffer, size.into())
+    Attached::attach(&runtime::get()?.worker, buffer, size.into())
 }
 
 pub(crate) fn buffer_detach(buffer: Address, size: Ptr<impl Count>) -> Result<()> {
     let (buffer, size) = (buffer.cast().cell()?, size.cell()?);
-    let (address, len) = Attached::detach(&runtime::get()?.link)?;
+    let (address, len) = Attached::detach(&runtime::get()?.worker)?;
     buffer.set(address);
     size.set(Count::or_undefined(Some(len)));
     Ok(())

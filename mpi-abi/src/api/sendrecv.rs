@@ -6,16 +6,16 @@ use crate::abi::*;
 use crate::comm::CommRef;
 use crate::datatype::{Buffer, Data};
 use crate::error::Result;
-use crate::link::Link;
 use crate::mode::Mode;
 use crate::pointer::Ptr;
-use crate::request::Place;
+use crate::request::RequestSlot;
 use crate::runtime;
 use crate::transfer::Transfer;
+use crate::worker::AnyWorker;
 
 /// The checked envelopes of both halves.
 struct Exchange {
-    link: &'static Link,
+    worker: &'static AnyWorker,
     comm: CommRef,
     dest: Option<Dest>,
     from: Option<Pattern>,
@@ -30,9 +30,9 @@ impl Exchange {
         recvtag: c_int,
         comm: MPI_Comm,
     ) -> Result<Self> {
-        let (link, comm) = runtime::enter(comm)?;
+        let (worker, comm) = runtime::enter(comm)?;
         Ok(Self {
-            link,
+            worker,
             dest: comm.dest(dest, sendtag)?,
             from: comm.pattern(source, recvtag)?,
             comm,
@@ -40,8 +40,8 @@ impl Exchange {
     }
 
     fn start_replacing(&self, data: &Data) -> Result<Transfer> {
-        let send = self.dest.map(|dest| self.link.isend_copy(dest, data)).transpose()?;
-        Ok(Transfer::pair(send.unwrap_or(Transfer::Null), self.link.irecv(self.from, data)))
+        let send = self.dest.map(|dest| self.worker.isend_copy(dest, data)).transpose()?;
+        Ok(Transfer::pair(send.unwrap_or(Transfer::Null), self.worker.irecv(self.from, data)))
     }
 }
 
@@ -59,18 +59,22 @@ pub(crate) fn sendrecv(
     comm: MPI_Comm,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let Exchange { link, comm, dest, from } = Exchange::new(dest, sendtag, source, recvtag, comm)?;
+    let Exchange { worker, comm, dest, from } =
+        Exchange::new(dest, sendtag, source, recvtag, comm)?;
     let outgoing = Buffer::new(sendbuf, sendcount, sendtype);
     let incoming = Buffer::new(recvbuf, recvcount, recvtype);
-    if let (Some(worker), Some(dest), Some(from)) = (link.exclusive(), dest, from)
+    if let (Some(worker), Some(dest), Some(from)) = (worker.exclusive(), dest, from)
         && let (Some(outgoing), Some(mut incoming)) = (outgoing.plain(), incoming.plain())
     {
         return comm
             .report(worker.send_recv(dest, &outgoing, from, &mut incoming).map(Some), status);
     }
     let (outgoing, incoming) = (outgoing.data()?, incoming.data()?);
-    let receive = link.irecv(from, &incoming);
-    comm.report(receive.wait_after(dest.map_or(Ok(()), |dest| link.send(dest, &outgoing))), status)
+    let receive = worker.irecv(from, &incoming);
+    comm.report(
+        receive.wait_after(dest.map_or(Ok(()), |dest| worker.send(dest, &outgoing))),
+        status,
+    )
 }
 
 pub(crate) fn isendrecv(
@@ -87,12 +91,13 @@ pub(crate) fn isendrecv(
     comm: MPI_Comm,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    let Exchange { link, comm, dest, from } = Exchange::new(dest, sendtag, source, recvtag, comm)?;
+    let Exchange { worker, comm, dest, from } =
+        Exchange::new(dest, sendtag, source, recvtag, comm)?;
     let outgoing = Buffer::new(sendbuf, sendcount, sendtype).data()?;
     let incoming = Buffer::new(recvbuf, recvcount, recvtype).data()?;
-    let place = Place::new(request)?;
-    let send = Mode::Standard.start(link, dest, &outgoing)?;
-    place.put(comm, Transfer::pair(send, link.irecv(from, &incoming)));
+    let slot = RequestSlot::new(request)?;
+    let send = Mode::Standard.start(worker, dest, &outgoing)?;
+    slot.put(comm, Transfer::pair(send, worker.irecv(from, &incoming)));
     Ok(())
 }
 
@@ -123,9 +128,9 @@ pub(crate) fn isendrecv_replace(
     comm: MPI_Comm,
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
-    let (exchange, place) =
-        (Exchange::new(dest, sendtag, source, recvtag, comm)?, Place::new(request)?);
+    let (exchange, slot) =
+        (Exchange::new(dest, sendtag, source, recvtag, comm)?, RequestSlot::new(request)?);
     let transfer = exchange.start_replacing(&Buffer::new(buf, count, datatype).data()?)?;
-    place.put(exchange.comm, transfer);
+    slot.put(exchange.comm, transfer);
     Ok(())
 }

@@ -1,9 +1,9 @@
 //! Allgather, by Bruck's algorithm: each round doubles the stretch of blocks that a rank holds.
 
-use super::{Team, block};
+use super::{Collective, block};
 use crate::datatype::Data;
 
-impl Team {
+impl Collective {
     /// `own` is `None` if it is in place. Blocks may differ in length.
     pub(crate) fn allgather(&self, own: Option<&Data>, blocks: &[Data]) {
         self.require_exact_lengths();

@@ -1,32 +1,32 @@
-//! All-to-all. With `outgoing` of `None`, what is sent is in the place of what is received.
+//! All-to-all. With `outgoing` of `None`, it works in place, sending from the receive buffer.
 //!
 //! Each rank chooses the algorithm by the length of its own blocks. Both algorithms start with the
 //! rounds of a dissemination barrier, so if ranks choose differently, all know by the end of those.
 
 use std::mem;
 
-use super::{Team, block};
+use super::{Collective, block};
 use crate::datatype::Data;
 use crate::error::Result;
-use crate::link::{Link, zeroed};
+use crate::worker::{AnyWorker, zeroed};
 
 /// Up to this length, a block costs less to forward than a message of its own would.
 const SHORT: usize = 256;
 
-impl Team {
+impl Collective {
     /// For blocks of one length.
     pub(crate) fn alltoall(&self, outgoing: Option<&[Data]>, incoming: &[Data]) {
         let len = block(incoming, 0).len();
         if self.size > 3 && ((1..=SHORT).contains(&len) || self.has_failed()) {
             self.choose_short_algorithm();
-            self.forward(outgoing.unwrap_or(incoming), incoming, len);
+            self.bruck(outgoing.unwrap_or(incoming), incoming, len);
         } else {
             self.alltoallv(outgoing, incoming);
         }
     }
 
     /// Bruck's algorithm: a block travels the distance to its rank one binary digit at a time.
-    fn forward(&self, outgoing: &[Data], incoming: &[Data], len: usize) {
+    fn bruck(&self, outgoing: &[Data], incoming: &[Data], len: usize) {
         let size = self.size;
         self.require_exact_lengths();
         // Block number `n` here has to travel, and in the end has travelled, `n` ranks.
@@ -43,8 +43,8 @@ impl Team {
             self.copy(&arrived, &moving);
         }
         self.attempt(|| {
-            let places = (0..size).map(|distance| incoming[self.behind(distance)].clone());
-            self.link.copy(&Data::of(&mut held), &Data::joined(places)?)
+            let blocks = (0..size).map(|distance| incoming[self.behind(distance)].clone());
+            self.worker.copy(&Data::of(&mut held), &Data::joined(blocks)?)
         });
     }
 
@@ -55,7 +55,7 @@ impl Team {
             let (to, from) = (self.ahead(distance), self.behind(distance));
             let data = match outgoing {
                 Some(outgoing) => block(outgoing, to),
-                None => &self.attempt(|| saved.outgoing(self.link, incoming, to, from)),
+                None => &self.attempt(|| saved.outgoing(self.worker, incoming, to, from)),
             };
             self.exchange(to, data, from, block(incoming, from));
         };
@@ -86,7 +86,13 @@ struct Saved {
 impl Saved {
     /// Gets ready to receive the block of `from`, and gives the block for `to`, which stays valid
     /// until the next call.
-    fn outgoing(&mut self, link: &Link, blocks: &[Data], to: usize, from: usize) -> Result<Data> {
+    fn outgoing(
+        &mut self,
+        worker: &AnyWorker,
+        blocks: &[Data],
+        to: usize,
+        from: usize,
+    ) -> Result<Data> {
         // If the block for `to` was saved, the same round sent the one for `from`.
         if self.position(to).is_none() {
             let (mut copy, len) = (mem::take(&mut self.sent), blocks[from].len());
@@ -94,7 +100,7 @@ impl Saved {
                 drop(copy);
                 copy = zeroed(len)?;
             }
-            link.copy(&blocks[from], &Data::of(&mut copy[..len]))?;
+            worker.copy(&blocks[from], &Data::of(&mut copy[..len]))?;
             self.waiting.push((from, copy));
         }
         let Some(at) = self.position(to) else { return Ok(blocks[to].clone()) };

@@ -1,8 +1,8 @@
 //! Barrier, by dissemination.
 
-use super::{NO_DATA, Team};
+use super::{Collective, NO_DATA};
 
-impl Team {
+impl Collective {
     pub(crate) fn barrier(&self) {
         for distance in self.doublings() {
             self.exchange(self.ahead(distance), &NO_DATA, self.behind(distance), &NO_DATA);

@@ -1,9 +1,9 @@
 //! Broadcast, down a binomial tree.
 
-use super::Team;
+use super::Collective;
 use crate::datatype::Data;
 
-impl Team {
+impl Collective {
     pub(crate) fn bcast(&self, data: &Data, root: usize) {
         let tree = self.tree(root);
         if let Some(parent) = tree.parent {

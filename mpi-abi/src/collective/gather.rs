@@ -5,12 +5,12 @@
 //! `own` is `None` if the root's block is in place.
 
 use super::tree::Child;
-use super::{NO_DATA, Team, block};
+use super::{Collective, NO_DATA, block};
 use crate::datatype::{Data, too_large};
 use crate::error::Result;
-use crate::link::zeroed;
+use crate::worker::zeroed;
 
-impl Team {
+impl Collective {
     pub(crate) fn gather(&self, own: Option<&Data>, blocks: &[Data], root: usize) {
         let tree = self.tree(root);
         let Some(parent) = tree.parent else {

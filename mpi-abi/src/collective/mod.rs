@@ -1,10 +1,11 @@
 //! Collective operations, over point-to-point in a communicator's second context.
 //!
 //! Each works for any number of ranks, and no transfer of data outlives the call that started it.
-//! The algorithms leave failures to [`Team`]. Once it has failed, their arguments may be empty.
+//! The algorithms leave failures to [`Collective`]. Once it has failed, their arguments may be
+//! empty.
 
+mod call;
 mod revoke;
-mod team;
 mod tree;
 
 mod allgather;
@@ -14,14 +15,14 @@ mod bcast;
 mod gather;
 mod reduce;
 
-pub(crate) use revoke::{abandon, leave, leave_all};
-pub(crate) use team::Team;
+pub(crate) use call::Collective;
+pub(crate) use revoke::{revoke_all_failed, revoke_if_failed, revoke_new};
 
 use crate::datatype::Data;
 
 static NO_DATA: Data = Data::EMPTY;
 
-impl Team {
+impl Collective {
     /// The rank that is `distance` after this one, round the ring.
     fn ahead(&self, distance: usize) -> usize {
         (self.rank + distance) % self.size
@@ -37,11 +38,12 @@ impl Team {
     }
 
     fn copy(&self, from: &Data, to: &Data) {
-        self.attempt(|| self.link.copy(from, to));
+        self.attempt(|| self.worker.copy(from, to));
     }
 
     /// `count` of `blocks`, from number `first` on and round to the start, as one message. The
-    /// convertor then does the rotating and packing that these algorithms usually need a buffer for.
+    /// convertor then does the rotating and packing that these algorithms usually need a
+    /// buffer for.
     fn around(&self, blocks: &[Data], first: usize, count: usize) -> Data {
         self.attempt(|| {
             let (before, after) = blocks.split_at(first);

@@ -3,12 +3,12 @@
 
 use std::mem::swap;
 
-use super::Team;
+use super::Collective;
 use crate::abi::Address;
 use crate::datatype::Data;
 use crate::op::{Reduction, Vector};
 
-impl Team {
+impl Collective {
     /// `output` counts only at the root.
     pub(crate) fn reduce(&self, op: &Reduction, input: Address, output: Address, root: usize) {
         let top = if op.commutes() { root } else { 0 };
@@ -69,8 +69,8 @@ impl Team {
     /// first few pair off, and the odd one of each pair stands for both.
     pub(crate) fn allreduce(&self, op: &Reduction, input: Address, output: Address) {
         self.require_exact_lengths();
-        let (rank, players) = (self.rank, 1 << self.size.ilog2());
-        let pairs = self.size - players;
+        let (rank, power_of_two) = (self.rank, 1 << self.size.ilog2());
+        let pairs = self.size - power_of_two;
         let is_paired = rank < 2 * pairs;
         if is_paired && rank % 2 == 0 {
             self.send(rank + 1, &self.attempt(|| op.data(input)));
@@ -78,14 +78,16 @@ impl Team {
         }
 
         let (mut sum, mut other) =
-            self.attempt(|| Ok((op.workspace(self.link, output)?, op.scratch()?)));
+            self.attempt(|| Ok((op.workspace(self.worker, output)?, op.scratch()?)));
         self.copy_vector(op, input, sum.address);
         if is_paired {
             self.recv(rank - 1, &other.data);
             self.apply(op, &other, &sum);
         }
-        let seat = if is_paired { rank / 2 } else { rank - pairs };
-        for opposite in self.doublings().filter(|&bit| bit < players).map(|bit| seat ^ bit) {
+        let virtual_rank = if is_paired { rank / 2 } else { rank - pairs };
+        for opposite in
+            self.doublings().filter(|&bit| bit < power_of_two).map(|bit| virtual_rank ^ bit)
+        {
             let peer = if opposite < pairs { 2 * opposite + 1 } else { opposite + pairs };
             self.exchange(peer, &sum.data, peer, &other.data);
             if rank < peer {
@@ -100,7 +102,7 @@ impl Team {
     }
 
     fn copy_vector(&self, op: &Reduction, from: Address, to: Address) {
-        self.attempt(|| op.copy(self.link, from, to));
+        self.attempt(|| op.copy(self.worker, from, to));
     }
 
     /// After a failure the vectors may be empty, or hold no valid operands.

@@ -1,6 +1,6 @@
 //! The binomial tree. Each subtree is a stretch of consecutive ranks, counting round from the root.
 
-use super::Team;
+use super::Collective;
 
 /// A child, and the subtree that it heads.
 pub(super) struct Child {
@@ -10,22 +10,22 @@ pub(super) struct Child {
     pub(super) ranks: usize,
 }
 
-/// One rank's place in the tree.
+/// One rank's position in the tree.
 pub(super) struct Tree<'a> {
-    team: &'a Team,
+    coll: &'a Collective,
     pub(super) parent: Option<usize>,
     /// The size of its subtree, counting itself.
     pub(super) ranks: usize,
 }
 
-impl Team {
+impl Collective {
     pub(super) fn tree(&self, root: usize) -> Tree<'_> {
         match self.behind(root) {
-            0 => Tree { team: self, parent: None, ranks: self.size },
-            place => {
-                let lowest_bit = 1 << place.trailing_zeros();
-                let ranks = (self.size - place).min(lowest_bit);
-                Tree { team: self, parent: Some(self.behind(lowest_bit)), ranks }
+            0 => Tree { coll: self, parent: None, ranks: self.size },
+            relative_rank => {
+                let lowest_bit = 1 << relative_rank.trailing_zeros();
+                let ranks = (self.size - relative_rank).min(lowest_bit);
+                Tree { coll: self, parent: Some(self.behind(lowest_bit)), ranks }
             }
         }
     }
@@ -34,8 +34,8 @@ impl Team {
 impl Tree<'_> {
     /// The nearest first.
     pub(super) fn children(&self) -> impl DoubleEndedIterator<Item = Child> {
-        self.team.doublings().filter(|&distance| distance < self.ranks).map(|distance| Child {
-            rank: self.team.ahead(distance),
+        self.coll.doublings().filter(|&distance| distance < self.ranks).map(|distance| Child {
+            rank: self.coll.ahead(distance),
             distance,
             ranks: distance.min(self.ranks - distance),
         })

@@ -26,11 +26,11 @@ pub(crate) fn cvar_get_info(
     scope: Ptr<c_int>,
 ) -> Result<()> {
     let setting = nth(tool()?.settings()?, index)?;
-    verbosity.offer(MPI_T_VERBOSITY_USER_BASIC);
-    datatype.offer(MPI_CHAR);
-    enumeration.offer(MPI_T_ENUM_NULL);
-    bind.offer(MPI_T_BIND_NO_OBJECT);
-    scope.offer(MPI_T_SCOPE_READONLY);
+    verbosity.set_unless_null(MPI_T_VERBOSITY_USER_BASIC);
+    datatype.set_unless_null(MPI_CHAR);
+    enumeration.set_unless_null(MPI_T_ENUM_NULL);
+    bind.set_unless_null(MPI_T_BIND_NO_OBJECT);
+    scope.set_unless_null(MPI_T_SCOPE_READONLY);
     give_text(&setting.variable, name, name_len)?;
     give_text(setting.description, description, description_len)
 }

@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use pml::{Builder, Setting, Snapshot};
 
-use self::performance::Watch;
+use self::performance::HandleState;
 use crate::abi::*;
 use crate::error::{Result, ensure, error};
 use crate::pointer::Ptr;
@@ -27,7 +27,7 @@ struct Tool {
     /// Handles are numbered from above the predefined ones, and never reused.
     last_handle: usize,
     controls: BTreeMap<MPI_T_cvar_handle, String>,
-    sessions: BTreeMap<MPI_T_pvar_session, BTreeMap<MPI_T_pvar_handle, Watch>>,
+    sessions: BTreeMap<MPI_T_pvar_session, BTreeMap<MPI_T_pvar_handle, HandleState>>,
     /// The variables as `MPI_Finalize` left them.
     last_snapshot: Option<Snapshot>,
 }
@@ -56,14 +56,14 @@ impl Tool {
     /// There are no performance variables before `MPI_Init`.
     fn snapshot(&self) -> Result<Option<Snapshot>> {
         match runtime::get() {
-            Ok(runtime) => runtime.link.snapshot().map(Some),
+            Ok(runtime) => runtime.worker.snapshot().map(Some),
             Err(_) => Ok(self.last_snapshot.clone()),
         }
     }
 
     fn settings(&self) -> Result<Vec<Setting>> {
         match runtime::get() {
-            Ok(runtime) => runtime.link.settings(),
+            Ok(runtime) => runtime.worker.settings(),
             Err(_) => Ok(Builder::from_env()?.settings()),
         }
     }
@@ -134,7 +134,7 @@ pub(crate) fn enum_get_info(
     name: Ptr<u8>,
     name_len: Ptr<c_int>,
 ) -> Result<()> {
-    items.offer(tool()?.devices(enumeration)?.len() as c_int);
+    items.set_unless_null(tool()?.devices(enumeration)?.len() as c_int);
     give_text("devices", name, name_len)
 }
 
@@ -146,7 +146,7 @@ pub(crate) fn enum_get_item(
     name_len: Ptr<c_int>,
 ) -> Result<()> {
     let device = nth(tool()?.devices(enumeration)?, index)?;
-    value.offer(index);
+    value.set_unless_null(index);
     give_text(&device, name, name_len)
 }
 

@@ -15,13 +15,13 @@ use crate::pointer::Ptr;
 const DEVICES_INDEX: c_int = 0;
 
 /// What a handle stands for.
-pub(super) struct Watch {
+pub(super) struct HandleState {
     index: c_int,
     /// For a counter, the values that count as zero.
     origin: Option<Vec<u64>>,
 }
 
-impl Watch {
+impl HandleState {
     fn read(&self, now: &[u64], buffer: Address) -> Result<()> {
         for (slot, value) in now.iter().enumerate() {
             let value = value.wrapping_sub(self.origin.as_ref().map_or(0, |origin| origin[slot]));
@@ -46,7 +46,7 @@ impl Tool {
     fn session(
         &mut self,
         session: MPI_T_pvar_session,
-    ) -> Result<&mut BTreeMap<MPI_T_pvar_handle, Watch>> {
+    ) -> Result<&mut BTreeMap<MPI_T_pvar_handle, HandleState>> {
         self.sessions
             .get_mut(&session)
             .ok_or_else(|| error!(MPI_T_ERR_INVALID_SESSION, "no such session"))
@@ -57,16 +57,16 @@ fn no_handle() -> Error {
     error!(MPI_T_ERR_INVALID_HANDLE, "no such handle in this session")
 }
 
-/// Runs `work` on a handle's watch and its variable's present values.
-fn with_watch(
+/// Runs `work` on a handle's state and its variable's present values.
+fn with_handle(
     session: MPI_T_pvar_session,
     handle: MPI_T_pvar_handle,
-    work: impl FnOnce(&mut Watch, Vec<u64>) -> Result<()>,
+    work: impl FnOnce(&mut HandleState, Vec<u64>) -> Result<()>,
 ) -> Result<()> {
     let mut tool = tool()?;
     let variables = tool.variables()?;
-    let watch = tool.session(session)?.get_mut(&handle).ok_or_else(no_handle)?;
-    work(watch, nth(variables, watch.index)?.values)
+    let state = tool.session(session)?.get_mut(&handle).ok_or_else(no_handle)?;
+    work(state, nth(variables, state.index)?.values)
 }
 
 fn class(index: c_int, variable: &Variable) -> c_int {
@@ -99,14 +99,14 @@ pub(crate) fn pvar_get_info(
 ) -> Result<()> {
     let variable = nth(tool()?.variables()?, index)?;
     let (is_devices, is_counter) = (index == DEVICES_INDEX, variable.class == Class::Counter);
-    verbosity.offer(MPI_T_VERBOSITY_USER_BASIC);
-    var_class.offer(class(index, &variable));
-    datatype.offer(if is_devices { MPI_INT } else { MPI_UNSIGNED_LONG_LONG });
-    enumeration.offer(if is_devices { DEVICES } else { MPI_T_ENUM_NULL });
-    bind.offer(MPI_T_BIND_NO_OBJECT);
-    readonly.offer((!is_counter).into());
-    continuous.offer(1);
-    atomic.offer(is_counter.into());
+    verbosity.set_unless_null(MPI_T_VERBOSITY_USER_BASIC);
+    var_class.set_unless_null(class(index, &variable));
+    datatype.set_unless_null(if is_devices { MPI_INT } else { MPI_UNSIGNED_LONG_LONG });
+    enumeration.set_unless_null(if is_devices { DEVICES } else { MPI_T_ENUM_NULL });
+    bind.set_unless_null(MPI_T_BIND_NO_OBJECT);
+    readonly.set_unless_null((!is_counter).into());
+    continuous.set_unless_null(1);
+    atomic.set_unless_null(is_counter.into());
     give_text(&variable.name, name, name_len)?;
     give_text(variable.description, description, description_len)
 }
@@ -145,7 +145,7 @@ pub(crate) fn pvar_handle_alloc(
     count.set(variable.values.len() as c_int)?;
     handle.set(new)?;
     let origin = (variable.class == Class::Counter).then_some(variable.values);
-    session.insert(new, Watch { index, origin });
+    session.insert(new, HandleState { index, origin });
     Ok(())
 }
 
@@ -171,7 +171,7 @@ pub(crate) fn pvar_read(
     handle: MPI_T_pvar_handle,
     buffer: Address,
 ) -> Result<()> {
-    with_watch(session, handle, |watch, now| watch.read(&now, buffer))
+    with_handle(session, handle, |state, now| state.read(&now, buffer))
 }
 
 pub(crate) fn pvar_readreset(
@@ -179,24 +179,24 @@ pub(crate) fn pvar_readreset(
     handle: MPI_T_pvar_handle,
     buffer: Address,
 ) -> Result<()> {
-    with_watch(session, handle, |watch, now| {
-        watch.origin()?;
-        watch.read(&now, buffer)?;
-        watch.origin = Some(now);
+    with_handle(session, handle, |state, now| {
+        state.origin()?;
+        state.read(&now, buffer)?;
+        state.origin = Some(now);
         Ok(())
     })
 }
 
 pub(crate) fn pvar_reset(session: MPI_T_pvar_session, handle: MPI_T_pvar_handle) -> Result<()> {
     if handle != MPI_T_PVAR_ALL_HANDLES {
-        return with_watch(session, handle, |watch, now| {
-            watch.origin().map(|origin| *origin = now)
+        return with_handle(session, handle, |state, now| {
+            state.origin().map(|origin| *origin = now)
         });
     }
     let mut tool = tool()?;
     let variables = tool.variables()?;
-    for watch in tool.session(session)?.values_mut().filter(|watch| watch.origin.is_some()) {
-        watch.origin = Some(nth(&variables, watch.index)?.values.clone());
+    for state in tool.session(session)?.values_mut().filter(|state| state.origin.is_some()) {
+        state.origin = Some(nth(&variables, state.index)?.values.clone());
     }
     Ok(())
 }
@@ -206,8 +206,8 @@ pub(crate) fn pvar_write(
     handle: MPI_T_pvar_handle,
     buffer: Address,
 ) -> Result<()> {
-    with_watch(session, handle, |watch, now| {
-        for (slot, origin) in watch.origin()?.iter_mut().enumerate() {
+    with_handle(session, handle, |state, now| {
+        for (slot, origin) in state.origin()?.iter_mut().enumerate() {
             *origin = now[slot].wrapping_sub(buffer.cast().at(slot).get()?);
         }
         Ok(())

@@ -1,12 +1,12 @@
 //! One rank's part in one collective: its transfers, and all that happens when something fails.
 //!
 //! An algorithm never returns early. It makes the same calls whatever has gone wrong, and does its
-//! local work inside [`Team::attempt`]. The team decides what those calls do:
+//! local work inside [`Collective::attempt`]. The `Collective` decides what those calls do:
 //!
 //! - After a local error, such as a bad argument, truncation or a failed allocation, each send
 //!   carries the fault instead of data and each receive discards its message. Ranks that receive
 //!   the fault do the same. Every message is still matched, so later collectives work.
-//! - After a failed transfer, as with a dead rank, messages can no longer be paired off. The team
+//! - After a failed transfer, as with a dead rank, messages can no longer be paired off. The rank
 //!   [revokes](super::revoke) the communicator, takes back what it has started, and does no more.
 
 use std::cell::{Cell, OnceCell};
@@ -21,19 +21,19 @@ use crate::comm::{Comm, CommRef};
 use crate::datatype::Data;
 use crate::error::{Error, Result, error};
 use crate::fault::{Fault, REVOKED, SHORT_ALGORITHM};
-use crate::link::Link;
 use crate::runtime;
 use crate::transfer::{Outcome, Transfer};
+use crate::worker::AnyWorker;
 
 /// A send that is waiting checks whether its receiver has revoked the communicator, at intervals
 /// that double from the first of these to the second.
 const FIRST_CHECK: Duration = Duration::from_millis(10);
 const SLOWEST_CHECK: Duration = Duration::from_millis(500);
 
-/// A communicator's ranks, as one of them sees them during a collective.
+/// One call of a collective operation on this rank.
 #[must_use = "`finish` says how the collective went"]
-pub(crate) struct Team {
-    pub(crate) link: &'static Link,
+pub(crate) struct Collective {
+    pub(crate) worker: &'static AnyWorker,
     pub(crate) comm: CommRef,
     pub(crate) rank: usize,
     pub(crate) size: usize,
@@ -57,24 +57,24 @@ enum State {
     Stopped,
 }
 
-impl Team {
+impl Collective {
     /// Fails if the communicator has been revoked.
     pub(crate) fn new(comm: MPI_Comm) -> Result<Self> {
-        let (link, comm) = runtime::enter(comm)?;
-        if let Some(fault) = comm.health.revoked() {
+        let (worker, comm) = runtime::enter(comm)?;
+        if let Some(fault) = comm.failures.revoked() {
             return Err(fault.into());
         }
-        Ok(Self::on(link, comm, true))
+        Ok(Self::on(worker, comm, true))
     }
 
     /// For the barrier in `MPI_Finalize`, which goes through all its rounds whatever fails.
-    pub(crate) fn for_finalize(link: &'static Link, world: &Comm) -> Result<Self> {
-        Ok(Self::on(link, world.for_finalize()?, false))
+    pub(crate) fn for_finalize(worker: &'static AnyWorker, world: &Comm) -> Result<Self> {
+        Ok(Self::on(worker, world.for_finalize()?, false))
     }
 
-    fn on(link: &'static Link, comm: CommRef, may_revoke: bool) -> Self {
+    fn on(worker: &'static AnyWorker, comm: CommRef, may_revoke: bool) -> Self {
         Self {
-            link,
+            worker,
             may_revoke,
             rank: comm.rank(),
             size: comm.size(),
@@ -95,7 +95,7 @@ impl Team {
         let size = self.size;
         let valid = usize::try_from(root).ok().filter(|&root| root < size);
         valid.ok_or_else(|| {
-            self.comm.health.note_failure(self.own_fault(MPI_ERR_ROOT));
+            self.comm.failures.note_failure(self.own_fault(MPI_ERR_ROOT));
             error!(MPI_ERR_ROOT, "there is no rank {root} in a communicator of {size}")
         })
     }
@@ -140,7 +140,7 @@ impl Team {
 
     pub(super) fn recv(&self, from: usize, data: &Data) {
         if let Some(data) = self.payload(data) {
-            let received = self.link.recv(self.comm.collective_source(from, None), data);
+            let received = self.worker.recv(self.comm.collective_source(from, None), data);
             self.check_receive(received.map(Some), data.len());
         }
     }
@@ -194,14 +194,14 @@ impl Team {
 
     #[inline]
     fn start_send(&self, to: usize, data: &Data) -> Transfer {
-        self.payload(data).map_or(Transfer::Null, |data| self.link.isend(self.dest(to), data))
+        self.payload(data).map_or(Transfer::Null, |data| self.worker.isend(self.dest(to), data))
     }
 
     /// An empty message never waits for its receive, so it needs no request to take it back with.
     #[inline]
     fn send_now(&self, to: usize, data: &Data) -> Outcome {
         match self.payload(data) {
-            Some(data) if data.len() == 0 => self.link.send(self.dest(to), data).map(|()| None),
+            Some(data) if data.len() == 0 => self.worker.send(self.dest(to), data).map(|()| None),
             _ => self.wait_for_send(to, self.start_send(to, data)),
         }
     }
@@ -210,10 +210,11 @@ impl Team {
     #[inline]
     fn start_receive(&self, from: usize, data: &Data) -> (Transfer, usize) {
         let Some(data) = self.payload(data) else { return (Transfer::Null, 0) };
-        (self.link.irecv(Some(self.comm.collective_source(from, None)), data), data.len())
+        (self.worker.irecv(Some(self.comm.collective_source(from, None)), data), data.len())
     }
 
-    /// A rank that has revoked the communicator posts no more receives, so a send to it is retracted.
+    /// A rank that has revoked the communicator posts no more receives, so a send to it is
+    /// retracted.
     #[inline]
     fn wait_for_send(&self, to: usize, send: Transfer) -> Outcome {
         let mut interval = FIRST_CHECK;
@@ -222,7 +223,7 @@ impl Team {
             if !is_stopped && send.wait_until(interval.into()) {
                 break;
             }
-            if is_stopped || has_revoked(self.link, &self.comm, to) {
+            if is_stopped || has_revoked(self.worker, &self.comm, to) {
                 send.retract();
                 break;
             }
@@ -238,9 +239,9 @@ impl Team {
         {
             if !self.may_revoke && !is_peer_gone(&error) {
                 // No notice will follow, so only this keeps the receiver from waiting for ever.
-                self.link.disconnect(self.comm.process(to));
+                self.worker.disconnect(self.comm.process(to));
             }
-            match read_notice(self.link, &self.comm, to) {
+            match read_notice(self.worker, &self.comm, to) {
                 Some(fault) => self.fail(fault.into(), fault),
                 None => self.fail_transfer(error),
             }
@@ -317,14 +318,14 @@ impl Team {
     fn fail(&self, error: Error, fault: Fault) {
         let _ = self.error.set(error);
         if self.comm.handler() != MPI_ERRORS_RETURN {
-            // The job is about to end. Telling other ranks would only bury the cause in their errors.
+            // The job is about to end. If other ranks were told, their errors would hide the cause.
             self.state.set(State::Stopped);
         } else if fault.revokes && self.may_revoke {
             self.state.set(State::Stopped);
-            revoke(self.link, &self.comm, fault);
+            revoke(self.worker, &self.comm, fault);
         } else if !self.has_failed() {
             self.state.set(State::Failed(fault));
-            self.comm.health.note_failure(fault);
+            self.comm.failures.note_failure(fault);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The `pml` worker, with or without its lock, taking typed data.
+//! One interface to both kinds of `pml` worker, which takes data of any datatype.
 
 use std::convert::identity;
 use std::sync::Arc;
@@ -12,13 +12,14 @@ use crate::datatype::{Data, Packer};
 use crate::error::{Error, Result};
 use crate::transfer::{Direction, Transfer};
 
-pub(crate) struct Link {
-    driver: Driver,
+/// The worker without a lock, or behind one if threads share the library.
+pub(crate) struct AnyWorker {
+    kind: Kind,
     classifier: Classifier,
 }
 
 #[repr(u8)]
-enum Driver {
+enum Kind {
     Exclusive(Worker<Exclusive>),
     Shared(Handle),
 }
@@ -32,10 +33,10 @@ pub(crate) fn own_frame<R>(work: impl FnOnce() -> R) -> R {
 
 /// Evaluates `$body` with `$worker` as whichever kind this is.
 macro_rules! with_worker {
-    ($driver:expr, $worker:ident => $body:expr) => {
-        match $driver {
-            Driver::Exclusive($worker) => own_frame(|| $body),
-            Driver::Shared($worker) => own_frame(|| $body),
+    ($kind:expr, $worker:ident => $body:expr) => {
+        match $kind {
+            Kind::Exclusive($worker) => own_frame(|| $body),
+            Kind::Shared($worker) => own_frame(|| $body),
         }
     };
 }
@@ -43,17 +44,17 @@ macro_rules! with_worker {
 /// Evaluates `$body` with `$buffer` as what `pml` takes for `$data`: its bytes, or a convertor.
 /// The convertor is boxed, so that a request can own it, unless `$hold` says otherwise.
 macro_rules! with_buffer {
-    ($link:expr, $data:expr, $buffer:pat => $body:expr) => {
-        with_buffer!($link, $data, Box::new, $buffer => $body)
+    ($worker:expr, $data:expr, $buffer:pat => $body:expr) => {
+        with_buffer!($worker, $data, Box::new, $buffer => $body)
     };
-    ($link:expr, $data:expr, $hold:expr, $buffer:pat => $body:expr) => {
+    ($worker:expr, $data:expr, $hold:expr, $buffer:pat => $body:expr) => {
         match $data.as_raw() {
             Some(raw) => {
                 let $buffer = raw;
                 $body
             }
             None => {
-                let $buffer = $hold(Convert($link.convertor($data)));
+                let $buffer = $hold(Convert($worker.packer($data)));
                 $body
             }
         }
@@ -61,47 +62,46 @@ macro_rules! with_buffer {
 }
 
 /// A message that a matched probe has set aside.
-pub(crate) trait Claimed {
+pub(crate) trait MatchedMessage {
     fn status(&self) -> Status;
-    fn receive(self: Box<Self>, link: &Link, data: &Data) -> Transfer;
+    fn receive(self: Box<Self>, worker: &AnyWorker, data: &Data) -> Transfer;
 }
 
-impl<H: Holder + 'static> Claimed for pml::Message<H> {
+impl<H: Holder + 'static> MatchedMessage for pml::Message<H> {
     fn status(&self) -> Status {
         self.status()
     }
 
-    fn receive(self: Box<Self>, link: &Link, data: &Data) -> Transfer {
-        with_buffer!(link, data, buffer => Transfer::boxed(Direction::Receive, self.irecv(buffer)))
+    fn receive(self: Box<Self>, worker: &AnyWorker, data: &Data) -> Transfer {
+        with_buffer!(worker, data, buffer => {
+            Transfer::boxed(Direction::Receive, self.irecv(buffer))
+        })
     }
 }
 
-impl Link {
+impl AnyWorker {
     pub(crate) fn new(worker: Worker, threaded: bool) -> Result<Self> {
         let classifier = Classifier::new(worker.device_memory().cloned());
-        let driver = if threaded {
-            Driver::Shared(worker.into_handle()?)
-        } else {
-            Driver::Exclusive(worker)
-        };
-        Ok(Self { driver, classifier })
+        let kind =
+            if threaded { Kind::Shared(worker.into_handle()?) } else { Kind::Exclusive(worker) };
+        Ok(Self { kind, classifier })
     }
 
     /// The worker without a lock, for the fast paths.
     #[inline(always)]
     pub(crate) fn exclusive(&self) -> Option<&Worker> {
-        if let Driver::Exclusive(worker) = &self.driver { Some(worker) } else { None }
+        if let Kind::Exclusive(worker) = &self.kind { Some(worker) } else { None }
     }
 
     pub(crate) fn send(&self, dest: Dest, data: &Data) -> pml::Result<()> {
         with_buffer!(self, data, identity, buffer => {
-            with_worker!(&self.driver, it => it.send(dest, &buffer))
+            with_worker!(&self.kind, it => it.send(dest, &buffer))
         })
     }
 
     pub(crate) fn recv(&self, from: Pattern, data: &Data) -> pml::Result<Status> {
         with_buffer!(self, data, identity, mut buffer => {
-            with_worker!(&self.driver, it => it.recv(from, &mut buffer))
+            with_worker!(&self.kind, it => it.recv(from, &mut buffer))
         })
     }
 
@@ -111,7 +111,7 @@ impl Link {
                 Transfer::Direct(Direction::Send, own_frame(|| worker.isend(dest, raw)))
             }
             _ => with_buffer!(self, data, buffer => {
-                with_worker!(&self.driver, it => Transfer::boxed(Direction::Send, it.isend(dest, buffer)))
+                with_worker!(&self.kind, it => Transfer::boxed(Direction::Send, it.isend(dest, buffer)))
             }),
         }
     }
@@ -119,10 +119,8 @@ impl Link {
     /// Starts sending a copy of `data`, which is free again at once.
     pub(crate) fn isend_copy(&'static self, dest: Dest, data: &Data) -> Result<Transfer> {
         let mut bytes = zeroed(data.len())?;
-        self.convertor(data).read(0, &mut bytes)?;
-        Ok(
-            with_worker!(&self.driver, it => Transfer::boxed(Direction::Send, it.isend(dest, bytes))),
-        )
+        self.packer(data).read(0, &mut bytes)?;
+        Ok(with_worker!(&self.kind, it => Transfer::boxed(Direction::Send, it.isend(dest, bytes))))
     }
 
     /// A `from` of `None` is `MPI_PROC_NULL`.
@@ -133,68 +131,68 @@ impl Link {
                 Transfer::Direct(Direction::Receive, own_frame(|| worker.irecv(from, raw)))
             }
             _ => with_buffer!(self, data, buffer => {
-                with_worker!(&self.driver, it => Transfer::boxed(Direction::Receive, it.irecv(from, buffer)))
+                with_worker!(&self.kind, it => Transfer::boxed(Direction::Receive, it.irecv(from, buffer)))
             }),
         }
     }
 
     pub(crate) fn probe(&self, from: Pattern, until: Deadline) -> Result<Option<Status>> {
-        in_time(with_worker!(&self.driver, it => it.probe(from, until)))
+        unless_timed_out(with_worker!(&self.kind, it => it.probe(from, until)))
     }
 
-    pub(crate) fn claim(
+    pub(crate) fn mprobe(
         &'static self,
         from: Pattern,
         until: Deadline,
-    ) -> Result<Option<Box<dyn Claimed>>> {
-        in_time(
-            with_worker!(&self.driver, it => it.mprobe(from, until).map(|it| Box::new(it) as _)),
+    ) -> Result<Option<Box<dyn MatchedMessage>>> {
+        unless_timed_out(
+            with_worker!(&self.kind, it => it.mprobe(from, until).map(|it| Box::new(it) as _)),
         )
     }
 
     /// Moves messages along without waiting.
     pub(crate) fn progress(&self) {
-        with_worker!(&self.driver, it => it.progress());
+        with_worker!(&self.kind, it => it.progress());
     }
 
     /// Makes progress until one of `pending` is over or the deadline passes.
     pub(crate) fn wait_any(&self, pending: &[&dyn Waitable], until: Deadline) -> Result<()> {
-        in_time(with_worker!(&self.driver, it => it.wait_any(pending, until))).map(drop)
+        unless_timed_out(with_worker!(&self.kind, it => it.wait_any(pending, until))).map(drop)
     }
 
     /// Waits until every message that has been sent has reached its receiver's queues.
     pub(crate) fn flush(&self) -> Result<()> {
-        Ok(with_worker!(&self.driver, it => it.flush())?)
+        Ok(with_worker!(&self.kind, it => it.flush())?)
     }
 
     /// Makes `rank` see this rank fail.
     pub(crate) fn disconnect(&self, rank: Rank) {
-        let _ = with_worker!(&self.driver, it => it.disconnect(rank));
+        let _ = with_worker!(&self.kind, it => it.disconnect(rank));
     }
 
     /// Says whether `pml` took the buffer for buffered sends.
     pub(crate) fn attach_buffer(&self, buffer: Vec<u8>) -> bool {
-        with_worker!(&self.driver, it => it.attach_buffer(buffer)).is_ok()
+        with_worker!(&self.kind, it => it.attach_buffer(buffer)).is_ok()
     }
 
     pub(crate) fn detach_buffer(&self) -> Result<()> {
-        Ok(with_worker!(&self.driver, it => it.detach_buffer()).map(drop)?)
+        Ok(with_worker!(&self.kind, it => it.detach_buffer()).map(drop)?)
     }
 
     pub(crate) fn snapshot(&self) -> Result<pml::Snapshot> {
-        Ok(with_worker!(&self.driver, it => it.snapshot())?)
+        Ok(with_worker!(&self.kind, it => it.snapshot())?)
     }
 
     pub(crate) fn settings(&self) -> Result<Vec<pml::Setting>> {
-        Ok(with_worker!(&self.driver, it => it.settings())?)
+        Ok(with_worker!(&self.kind, it => it.settings())?)
     }
 
     pub(crate) fn abort(&self, status: i32) -> ! {
-        with_worker!(&self.driver, it => it.abort(status, ""))
+        with_worker!(&self.kind, it => it.abort(status, ""))
     }
 
     pub(crate) fn close(self) -> Result<()> {
-        Ok(with_worker!(self.driver, it => it.close())?)
+        Ok(with_worker!(self.kind, it => it.close())?)
     }
 
     /// The device memory that `data` is in, going by its first byte.
@@ -203,24 +201,24 @@ impl Link {
         self.classifier.memory().filter(|_| on_device)
     }
 
-    fn convertor(&self, data: &Data) -> Packer {
+    fn packer(&self, data: &Data) -> Packer {
         Packer::new(data.clone(), self.device_of(data).cloned())
     }
 
     /// Copies within this process, as a message to itself would.
     pub(crate) fn copy(&self, from: &Data, to: &Data) -> Result<()> {
-        self.convertor(from).copy_to(&self.convertor(to))
+        self.packer(from).copy_to(&self.packer(to))
     }
 }
 
-fn in_time<T>(outcome: pml::Result<T>) -> Result<Option<T>> {
+fn unless_timed_out<T>(outcome: pml::Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(pml::Error::TimedOut) => Ok(None),
         outcome => Ok(Some(outcome?)),
     }
 }
 
-/// A vector whose length the program chose.
+/// A vector of zeros. The program chose its length, so running out of memory is an error.
 pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
     let too_much = |()| Error::out_of_memory(len.saturating_mul(size_of::<T>()));
     bytemuck::try_zeroed_vec(len).map_err(too_much)

@@ -5,28 +5,29 @@ use std::mem;
 use crate::error::Result;
 use crate::transfer::Transfer;
 
-/// Keeps transfers until they are over. Dropping a receive would cancel it, or put its message back.
+/// Keeps transfers until they are over. Dropping a receive would cancel it or put its message back.
 #[derive(Default)]
-pub(crate) struct Orphans {
+pub(crate) struct Background {
     transfers: Vec<Transfer>,
-    /// How many the last sweep left. The next comes at twice that, so each costs a constant.
-    survivors: usize,
+    /// How many were left when finished ones were last removed. That is next done at twice this
+    /// number, so the cost for each transfer is constant.
+    unfinished: usize,
     first_error: Option<pml::Error>,
 }
 
 // SAFETY: threads share the library only when every transfer is on a `pml::Handle`.
-unsafe impl Send for Orphans {}
+unsafe impl Send for Background {}
 
-impl Orphans {
-    pub(crate) fn adopt(&mut self, transfer: Transfer) {
+impl Background {
+    pub(crate) fn push(&mut self, transfer: Transfer) {
         if let Transfer::Pair(pair) = transfer {
-            return <[Transfer; 2]>::from(*pair).into_iter().for_each(|half| self.adopt(half));
+            return <[Transfer; 2]>::from(*pair).into_iter().for_each(|half| self.push(half));
         }
         self.transfers.push(transfer);
-        if self.transfers.len() > 2 * self.survivors {
+        if self.transfers.len() > 2 * self.unfinished {
             let over: Vec<_> = self.transfers.extract_if(.., |it| it.is_over()).collect();
             over.into_iter().for_each(|transfer| self.wait_for(transfer));
-            self.survivors = self.transfers.len();
+            self.unfinished = self.transfers.len();
         }
     }
 
@@ -46,9 +47,9 @@ impl Orphans {
         self.first_error.map_or(Ok(()), |error| Err(error.into()))
     }
 
-    /// The same once every message has arrived. Receives that have matched get their data, and the
-    /// others are cancelled. Sends that are not over are left to the worker's close, since their
-    /// receivers turn down what nothing has matched only in their own.
+    /// Like `finish`, for `MPI_Finalize` once every message has arrived. Receives that have matched
+    /// get their data, and the others are cancelled. Sends that are not over are left to the
+    /// worker's close, because a receiver refuses unmatched messages only when it closes too.
     pub(crate) fn finish_matched(mut self) -> Result<()> {
         self.transfers.retain(|transfer| transfer.is_receive() || transfer.is_over());
         self.transfers.iter().for_each(Transfer::cancel_receive);
