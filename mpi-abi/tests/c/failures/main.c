@@ -169,6 +169,24 @@ static void sendrecv(void) {
     }
 }
 
+/* The rank after a victim hears of the death in the first round of MPI_Finalize's barrier. It must
+ * still wait for the rank before the victim, whose late message matches a freed receive. */
+static void finalize_with_a_late_survivor(void) {
+    int victim = __builtin_ctz(victims), late = (victim + size - 1) % size, early = (victim + 1) % size;
+    int applies = late != early && !has(victims, late) && !has(victims, early), got = -1;
+    MPI_Request request;
+    if (applies && rank == early) {
+        MPI_Irecv(&got, 1, MPI_INT, late, 3, WORLD, &request);
+        MPI_Request_free(&request);
+    }
+    if (applies && rank == late) {
+        usleep(50000);
+        EQ(MPI_Send(&rank, 1, MPI_INT, early, 3, WORLD), MPI_SUCCESS);
+    }
+    EQ(MPI_Finalize(), MPI_ERR_PROC_ABORTED);
+    if (applies && rank == early) EQ(got, late);
+}
+
 int main(int argc, char **argv) {
     if (argc == 2 && !strcmp(argv[1], "list")) {
         EACH_COLLECTIVE(it) puts(it->name);
@@ -186,7 +204,8 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[3], "unmet")) unmet();
     if (!strcmp(argv[3], "elsewhere")) elsewhere();
     EACH_COLLECTIVE(it) if (argc == 6 && !strcmp(argv[4], it->name)) inside(it, atoi(argv[5]));
-    EQ(MPI_Finalize(), MPI_ERR_PROC_ABORTED);
+    if (!strcmp(argv[3], "unmet")) finalize_with_a_late_survivor();
+    else EQ(MPI_Finalize(), MPI_ERR_PROC_ABORTED);
     puts("survived");
     return 0;
 }
