@@ -21,7 +21,8 @@ pub(crate) const MAX_RECURSION: usize = 4;
 /// and cloning one is cheap.
 ///
 /// This is for memory that is not a slice: a C caller's buffer, several allocations at once, or a
-/// device's. It borrows nothing, so packing it is `unsafe`. For a slice, use a [`View`](crate::View).
+/// device's. It borrows nothing, so packing it is `unsafe`. For a slice, use a
+/// [`View`](crate::View).
 ///
 /// ```
 /// use convertor::{Layout, Shape};

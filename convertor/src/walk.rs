@@ -178,7 +178,7 @@ fn walk_runs(blocks: impl Blocks, visit: &mut impl FnMut(Row)) {
     }
 }
 
-/// For each block of a fragment: where it starts, how many of its bytes to skip, and how many to take.
+/// For each block of a fragment: where it starts, how many bytes to skip, and how many to take.
 trait Blocks: Iterator<Item = (Address, usize, usize)> {}
 
 impl<I: Iterator<Item = (Address, usize, usize)>> Blocks for I {}

@@ -37,8 +37,9 @@ pub use scattered::{Pieces, Stride, Strided};
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be sent, because it is not a `pml::Source`",
     label = "not a `Source`",
-    note = "a `Source` is a slice, array or `Vec` of `Pod` values, a string, a `Strided`, `Pieces`, \
-            `View` or `Raw`, a `Convert` of a `Pack`, or a reference, `Box` or `Arc` of one of these",
+    note = "a `Source` is a slice, array or `Vec` of `Pod` values, a string, a `Strided`, \
+            `Pieces`, `View` or `Raw`, a `Convert` of a `Pack`, or a reference, `Box` or `Arc` of \
+            one of these",
     note = "to send a single value, use `std::slice::from_ref(&value)`"
 )]
 #[expect(private_bounds, reason = "sealed")]
@@ -67,8 +68,9 @@ pub trait Source: Readable {}
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be received into, because it is not a `pml::Sink`",
     label = "not a `Sink`",
-    note = "a `Sink` is a slice, array or `Vec` of `Pod` values, a `Strided`, `Pieces` or `View` of \
-            mutable slices, a `Raw`, a `Convert` of an `Unpack`, or a `&mut` or `Box` of one of these",
+    note = "a `Sink` is a slice, array or `Vec` of `Pod` values, a `Strided`, `Pieces` or `View` \
+            of mutable slices, a `Raw`, a `Convert` of an `Unpack`, or a `&mut` or `Box` of one \
+            of these",
     note = "to receive a single value, use `std::slice::from_mut(&mut value)`"
 )]
 #[expect(private_bounds, reason = "sealed")]
@@ -91,8 +93,8 @@ pub trait Sink: Writable {}
 #[diagnostic::on_unimplemented(
     message = "a request cannot own `{Self}`, because it is not `pml::Owned`",
     label = "not `Owned`",
-    note = "an `Owned` buffer is a `Vec`, `String`, `Box`, `Arc`, `'static` reference or `Raw` that \
-            is `Send`",
+    note = "an `Owned` buffer is a `Vec`, `String`, `Box`, `Arc`, `'static` reference or `Raw` \
+            that is `Send`",
     note = "put it in a `Box`, or lend it to an operation inside `Worker::scope`"
 )]
 #[expect(private_bounds, reason = "sealed")]
@@ -180,7 +182,7 @@ unsafe impl<T: Pod> Writable for [T] {
 }
 
 /// Implements a public buffer trait and its private half for types that lend out another buffer.
-/// `do_not_recommend` makes the compiler report the public trait, not a bound of the implementation.
+/// `do_not_recommend` makes the compiler report the public trait, not an inner bound.
 macro_rules! forward {
     (Source: $([$($generics:tt)*] $type:ty, |$this:ident| $inner:expr;)+) => {$(
         #[diagnostic::do_not_recommend]
@@ -241,4 +243,38 @@ forward! { Owned:
     [S: ?Sized] &'static mut S;
     [S: ?Sized] Box<S>;
     [S: ?Sized] Arc<S>;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn source<S: Source + ?Sized>() {}
+    fn sink<S: Sink + ?Sized>() {}
+    fn owned<S: Owned>() {}
+
+    #[test]
+    fn a_public_bound_is_enough_to_wrap_a_buffer() {
+        fn wrap<S: Source + Sink + Send + Sync + ?Sized + 'static>() {
+            source::<&Arc<Box<S>>>();
+            sink::<&mut Box<S>>();
+            owned::<Arc<S>>();
+            owned::<&'static mut S>();
+        }
+        wrap::<[u8]>();
+        wrap::<convertor::View<Vec<u32>>>();
+        source::<Box<dyn Source>>();
+    }
+
+    #[test]
+    fn a_stride_is_refused_only_if_it_picks_elements_twice_or_beyond_the_slice() {
+        let is_valid = |[start, block, step, count]: [usize; 4]| {
+            Strided::new(&[0_u32; 8][..], Stride { start, block, step, count }).is_ok()
+        };
+        const MAX: usize = usize::MAX;
+        let valid = [[2, 2, 4, 2], [0, 8, 0, 1], [0, 8, MAX, 1], [MAX, 0, 0, 9], [MAX, MAX, 0, 0]];
+        assert_eq!(valid.map(is_valid), [true; 5]);
+        let invalid = [[3, 2, 4, 2], [0, 2, 1, 2], [MAX, 1, 1, 1], [1, MAX, 1, 1], [0, 1, MAX, 2]];
+        assert_eq!(invalid.map(is_valid), [false; 5]);
+    }
 }
