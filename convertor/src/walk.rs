@@ -9,7 +9,10 @@ impl Shape {
     #[inline]
     pub fn first(&self) -> Option<usize> {
         let (mut shape, mut origin) = (self, Address(0));
-        while let Some(child) = shape.child_at(origin, 0) {
+        // Most messages are one run, and the first test saves them a call.
+        while !shape.is_run()
+            && let Some(child) = shape.child_at(origin, 0)
+        {
             (shape, origin) = (child.shape, child.origin);
         }
         (self.len > 0).then(|| shape.start(origin).0)
