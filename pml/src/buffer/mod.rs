@@ -91,10 +91,10 @@ pub trait Sink: Writable {}
 /// # Ok::<(), pml::Error>(())
 /// ```
 #[diagnostic::on_unimplemented(
-    message = "a request cannot own `{Self}`, because it is not `pml::Owned`",
+    // The compiler leaves out the notes when it suggests a borrow, so the message has the list.
+    message = "a request cannot own `{Self}`: a `pml::Owned` buffer is a `Vec`, `String`, `Box`, \
+               `Arc`, `'static` reference or `Raw` that is `Send`",
     label = "not `Owned`",
-    note = "an `Owned` buffer is a `Vec`, `String`, `Box`, `Arc`, `'static` reference or `Raw` \
-            that is `Send`",
     note = "put it in a `Box`, or lend it to an operation inside `Worker::scope`"
 )]
 #[expect(private_bounds, reason = "sealed")]
