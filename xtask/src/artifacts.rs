@@ -1,6 +1,7 @@
 //! Building with Cargo, which then says where things are, however it has been configured.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -29,7 +30,14 @@ struct Target {
 impl Artifacts {
     /// Runs `cargo build` with `arguments`.
     pub(crate) fn build<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Result<Self> {
-        let mut cargo = shell::cargo();
+        Self::build_with(shell::cargo(), arguments)
+    }
+
+    /// The same, with a `cargo` that has been given its folder and variables.
+    pub(crate) fn build_with<'a>(
+        mut cargo: Command,
+        arguments: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Self> {
         cargo.args(["build", "--message-format=json-render-diagnostics"]);
         let messages = shell::read(cargo.args(arguments))?;
         Ok(Self(messages.lines().flat_map(serde_json::from_str).collect()))

@@ -1,7 +1,8 @@
 //! The crates that the workspace publishes, as Cargo describes them.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -20,6 +21,7 @@ pub(crate) struct Crate {
     pub(crate) keywords: Vec<String>,
     pub(crate) categories: Vec<String>,
     pub(crate) features: BTreeMap<String, IgnoredAny>,
+    manifest_path: PathBuf,
     dependencies: Vec<Dependency>,
     targets: Vec<Target>,
     /// The registries that it may go to, if not any.
@@ -35,13 +37,30 @@ struct Dependency {
 
 #[derive(Deserialize)]
 struct Target {
+    name: String,
     kind: Vec<String>,
+    src_path: PathBuf,
 }
 
 impl Crate {
     /// Whether Rust code can depend on it.
     pub(crate) fn is_library(&self) -> bool {
-        self.targets.iter().any(|target| target.kind == ["lib"])
+        self.library_name().is_some()
+    }
+
+    /// The name by which Rust code uses it.
+    pub(crate) fn library_name(&self) -> Option<&str> {
+        self.targets.iter().find(|target| target.kind == ["lib"]).map(|it| it.name.as_str())
+    }
+
+    /// The name and main file of each example.
+    pub(crate) fn examples(&self) -> impl Iterator<Item = (&str, &Path)> {
+        let examples = self.targets.iter().filter(|target| target.kind == ["example"]);
+        examples.map(|it| (it.name.as_str(), it.src_path.as_path()))
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        self.manifest_path.parent().expect("a manifest is in a folder")
     }
 
     fn needs(&self, other: &Self) -> bool {
@@ -51,11 +70,16 @@ impl Crate {
 
 /// Every published crate, each after those that it needs.
 pub(crate) fn published() -> Result<Vec<Crate>> {
+    published_by(shell::cargo())
+}
+
+/// The same, for the workspace that `cargo` is set to run in.
+pub(crate) fn published_by(mut cargo: Command) -> Result<Vec<Crate>> {
     #[derive(Deserialize)]
     struct Metadata {
         packages: Vec<Crate>,
     }
-    let json = shell::read(shell::cargo().args(["metadata", "--no-deps", "--format-version=1"]))?;
+    let json = shell::read(cargo.args(["metadata", "--no-deps", "--format-version=1"]))?;
     let Metadata { mut packages } = serde_json::from_str(&json)?;
     packages.retain(|it| it.publish.as_ref().is_none_or(|registries| !registries.is_empty()));
     in_order(packages)

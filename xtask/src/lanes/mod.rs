@@ -1,5 +1,6 @@
 //! Test lanes. A lane says what it is missing and fails rather than pass unrun.
 
+mod compatibility;
 mod counts;
 mod cuda;
 mod fuzz;
@@ -18,6 +19,8 @@ mod unprivileged;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Lane {
+    /// The last release's programs on today's crates, and that none of its names has gone
+    Compatibility,
     /// Programs that pick their own CUDA version of cudarc, on the simulated driver
     Cuda,
     /// Every parser under cargo-fuzz and AddressSanitizer
@@ -51,6 +54,7 @@ pub(crate) enum Lane {
 impl Lane {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Compatibility => compatibility::run(),
             Self::Cuda => cuda::run(),
             Self::Fuzz(options) => options.run(),
             Self::Gpu(options) => options.run(),
