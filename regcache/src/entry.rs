@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::buffer::Allocation;
 use crate::fork::Process;
-use crate::slot::{Home, Ref};
+use crate::slot::{Origin, Ref};
 use crate::span::Span;
 use crate::{Access, Reason, Registrar, Stats};
 
 /// The registrar, and the account of what it holds. Guards keep it alive after their cache.
-pub(crate) struct Ledger<R> {
+pub(crate) struct Accounts<R> {
     pub(crate) registrar: R,
     registrations: AtomicUsize,
     bytes: AtomicUsize,
@@ -22,7 +22,7 @@ pub(crate) struct Ledger<R> {
     total_bytes: AtomicU64,
 }
 
-impl<R: Registrar> Ledger<R> {
+impl<R: Registrar> Accounts<R> {
     pub(crate) fn new(registrar: R) -> Arc<Self> {
         Arc::new(Self {
             registrar,
@@ -50,8 +50,8 @@ impl<R: Registrar> Ledger<R> {
             uncached: None,
             allocation: None,
             process: Process::current(),
-            home: None,
-            ledger: Arc::clone(self),
+            origin: None,
+            accounts: Arc::clone(self),
         });
         Ok(Entry { registration: ManuallyDrop::new(registration), details })
     }
@@ -88,28 +88,29 @@ pub(crate) struct Details<R: Registrar> {
     pub(crate) allocation: Option<Allocation>,
     pub(crate) process: Process,
     /// Where the slot that holds the entry came from. Only `slot` touches this.
-    pub(crate) home: Option<Home<R>>,
-    ledger: Arc<Ledger<R>>,
+    pub(crate) origin: Option<Origin<R>>,
+    accounts: Arc<Accounts<R>>,
 }
 
 impl<R: Registrar> Drop for Entry<R> {
     fn drop(&mut self) {
-        let Details { process, ledger, .. } = &*self.details;
+        let Details { process, accounts, .. } = &*self.details;
         // A child shares the parent's descriptors, and would release the parent's registration.
         if process.is_current() {
             // SAFETY: The field is not used again.
             let registration = unsafe { ManuallyDrop::take(&mut self.registration) };
-            ledger.registrar.deregister(registration);
+            accounts.registrar.deregister(registration);
         }
     }
 }
 
-/// Apart from the entry's, so that a registrar that panics does not use up the limits.
+/// Separate from the entry's `drop`, so that a registrar that panics does not use up the limits.
 impl<R: Registrar> Drop for Details<R> {
     fn drop(&mut self) {
-        self.ledger.bytes.fetch_sub(self.span.len(), Relaxed);
-        // Pairs with the load in `registrations`: who sees this sees the room that it made.
-        self.ledger.registrations.fetch_sub(1, Release);
+        self.accounts.bytes.fetch_sub(self.span.len(), Relaxed);
+        // Pairs with the load in `registrations`: a thread that sees this also sees the lower
+        // `bytes`.
+        self.accounts.registrations.fetch_sub(1, Release);
     }
 }
 

@@ -8,24 +8,25 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::Registrar;
 use crate::entry::Entry;
-use crate::key::Key;
-use crate::slot::{Listing, Ref, Shortcuts};
+use crate::key::CacheKey;
+use crate::slot::{CacheRef, LookupTable, Ref};
 use crate::span::Span;
 
 /// A class and a start, which identify a record.
-type Place = (u64, usize);
+type RecordId = (u64, usize);
 
 pub(crate) struct Record<R: Registrar> {
-    pub(crate) key: Key,
-    pub(crate) listing: Listing<R>,
-    /// This record's time in `Index::ages`, which hits leave to lag behind its last use.
+    pub(crate) key: CacheKey,
+    pub(crate) cached: CacheRef<R>,
+    /// The time under which this record is filed in `Index::ages`. Hits take no lock and so do not
+    /// update it: it may be older than the last use.
     queued: u64,
 }
 
 pub(crate) struct Index<R: Registrar> {
     classes: BTreeMap<u64, BTreeMap<usize, Record<R>>>,
-    ages: BTreeSet<(u64, Place)>,
-    /// All hits but those that listings still hold.
+    ages: BTreeSet<(u64, RecordId)>,
+    /// All hits except those that are still counted in the slots.
     hits: u64,
 }
 
@@ -34,64 +35,69 @@ impl<R: Registrar> Index<R> {
         Self { classes: BTreeMap::new(), ages: BTreeSet::new(), hits: 0 }
     }
 
-    /// Finds an entry that serves `need`, counts the hit, and leaves a shortcut for the next.
-    pub(crate) fn find(&mut self, need: &Key, shortcuts: &Shortcuts<R>) -> Option<Ref<R>> {
+    /// Finds an entry that serves `need`, counts the hit, and records it in the look-up table for
+    /// next time.
+    pub(crate) fn find(&mut self, need: &CacheKey, table: &LookupTable<R>) -> Option<Ref<R>> {
         let fitting = self.classes.iter_mut().filter(|&(&class, _)| need.accepts_class(class));
-        let (_, Record { key, listing, .. }) = fitting
+        let (_, Record { key, cached, .. }) = fitting
             .filter_map(|(_, records)| records.range_mut(..=need.span.start).next_back())
             .find(|(_, record)| record.key.serves(need))?;
-        shortcuts.rehouse(key, listing);
-        self.hits += 1 + listing.collect_hits();
-        shortcuts.touch(listing);
-        shortcuts.remember(need, listing);
-        Some(listing.share())
+        table.relocate(key, cached);
+        self.hits += 1 + cached.collect_hits();
+        table.touch(cached);
+        table.remember(need, cached);
+        Some(cached.share())
     }
 
     /// Adds `entry`, and returns it with those that it makes redundant.
     /// Nothing of its kind may serve `key` already.
     pub(crate) fn insert(
         &mut self,
-        key: Key,
+        key: CacheKey,
         entry: Entry<R>,
-        shortcuts: &Shortcuts<R>,
-    ) -> (Ref<R>, Vec<Listing<R>>) {
+        table: &LookupTable<R>,
+    ) -> (Ref<R>, Vec<CacheRef<R>>) {
         let redundant = self.remove(key.span, |old| old.kind == key.kind && key.serves(old));
-        let listing = shortcuts.list(&key, entry);
-        let (shared, queued) = (listing.share(), listing.used());
+        let cached = table.insert(&key, entry);
+        let (shared, queued) = (cached.share(), cached.used());
         self.ages.insert((queued, (key.class(), key.span.start)));
         let records = self.classes.entry(key.class()).or_default();
-        records.insert(key.span.start, Record { key, listing, queued });
+        records.insert(key.span.start, Record { key, cached, queued });
         (shared, redundant)
     }
 
     /// Removes the entries that overlap `span` and are `chosen`.
-    pub(crate) fn remove(&mut self, span: Span, chosen: impl Fn(&Key) -> bool) -> Vec<Listing<R>> {
+    pub(crate) fn remove(
+        &mut self,
+        span: Span,
+        chosen: impl Fn(&CacheKey) -> bool,
+    ) -> Vec<CacheRef<R>> {
         let keys = self.overlapping(span).map(|record| &record.key).filter(|key| chosen(key));
-        let places: Vec<Place> = keys.map(|key| (key.class(), key.span.start)).collect();
-        places.into_iter().filter_map(|place| self.take(place)).map(|old| old.listing).collect()
+        let ids: Vec<RecordId> = keys.map(|key| (key.class(), key.span.start)).collect();
+        ids.into_iter().filter_map(|id| self.take(id)).map(|old| old.cached).collect()
     }
 
     /// Removes the least recently used record that is idle. Those passed over count as used now.
-    pub(crate) fn evict(&mut self, shortcuts: &Shortcuts<R>) -> Option<Record<R>> {
+    pub(crate) fn evict(&mut self, table: &LookupTable<R>) -> Option<Record<R>> {
         let mut busy = Vec::new();
-        // Other threads' hits could keep every record lagging for ever.
-        let mut patience = self.ages.len();
+        // Other threads' hits could make us requeue records for ever, so the number is bounded.
+        let mut requeues_left = self.ages.len();
         let mut idle = None;
         while idle.is_none()
-            && let Some((queued, place)) = self.ages.pop_first()
+            && let Some((queued, id)) = self.ages.pop_first()
         {
-            let Record { listing, .. } = self.record(place);
-            if listing.used() != queued && patience > 0 {
-                patience -= 1;
-                self.enqueue(place);
-            } else if listing.close_if_idle() {
-                idle = self.take(place);
+            let Record { cached, .. } = self.record(id);
+            if cached.used() != queued && requeues_left > 0 {
+                requeues_left -= 1;
+                self.enqueue(id);
+            } else if cached.close_if_idle() {
+                idle = self.take(id);
             } else {
-                shortcuts.touch(listing);
-                busy.push(place);
+                table.touch(cached);
+                busy.push(id);
             }
         }
-        busy.into_iter().for_each(|place| self.enqueue(place));
+        busy.into_iter().for_each(|id| self.enqueue(id));
         idle
     }
 
@@ -105,28 +111,28 @@ impl<R: Registrar> Index<R> {
 
     /// All hits so far. This visits every record.
     pub(crate) fn hits(&mut self) -> u64 {
-        let held: u64 = self.overlapping(Span::ALL).map(|all| all.listing.collect_hits()).sum();
+        let held: u64 = self.overlapping(Span::ALL).map(|all| all.cached.collect_hits()).sum();
         self.hits += held;
         self.hits
     }
 
-    fn enqueue(&mut self, place: Place) {
-        let record = self.record(place);
-        record.queued = record.listing.used();
+    fn enqueue(&mut self, id: RecordId) {
+        let record = self.record(id);
+        record.queued = record.cached.used();
         let queued = record.queued;
-        self.ages.insert((queued, place));
+        self.ages.insert((queued, id));
     }
 
-    fn record(&mut self, (class, start): Place) -> &mut Record<R> {
+    fn record(&mut self, (class, start): RecordId) -> &mut Record<R> {
         let record = self.classes.get_mut(&class).and_then(|records| records.get_mut(&start));
-        record.expect("every queued place has a record")
+        record.expect("every queued id has a record")
     }
 
-    fn take(&mut self, place @ (class, start): Place) -> Option<Record<R>> {
+    fn take(&mut self, id @ (class, start): RecordId) -> Option<Record<R>> {
         let record = self.classes.get_mut(&class)?.remove(&start)?;
-        self.ages.remove(&(record.queued, place));
-        record.listing.close();
-        self.hits += record.listing.collect_hits();
+        self.ages.remove(&(record.queued, id));
+        record.cached.close();
+        self.hits += record.cached.collect_hits();
         Some(record)
     }
 }

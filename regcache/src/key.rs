@@ -16,7 +16,7 @@ pub(crate) enum Kind {
 
 /// What a registration offers, or what a look-up needs.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Key {
+pub(crate) struct CacheKey {
     pub(crate) span: Span,
     pub(crate) access: Access,
     pub(crate) kind: Kind,
@@ -24,7 +24,7 @@ pub(crate) struct Key {
     pub(crate) id: u64,
 }
 
-impl Key {
+impl CacheKey {
     /// Kind and rights as one set of bits, of which an offer must have all that are needed.
     /// An owned registration thus serves a plain look-up, but not the reverse.
     #[inline]

@@ -8,13 +8,13 @@ mod error;
 mod fork;
 mod index;
 mod key;
-mod lock;
 mod mode;
 mod registrar;
 mod request;
 mod slot;
 mod span;
 mod stats;
+mod sync;
 mod watch;
 mod widen;
 

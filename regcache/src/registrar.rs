@@ -23,8 +23,9 @@ bitflags::bitflags! {
 
 /// Makes and releases registrations: verbs memory regions, io_uring buffers, CUDA mappings.
 ///
-/// Both methods may allocate, unmap memory and call [`Cache::invalidate`](crate::Cache::invalidate).
-/// They must not look anything up in their own cache.
+/// Both methods may allocate, unmap memory and call
+/// [`Cache::invalidate`](crate::Cache::invalidate). They must not look anything up in their own
+/// cache.
 pub trait Registrar {
     /// One registration. A [`Guard`](crate::Guard) dereferences to it.
     type Registration;
@@ -54,6 +55,7 @@ pub trait Registrar {
         drop(registration);
     }
 
-    /// Whether releasing other registrations could cure `error`. If so, the cache evicts and retries.
+    /// Whether releasing other registrations could cure `error`. If so, the cache evicts and
+    /// retries.
     fn is_exhausted(&self, error: &Self::Error) -> bool;
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Access;
-use crate::key::{Key, Kind};
+use crate::key::{CacheKey, Kind};
 use crate::span::Span;
 
 /// A range of memory and the rights needed on it.
@@ -57,10 +57,10 @@ impl Request {
 
     /// What is needed, unless the range is empty or wraps around.
     #[inline]
-    pub(crate) fn key(&self) -> Option<Key> {
+    pub(crate) fn key(&self) -> Option<CacheKey> {
         let span = Span { start: self.address, end: self.address.wrapping_add(self.len) };
         let kind = if self.id.is_some() { Kind::Validated } else { Kind::Plain };
-        let key = Key { span, access: self.access, kind, id: self.id.unwrap_or(0) };
+        let key = CacheKey { span, access: self.access, kind, id: self.id.unwrap_or(0) };
         (span.start < span.end).then_some(key)
     }
 }

@@ -1,8 +1,9 @@
 //! Ranges of addresses.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+
+use crate::sync::AtomicUsize;
 
 /// A half-open range of addresses. Unlike `Range`, it is `Copy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,9 +1,10 @@
-//! The path of a hit: a shortcut, or else the index, and a question to the kernel if need be.
+//! The path of a hit: the look-up table, or else the index. For watched memory the kernel is first
+//! asked whether anything has been unmapped.
 
 use super::{Shared, Source};
-use crate::key::{Key, Kind};
-use crate::lock::lock;
+use crate::key::{CacheKey, Kind};
 use crate::slot::Ref;
+use crate::sync::lock;
 use crate::{Error, Guard, Reason, Registrar, Request};
 
 impl<R: Registrar> Shared<R> {
@@ -16,7 +17,7 @@ impl<R: Registrar> Shared<R> {
         if let Some(need) = request.key()
             && self.process.is_current()
             && let Some(entry) = match self.without_asking(need) {
-                Some(trusted) => self.shortcuts.take(&trusted),
+                Some(trusted) => self.table.take(&trusted),
                 None => self.take_watched(&need),
             }
         {
@@ -25,20 +26,21 @@ impl<R: Registrar> Shared<R> {
         self.get_slowly(request, argument)
     }
 
-    /// Follows a shortcut once the kernel has vouched for it.
+    /// Takes an entry from the look-up table, once every change that the kernel knows of is
+    /// applied.
     ///
     /// The processor cannot run ahead across a system call, but a prefetch goes on during one. This
     /// is inlined because a return just after the call is mispredicted.
     #[inline(always)]
-    fn take_watched(&self, need: &Key) -> Option<Ref<R>> {
-        let (monitor, lead) = (self.monitor()?, self.shortcuts.lead(need)?);
-        lead.prefetch();
+    fn take_watched(&self, need: &CacheKey) -> Option<Ref<R>> {
+        let (monitor, probe) = (self.monitor()?, self.table.probe(need)?);
+        probe.prefetch();
         monitor.synchronize().ok()?;
         self.catch_up(monitor.log());
-        lead.take(need)
+        probe.take(need)
     }
 
-    /// Serves a request that no shortcut did.
+    /// Serves a request that the look-up table did not.
     #[inline(never)]
     fn get_slowly(
         &self,
@@ -52,10 +54,10 @@ impl<R: Registrar> Shared<R> {
         }
         let monitor = self.monitor_for(&need);
         if let Some(trusted) = self.without_asking(need) {
-            // A shortcut to a watched registration shows that no owned one is worth searching for.
-            let watched = monitor.is_some()
-                && self.shortcuts.promises(&need)
-                && !self.shortcuts.promises(&trusted);
+            // If the table has a watched registration and no owned one, searching for one is
+            // futile.
+            let watched =
+                monitor.is_some() && self.table.may_serve(&need) && !self.table.may_serve(&trusted);
             if !watched && let Some(guard) = self.search(&trusted) {
                 return Ok(guard);
             }
@@ -68,14 +70,12 @@ impl<R: Registrar> Shared<R> {
             _ => Ok(()),
         };
         if let Err(reason) = cacheable {
-            let _turn = self.take_turn();
+            let _miss_lock = self.lock_for_miss();
             return self.register_uncached(need, reason, argument);
         }
         if let Some(monitor) = monitor {
             self.catch_up(monitor.log());
-            if let Some(guard) =
-                self.shortcuts.take(&need).map(Guard).or_else(|| self.search(&need))
-            {
+            if let Some(guard) = self.table.take(&need).map(Guard).or_else(|| self.search(&need)) {
                 return Ok(guard);
             }
         }
@@ -85,14 +85,14 @@ impl<R: Registrar> Shared<R> {
     /// Narrows `need` to the registrations that can be trusted without asking the kernel, unless
     /// there can be none.
     #[inline(always)]
-    fn without_asking(&self, need: Key) -> Option<Key> {
+    fn without_asking(&self, need: CacheKey) -> Option<CacheKey> {
         if self.monitor_for(&need).is_none() {
             return Some(need);
         }
-        self.owned.load().covers(need.span).then_some(Key { kind: Kind::Owned, ..need })
+        self.owned.load().covers(need.span).then_some(CacheKey { kind: Kind::Owned, ..need })
     }
 
-    pub(super) fn search(&self, need: &Key) -> Option<Guard<R>> {
-        lock(&self.state).index.find(need, &self.shortcuts).map(Guard)
+    pub(super) fn search(&self, need: &CacheKey) -> Option<Guard<R>> {
+        lock(&self.state).index.find(need, &self.table).map(Guard)
     }
 }

@@ -12,12 +12,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use self::state::State;
 use crate::buffer::Allocation;
-use crate::entry::Ledger;
+use crate::entry::Accounts;
 use crate::fork::Process;
-use crate::key::{Key, Kind};
-use crate::lock::lock;
-use crate::slot::Shortcuts;
+use crate::key::{CacheKey, Kind};
+use crate::slot::LookupTable;
 use crate::span::{SharedSpan, Span};
+use crate::sync::lock;
 use crate::watch::Monitor;
 use crate::{
     Access, Buffer, Config, Error, Guard, Mode, Policy, Reason, Registrar, Request, Stats,
@@ -33,25 +33,26 @@ pub struct Cache<R: Registrar> {
 
 /// The part of a cache that its owned buffers can reach.
 pub(crate) struct Shared<R: Registrar> {
-    shortcuts: Shortcuts<R>,
+    table: LookupTable<R>,
     /// The first record of the monitor's log that has not been applied. Written under `state`.
     cursor: AtomicU64,
-    /// Covers every owned buffer there has been. Grown under `turn`, before the buffer is lent.
+    /// Covers every owned buffer there has been. Grown under `miss_lock`, before the buffer is
+    /// lent.
     owned: SharedSpan,
     /// How many threads are releasing what they took out of `state`. Raised under that lock.
     releasing: AtomicUsize,
     /// Never held while the registrar runs: what is taken out of it is dropped after unlocking.
     state: Mutex<State<R>>,
     /// Held throughout a miss, and taken before `state`.
-    turn: Mutex<()>,
+    miss_lock: Mutex<()>,
     /// No other process may touch the locks, which a fork can copy while they are held.
     process: Process,
     source: Source,
     config: Config,
-    ledger: Arc<Ledger<R>>,
+    accounts: Arc<Accounts<R>>,
 }
 
-/// Where news of plain memory comes from.
+/// Who tells the cache that ordinary memory has gone.
 #[derive(Clone, Copy)]
 enum Source {
     Kernel(&'static Monitor),
@@ -73,16 +74,16 @@ impl<R: Registrar> Cache<R> {
         };
         let cursor = if let Source::Kernel(monitor) = source { monitor.log().head() } else { 0 };
         let shared = Shared {
-            shortcuts: Shortcuts::new(),
+            table: LookupTable::new(),
             cursor: AtomicU64::new(cursor),
             owned: SharedSpan::default(),
             releasing: AtomicUsize::new(0),
             state: Mutex::new(State::new()),
-            turn: Mutex::new(()),
+            miss_lock: Mutex::new(()),
             process: Process::current(),
             source,
             config,
-            ledger: Ledger::new(registrar),
+            accounts: Accounts::new(registrar),
         };
         Self { shared: Arc::new(shared) }
     }
@@ -133,7 +134,7 @@ impl<R: Registrar> Cache<R> {
     ) -> Result<Buffer<R>, Error<R::Error>> {
         let allocation = Allocation::new(len).ok_or(Error::OutOfMemory { len })?;
         let start = allocation.start();
-        let guard = self.shared.adopt(allocation, access, argument)?;
+        let guard = self.shared.register_owned(allocation, access, argument)?;
         // SAFETY: The guard owns the new allocation.
         Ok(unsafe { Buffer::new(start, len, guard, Arc::downgrade(&self.shared)) })
     }
@@ -174,19 +175,19 @@ impl<R: Registrar> Cache<R> {
 
     /// The registrar.
     pub fn registrar(&self) -> &R {
-        &self.shared.ledger.registrar
+        &self.shared.accounts.registrar
     }
 
     /// The counters. Reading them visits every cached registration.
     ///
     /// A cache inherited through `fork` counts only its registrations.
     pub fn stats(&self) -> Stats {
-        let false_hits = self.shared.shortcuts.false_hits();
+        let false_hits = self.shared.table.false_hits();
         let counters = |mut state: MutexGuard<'_, State<R>>| Stats {
             hits: state.index.hits() - false_hits,
             ..state.counters
         };
-        self.shared.ledger.stats(self.shared.state().map(counters).unwrap_or_default())
+        self.shared.accounts.stats(self.shared.state().map(counters).unwrap_or_default())
     }
 
     /// Describes the mode, the counters and each cached registration, for people to read.
@@ -194,12 +195,12 @@ impl<R: Registrar> Cache<R> {
         let mut rows = Vec::new();
         if let Some(state) = self.shared.state() {
             let all = state.index.overlapping(Span::ALL);
-            rows.extend(all.map(|record| (record.key, record.listing.others())));
+            rows.extend(all.map(|record| (record.key, record.cached.others())));
         }
         rows.sort_by_key(|(key, _)| key.span.start);
 
         let mut text = format!("{}\n{:?}\n", self.mode(), self.stats());
-        for (Key { span, access, kind, id }, guards) in rows {
+        for (CacheKey { span, access, kind, id }, guards) in rows {
             let _ = write!(text, "{:#x}..{:#x} {access:?}, {guards} in use", span.start, span.end);
             let _ = match kind {
                 Kind::Owned => writeln!(text, ", owned"),
@@ -224,7 +225,7 @@ impl<R: Registrar> Shared<R> {
 
     /// The monitor, if `need` is for memory that it should watch.
     #[inline]
-    fn monitor_for(&self, need: &Key) -> Option<&'static Monitor> {
+    fn monitor_for(&self, need: &CacheKey) -> Option<&'static Monitor> {
         self.monitor().filter(|_| need.kind == Kind::Plain)
     }
 }

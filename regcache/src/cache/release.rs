@@ -7,19 +7,19 @@ use std::thread;
 use super::Shared;
 use super::state::State;
 use crate::Registrar;
-use crate::key::Key;
-use crate::slot::Listing;
+use crate::key::CacheKey;
+use crate::slot::CacheRef;
 use crate::span::Span;
 use crate::watch::Log;
 
 impl<R: Registrar> Shared<R> {
-    pub(crate) fn invalidate(&self, span: Span, chosen: impl Fn(&Key) -> bool) {
+    pub(crate) fn invalidate(&self, span: Span, chosen: impl Fn(&CacheKey) -> bool) {
         self.release(|state| state.invalidate(span, chosen));
     }
 
     pub(super) fn reclaim(&self) {
         if let Some(monitor) = self.monitor().filter(|_| self.process.is_current()) {
-            monitor.log().settle();
+            monitor.log().wait_for_writer();
             self.catch_up(monitor.log());
         }
     }
@@ -33,7 +33,7 @@ impl<R: Registrar> Shared<R> {
 
     /// Releases what `remove` takes out of the state.
     #[inline(never)]
-    pub(super) fn release(&self, remove: impl FnOnce(&mut State<R>) -> Vec<Listing<R>>) {
+    pub(super) fn release(&self, remove: impl FnOnce(&mut State<R>) -> Vec<CacheRef<R>>) {
         let Some(mut state) = self.state() else { return };
         let stale = remove(&mut state);
         let _releasing = (!stale.is_empty()).then(|| Releasing::new(&self.releasing));
@@ -44,7 +44,7 @@ impl<R: Registrar> Shared<R> {
     /// Waits for the releases under way on other threads, which take up room but can no longer be
     /// evicted. Says whether fewer than `before` registrations are left.
     ///
-    /// It must be this thread's turn: nothing is registered meanwhile, so the wait ends.
+    /// The caller holds `miss_lock`: nothing is registered meanwhile, so the wait ends.
     pub(super) fn others_made_room(&self, before: usize) -> bool {
         // A forked child has none of the threads that it would wait for.
         if !self.process.is_current() {
@@ -53,11 +53,11 @@ impl<R: Registrar> Shared<R> {
         while self.releasing.load(Acquire) > 0 {
             thread::yield_now();
         }
-        self.ledger.registrations() < before
+        self.accounts.registrations() < before
     }
 }
 
-/// Is counted for as long as it lives, even if the registrar panics.
+/// Counts one release as under way until it is dropped, even if the registrar panics.
 struct Releasing<'a>(&'a AtomicUsize);
 
 impl<'a> Releasing<'a> {

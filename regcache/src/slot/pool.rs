@@ -1,20 +1,19 @@
-//! Where listed slots live, allocated for as long as any may be reached.
+//! The slots of cached entries, which stay allocated for as long as a look-up may reach any.
 //!
-//! A slot is placed by the hash of its key, so that most look-ups find it without a shortcut, and
-//! know which cache line they need before they have read any.
+//! A slot is placed by the hash of its key, so that most look-ups find it without reading a bucket,
+//! and know which cache line they need before they have read any.
 //!
 //! Slots of older chunks are not used again. Memory is bounded all the same: a chunk is added only
-//! when half of the newest is in use at once, so there are under eight slots for each one that was, or
-//! sixteen while the pool is small.
+//! when half of the newest is in use at once, so there are fewer than eight slots for each one that
+//! was in use at the peak, or sixteen while the pool is small.
 
 use std::iter;
-use std::sync::atomic::AtomicU32;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, OnceLock};
 
-use super::Slot;
+use super::reference::Slot;
 use crate::Registrar;
-use crate::lock::lock;
+use crate::sync::{AtomicU32, Mutex, lock};
 
 const MIN_ORDER: u32 = 7;
 
@@ -45,9 +44,9 @@ struct Usage {
 
 /// A slot's chunk, and its index there.
 #[derive(Clone, Copy)]
-pub(super) struct Spot(u32, usize);
+pub(super) struct SlotId(u32, usize);
 
-impl Spot {
+impl SlotId {
     pub(super) fn order(self) -> u32 {
         self.0
     }
@@ -65,7 +64,7 @@ impl<R: Registrar> Pool<R> {
     }
 
     /// A vacant slot, as near as can be to where `hash` points.
-    pub(super) fn take(&self, hash: u64) -> (&Slot<R>, Spot) {
+    pub(super) fn take(&self, hash: u64) -> (&Slot<R>, SlotId) {
         let Usage { taken, count } = &mut *lock(&self.usage);
         if *count == taken.len() / if taken.len() < SMALL { 4 } else { 2 } {
             let order = MIN_ORDER.max(self.newest.load(Relaxed) + 1);
@@ -79,11 +78,11 @@ impl<R: Registrar> Pool<R> {
         }
         (taken[at], *count) = (true, *count + 1);
         let make = || iter::repeat_with(Slot::vacant).take(taken.len() + NEAR - 1).collect();
-        (&self.chunks[order as usize].get_or_init(make)[at], Spot(order, at))
+        (&self.chunks[order as usize].get_or_init(make)[at], SlotId(order, at))
     }
 
     /// Takes back a slot that came from [`take`](Self::take) and is vacant again.
-    pub(super) fn give(&self, Spot(order, at): Spot) {
+    pub(super) fn give_back(&self, SlotId(order, at): SlotId) {
         let Usage { taken, count } = &mut *lock(&self.usage);
         if order == self.newest.load(Relaxed) {
             (taken[at], *count) = (false, *count - 1);
@@ -95,7 +94,7 @@ impl<R: Registrar> Pool<R> {
         self.chunks.iter().filter_map(OnceLock::get).map(|chunk| chunk.len()).sum()
     }
 
-    pub(super) fn is_outgrown(&self, Spot(order, _): Spot) -> bool {
+    pub(super) fn is_outgrown(&self, SlotId(order, _): SlotId) -> bool {
         order != self.newest.load(Relaxed)
     }
 
@@ -107,7 +106,7 @@ impl<R: Registrar> Pool<R> {
     }
 }
 
-/// The place for `hash` among `2^order`.
+/// The index for `hash` among `2^order`.
 #[inline(always)]
 pub(super) fn index(hash: u64, order: u32) -> usize {
     (hash >> (u64::BITS - order)) as usize

@@ -1,54 +1,47 @@
-//! Reference-counted entries that a hit can reach without a lock.
-//!
-//! A [`Ref`] is an `Arc` whose memory stays a slot, filled or not, while its [`Shortcuts`] exist. A
-//! shortcut can therefore be followed however old it is: it leads to some slot, which is checked.
-//! A hit costs one atomic read-modify-write, and its release another.
-
-mod pool;
-mod shortcuts;
+//! A slot, and the counted references to the entry in it.
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::{mem, process};
 
-use self::pool::{Pool, Spot};
-pub(crate) use self::shortcuts::Shortcuts;
+use super::pool::{Pool, SlotId};
 use crate::Registrar;
 use crate::entry::Entry;
-use crate::key::Key;
+use crate::key::CacheKey;
 use crate::span::SharedSpan;
+use crate::sync::AtomicU64;
 
-// A slot's state counts its references, and the hits through shortcuts that `Listing` has yet to
+// A slot's state counts its references, and the lock-free hits that `CacheRef` has yet to
 // collect. The top bit of each count means that it must grow no further.
 const REFS: u64 = (1 << 47) - 1;
-const REFS_FULL: u64 = 1 << 46;
-const HIT: u64 = 1 << 47;
+pub(super) const REFS_FULL: u64 = 1 << 46;
+pub(super) const HIT: u64 = 1 << 47;
 const HITS: u64 = 0xffff * HIT;
-const HITS_FULL: u64 = 1 << 62;
-/// Shortcuts may add references. Set only while a `Listing` holds one.
-const LISTED: u64 = 1 << 63;
+pub(super) const HITS_FULL: u64 = 1 << 62;
+/// Lock-free look-ups may add references. Set only while a `CacheRef` holds one.
+pub(super) const CACHED: u64 = 1 << 63;
 
 /// With a registration the size of a pointer, all that a hit touches fills one cache line.
 #[repr(C, align(64))]
-struct Slot<R: Registrar> {
-    state: AtomicU64,
+pub(super) struct Slot<R: Registrar> {
+    pub(super) state: AtomicU64,
     /// The clock at the last use.
-    used: AtomicU64,
-    // The key. It changes only while there is no reference, but is read by those who have none.
-    span: SharedSpan,
-    class: AtomicU64,
-    id: AtomicU64,
+    pub(super) used: AtomicU64,
+    // The key. It changes only while there is no reference, but look-ups read it before they have
+    // one.
+    pub(super) span: SharedSpan,
+    pub(super) class: AtomicU64,
+    pub(super) id: AtomicU64,
     // Filled while there is a reference, and touched by nobody else.
     entry: UnsafeCell<MaybeUninit<Entry<R>>>,
 }
 
 impl<R: Registrar> Slot<R> {
-    fn vacant() -> Self {
+    pub(super) fn vacant() -> Self {
         Self {
             state: AtomicU64::new(0),
             used: AtomicU64::new(0),
@@ -61,24 +54,24 @@ impl<R: Registrar> Slot<R> {
 
     /// Whether a hit is worth trying. Until there is a reference, the answer may be out of date.
     #[inline(always)]
-    fn offers(&self, need: &Key) -> bool {
-        self.serves(need) && self.state.load(Relaxed) & LISTED != 0
+    pub(super) fn may_serve(&self, need: &CacheKey) -> bool {
+        self.serves(need) && self.state.load(Relaxed) & CACHED != 0
     }
 
     #[inline(always)]
-    fn serves(&self, need: &Key) -> bool {
+    pub(super) fn serves(&self, need: &CacheKey) -> bool {
         need.accepts(self.span.load(), self.class.load(Relaxed), self.id.load(Relaxed))
     }
 }
 
-/// Where a listed slot came from. It keeps the slot allocated.
-pub(crate) struct Home<R: Registrar> {
-    pool: Arc<Pool<R>>,
-    spot: Spot,
+/// The pool that a cached entry's slot came from, and its place there. It keeps the slot allocated.
+pub(crate) struct Origin<R: Registrar> {
+    pub(super) pool: Arc<Pool<R>>,
+    pub(super) id: SlotId,
 }
 
 /// A counted reference to an entry in a slot.
-pub(crate) struct Ref<R: Registrar>(NonNull<Slot<R>>);
+pub(crate) struct Ref<R: Registrar>(pub(super) NonNull<Slot<R>>);
 
 // SAFETY: As for `Arc`: any holder may read the entry, and the last one drops it.
 unsafe impl<R: Registrar<Registration: Send + Sync> + Send + Sync> Send for Ref<R> {}
@@ -86,8 +79,8 @@ unsafe impl<R: Registrar<Registration: Send + Sync> + Send + Sync> Send for Ref<
 unsafe impl<R: Registrar<Registration: Send + Sync> + Send + Sync> Sync for Ref<R> {}
 
 impl<R: Registrar> Ref<R> {
-    /// An entry that no shortcut will lead to.
-    pub(crate) fn unlisted(entry: Entry<R>) -> Self {
+    /// An entry that no look-up will find.
+    pub(crate) fn uncached(entry: Entry<R>) -> Self {
         let slot = NonNull::from(Box::leak(Box::new(Slot::vacant())));
         // SAFETY: The slot is a new box.
         unsafe { Self::fill(slot, entry, None) }
@@ -95,10 +88,14 @@ impl<R: Registrar> Ref<R> {
 
     /// # Safety
     ///
-    /// `slot` must be vacant and the caller's alone to fill: the one at `home`, or else a box.
-    unsafe fn fill(slot: NonNull<Slot<R>>, mut entry: Entry<R>, home: Option<Home<R>>) -> Self {
-        entry.details.home = home;
-        // SAFETY: Others read only the atomic fields of a slot that is not listed.
+    /// `slot` must be vacant and the caller's alone to fill: the one at `origin`, or else a box.
+    pub(super) unsafe fn fill(
+        slot: NonNull<Slot<R>>,
+        mut entry: Entry<R>,
+        origin: Option<Origin<R>>,
+    ) -> Self {
+        entry.details.origin = origin;
+        // SAFETY: Others read only the atomic fields of a slot that is not `CACHED`.
         unsafe {
             (*slot.as_ref().entry.get()).write(entry);
             slot.as_ref().state.store(1, Relaxed);
@@ -106,25 +103,26 @@ impl<R: Registrar> Ref<R> {
         Self(slot)
     }
 
-    /// Moves the entry and its counts to `slot`, which is at `spot` in the same pool.
+    /// Moves the entry and its counts to `slot`, which is at `id` in the same pool.
     ///
     /// # Safety
     ///
-    /// This is the only reference, and its slot is not listed. `slot` is as for [`fill`](Self::fill).
-    unsafe fn relocate(&mut self, slot: &Slot<R>, spot: Spot) {
+    /// This is the only reference, and its slot is not `CACHED`. `slot` is as for
+    /// [`fill`](Self::fill).
+    pub(super) unsafe fn relocate(&mut self, slot: &Slot<R>, id: SlotId) {
         // Pairs with the subtraction in `drop`: every other holder has finished with the entry.
         slot.state.store(self.slot().state.swap(0, Acquire), Relaxed);
         // SAFETY: Nobody else can reach either entry, and the old one is not used again.
         let entry =
             unsafe { (*slot.entry.get()).write((*self.slot().entry.get()).assume_init_read()) };
-        if let Some(home) = &mut entry.details.home {
-            home.pool.give(mem::replace(&mut home.spot, spot));
+        if let Some(origin) = &mut entry.details.origin {
+            origin.pool.give_back(mem::replace(&mut origin.id, id));
         }
         self.0 = slot.into();
     }
 
     #[inline]
-    fn slot(&self) -> &Slot<R> {
+    pub(super) fn slot(&self) -> &Slot<R> {
         // SAFETY: This reference keeps the slot allocated.
         unsafe { self.0.as_ref() }
     }
@@ -136,11 +134,11 @@ impl<R: Registrar> Ref<R> {
     unsafe fn vacate(slot: NonNull<Slot<R>>) {
         // SAFETY: Nobody else has a reference or can get one, and the entry is read out once.
         let mut entry = unsafe { (*slot.as_ref().entry.get()).assume_init_read() };
-        match entry.details.home.take() {
-            Some(Home { pool, spot }) if entry.details.process.is_current() => pool.give(spot),
+        match entry.details.origin.take() {
+            Some(Origin { pool, id }) if entry.details.process.is_current() => pool.give_back(id),
             // A fork may have copied the pool locked, or half changed.
-            Some(home) => mem::forget(home),
-            // SAFETY: It came from a box, and no shortcut leads to a slot without a pool.
+            Some(origin) => mem::forget(origin),
+            // SAFETY: It came from a box, and the look-up table points only into the pool.
             None => drop(unsafe { Box::from_raw(slot.as_ptr()) }),
         }
     }
@@ -178,10 +176,10 @@ impl<R: Registrar> Drop for Ref<R> {
     }
 }
 
-/// The reference whose existence lets shortcuts add others.
-pub(crate) struct Listing<R: Registrar>(Ref<R>);
+/// The cache's own reference to an entry. While it exists, lock-free look-ups may add others.
+pub(crate) struct CacheRef<R: Registrar>(pub(super) Ref<R>);
 
-impl<R: Registrar> Listing<R> {
+impl<R: Registrar> CacheRef<R> {
     pub(crate) fn share(&self) -> Ref<R> {
         self.0.clone()
     }
@@ -195,19 +193,19 @@ impl<R: Registrar> Listing<R> {
         self.0.slot().used.load(Relaxed)
     }
 
-    /// Returns the hits through shortcuts since the last call.
+    /// Returns the lock-free hits since the last call.
     pub(crate) fn collect_hits(&self) -> u64 {
         (self.state().fetch_and(!HITS, Relaxed) & HITS) / HIT
     }
 
-    /// Turns shortcuts away.
+    /// Stops lock-free look-ups from finding the entry.
     pub(crate) fn close(&self) {
-        self.state().fetch_and(!LISTED, Relaxed);
+        self.state().fetch_and(!CACHED, Relaxed);
     }
 
-    /// Turns shortcuts away if there is no other reference, and says whether it did.
+    /// Closes the entry if there is no other reference, and says whether it did.
     pub(crate) fn close_if_idle(&self) -> bool {
-        let close = |state| (state & REFS == 1).then_some(state & !LISTED);
+        let close = |state| (state & REFS == 1).then_some(state & !CACHED);
         self.state().fetch_update(Relaxed, Relaxed, close).is_ok()
     }
 
@@ -216,7 +214,7 @@ impl<R: Registrar> Listing<R> {
     }
 }
 
-impl<R: Registrar> Drop for Listing<R> {
+impl<R: Registrar> Drop for CacheRef<R> {
     fn drop(&mut self) {
         self.close();
     }

@@ -28,25 +28,27 @@ impl Log {
     /// Runs `fetch`, which takes events from the kernel and publishes them. For one thread only.
     pub(super) fn write(&self, fetch: impl FnOnce(&dyn Fn(Span))) {
         self.phase.fetch_add(1, SeqCst);
-        // Pairs with the fence in `settle`: who sees the kernel's side of a read sees this phase.
+        // Pairs with the fence in `wait_for_writer`: a thread that sees the kernel's side of a read
+        // sees this phase.
         fence(SeqCst);
         fetch(&|span| {
             let head = self.head.load(Relaxed);
-            // Pairs with the fence in `read`: who sees part of this record sees `head`.
+            // Pairs with the fence in `read`: a thread that sees part of this record sees `head`.
             fence(Release);
             self.records[(head % CAPACITY) as usize].store(span);
             // Pairs with the load in `head`.
             self.head.store(head + 1, Release);
         });
-        // Pairs with the loads in `settle`.
+        // Pairs with the loads in `wait_for_writer`.
         self.phase.fetch_add(1, Release);
     }
 
     /// Waits until the events that have been taken from the kernel so far are published.
     #[inline]
-    pub(crate) fn settle(&self) {
-        // Pairs with the fence in `write`, through the kernel: a probe before this loaded a count
-        // that fell after the writer's read. Only loads need ordering here, so this is enough.
+    pub(crate) fn wait_for_writer(&self) {
+        // Pairs with the fence in `write`, through the kernel: a `check_drained` before this loaded
+        // a count that fell after the writer's read. Only loads need ordering here, so this is
+        // enough.
         fence(Acquire);
         let phase = self.phase.load(Acquire);
         while phase % 2 == 1 && self.phase.load(Acquire) == phase {

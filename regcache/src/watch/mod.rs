@@ -85,7 +85,8 @@ impl Monitor {
     /// takes none and never allocates or frees.
     fn run(&self) {
         self.running.store(true, Release);
-        // Only a descriptor closed behind our back ends this, and then every probe fails too.
+        // Only a descriptor closed behind our back ends this, and then every `check_drained` fails
+        // too.
         while self.uffd.wait(None) != Err(Errno::BADF) {
             self.log.write(|publish| {
                 self.uffd.read::<16>(|event| {
@@ -105,12 +106,12 @@ impl Monitor {
 
     /// On success, the log holds every change that began before this call.
     ///
-    /// The order matters. The probe shows that every event has been read, even one whose address
-    /// another thread has already mapped again; settling then waits for them to be published.
+    /// The order matters. The first step shows that every event has been read, even one whose
+    /// address another thread has already mapped again; the second waits for them to be published.
     #[inline]
     pub(crate) fn synchronize(&self) -> Result<(), Reason> {
-        self.uffd.probe()?;
-        self.log.settle();
+        self.uffd.check_drained()?;
+        self.log.wait_for_writer();
         Ok(())
     }
 

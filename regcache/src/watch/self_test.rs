@@ -16,21 +16,21 @@ use crate::Reason;
 use crate::span::Span;
 
 /// Has other threads discard and unmap watched pages, and returns `uffd` if each change was
-/// reported and the probe failed for as long as any report was unread.
+/// reported and `check_drained` failed for as long as any report was unread.
 ///
 /// On failure, closing `uffd` lets the threads finish.
 pub(super) fn run(uffd: Uffd, maps: &Maps) -> Result<Uffd, Reason> {
     let first = Changer::start(&uffd, Page::discard)?;
     first.expect(Event::Discarding)?;
     first.wait_for_report()?;
-    // Before Linux 5.15, the first of two changes to finish made the probe succeed.
+    // Before Linux 5.15, the first of two changes to finish made that check succeed.
     let second = Changer::start(&uffd, |_| ())?;
     second.wait_for_hole(maps);
     for changer in [first, second] {
         changer.expect(Event::Unmapped)?;
         require(changer.thread.join().is_ok())?;
     }
-    require(uffd.probe().is_ok()).map(|()| uffd)
+    require(uffd.check_drained().is_ok()).map(|()| uffd)
 }
 
 fn require(condition: bool) -> Result<(), Reason> {
@@ -74,10 +74,10 @@ impl<'a> Changer<'a> {
         }
     }
 
-    /// Requires the oldest report to be this `event`, and the probe to fail until it is read.
+    /// Requires the oldest report to be this `event`, and `check_drained` to fail until it is read.
     fn expect(&self, event: fn(Span) -> Event) -> Result<(), Reason> {
         self.wait_for_report()?;
-        require(self.uffd.probe() == Err(Reason::Changing))?;
+        require(self.uffd.check_drained() == Err(Reason::Changing))?;
         let mut reported = None;
         self.uffd.read::<1>(|event| reported = Some(event));
         require(reported == Some(event(self.span)))

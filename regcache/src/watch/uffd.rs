@@ -63,7 +63,7 @@ impl Uffd {
     /// The kernel checks that before it rejects the empty range, which makes this the cheapest way
     /// to ask. No manual promises that order, so the self-test checks it.
     #[inline]
-    pub(super) fn probe(&self) -> Result<(), Reason> {
+    pub(super) fn check_drained(&self) -> Result<(), Reason> {
         match self.request::<WRITEPROTECT, 3>([0; 3]) {
             Ok(()) | Err(Errno::INVAL) => Ok(()),
             Err(Errno::AGAIN) => Err(Reason::Changing),
