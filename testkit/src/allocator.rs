@@ -4,13 +4,13 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::ptr;
 
-use crate::famine::fails;
+use crate::out_of_memory::fails;
 
-/// No other allocations than a pool's slabs are zeroed and aligned to this.
+/// A zeroed allocation with this alignment is taken for a pool's slab, as nothing else makes one.
 const SLAB_ALIGN: usize = 64;
 
-/// The system allocator, counting for each thread, and failing in a [`Famine`](crate::Famine).
-/// Install it with `#[global_allocator]`.
+/// The system allocator, counting for each thread, and failing on request: see
+/// [`OutOfMemory`](crate::OutOfMemory). Install it with `#[global_allocator]`.
 #[derive(Debug)]
 pub struct CountingAllocator;
 
@@ -51,7 +51,12 @@ fn record(allocations: u64, bytes: isize) {
 }
 
 /// Replaces a block of `old` bytes by one of `new`, unless that is to fail.
-fn grant(old: usize, new: usize, is_slab: bool, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
+fn resize_or_fail(
+    old: usize,
+    new: usize,
+    is_slab: bool,
+    allocate: impl FnOnce() -> *mut u8,
+) -> *mut u8 {
     if new > old && fails(new, is_slab) {
         return ptr::null_mut();
     }
@@ -63,18 +68,20 @@ fn grant(old: usize, new: usize, is_slab: bool, allocate: impl FnOnce() -> *mut 
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: our caller's promises are the ones required.
-        grant(0, layout.size(), false, || unsafe { System.alloc(layout) })
+        resize_or_fail(0, layout.size(), false, || unsafe { System.alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         let is_slab = layout.align() >= SLAB_ALIGN;
         // SAFETY: as in `alloc`.
-        grant(0, layout.size(), is_slab, || unsafe { System.alloc_zeroed(layout) })
+        resize_or_fail(0, layout.size(), is_slab, || unsafe { System.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: as in `alloc`.
-        grant(layout.size(), size, false, || unsafe { System.realloc(block, layout, size) })
+        resize_or_fail(layout.size(), size, false, || unsafe {
+            System.realloc(block, layout, size)
+        })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {

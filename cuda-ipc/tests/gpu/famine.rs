@@ -3,7 +3,7 @@
 use btl::{Access, ErrorKind, HostId, Outcome, Peer, Rma, Token};
 use cuda_ipc::negotiation::{DeviceId, Negotiator, Opened, Refusal};
 use cuda_rig::{Buffer, Kind, Simulator, gpu};
-use testkit::{Famine, assert_pattern, processes};
+use testkit::{OutOfMemory, assert_pattern, processes};
 
 use crate::side::{MIB, Route, Side, assert_no_misuse, config, finish, region};
 
@@ -15,7 +15,7 @@ fn an_offer_without_memory_is_declined_and_those_before_it_end_well() {
         if side.sends() {
             let (ipc, region) = (&mut side.ipc, region(&side.memory, &buffer));
             let mut offers = Vec::with_capacity(200);
-            Famine::TOTAL.during(|| {
+            OutOfMemory::TOTAL.during(|| {
                 // A hundred to one peer, then one each to a hundred.
                 for peers in [&[1; 100], &std::array::from_fn(|at| 2 + at as u32)] {
                     for &peer in peers {
@@ -58,14 +58,15 @@ fn every_get_that_was_accepted_completes_without_memory() {
             let mut declined = 0;
             for at in (0..MIB).step_by(len) {
                 let part = target.part(at, len.min(MIB - at)).unwrap();
-                if let (Err(refusal), _) = Famine::TOTAL.during(|| get(at, part)) {
+                if let (Err(refusal), _) = OutOfMemory::TOTAL.during(|| get(at, part)) {
                     assert_eq!(Refusal::parse(refusal.note()), Refusal::NotReady);
                     declined += 1;
                     get(at, part).unwrap();
                 }
             }
             sim.set("lag", 0_u64);
-            Famine::TOTAL.during(|| (0..=GETS).for_each(|_| side.completion().result.unwrap()));
+            OutOfMemory::TOTAL
+                .during(|| (0..=GETS).for_each(|_| side.completion().result.unwrap()));
             assert!(declined > 0 && side.ipc.stats().out_of_memory == declined);
             assert_pattern(7, &device.bytes());
             assert_pattern(7, &host.bytes());
@@ -87,9 +88,9 @@ fn staging_without_memory_is_an_error_and_ending_a_copy_needs_none() {
         let copies: Vec<_> = (0..100).map(|_| read().unwrap()).collect();
 
         // The pool is empty and cannot grow.
-        let error = Famine::of_at_least(4096).during(read).0.err().unwrap();
+        let error = OutOfMemory::of_at_least(4096).during(read).0.err().unwrap();
         assert_eq!((error.kind(), side.cuda.stats().out_of_memory), (ErrorKind::Exhausted, 1));
-        Famine::TOTAL.during(|| drop(copies));
+        OutOfMemory::TOTAL.during(|| drop(copies));
         assert_pattern(3, &finish(read().unwrap()).unwrap());
         drop(side);
         assert_eq!(sim.count("objects"), objects);
@@ -101,13 +102,13 @@ fn staging_without_memory_is_an_error_and_ending_a_copy_needs_none() {
 fn a_negotiator_without_memory_refuses_only_the_buffer_at_hand() {
     let (host, gpu) = (HostId([7; 16]), DeviceId([1; 16]));
     let (mut sender, mut receiver) = (Negotiator::new(host, 1), Negotiator::new(host, 1));
-    let refused = Famine::TOTAL.during(|| sender.offer(Peer(1), gpu)).0;
+    let refused = OutOfMemory::TOTAL.during(|| sender.offer(Peer(1), gpu)).0;
     assert_eq!(refused, Err(Refusal::ThisBuffer));
     let offer = sender.offer(Peer(1), gpu).unwrap();
     let mut receive = || {
         receiver.consider(Peer(0), &offer, Some(gpu))?;
         receiver.opened(Peer(0), &offer, gpu, Opened::Mapped, 1)
     };
-    assert_eq!(Famine::TOTAL.during(&mut receive).0, Err(Refusal::ThisBuffer));
+    assert_eq!(OutOfMemory::TOTAL.during(&mut receive).0, Err(Refusal::ThisBuffer));
     assert_eq!(receive(), Ok(()));
 }

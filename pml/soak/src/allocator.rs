@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use testkit::{CountingAllocator, spare};
+use testkit::{CountingAllocator, without_failures};
 
 /// Pools' slabs, which are zeroed, and the slots of the registration cache are aligned to this.
 const CACHE_LINE: usize = 64;
@@ -32,7 +32,8 @@ unsafe impl GlobalAlloc for Allocator {
         // SAFETY: our caller's promises are the ones required.
         let allocate = || unsafe { CountingAllocator.alloc(layout) };
         // The registration cache is known to abort without its slots.
-        let block = if layout.align() >= CACHE_LINE { spare(allocate) } else { allocate() };
+        let block =
+            if layout.align() >= CACHE_LINE { without_failures(allocate) } else { allocate() };
         weigh(0, layout.size(), block)
     }
 

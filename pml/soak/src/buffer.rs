@@ -12,7 +12,7 @@ use pml::{
     Convert, ConvertError, Deadline, Dest, Message, Pack, Pattern, Raw, Request, Status, Unpack,
     Waitable, Worker,
 };
-use testkit::spare;
+use testkit::without_failures;
 
 /// Fills what no receive should write, and a send's buffer once it is complete.
 const PAINT: u8 = 0xc5;
@@ -70,7 +70,7 @@ impl Buffer {
             return Self { memory, len, convertor: None };
         }
         let start = dice.usize(..8);
-        let mut bytes = spare(|| Box::new_uninit_slice(start + len + GUARD).into_vec());
+        let mut bytes = without_failures(|| Box::new_uninit_slice(start + len + GUARD).into_vec());
         let painted = if len <= 1024 && dice.bool() { 0 } else { len };
         bytes[start + painted..].fill(MaybeUninit::new(PAINT));
         let convertor = convert.then(|| dice.bool());
@@ -114,7 +114,7 @@ impl Buffer {
                 bytes.fill(MaybeUninit::new(PAINT));
                 std::hint::black_box(bytes);
             }
-            Memory::Device(..) => self.fill(&spare(|| vec![PAINT; self.len])),
+            Memory::Device(..) => self.fill(&without_failures(|| vec![PAINT; self.len])),
         }
     }
 

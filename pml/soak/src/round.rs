@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use pml::{Deadline, Dest, Error, Pattern, Rank, Status, Tag, Waitable, Worker};
-use testkit::{Famine, spare};
+use testkit::{OutOfMemory, without_failures};
 
 use crate::audit::{self, Account, Entry, Outcome, Verdicts, Wanted};
 use crate::buffer::{Buffer, Flight};
@@ -157,8 +157,8 @@ impl<'a> Round<'a> {
             let smallest = self.job.scenario.smallest_failure(&mut self.dice);
             // Where more can fail, each must fail less often, or no job would get far.
             let odds = 2 << self.dice.u32(if smallest == usize::MAX { 0..4 } else { 2..9 });
-            let famine = Famine { seed: self.dice.u64(..), odds, smallest };
-            self.deeds.allocations_failed += famine.during(|| self.exchange()).1;
+            let out_of_memory = OutOfMemory { seed: self.dice.u64(..), odds, smallest };
+            self.deeds.allocations_failed += out_of_memory.during(|| self.exchange()).1;
         } else {
             self.exchange();
         }
@@ -175,7 +175,7 @@ impl<'a> Round<'a> {
     }
 
     fn exchange(&mut self) {
-        let (mut sends, mut receives) = spare(|| self.agenda());
+        let (mut sends, mut receives) = without_failures(|| self.agenda());
         // Some ranks post all their receives first, and some start all their sends.
         let eagerness = [0, 128, 128, 256][self.dice.usize(..4)];
         while !(sends.is_empty() && receives.is_empty()) {
@@ -238,7 +238,7 @@ impl<'a> Round<'a> {
         let worker = self.worker;
         let mut dest = Dest::new(to, message.tag).context(self.style.context(message.context));
         if message.tag == LAST {
-            return spare(|| drop(worker.isend(dest, &[0_u8; 0])));
+            return without_failures(|| drop(worker.isend(dest, &[0_u8; 0])));
         }
         let mut buffer = self.buffer(message.len);
         buffer.fill(message.payload());
@@ -258,11 +258,11 @@ impl<'a> Round<'a> {
             self.note_send(to, at, buffer.send(worker, dest), buffer);
         } else if self.style.dropped.hit(&mut self.dice) {
             self.deeds.sends_dropped += 1;
-            let request = worker.isend(dest, spare(|| message.payload().to_vec()));
+            let request = worker.isend(dest, without_failures(|| message.payload().to_vec()));
             self.note_send(to, at, request.outcome().transpose().map(drop), buffer);
         } else {
             let flight = buffer.isend(worker, dest);
-            spare(|| self.sends.push(Sending { to, at, flight }));
+            without_failures(|| self.sends.push(Sending { to, at, flight }));
         }
     }
 
@@ -274,7 +274,7 @@ impl<'a> Round<'a> {
             Err(Error::Cancelled) => self.deeds.sends_retracted += 1,
             Err(error) => self.note_error(&error),
         }
-        spare(|| self.unsent[to.0 as usize].push(at));
+        without_failures(|| self.unsent[to.0 as usize].push(at));
     }
 
     fn note_error(&mut self, error: &Error) {
@@ -294,7 +294,7 @@ impl<'a> Round<'a> {
 
     /// Adds an entry to the log, and returns its position.
     fn enter(&mut self, wanted: Wanted, outcome: Outcome) -> usize {
-        spare(|| self.log.push(Entry { wanted, outcome }));
+        without_failures(|| self.log.push(Entry { wanted, outcome }));
         self.log.len() - 1
     }
 
@@ -330,7 +330,7 @@ impl<'a> Round<'a> {
             let entry = self.enter(wanted, Outcome::Claimed(claimed.status()));
             if self.dice.u8(..16) > 0 {
                 let flight = buffer.irecv_claimed(claimed);
-                spare(|| self.receives.push(Receiving { entry, sweeps: false, flight }));
+                without_failures(|| self.receives.push(Receiving { entry, sweeps: false, flight }));
             }
             return;
         }
@@ -348,7 +348,7 @@ impl<'a> Round<'a> {
     /// Posts a receive that may be too short, and drops it at some stage. The audit is not told.
     fn drop_a_receive(&mut self, pattern: Pattern, len: usize) {
         let capacity = self.dice.usize(len / 2..=2 * len);
-        let receive = self.worker.irecv(pattern, spare(|| vec![0_u8; capacity]));
+        let receive = self.worker.irecv(pattern, without_failures(|| vec![0_u8; capacity]));
         if self.dice.bool() {
             self.worker.progress();
         }
@@ -368,7 +368,7 @@ impl<'a> Round<'a> {
     fn post(&mut self, wanted: Wanted, buffer: Buffer, sweeps: bool) {
         let entry = self.enter(wanted, Outcome::Nothing);
         let flight = buffer.irecv(self.worker, self.pattern(wanted));
-        spare(|| self.receives.push(Receiving { entry, sweeps, flight }));
+        without_failures(|| self.receives.push(Receiving { entry, sweeps, flight }));
     }
 
     fn note_status(&mut self, wanted: Wanted, status: Status) {
@@ -466,7 +466,7 @@ impl<'a> Round<'a> {
             let sends = self.sends.iter().map(|it| &it.flight);
             let flights = self.receives.iter().rev().map(|it| &it.flight).chain(sends);
             let pending: Vec<&dyn Waitable> =
-                spare(|| flights.map(|it| it.operation.pending()).collect());
+                without_failures(|| flights.map(|it| it.operation.pending()).collect());
             while self.worker.progress() {}
             self.worker.wait_any(&pending, Deadline::Never).expect("they are this worker's");
         }
@@ -474,7 +474,7 @@ impl<'a> Round<'a> {
         let flights =
             self.receives.iter().map(|it| &it.flight).chain(self.sends.iter().map(|it| &it.flight));
         let pending: Vec<&dyn Waitable> =
-            spare(|| flights.map(|it| it.operation.pending()).collect());
+            without_failures(|| flights.map(|it| it.operation.pending()).collect());
         self.worker.wait_all(&pending, Deadline::Never).expect("they are this worker's");
         self.reap();
         assert!(self.sends.is_empty() && self.receives.is_empty(), "wait_all returned early");
@@ -495,7 +495,7 @@ impl<'a> Round<'a> {
     /// Tells every rank which sends to it did not succeed, and hears the same from each.
     fn compare_notes(&mut self) {
         let (worker, context) = (self.worker, self.style.context(REPORTS));
-        spare(|| {
+        without_failures(|| {
             for (to, unsent) in ranks(worker).zip(std::mem::take(&mut self.unsent)) {
                 drop(worker.isend(Dest::new(to, Tag(0)).context(context), unsent));
             }

@@ -231,8 +231,8 @@ fn a_worker_that_cannot_keep_its_own_message_leaves_no_later_one_half_arrived() 
         let me = |tag| (Rank(0), Tag(tag));
         // The first may find no room for its envelope, while the second's first piece is queued.
         let _sends = [8, 64 << 10].map(|len| worker.isend(me(len), vec![0_u8; len as usize]));
-        let famine = testkit::Famine { seed, odds: 2, smallest: 4096 };
-        famine.during(|| while worker.progress() {});
+        let out_of_memory = testkit::OutOfMemory { seed, odds: 2, smallest: 4096 };
+        out_of_memory.during(|| while worker.progress() {});
         let receive = worker.irecv(me(64 << 10), vec![0_u8; 64 << 10]);
         while worker.progress() {}
         let outcome = receive.outcome().unwrap_or_else(|| panic!("seed {seed} would hang"));

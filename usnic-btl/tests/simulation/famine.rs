@@ -1,7 +1,7 @@
 //! When the heap has run out. A list that grew regardless would abort these tests.
 
 use btl::{ErrorKind, Identity, Kind, Peer, Secret};
-use testkit::Famine;
+use testkit::OutOfMemory;
 use usnic_btl::proto::{Config, Endpoint};
 use usnic_btl::reassembly::{Buffers, Chunk, Reassembler, Refusal};
 
@@ -9,7 +9,7 @@ use crate::for_seeds;
 use crate::world::{Condition, Faults, MILLISECOND, SECOND, World, ethernet};
 
 /// Lets errors have their words.
-const LISTS: Famine = Famine::of_at_least(256);
+const LISTS: OutOfMemory = OutOfMemory::of_at_least(256);
 
 #[test]
 fn a_connection_that_has_carried_a_message_needs_no_more_memory() {
@@ -68,7 +68,7 @@ fn callers_get_in_once_there_is_memory_and_then_need_none_to_be_served() {
     world.pass(SECOND);
 
     let hub = &mut world.nodes[0].endpoint;
-    Famine::TOTAL.during(|| {
+    OutOfMemory::TOTAL.during(|| {
         (1..SIZE as u32 - 1).for_each(|leaf| hub.disconnect(Peer(leaf)));
         assert!(hub.close().is_pending());
     });
@@ -87,7 +87,7 @@ fn cutting_off_a_peer_with_messages_in_both_directions_allocates_nothing() {
     (0..200).for_each(|_| endpoint.send(now, Peer(1), Kind(0), 8, |_| {}).unwrap());
     let buffers = |it: &Endpoint<_>| (it.counters().send_buffers, it.counters().reassembly_buffers);
     assert_eq!(buffers(endpoint), (200, 200));
-    assert_eq!(Famine::TOTAL.during(|| endpoint.disconnect(Peer(1))).1, 0);
+    assert_eq!(OutOfMemory::TOTAL.during(|| endpoint.disconnect(Peer(1))).1, 0);
     assert_eq!(buffers(endpoint), (0, 0));
 }
 
@@ -96,14 +96,15 @@ fn connecting_without_memory_is_an_error_that_leaves_no_trace() {
     let (identity, secret) = (Identity::new(Peer(0), 1 << 20), Secret([1; 16]));
     let mut endpoint = Endpoint::new(identity, secret, ethernet(1472), Config::default()).unwrap();
     // The first fails for its record, and the second for its place in the table.
-    for (peer, famine) in [(1, LISTS), (1 << 19, Famine::of_at_least(1 << 20))] {
+    for (peer, famine) in [(1, LISTS), (1 << 19, OutOfMemory::of_at_least(1 << 20))] {
         let mut connect = || endpoint.connect(SECOND, Peer(peer), 0, secret);
         assert_eq!(famine.during(&mut connect).0.unwrap_err().kind(), ErrorKind::Exhausted);
         connect().unwrap();
     }
     assert_eq!((endpoint.counters().out_of_memory, endpoint.counters().connections), (2, 2));
 
-    Famine::TOTAL.during(|| (2..1000).for_each(|stranger| endpoint.disconnect(Peer(stranger))));
+    OutOfMemory::TOTAL
+        .during(|| (2..1000).for_each(|stranger| endpoint.disconnect(Peer(stranger))));
     assert!(endpoint.counters().out_of_memory > 900);
 }
 
@@ -113,7 +114,7 @@ fn a_chunk_that_finds_no_memory_changes_nothing() {
     let chunk = |message, offset, data| Chunk { message, kind: Kind(0), total: 3, offset, data };
     reassembler.insert(&mut buffers, chunk(0, 0, b"a")).unwrap();
     let held = reassembler.held();
-    Famine::TOTAL.during(|| {
+    OutOfMemory::TOTAL.during(|| {
         for early in [chunk(0, 2, b"c"), chunk(1, 1, b"x"), chunk(100, 0, b"x")] {
             assert_eq!(reassembler.insert(&mut buffers, early), Err(Refusal::NoMemory));
         }

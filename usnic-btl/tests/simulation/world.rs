@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use btl::{Error, Event, Identity, Kind, Peer, Secret, SendError};
 use fastrand::Rng;
-use testkit::{Famine, spare};
+use testkit::{OutOfMemory, without_failures};
 use usnic_btl::proto::{Bounce, Config, Counters, Endpoint, Medium};
 
 pub(crate) const MICROSECOND: Duration = Duration::from_micros(1);
@@ -281,7 +281,7 @@ impl World {
 }
 
 fn suffer<T>(starved: bool, work: impl FnOnce() -> T) -> T {
-    if starved { Famine::TOTAL.during(work).0 } else { work() }
+    if starved { OutOfMemory::TOTAL.during(work).0 } else { work() }
 }
 
 impl Node {
@@ -323,7 +323,7 @@ impl Node {
             while let Some(&len) = link.to_send.front() {
                 let number = link.sent.len();
                 let fill = |message: &mut [u8]| {
-                    message.copy_from_slice(&spare(|| {
+                    message.copy_from_slice(&without_failures(|| {
                         testkit::pattern(seed_of(me, peer, number), len)
                     }));
                 };

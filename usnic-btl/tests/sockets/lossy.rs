@@ -6,7 +6,7 @@ use std::sync::mpsc::Sender;
 
 use btl::{Inspect, Reading};
 use fastrand::Rng;
-use testkit::spare;
+use testkit::without_failures;
 use usnic_btl::carrier::{Arrival, Batch, Carrier};
 use usnic_btl::proto::Medium;
 use usnic_btl::udp::Udp;
@@ -61,7 +61,7 @@ unsafe impl Carrier for Lossy {
             if self.dice.f64() < self.loss {
                 return;
             }
-            let copy = || spare(|| bytes.to_vec());
+            let copy = || without_failures(|| bytes.to_vec());
             self.copies.iter().for_each(|copies| _ = copies.send(copy()));
             match (self.dice.f64() < self.mischief).then(|| self.dice.u8(..3)) {
                 None => sink(arrival),

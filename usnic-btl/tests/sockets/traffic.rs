@@ -198,7 +198,7 @@ fn a_greeting_waits_for_memory_to_be_written_in() {
     let _watchdog = testkit::watchdog();
     let (mut left, mut right) = (open(of_two(0)), open(of_two(1)));
     let connect = || left.connect(Peer(1), right.address());
-    testkit::Famine::of_at_least(16 << 10).during(connect).0.unwrap();
+    testkit::OutOfMemory::of_at_least(16 << 10).during(connect).0.unwrap();
     assert_eq!(counter(&left, "out_of_memory"), 1);
     // The background thread, which has memory, takes it from here.
     connected(&mut right);

@@ -1,12 +1,12 @@
 //! When the heap has run out. A list that grew regardless would abort these tests.
 
 use btl::{Access, Btl, ErrorKind, Event, Identity, Outcome, Peer, Rma};
-use testkit::{Famine, assert_pattern, pattern};
+use testkit::{OutOfMemory, assert_pattern, pattern};
 
 use crate::rig::*;
 
 /// Spares the words of errors, and the registration cache's records.
-const LISTS: Famine = Famine::of_at_least(400);
+const LISTS: OutOfMemory = OutOfMemory::of_at_least(400);
 
 #[test]
 fn transfers_and_exposures_without_memory_are_declined_and_those_before_them_end_well() {
@@ -57,7 +57,7 @@ fn messages_flow_through_the_buffers_that_a_connection_has() {
     let (mut nodes, mut sent, mut received) = (rig.star(2), 0_u64, 0_u64);
     let [sender, receiver] = &mut nodes[..] else { unreachable!() };
     let mut message = [0; 1000];
-    Famine::TOTAL.during(|| {
+    OutOfMemory::TOTAL.during(|| {
         while received < 300 {
             // Short ones use up the credit, which asks for more buffers. Long ones need a buffer.
             while {

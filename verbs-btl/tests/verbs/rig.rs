@@ -136,7 +136,7 @@ impl Node {
 
     #[track_caller]
     pub(crate) fn count(&self, name: &str) -> u64 {
-        let readings = testkit::spare(|| self.counters());
+        let readings = testkit::without_failures(|| self.counters());
         readings.iter().find(|reading| reading.name == name).expect("a counter").value
     }
 

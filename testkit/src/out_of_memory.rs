@@ -4,21 +4,21 @@ use std::cell::Cell;
 
 /// Which allocations fail. As in any Rust program, a `Box` that cannot be had aborts.
 #[derive(Debug, Clone, Copy)]
-pub struct Famine {
-    /// Chooses among them.
+pub struct OutOfMemory {
+    /// Seeds the choice of allocations that fail.
     pub seed: u64,
     /// One in this many fails.
     pub odds: u32,
-    /// Apart from pools' slabs, only those of at least this many bytes do.
+    /// A shorter allocation than this never fails, unless it is a pool's slab.
     pub smallest: usize,
 }
 
 thread_local! {
-    static FAMINE: Cell<Option<Famine>> = const { Cell::new(None) };
+    static IN_FORCE: Cell<Option<OutOfMemory>> = const { Cell::new(None) };
     static FAILED: Cell<u64> = const { Cell::new(0) };
 }
 
-impl Famine {
+impl OutOfMemory {
     /// Every allocation fails.
     pub const TOTAL: Self = Self::of_at_least(0);
 
@@ -27,31 +27,32 @@ impl Famine {
         Self { seed: 0, odds: 1, smallest }
     }
 
-    /// Runs `work` while this thread suffers, and returns its result with the number of failures.
+    /// Runs `work` with these failures on this thread, and returns its result with the number of
+    /// failures.
     pub fn during<T>(self, work: impl FnOnce() -> T) -> (T, u64) {
         (with(Some(self), work), FAILED.take())
     }
 }
 
 /// Runs `work` with no failures, for a test's own needs.
-pub fn spare<T>(work: impl FnOnce() -> T) -> T {
+pub fn without_failures<T>(work: impl FnOnce() -> T) -> T {
     with(None, work)
 }
 
-fn with<T>(famine: Option<Famine>, work: impl FnOnce() -> T) -> T {
-    let outer = FAMINE.replace(famine);
+fn with<T>(failures: Option<OutOfMemory>, work: impl FnOnce() -> T) -> T {
+    let outer = IN_FORCE.replace(failures);
     let result = work();
-    FAMINE.set(outer);
+    IN_FORCE.set(outer);
     result
 }
 
 pub(crate) fn fails(size: usize, is_slab: bool) -> bool {
     // A failed assertion has to be able to say so.
-    let applies = |it: &Famine| (is_slab || size >= it.smallest) && !std::thread::panicking();
-    let Some(famine) = FAMINE.get().filter(applies) else { return false };
-    let mut dice = fastrand::Rng::with_seed(famine.seed);
-    let fails = dice.u32(..famine.odds) == 0;
-    FAMINE.set(Some(Famine { seed: dice.get_seed(), ..famine }));
+    let applies = |it: &OutOfMemory| (is_slab || size >= it.smallest) && !std::thread::panicking();
+    let Some(failures) = IN_FORCE.get().filter(applies) else { return false };
+    let mut random = fastrand::Rng::with_seed(failures.seed);
+    let fails = random.u32(..failures.odds) == 0;
+    IN_FORCE.set(Some(OutOfMemory { seed: random.get_seed(), ..failures }));
     FAILED.set(FAILED.get() + u64::from(fails));
     fails
 }
