@@ -1,4 +1,4 @@
-//! The tests' allocator, which fails on request, weighed over all threads.
+//! The tests' allocator, which fails on request, with a count of the bytes that all threads hold.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::sync::atomic::AtomicUsize;
@@ -19,7 +19,7 @@ pub(crate) fn held() -> usize {
 }
 
 /// Notes that `block`, unless it could not be had, replaces one of `old` bytes by one of `new`.
-fn weigh(old: usize, new: usize, block: *mut u8) -> *mut u8 {
+fn account(old: usize, new: usize, block: *mut u8) -> *mut u8 {
     if !block.is_null() {
         HELD.fetch_add(new.wrapping_sub(old), Relaxed);
     }
@@ -34,17 +34,17 @@ unsafe impl GlobalAlloc for Allocator {
         // The registration cache is known to abort without its slots.
         let block =
             if layout.align() >= CACHE_LINE { without_failures(allocate) } else { allocate() };
-        weigh(0, layout.size(), block)
+        account(0, layout.size(), block)
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as in `alloc`.
-        weigh(0, layout.size(), unsafe { CountingAllocator.alloc_zeroed(layout) })
+        account(0, layout.size(), unsafe { CountingAllocator.alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: as in `alloc`.
-        weigh(layout.size(), size, unsafe { CountingAllocator.realloc(block, layout, size) })
+        account(layout.size(), size, unsafe { CountingAllocator.realloc(block, layout, size) })
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {

@@ -9,7 +9,7 @@ use pml::{Rank, Status, Tag};
 use crate::buffer::Buffer;
 use crate::plan::{LAST, Message};
 
-/// A pattern that can be looked into.
+/// What a receive accepts: a `Pattern` whose fields can be read.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Wanted {
     pub(crate) context: usize,
@@ -37,8 +37,8 @@ pub(crate) enum Outcome {
     /// It failed for want of memory, which may have cost a message.
     OutOfMemory,
     Seen(Status),
-    /// A message was claimed and then dropped, or its receive failed.
-    Claimed(Status),
+    /// A matched probe took a message that was then dropped, or its receive failed.
+    Matched(Status),
     Received(Status, Buffer),
 }
 
@@ -46,7 +46,7 @@ impl Outcome {
     fn status(&self) -> Option<Status> {
         match *self {
             Self::Nothing | Self::OutOfMemory => None,
-            Self::Seen(status) | Self::Claimed(status) | Self::Received(status, _) => Some(status),
+            Self::Seen(status) | Self::Matched(status) | Self::Received(status, _) => Some(status),
         }
     }
 }
@@ -61,7 +61,7 @@ pub(crate) struct Account {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum Delivery {
     Due,
     Unsent,
     Taken,
@@ -101,8 +101,8 @@ pub(crate) fn check_cancelled(wanted: Wanted, later: &[Entry]) {
 /// Panics unless `log` has each message of `source` once, in order and intact, or an excuse.
 pub(crate) fn check(source: Rank, account: &Account, log: &[Entry], verdicts: &mut Verdicts) {
     let messages = &account.messages;
-    let mut fates = vec![Fate::Due; messages.len()];
-    account.unsent.iter().flatten().for_each(|&at| fates[at as usize] = Fate::Unsent);
+    let mut fates = vec![Delivery::Due; messages.len()];
+    account.unsent.iter().flatten().for_each(|&at| fates[at as usize] = Delivery::Unsent);
     let starved = |entry: &&Entry| {
         matches!(entry.outcome, Outcome::OutOfMemory)
             && entry.wanted.source.is_none_or(|it| it == source)
@@ -127,7 +127,7 @@ pub(crate) fn check(source: Rank, account: &Account, log: &[Entry], verdicts: &m
             (message.tag, message.len) == (status.tag, status.len)
                 && bytes.as_ref().is_none_or(|bytes| message.payload().starts_with(bytes))
         };
-        oldest += fates[oldest..].iter().take_while(|&&fate| fate == Fate::Taken).count();
+        oldest += fates[oldest..].iter().take_while(|&&fate| fate == Delivery::Taken).count();
         let mut candidates = messages.iter().zip(&mut fates).enumerate().skip(oldest);
         let found = candidates.find_map(|(at, (message, fate))| {
             if !wanted.accepts(message.context, source, message.tag) {
@@ -135,20 +135,20 @@ pub(crate) fn check(source: Rank, account: &Account, log: &[Entry], verdicts: &m
             }
             match fate {
                 // A probe can see a message that is retracted afterwards.
-                Fate::Unsent if !takes && is_it(message) => return Some(at),
-                Fate::Due if is_it(message) => return Some(at),
-                Fate::Due if excuses > 0 => *fate = Fate::Missed,
-                Fate::Due if (message.tag, message.len) == (status.tag, status.len) => {
+                Delivery::Unsent if !takes && is_it(message) => return Some(at),
+                Delivery::Due if is_it(message) => return Some(at),
+                Delivery::Due if excuses > 0 => *fate = Delivery::Missed,
+                Delivery::Due if (message.tag, message.len) == (status.tag, status.len) => {
                     panic!("{wanted:?} got {status:?}, but not the bytes of #{at}, {message:?}")
                 }
-                Fate::Due => panic!("{wanted:?} got {status:?} in place of #{at}, {message:?}"),
+                Delivery::Due => panic!("{wanted:?} got {status:?} in place of #{at}, {message:?}"),
                 _ => {}
             }
             None
         });
         let at = found.unwrap_or_else(|| panic!("{wanted:?} got {status:?}, which was not due"));
         if takes {
-            fates[at] = Fate::Taken;
+            fates[at] = Delivery::Taken;
         }
         match bytes {
             _ if status.tag == LAST => {}
@@ -161,7 +161,7 @@ pub(crate) fn check(source: Rank, account: &Account, log: &[Entry], verdicts: &m
         }
     }
 
-    let is_lost = |&at: &usize| matches!(fates[at], Fate::Due | Fate::Missed);
+    let is_lost = |&at: &usize| matches!(fates[at], Delivery::Due | Delivery::Missed);
     let lost: Vec<usize> = (0..messages.len()).filter(is_lost).collect();
     assert!(lost.len() <= excuses, "the messages {lost:?} of {source} were lost without a word");
     verdicts.messages_failed += lost.iter().filter(|&&at| messages[at].tag != LAST).count() as u64;

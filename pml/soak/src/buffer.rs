@@ -15,8 +15,8 @@ use pml::{
 use testkit::without_failures;
 
 /// Fills what no receive should write, and a send's buffer once it is complete.
-const PAINT: u8 = 0xc5;
-/// How many painted bytes follow a host buffer.
+const FILLER: u8 = 0xc5;
+/// How many bytes of filler follow a host buffer.
 const GUARD: usize = 16;
 
 pub(crate) struct Buffer {
@@ -27,11 +27,11 @@ pub(crate) struct Buffer {
 }
 
 enum Memory {
-    /// The buffer begins at `start`, and from `painted` on nothing but a message may change it.
+    /// The buffer begins at `start`, and from `filler_from` on nothing but a message may change it.
     Host {
         bytes: Vec<MaybeUninit<u8>>,
         start: usize,
-        painted: usize,
+        filler_from: usize,
     },
     Device(cuda_rig::Buffer, Arc<CudaStream>),
 }
@@ -42,14 +42,19 @@ macro_rules! lend {
         let (address, len) = ($buffer.address(), $buffer.len);
         match $buffer.convertor {
             None => {
-                // SAFETY: the buffer is left alone until the call has returned or the flight landed.
+                // SAFETY: the buffer is left alone until the call has returned or the flight
+                // landed.
                 let $view = unsafe {
-                    if $buffer.is_on_device() { Raw::new(address, len) } else { Raw::host(address, len) }
+                    if $buffer.is_on_device() {
+                        Raw::new(address, len)
+                    } else {
+                        Raw::host(address, len)
+                    }
                 };
                 $body
             }
             Some(any_order) => {
-                let $view = Box::new(Convert(Window { address, len, any_order, next: 0 }));
+                let $view = Box::new(Convert(CopyConvertor { address, len, any_order, next: 0 }));
                 $body
             }
         }
@@ -62,19 +67,19 @@ impl Buffer {
         len: usize,
         gpu: Option<&Arc<CudaStream>>,
         convert: bool,
-        dice: &mut Rng,
+        random: &mut Rng,
     ) -> Self {
-        if let Some(gpu) = gpu.filter(|_| len > 0 && dice.u8(..3) == 0) {
-            let kind = [Kind::Plain, Kind::Plain, Kind::Pool, Kind::Managed][dice.usize(..4)];
+        if let Some(gpu) = gpu.filter(|_| len > 0 && random.u8(..3) == 0) {
+            let kind = [Kind::Plain, Kind::Plain, Kind::Pool, Kind::Managed][random.usize(..4)];
             let memory = Memory::Device(cuda_rig::Buffer::new(gpu, kind, len), Arc::clone(gpu));
             return Self { memory, len, convertor: None };
         }
-        let start = dice.usize(..8);
+        let start = random.usize(..8);
         let mut bytes = without_failures(|| Box::new_uninit_slice(start + len + GUARD).into_vec());
-        let painted = if len <= 1024 && dice.bool() { 0 } else { len };
-        bytes[start + painted..].fill(MaybeUninit::new(PAINT));
-        let convertor = convert.then(|| dice.bool());
-        Self { memory: Memory::Host { bytes, start, painted }, len, convertor }
+        let filler_from = if len <= 1024 && random.bool() { 0 } else { len };
+        bytes[start + filler_from..].fill(MaybeUninit::new(FILLER));
+        let convertor = convert.then(|| random.bool());
+        Self { memory: Memory::Host { bytes, start, filler_from }, len, convertor }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -108,13 +113,13 @@ impl Buffer {
     }
 
     /// Overwrites a send's data, so that reading it after completion shows at the receiver.
-    pub(crate) fn spoil(mut self) {
+    pub(crate) fn overwrite(mut self) {
         match &mut self.memory {
             Memory::Host { bytes, .. } => {
-                bytes.fill(MaybeUninit::new(PAINT));
+                bytes.fill(MaybeUninit::new(FILLER));
                 std::hint::black_box(bytes);
             }
-            Memory::Device(..) => self.fill(&without_failures(|| vec![PAINT; self.len])),
+            Memory::Device(..) => self.fill(&without_failures(|| vec![FILLER; self.len])),
         }
     }
 
@@ -126,13 +131,13 @@ impl Buffer {
     pub(crate) unsafe fn received(&self, len: usize) -> Cow<'_, [u8]> {
         let len = len.min(self.len);
         match &self.memory {
-            Memory::Host { bytes, start, painted } => {
+            Memory::Host { bytes, start, filler_from } => {
                 let known = |bytes: &[MaybeUninit<u8>]| {
                     // SAFETY: the message has initialised the one part, and `new` the other.
                     unsafe { slice::from_raw_parts(bytes.as_ptr().cast::<u8>(), bytes.len()) }
                 };
-                let beyond = known(&bytes[start + len.max(*painted)..]);
-                assert!(beyond.iter().all(|&byte| byte == PAINT), "a receive of {len} wrote more");
+                let beyond = known(&bytes[start + len.max(*filler_from)..]);
+                assert!(beyond.iter().all(|&byte| byte == FILLER), "a receive of {len} wrote more");
                 known(&bytes[*start..][..len]).into()
             }
             Memory::Device(buffer, _) => buffer.bytes()[..len].to_vec().into(),
@@ -155,21 +160,21 @@ impl Buffer {
         })
     }
 
-    pub(crate) fn isend(mut self, worker: &Worker, dest: Dest) -> Flight<'_> {
-        lend!(self, |view| Flight::new(worker.isend(dest, view), self))
+    pub(crate) fn isend(mut self, worker: &Worker, dest: Dest) -> InFlight<'_> {
+        lend!(self, |view| InFlight::new(worker.isend(dest, view), self))
     }
 
-    pub(crate) fn irecv(mut self, worker: &Worker, from: Pattern) -> Flight<'_> {
-        lend!(self, |view| Flight::new(worker.irecv(from, view), self))
+    pub(crate) fn irecv(mut self, worker: &Worker, from: Pattern) -> InFlight<'_> {
+        lend!(self, |view| InFlight::new(worker.irecv(from, view), self))
     }
 
-    pub(crate) fn irecv_claimed(mut self, message: Message<&Worker>) -> Flight<'_> {
-        lend!(self, |view| Flight::new(message.irecv(view), self))
+    pub(crate) fn irecv_matched(mut self, message: Message<&Worker>) -> InFlight<'_> {
+        lend!(self, |view| InFlight::new(message.irecv(view), self))
     }
 }
 
 /// A convertor that only copies, and checks what it is asked for.
-struct Window {
+struct CopyConvertor {
     address: *mut u8,
     len: usize,
     any_order: bool,
@@ -177,11 +182,11 @@ struct Window {
 }
 
 // SAFETY: the bytes belong to the operation, whichever thread runs it.
-unsafe impl Send for Window {}
+unsafe impl Send for CopyConvertor {}
 // SAFETY: through a shared reference they are only read.
-unsafe impl Sync for Window {}
+unsafe impl Sync for CopyConvertor {}
 
-impl Pack for Window {
+impl Pack for CopyConvertor {
     fn packed_len(&self) -> usize {
         self.len
     }
@@ -194,7 +199,7 @@ impl Pack for Window {
     }
 }
 
-impl Unpack for Window {
+impl Unpack for CopyConvertor {
     fn capacity(&self) -> usize {
         self.len
     }
@@ -245,17 +250,17 @@ impl<B> Operation for Request<&Worker, B> {
 }
 
 /// An operation and its buffer, which leaks unless the operation is waited for.
-pub(crate) struct Flight<'w> {
+pub(crate) struct InFlight<'w> {
     pub(crate) operation: Box<dyn Operation + 'w>,
     buffer: ManuallyDrop<Buffer>,
 }
 
-impl<'w> Flight<'w> {
+impl<'w> InFlight<'w> {
     fn new(operation: impl Operation + 'w, buffer: Buffer) -> Self {
         Self { operation: Box::new(operation), buffer: ManuallyDrop::new(buffer) }
     }
 
-    pub(crate) fn land(self) -> (pml::Result<Status>, Buffer) {
+    pub(crate) fn finish(self) -> (pml::Result<Status>, Buffer) {
         (self.operation.finish(), ManuallyDrop::into_inner(self.buffer))
     }
 }

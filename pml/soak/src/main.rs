@@ -1,6 +1,6 @@
 //! Seeded random traffic between real processes, with faults, checked message by message.
 //!
-//! The [`supervisor`] takes a [`crew`] of ranks through each [`scenario`]. A [`rank`] works in
+//! The [`supervisor`] takes a set of [`processes`] through each [`scenario`]. A [`rank`] works in
 //! rounds: every rank can compute any other's [`plan`], receives it in a random way of its own
 //! ([`round`]), and then [`audit`]s what it got. The seed fixes the plans and settings, but not the
 //! timing, so a failure may take several runs to repeat.
@@ -8,18 +8,18 @@
 mod allocator;
 mod audit;
 mod buffer;
-mod crew;
 mod footprint;
 #[path = "../../../usnic-btl/tests/sockets/lossy.rs"]
 mod lossy;
 mod orders;
 mod plan;
+mod processes;
 mod rank;
 mod round;
 mod scenario;
-mod stack;
 mod supervisor;
 mod tally;
+mod transports;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;

@@ -44,7 +44,7 @@ pub(crate) enum Order {
     },
     Close,
     /// This one may come at any time.
-    Weigh,
+    Measure,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -52,7 +52,7 @@ pub(crate) enum Reply {
     Address(Vec<u8>),
     /// With what has been counted since the last reply.
     Done(Tally),
-    Weight(Footprint),
+    Footprint(Footprint),
 }
 
 pub(crate) fn write_line(mut to: impl Write, message: &impl Serialize) -> Result<()> {

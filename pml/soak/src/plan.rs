@@ -6,7 +6,7 @@ use fastrand::Rng;
 use pml::{Context, Rank, Tag};
 
 use crate::orders::Job;
-use crate::scenario::Trouble;
+use crate::scenario::Fault;
 
 const LONGEST: usize = 4 << 20;
 
@@ -16,15 +16,15 @@ pub(crate) const LAST: Tag = Tag(1 << 31);
 /// Each payload is a part of this.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| testkit::pattern(1, LONGEST + (1 << 20)));
 
-/// Dice that depend on every one of `seeds`.
-pub(crate) fn dice(seeds: &[u64]) -> Rng {
+/// A random number generator that depends on every one of `seeds`.
+pub(crate) fn random(seeds: &[u64]) -> Rng {
     Rng::with_seed(seeds.iter().fold(0, |sum, seed| Rng::with_seed(sum ^ seed).u64(..)))
 }
 
 /// A number up to `most`, with each order of magnitude as likely as the next.
-pub(crate) fn magnitude(dice: &mut Rng, most: usize) -> usize {
-    let bound = most >> dice.u32(..=most.max(1).ilog2());
-    dice.usize(..=bound)
+pub(crate) fn magnitude(random: &mut Rng, most: usize) -> usize {
+    let bound = most >> random.u32(..=most.max(1).ilog2());
+    random.usize(..=bound)
 }
 
 /// How often something is done, in 256 chances.
@@ -33,16 +33,16 @@ pub(crate) struct Odds(u8);
 
 impl Odds {
     /// Most rounds go without any one feature. Fast paths run only when the others are absent.
-    fn draw(dice: &mut Rng, allowed: bool) -> Self {
-        Self([0, 0, 0, 0, 0, 8, 40, 200][dice.usize(..8)] * u8::from(allowed))
+    fn draw(random: &mut Rng, allowed: bool) -> Self {
+        Self([0, 0, 0, 0, 0, 8, 40, 200][random.usize(..8)] * u8::from(allowed))
     }
 
-    pub(crate) fn hit(self, dice: &mut Rng) -> bool {
-        self.0 > 0 && dice.u8(..) < self.0
+    pub(crate) fn hit(self, random: &mut Rng) -> bool {
+        self.0 > 0 && random.u8(..) < self.0
     }
 }
 
-/// The character of a round, which is the same on every rank.
+/// The mix of operations in a round, which is the same on every rank.
 #[derive(Debug)]
 pub(crate) struct Style {
     seed: u64,
@@ -90,8 +90,8 @@ impl Message {
 
 impl Style {
     pub(crate) fn of(job: Job, round: u64) -> Self {
-        let dice = &mut dice(&[job.seed, round]);
-        let (longest, most) = match dice.u8(..100) {
+        let random = &mut random(&[job.seed, round]);
+        let (longest, most) = match random.u8(..100) {
             0..30 => (16, 1000),
             30..62 => (300, 1000),
             62..85 => (5000, 300),
@@ -100,30 +100,30 @@ impl Style {
         };
         // Each device buffer is a file of the simulator's.
         let most = if job.scenario.cuda { most.min(40) } else { most };
-        let exact = dice.u8(..3) == 0 && job.scenario.trouble != Trouble::Starved;
+        let exact = random.u8(..3) == 0 && job.scenario.fault != Fault::Starved;
         Self {
-            seed: dice.u64(..),
+            seed: random.u64(..),
             round,
-            count: 1 + magnitude(dice, most),
+            count: 1 + magnitude(random, most),
             longest,
-            contexts: dice.usize(1..=3),
-            tags: 1 << dice.u32(..8),
+            contexts: random.usize(1..=3),
+            tags: 1 << random.u32(..8),
             exact,
-            blocker: Rank(dice.u32(..job.scenario.ranks())),
-            synchronous: Odds::draw(dice, true),
-            buffered: Odds::draw(dice, true),
-            blocking: Odds([0, 40, 255][dice.usize(..3)]),
-            dropped: Odds::draw(dice, true),
-            retracted: Odds::draw(dice, !exact),
-            shuffled: Odds::draw(dice, true),
-            any_source: Odds::draw(dice, !exact),
-            any_tag: Odds::draw(dice, !exact),
-            probed: Odds::draw(dice, true),
-            timed: Odds::draw(dice, true),
-            cancelled: Odds::draw(dice, !exact),
-            truncated: Odds::draw(dice, true),
-            converted: Odds::draw(dice, true),
-            polled: Odds::draw(dice, true),
+            blocker: Rank(random.u32(..job.scenario.ranks())),
+            synchronous: Odds::draw(random, true),
+            buffered: Odds::draw(random, true),
+            blocking: Odds([0, 40, 255][random.usize(..3)]),
+            dropped: Odds::draw(random, true),
+            retracted: Odds::draw(random, !exact),
+            shuffled: Odds::draw(random, true),
+            any_source: Odds::draw(random, !exact),
+            any_tag: Odds::draw(random, !exact),
+            probed: Odds::draw(random, true),
+            timed: Odds::draw(random, true),
+            cancelled: Odds::draw(random, !exact),
+            truncated: Odds::draw(random, true),
+            converted: Odds::draw(random, true),
+            polled: Odds::draw(random, true),
         }
     }
 
@@ -136,18 +136,18 @@ impl Style {
     /// What `from` sends to `to`, in order: [`count`](Self::count) messages, then each context's
     /// [`LAST`].
     pub(crate) fn messages(&self, from: Rank, to: Rank) -> Vec<Message> {
-        let dice = &mut dice(&[self.seed, from.0.into(), to.0.into()]);
+        let random = &mut random(&[self.seed, from.0.into(), to.0.into()]);
         let random = (0..self.count).map(|_| {
-            let len = magnitude(dice, self.longest);
+            let len = magnitude(random, self.longest);
             // Limits tend to be a power of two, give or take a header.
-            let on_edge = (len.next_power_of_two() + dice.usize(..48)).saturating_sub(40);
-            let len = if dice.u8(..4) == 0 { on_edge.min(self.longest) } else { len };
+            let on_edge = (len.next_power_of_two() + random.usize(..48)).saturating_sub(40);
+            let len = if random.u8(..4) == 0 { on_edge.min(self.longest) } else { len };
             Message {
-                context: dice.usize(..self.contexts),
+                context: random.usize(..self.contexts),
                 // Both ends of the range.
-                tag: Tag(dice.u32(..self.tags).wrapping_sub(self.tags / 2)),
+                tag: Tag(random.u32(..self.tags).wrapping_sub(self.tags / 2)),
                 len,
-                offset: dice.usize(..=NOISE.len() - len),
+                offset: random.usize(..=NOISE.len() - len),
             }
         });
         let last = |context| Message { context, tag: LAST, len: 0, offset: 0 };

@@ -16,11 +16,11 @@ use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_sig
 use crate::audit::Verdicts;
 use crate::footprint::Footprint;
 use crate::orders::{Job, Order, Reply, write_line};
-use crate::plan::{dice, magnitude};
-use crate::round::{Deeds, Round, is_expected};
-use crate::scenario::Trouble;
-use crate::stack::Devices;
+use crate::plan::{magnitude, random};
+use crate::round::{Actions, Round, is_expected};
+use crate::scenario::Fault;
 use crate::tally::Tally;
+use crate::transports::Devices;
 
 /// The room for buffered sends, which a long round uses up.
 const ATTACHED: usize = 1 << 20;
@@ -69,7 +69,8 @@ pub(crate) fn serve() -> Result<()> {
         process::exit(1);
     }));
     extern "C" fn dump(_: libc::c_int) {
-        // SAFETY: the supervisor asks only a job that has stood still for minutes, and then kills it.
+        // SAFETY: the supervisor asks only a job that has stood still for minutes, and then kills
+        // it.
         unsafe { pml::tagwire_dump() }
     }
     // SAFETY: the handler has the right type.
@@ -84,7 +85,7 @@ pub(crate) fn serve() -> Result<()> {
     Ok(())
 }
 
-/// Does a job, all but for the reply to its last order.
+/// Runs one job. The caller sends the reply to its last order.
 fn work(job: Job, rank: Rank, devices: &Devices) -> Result<Tally> {
     let unconnected = devices.open(job, rank)?;
     reply(&Reply::Address(unconnected.address().to_vec()))?;
@@ -117,7 +118,7 @@ impl Member<'_> {
     fn run(&mut self, rounds: Range<u64>) -> Result<()> {
         let worker = self.worker.as_ref().context("the worker is closed")?;
         let fate = self.job.victim.filter(|victim| victim.rank == worker.rank().0);
-        let (mut deeds, mut verdicts) = (Deeds::default(), Verdicts::default());
+        let (mut actions, mut verdicts) = (Actions::default(), Verdicts::default());
         for round in rounds {
             match fate.filter(|fate| fate.round == round) {
                 Some(fate) if fate.killed => die_soon(self.job),
@@ -125,9 +126,9 @@ impl Member<'_> {
                 None => {}
             }
             ROUND.store(round, Relaxed);
-            Round::new(worker, self.devices, &mut deeds, self.job, round).run(&mut verdicts);
+            Round::new(worker, self.devices, &mut actions, self.job, round).run(&mut verdicts);
         }
-        for reading in deeds.readings().into_iter().chain(verdicts.readings()) {
+        for reading in actions.readings().into_iter().chain(verdicts.readings()) {
             self.tally.add(reading.name, reading.value);
         }
         match fate {
@@ -142,7 +143,7 @@ impl Member<'_> {
     /// Once every rank has done every round, a message that is still waiting came twice.
     fn check_queues(&self) -> Result<()> {
         let Some(worker) = &self.worker else { return Ok(()) };
-        let calm = self.job.victim.is_none() && self.job.scenario.trouble != Trouble::Starved;
+        let calm = self.job.victim.is_none() && self.job.scenario.fault != Fault::Starved;
         let snapshot = worker.snapshot()?;
         let is_empty = |queue| snapshot.total(queue) == Some(0);
         let clean = is_empty("pml_posted") && (is_empty("pml_unexpected") || !calm);
@@ -163,7 +164,7 @@ impl Member<'_> {
 
 /// Has the process killed within a few milliseconds, whatever it is doing then.
 fn die_soon(job: Job) {
-    let delay = Duration::from_micros(magnitude(&mut dice(&[job.seed]), 4000) as u64);
+    let delay = Duration::from_micros(magnitude(&mut random(&[job.seed]), 4000) as u64);
     thread::spawn(move || {
         thread::sleep(delay);
         kill_process(getpid(), Signal::KILL)
@@ -178,9 +179,9 @@ fn reply(reply: &Reply) -> Result<()> {
 fn next_order(worker: Option<&Worker>) -> Result<Option<Order>> {
     loop {
         match read_order(worker)? {
-            Some(Order::Weigh) => {
-                reply(&Reply::Weight(Footprint::now(DEVICES.get().map_or(0, Devices::objects))?))?
-            }
+            Some(Order::Measure) => reply(&Reply::Footprint(Footprint::now(
+                DEVICES.get().map_or(0, Devices::objects),
+            )?))?,
             order => return Ok(order),
         }
     }

@@ -1,4 +1,5 @@
-//! Takes a crew through one scenario, and compares its footprints after a tenth and at the end.
+//! Takes the processes through one scenario, and compares their footprints after a tenth and at the
+//! end.
 
 use std::ops::Range;
 use std::thread;
@@ -7,11 +8,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 
-use crate::crew::Crew;
 use crate::footprint::{Footprint, Growth};
 use crate::orders::{Job, Order, Reply, Victim};
-use crate::plan::{Style, dice, magnitude};
-use crate::scenario::{Scenario, Trouble};
+use crate::plan::{Style, magnitude, random};
+use crate::processes::Processes;
+use crate::scenario::{Fault, Scenario};
 use crate::tally::Tally;
 
 /// The most rounds in one order, and so in a short job.
@@ -19,8 +20,8 @@ const BATCH: u64 = 32;
 
 struct Supervisor {
     scenario: Scenario,
-    crew: Crew,
-    dice: Rng,
+    processes: Processes,
+    random: Rng,
     tally: Tally,
     /// How many messages the rounds so far were to have.
     planned: u64,
@@ -38,18 +39,23 @@ pub(crate) fn run(
     let started = Instant::now();
     let mut supervisor = Supervisor {
         scenario,
-        crew: Crew::new(scenario.ranks(), under)?,
-        dice: dice(&[seed, scenario.link as u64, scenario.cuda.into(), scenario.trouble as u64]),
+        processes: Processes::new(scenario.ranks(), under)?,
+        random: random(&[
+            seed,
+            scenario.transport as u64,
+            scenario.cuda.into(),
+            scenario.fault as u64,
+        ]),
         tally: Tally::default(),
         planned: 0,
         long_job: None,
     };
     supervisor.go_on_to(messages / 10)?;
-    let early = supervisor.weigh()?;
+    let early = supervisor.measure()?;
     supervisor.go_on_to(messages)?;
     // A short run may have met no fault yet.
     for _ in 0..100 {
-        if scenario.trouble == Trouble::Starved && supervisor.tally.get("allocations_failed") == 0 {
+        if scenario.fault == Fault::Starved && supervisor.tally.get("allocations_failed") == 0 {
             supervisor.go_on_to(supervisor.planned + 1000)?;
         }
     }
@@ -58,12 +64,12 @@ pub(crate) fn run(
     if supervisor.long_job.is_some() {
         supervisor.order(Order::Close)?;
     }
-    let Supervisor { crew, tally, .. } = supervisor;
-    crew.dismiss()?;
+    let Supervisor { processes, tally, .. } = supervisor;
+    processes.wait_for_exit()?;
 
     let (delivered, time) = (tally.get("messages_delivered"), started.elapsed().as_secs_f64());
     println!("{scenario:<20}{delivered:>10} in {time:>5.1} s{growth}");
-    for sign in scenario.signs().chain(["messages_delivered"]) {
+    for sign in scenario.required_counts().chain(["messages_delivered"]) {
         ensure!(tally.get(sign) > 0, "{sign} is 0, so this run shows nothing");
     }
     Ok(tally)
@@ -73,9 +79,9 @@ impl Supervisor {
     /// Runs at least one round, and then until `goal` messages have been planned.
     fn go_on_to(&mut self, goal: u64) -> Result<()> {
         loop {
-            match self.scenario.trouble {
-                Trouble::Steady => self.continue_long_job(goal)?,
-                Trouble::Churn | Trouble::Starved => self.do_short_job(goal)?,
+            match self.scenario.fault {
+                Fault::Steady => self.continue_long_job(goal)?,
+                Fault::Churn | Fault::Starved => self.do_short_job(goal)?,
             }
             if self.planned >= goal {
                 return Ok(());
@@ -87,7 +93,7 @@ impl Supervisor {
     fn next_job(&mut self) -> Job {
         Job {
             scenario: self.scenario,
-            seed: self.dice.u64(..),
+            seed: self.random.u64(..),
             varied: self.planned > 0,
             victim: None,
         }
@@ -106,9 +112,9 @@ impl Supervisor {
     fn do_short_job(&mut self, goal: u64) -> Result<()> {
         let (mut job, turn) = (self.next_job(), self.tally.get("jobs") % 4);
         let rounds = self.batch(job, 0, goal);
-        if self.scenario.trouble == Trouble::Churn && turn < 3 {
-            let (rank, killed) = (self.dice.u32(1..self.scenario.ranks()), turn != 1);
-            job.victim = Some(Victim { rank, round: self.dice.u64(rounds.clone()), killed });
+        if self.scenario.fault == Fault::Churn && turn < 3 {
+            let (rank, killed) = (self.random.u32(1..self.scenario.ranks()), turn != 1);
+            job.victim = Some(Victim { rank, round: self.random.u64(rounds.clone()), killed });
             self.tally.add(if killed { "ranks_killed" } else { "ranks_left_early" }, 1);
         }
         let whole = self.open(job).and_then(|()| self.run(job, rounds));
@@ -118,14 +124,14 @@ impl Supervisor {
     /// Fails if a rank has grown too much since `early`. Returns the growth of rank 0.
     fn judge(&mut self, early: &[Footprint]) -> Result<Growth> {
         // Rank 0 is the one that is never killed.
-        let (slack, ranks) = match self.scenario.trouble {
-            Trouble::Steady => (Footprint::OPEN, early.len()),
-            Trouble::Churn | Trouble::Starved => (Footprint::CLOSED, 1),
+        let (slack, ranks) = match self.scenario.fault {
+            Fault::Steady => (Footprint::OPEN, early.len()),
+            Fault::Churn | Fault::Starved => (Footprint::CLOSED, 1),
         };
         // A thread that has been joined may still be listed. A leak stays.
         let mut tries = 0..50;
         loop {
-            let late = self.weigh()?;
+            let late = self.measure()?;
             let verdict = (0..ranks).try_for_each(|rank| {
                 let growth = Growth(early[rank], late[rank]);
                 growth.judge(slack).with_context(|| format!("rank {rank} leaks"))
@@ -139,7 +145,7 @@ impl Supervisor {
 
     /// The next rounds from `first`: at least one, and no more than it takes to reach `goal`.
     fn batch(&mut self, job: Job, first: u64, goal: u64) -> Range<u64> {
-        let (most, pairs) = (self.dice.u64(1..=BATCH), u64::from(job.scenario.ranks().pow(2)));
+        let (most, pairs) = (self.random.u64(1..=BATCH), u64::from(job.scenario.ranks().pow(2)));
         let mut rounds = first..first;
         while rounds.is_empty() || (rounds.end - first < most && self.planned < goal) {
             self.planned += Style::of(job, rounds.end).count as u64 * pairs;
@@ -149,49 +155,54 @@ impl Supervisor {
     }
 
     fn open(&mut self, job: Job) -> Result<()> {
-        self.crew.recruit()?;
-        self.crew.tell(|rank| Order::Open { job, rank })?;
+        self.processes.spawn_missing()?;
+        self.processes.send_orders(|rank| Order::Open { job, rank })?;
         let address = |reply| match reply {
             Reply::Address(address) => Ok(address),
             other => bail!("{other:?} is no address"),
         };
-        let addresses = self.crew.hear(None)?.into_iter().map(address).collect::<Result<_>>()?;
+        let addresses = self
+            .processes
+            .collect_replies(None)?
+            .into_iter()
+            .map(address)
+            .collect::<Result<_>>()?;
         self.tally.add("jobs", 1);
         self.order(Order::Connect { addresses })
     }
 
     fn run(&mut self, job: Job, rounds: Range<u64>) -> Result<()> {
-        self.crew.tell(|_| Order::Run { rounds: rounds.clone() })?;
-        if self.dice.u8(..3) == 0 {
-            let mut time = |most| Duration::from_micros(magnitude(&mut self.dice, most) as u64);
+        self.processes.send_orders(|_| Order::Run { rounds: rounds.clone() })?;
+        if self.random.u8(..3) == 0 {
+            let mut time = |most| Duration::from_micros(magnitude(&mut self.random, most) as u64);
             let (delay, time) = (time(10_000), time(200_000));
             thread::sleep(delay);
-            self.crew.stop(self.dice.usize(..job.scenario.ranks() as usize), time)?;
+            self.processes.stop(self.random.usize(..job.scenario.ranks() as usize), time)?;
             self.tally.add("ranks_stopped", 1);
         }
-        let doomed = job.victim.filter(|victim| victim.killed).map(|victim| victim.rank);
-        self.count(doomed).with_context(|| format!("in rounds {rounds:?}"))
+        let victim = job.victim.filter(|victim| victim.killed).map(|victim| victim.rank);
+        self.count(victim).with_context(|| format!("in rounds {rounds:?}"))
     }
 
     fn order(&mut self, order: Order) -> Result<()> {
-        self.crew.tell(|_| order.clone())?;
+        self.processes.send_orders(|_| order.clone())?;
         self.count(None)
     }
 
-    fn count(&mut self, doomed: Option<u32>) -> Result<()> {
-        for reply in self.crew.hear(doomed)? {
+    fn count(&mut self, victim: Option<u32>) -> Result<()> {
+        for reply in self.processes.collect_replies(victim)? {
             let Reply::Done(tally) = reply else { bail!("{reply:?} is no tally") };
             self.tally.merge(&tally);
         }
         Ok(())
     }
 
-    fn weigh(&mut self) -> Result<Vec<Footprint>> {
-        self.crew.tell(|_| Order::Weigh)?;
+    fn measure(&mut self) -> Result<Vec<Footprint>> {
+        self.processes.send_orders(|_| Order::Measure)?;
         let weight = |reply| match reply {
-            Reply::Weight(footprint) => Ok(footprint),
+            Reply::Footprint(footprint) => Ok(footprint),
             other => bail!("{other:?} is no footprint"),
         };
-        self.crew.hear(None)?.into_iter().map(weight).collect()
+        self.processes.collect_replies(None)?.into_iter().map(weight).collect()
     }
 }

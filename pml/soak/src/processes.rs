@@ -16,43 +16,43 @@ use crate::orders::{Order, Reply, write_line};
 const HUNG: u32 = 120;
 
 /// A line from a rank, or the end of its output.
-type Heard = (usize, Option<String>);
+type Line = (usize, Option<String>);
 
-pub(crate) struct Crew {
+pub(crate) struct Processes {
     command: Command,
     /// `None` for one that has been killed.
     ranks: Vec<Option<Child>>,
-    mouth: Sender<Heard>,
-    ear: Receiver<Heard>,
+    line_sender: Sender<Line>,
+    lines: Receiver<Line>,
 }
 
-impl Crew {
-    /// A crew with nobody in it yet, whose ranks will run `under` a command.
+impl Processes {
+    /// No processes yet. The ranks will run `under` a command.
     pub(crate) fn new(size: u32, under: Option<&str>) -> Result<Self> {
         let mut command = Command::new("env");
         command.args(under.unwrap_or_default().split_whitespace()).arg(env::current_exe()?);
         command.arg("--rank").stdin(Stdio::piped()).stdout(Stdio::piped());
         // Further arenas would come and go among the mappings.
         command.env("MALLOC_ARENA_MAX", "1");
-        let (mouth, ear) = mpsc::channel();
-        Ok(Self { command, ranks: (0..size).map(|_| None).collect(), mouth, ear })
+        let (line_sender, lines) = mpsc::channel();
+        Ok(Self { command, ranks: (0..size).map(|_| None).collect(), line_sender, lines })
     }
 
     /// Starts a process for each rank that has none.
-    pub(crate) fn recruit(&mut self) -> Result<()> {
+    pub(crate) fn spawn_missing(&mut self) -> Result<()> {
         for (rank, place) in self.ranks.iter_mut().enumerate().filter(|(_, it)| it.is_none()) {
             let output = place.insert(self.command.spawn()?).stdout.take().expect("piped");
-            let mouth = self.mouth.clone();
+            let line_sender = self.line_sender.clone();
             thread::spawn(move || {
                 let lines = BufReader::new(output).lines().map_while(Result::ok).map(Some);
-                lines.chain([None]).try_for_each(|line| mouth.send((rank, line)))
+                lines.chain([None]).try_for_each(|line| line_sender.send((rank, line)))
             });
         }
         Ok(())
     }
 
     /// Gives each live rank its order.
-    pub(crate) fn tell(&mut self, order: impl Fn(u32) -> Order) -> Result<()> {
+    pub(crate) fn send_orders(&mut self, order: impl Fn(u32) -> Order) -> Result<()> {
         for (rank, child) in (0..).zip(&mut self.ranks) {
             let Some(input) = child.as_mut().and_then(|child| child.stdin.as_mut()) else {
                 continue;
@@ -62,8 +62,8 @@ impl Crew {
         Ok(())
     }
 
-    /// Every live rank's reply, in order. The `doomed` one must be killed instead.
-    pub(crate) fn hear(&mut self, doomed: Option<u32>) -> Result<Vec<Reply>> {
+    /// Every live rank's reply, in order. The `victim` one must be killed instead.
+    pub(crate) fn collect_replies(&mut self, victim: Option<u32>) -> Result<Vec<Reply>> {
         let patience = env::var("TEST_PATIENCE").ok().and_then(|factor| factor.parse().ok());
         // Counted in ticks, so that time for which the whole soak was suspended is left out.
         let mut ticks = 0..HUNG * patience.unwrap_or(1);
@@ -74,12 +74,12 @@ impl Crew {
             if owing.is_empty() {
                 return Ok(replies.into_iter().flatten().collect());
             }
-            match self.ear.recv_timeout(Duration::from_secs(1)) {
+            match self.lines.recv_timeout(Duration::from_secs(1)) {
                 Ok((rank, Some(line))) => replies[rank] = Some(serde_json::from_str(&line)?),
                 Ok((rank, None)) => {
                     let status = self.ranks[rank].take().expect("it ends once").wait()?;
                     let as_planned =
-                        doomed == Some(rank as u32) && status.signal() == Some(libc::SIGKILL);
+                        victim == Some(rank as u32) && status.signal() == Some(libc::SIGKILL);
                     ensure!(as_planned, "rank {rank} ended with {status}");
                 }
                 Err(_) if ticks.next().is_some() => {}
@@ -108,7 +108,7 @@ impl Crew {
     }
 
     /// Lets the ranks exit, which they must do cleanly.
-    pub(crate) fn dismiss(mut self) -> Result<()> {
+    pub(crate) fn wait_for_exit(mut self) -> Result<()> {
         for (rank, child) in self.ranks.iter_mut().enumerate() {
             let Some(status) = child.as_mut().map(Child::wait).transpose()? else { continue };
             ensure!(status.success(), "rank {rank} ended with {status}");
@@ -117,7 +117,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for Processes {
     fn drop(&mut self) {
         // All at once, or the last would report the deaths of the first.
         self.ranks.iter_mut().flatten().for_each(|child| _ = child.kill());

@@ -13,8 +13,8 @@ use verbs_model::Model;
 
 use crate::lossy::Lossy;
 use crate::orders::Job;
-use crate::plan::dice;
-use crate::scenario::{Link, Scenario};
+use crate::plan::random;
+use crate::scenario::{Scenario, Transport};
 
 /// Settings that each rank of a short job may have in place of the default, with their values.
 const VARIATIONS: &[(&str, &[&str])] = &[
@@ -43,18 +43,19 @@ const CUDA_ERROR_OUT_OF_MEMORY: u32 = 2;
 
 /// The stand-ins for hardware, which last as long as the process.
 pub(crate) struct Devices {
-    card: Option<Model>,
+    nic: Option<Model>,
     gpu: Option<(Simulator, Arc<CudaStream>)>,
 }
 
-fn real_card() -> Option<String> {
+fn real_nic() -> Option<String> {
     std::env::var("TEST_RDMA_DEVICE").ok()
 }
 
 impl Devices {
     pub(crate) fn load(scenario: Scenario) -> Self {
         Self {
-            card: (scenario.link == Link::Verbs && real_card().is_none()).then(Model::shared),
+            nic: (scenario.transport == Transport::Verbs && real_nic().is_none())
+                .then(Model::shared),
             gpu: scenario.cuda.then(|| (Simulator::load(), cuda_rig::gpu(0))),
         }
     }
@@ -66,11 +67,11 @@ impl Devices {
     /// How many queues, registrations, streams, mappings and the like they hold.
     pub(crate) fn objects(&self) -> usize {
         let on_gpu = self.gpu.as_ref().map_or(0, |(driver, _)| driver.count("objects"));
-        self.card.as_ref().map_or(0, Model::live_objects) + on_gpu as usize
+        self.nic.as_ref().map_or(0, Model::live_objects) + on_gpu as usize
     }
 
     pub(crate) fn open(&self, job: Job, rank: Rank) -> pml::Result<Unconnected> {
-        let mut own = dice(&[job.seed, rank.0.into()]);
+        let mut own = random(&[job.seed, rank.0.into()]);
         // A rank that a busy machine keeps waiting is not unreachable.
         let mut builder = Builder::default()
             .set("usnic_connect_timeout", "1 min")?
@@ -95,34 +96,34 @@ impl Devices {
             let open = |identity| SmBtl::open(identity, &sm_btl::Config::default());
             move |identity| Ok(Faulty::new(open(identity)?, seed, Faults::all(0.05)))
         };
-        let builder = match (job.scenario.link, &self.card) {
-            (Link::Sm, _) => builder.set("btl", "sm")?,
-            (Link::Udp, _) => builder.set("btl", "usnic")?,
-            (Link::Faulty, _) => builder.set("btl", "self")?.transport(faulty(own.u64(..))),
-            (Link::Lossy, _) => (builder.set("btl", "self")?)
+        let builder = match (job.scenario.transport, &self.nic) {
+            (Transport::Sm, _) => builder.set("btl", "sm")?,
+            (Transport::Udp, _) => builder.set("btl", "usnic")?,
+            (Transport::Faulty, _) => builder.set("btl", "self")?.transport(faulty(own.u64(..))),
+            (Transport::Lossy, _) => (builder.set("btl", "self")?)
                 .transport(lossy(own.u64(..)))
                 .transport(lossy(own.u64(..))),
-            (Link::Verbs, Some(card)) => {
-                card.set(|card| (card.iwarp, card.pin_limit) = (job.seed & 1 == 0, usize::MAX));
+            (Transport::Verbs, Some(nic)) => {
+                nic.set(|nic| (nic.iwarp, nic.pin_limit) = (job.seed & 1 == 0, usize::MAX));
                 // SAFETY: the model keeps librdmacm's contract.
-                let builder = unsafe { builder.verbs_library(card.path()) }.set("btl", "verbs")?;
+                let builder = unsafe { builder.verbs_library(nic.path()) }.set("btl", "verbs")?;
                 builder.set("verbs_pin_limit", "1 TiB")?
             }
-            (Link::Verbs, None) => {
-                builder.set("btl", "verbs")?.set("if_include", &real_card().unwrap_or_default())?
+            (Transport::Verbs, None) => {
+                builder.set("btl", "verbs")?.set("if_include", &real_nic().unwrap_or_default())?
             }
         };
         builder.open(rank, job.scenario.ranks())
     }
 
     /// Decides which registrations and mappings fail in the coming round.
-    pub(crate) fn sabotage(&self, dice: &mut Rng) {
-        if let Some(card) = &self.card {
-            card.set(|card| card.pin_limit = if dice.u8(..4) == 0 { 0 } else { usize::MAX });
+    pub(crate) fn inject_failures(&self, random: &mut Rng) {
+        if let Some(nic) = &self.nic {
+            nic.set(|nic| nic.pin_limit = if random.u8(..4) == 0 { 0 } else { usize::MAX });
         }
         if let Some((driver, _)) = &self.gpu {
             for call in OPTIONAL_CALLS {
-                driver.fail(call, CUDA_ERROR_OUT_OF_MEMORY, dice.u64(..8).saturating_sub(5));
+                driver.fail(call, CUDA_ERROR_OUT_OF_MEMORY, random.u64(..8).saturating_sub(5));
             }
         }
     }
