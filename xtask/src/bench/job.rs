@@ -19,8 +19,8 @@ use super::machine::Cores;
 use super::row::Row;
 
 /// How long a start-up or a sample may take before it counts as a hang.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// How long a launcher gets to end, before each harder measure.
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+/// How long a launcher gets to end, before SIGTERM and again before SIGKILL.
 const GRACE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(5);
 
@@ -78,7 +78,7 @@ impl Job {
         loop {
             match self.listener.accept() {
                 Ok((stream, _)) => {
-                    stream.set_read_timeout(Some(PATIENCE))?;
+                    stream.set_read_timeout(Some(TIME_LIMIT))?;
                     return Ok(stream);
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => sleep(POLL),
@@ -87,7 +87,7 @@ impl Job {
             if let Some(status) = self.launcher.try_wait()? {
                 bail!("its launcher ended with {status}");
             }
-            ensure!(began.elapsed() < PATIENCE, "no word from a rank in {PATIENCE:?}");
+            ensure!(began.elapsed() < TIME_LIMIT, "no word from a rank in {TIME_LIMIT:?}");
         }
     }
 
@@ -116,7 +116,7 @@ impl Job {
     }
 
     /// Tells the ranks to leave, without waiting for them.
-    pub(super) fn dismiss(&mut self) {
+    pub(super) fn tell_to_exit(&mut self) {
         self.ranks.clear();
     }
 
@@ -134,7 +134,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.dismiss();
+        self.tell_to_exit();
         // A launcher passes SIGTERM on to its ranks, which it cannot do with SIGKILL.
         for signal in [Signal::TERM, Signal::KILL] {
             if self.ends_in_time() {
@@ -151,7 +151,7 @@ fn read_line(rank: &mut BufReader<UnixStream>) -> Result<String> {
     match rank.read_line(&mut line) {
         Ok(0) => bail!("a rank ended"),
         Ok(_) => Ok(line.trim_end().into()),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("no answer in {PATIENCE:?}"),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("no answer in {TIME_LIMIT:?}"),
         Err(error) => Err(error.into()),
     }
 }

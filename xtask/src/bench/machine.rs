@@ -19,7 +19,7 @@ pub(super) struct Cores([usize; 2]);
 impl Cores {
     /// Picks the first two cores that this process may use, and confines it and its future
     /// children to them. Hardware threads of one core serve only if there is nothing else.
-    pub(super) fn claim() -> Result<Cores> {
+    pub(super) fn choose_and_confine() -> Result<Cores> {
         let allowed = sched_getaffinity(None)?;
         let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
         let core = |cpu| {
@@ -47,7 +47,7 @@ impl Cores {
 
         // The line holds a count: rank 0 makes it odd, and rank 1 even.
         let play = |rank: u64| {
-            // Play even when unbound, or the other side would spin for ever.
+            // Take part even if binding failed, or the other side would spin for ever.
             let bound = self.bind(None, rank as usize);
             let time = median_time(BATCHES, || {
                 for _ in 0..TRIPS {

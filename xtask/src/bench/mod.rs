@@ -5,10 +5,10 @@ mod machine;
 mod placement;
 mod plot;
 mod programs;
-mod race;
 mod report;
 #[path = "../../../cli/src/perf/row.rs"]
 mod row;
+mod sampling;
 mod sm;
 mod suites;
 mod sweep;
@@ -23,8 +23,8 @@ use anyhow::{Context, Result, ensure};
 
 use self::machine::Cores;
 use self::programs::{Program, Programs};
-use self::race::Effort;
 use self::report::{LEAST_SAMPLES, Report, Skipped, SuiteReport};
+use self::sampling::Effort;
 use self::suites::{Contestant, SUITES, Suite};
 use crate::peers::Peer;
 use crate::shell;
@@ -80,27 +80,28 @@ impl Bench {
         }
 
         let (mut plan, mut skipped) = (self.plan()?, Vec::new());
-        plan.retain(|heat| {
-            let Err(error) = race::check_surroundings(heat) else { return true };
-            skipped.push(Skipped { name: heat.suite.name, reason: format!("{error:#}") });
+        plan.retain(|suite_run| {
+            let Err(error) = sampling::check_environment(suite_run) else { return true };
+            skipped.push(Skipped { name: suite_run.suite.name, reason: format!("{error:#}") });
             false
         });
         let reasons = Vec::from_iter(skipped.iter().map(|suite| suite.reason.as_str()));
         ensure!(!plan.is_empty(), "no suite can run here: {}", reasons.join("; "));
         let out = shell::target_dir().join("bench");
         fs::create_dir_all(&out).with_context(|| format!("cannot create {}", out.display()))?;
-        let needed = plan.iter().flat_map(|heat| &heat.contestants).map(|it| it.program);
+        let needed = plan.iter().flat_map(|suite_run| &suite_run.contestants).map(|it| it.program);
         let needed = Vec::from_iter(needed.chain(self.sweep.then_some(Program::Perf)));
         let programs = Programs::build(&needed, Peer::find(&self.peer)?, &out)?;
 
-        let cores = Cores::claim()?;
+        let cores = Cores::choose_and_confine()?;
         let mut report = Report { machine: machine::describe(cores), suites: Vec::new(), skipped };
-        for mut heat in plan {
+        for mut suite_run in plan {
             if self.sweep {
-                heat.rows = sweep::rows(&race::switches(heat.suite, &programs, cores, &out)?);
+                suite_run.rows =
+                    sweep::rows(&sampling::switches(suite_run.suite, &programs, cores, &out)?);
             }
-            let outcome = race::run(&heat, &programs, cores, self.effort(), &out)?;
-            let suite = SuiteReport::new(&heat, outcome, self.sweep);
+            let outcome = sampling::run(&suite_run, &programs, cores, self.effort(), &out)?;
+            let suite = SuiteReport::new(&suite_run, outcome, self.sweep);
             let suffix = if self.sweep { "-sweep" } else { "" };
             plot::draw(&suite, &out.join(format!("{}{suffix}.svg", suite.name)))?;
             report.suites.push(suite);
@@ -142,7 +143,7 @@ impl Bench {
     }
 
     /// What the options select from each suite.
-    fn plan(&self) -> Result<Vec<Heat>> {
+    fn plan(&self) -> Result<Vec<SuiteRun>> {
         check_names("suite", &self.suite, SUITES.iter().map(|suite| suite.name))?;
         let suites = SUITES.iter().filter(|suite| selects(&self.suite, suite.name));
         let all = suites.clone().flat_map(|suite| suite.contestants);
@@ -155,7 +156,7 @@ impl Bench {
             let contestants = contestants.filter(|c| !(hurried && c.name == udp::SLOWEST));
             let (contestants, rows) = (contestants.collect::<Vec<_>>(), self.rows(suite)?);
             if !contestants.is_empty() && !rows.is_empty() {
-                plan.push(Heat { suite, contestants, rows });
+                plan.push(SuiteRun { suite, contestants, rows });
             }
         }
         ensure!(!plan.is_empty(), "those options leave nothing to run");
@@ -164,7 +165,7 @@ impl Bench {
 }
 
 /// The part of a suite that is to run.
-struct Heat {
+struct SuiteRun {
     suite: &'static Suite,
     contestants: Vec<&'static Contestant>,
     rows: Vec<row::Row>,

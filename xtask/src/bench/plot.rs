@@ -106,7 +106,7 @@ fn real(&(size, figure): &(usize, f64)) -> (f64, f64) {
     (size as f64, figure)
 }
 
-/// A range that holds all of `values`, with some air on a logarithmic axis.
+/// A range that holds all of `values`, with a margin on a logarithmic axis.
 fn span(values: impl Iterator<Item = f64> + Clone) -> Option<std::ops::Range<f64>> {
     Some(values.clone().reduce(f64::min)? / 1.5..values.reduce(f64::max)? * 1.5)
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Heat;
+use super::SuiteRun;
 use super::machine::Machine;
 use super::placement::Placement;
-use super::race::{Outcome, Sample};
 use super::row::{Row, median};
+use super::sampling::{Outcome, Sample};
 use super::suites::Target;
 use super::sweep::{self, Step};
 
@@ -28,7 +28,7 @@ pub(super) struct SuiteReport {
     pub(super) title: &'static str,
     /// The contestant to which targets apply.
     pub(super) judged: &'static str,
-    pub(super) contestants: Vec<Entrant>,
+    pub(super) contestants: Vec<Participant>,
     pub(super) skipped: Vec<Skipped>,
     pub(super) samples: usize,
     /// Samples that belong to no one placement.
@@ -38,13 +38,13 @@ pub(super) struct SuiteReport {
 
 /// A contestant that ran.
 #[derive(Serialize)]
-pub(super) struct Entrant {
+pub(super) struct Participant {
     pub(super) name: &'static str,
     pub(super) library: String,
     pub(super) peer: bool,
 }
 
-/// A contestant or a suite that could not.
+/// A contestant or a suite that could not run.
 #[derive(Serialize)]
 pub(super) struct Skipped {
     pub(super) name: &'static str,
@@ -91,59 +91,62 @@ pub(super) struct Verdict {
 }
 
 impl SuiteReport {
-    pub(super) fn new(heat: &Heat, outcome: Outcome, swept: bool) -> SuiteReport {
-        let Outcome { entrants, skipped, samples } = outcome;
-        let judged = heat.suite.contestants[0].name;
+    pub(super) fn new(suite_run: &SuiteRun, outcome: Outcome, swept: bool) -> SuiteReport {
+        let Outcome { participants, skipped, samples } = outcome;
+        let judged = suite_run.suite.contestants[0].name;
         let placements = Placement::find(samples.iter().flat_map(|s| s.crossings).collect());
         let placed = |sample: &&Sample| placements.iter().any(|p| p.holds(sample.crossings));
         let report = |placement: &Placement| {
             let own: Vec<_> = samples.iter().filter(|s| placement.holds(s.crossings)).collect();
-            let rows: Vec<_> =
-                heat.rows.iter().map(|&row| RowReport::new(row, &entrants, &own)).collect();
+            let rows: Vec<_> = suite_run
+                .rows
+                .iter()
+                .map(|&row| RowReport::new(row, &participants, &own))
+                .collect();
             let judge = |target| Verdict::new(target, judged, &rows);
-            let targets = heat.suite.targets.iter().filter_map(judge).collect();
-            let sweep = if swept { sweep::steps(&rows, &entrants, judged) } else { Vec::new() };
+            let targets = suite_run.suite.targets.iter().filter_map(judge).collect();
+            let sweep = if swept { sweep::steps(&rows, &participants, judged) } else { Vec::new() };
             let Placement { name, crossing: crossing_us } = *placement;
             PlacementReport { name, crossing_us, rows, targets, sweep }
         };
         SuiteReport {
-            name: heat.suite.name,
-            title: heat.suite.title,
+            name: suite_run.suite.name,
+            title: suite_run.suite.title,
             judged,
             placements: placements.iter().map(report).collect(),
             samples: samples.len(),
             discarded: samples.len() - samples.iter().filter(placed).count(),
-            contestants: entrants,
+            contestants: participants,
             skipped,
         }
     }
 }
 
 impl RowReport {
-    fn new(row: Row, entrants: &[Entrant], samples: &[&Sample]) -> RowReport {
-        let figure = |entrant: &Entrant| {
-            let own = samples.iter().filter(|s| s.row == row && s.contestant == entrant.name);
-            Some((entrant.name, Figure::new(own.map(|sample| sample.figure).collect())?))
+    fn new(row: Row, participants: &[Participant], samples: &[&Sample]) -> RowReport {
+        let figure = |participant: &Participant| {
+            let own = samples.iter().filter(|s| s.row == row && s.contestant == participant.name);
+            Some((participant.name, Figure::new(own.map(|sample| sample.figure).collect())?))
         };
-        let figures: BTreeMap<_, _> = entrants.iter().filter_map(figure).collect();
+        let figures: BTreeMap<_, _> = participants.iter().filter_map(figure).collect();
         let result = |name: &str| Some(figures.get(name)?.median);
-        let (best_peer, ratios) = compare(entrants, higher_is_better(row), result);
+        let (best_peer, ratios) = compare(participants, higher_is_better(row), result);
         RowReport { row, name: row.to_string(), unit: row.kind.unit(), figures, best_peer, ratios }
     }
 }
 
 /// The peer with the best `result`, and the result of each of Tagwire's contestants over that.
 pub(super) fn compare(
-    entrants: &[Entrant],
+    participants: &[Participant],
     higher_is_better: bool,
     result: impl Fn(&str) -> Option<f64>,
 ) -> (Option<&'static str>, BTreeMap<&'static str, f64>) {
-    let result = |entrant: &Entrant| Some((entrant.name, result(entrant.name)?));
+    let result = |participant: &Participant| Some((participant.name, result(participant.name)?));
     // While any peer has no figure, nobody knows which is best.
-    let peers: Option<Vec<_>> = entrants.iter().filter(|e| e.peer).map(result).collect();
+    let peers: Option<Vec<_>> = participants.iter().filter(|e| e.peer).map(result).collect();
     let cost = |figure: f64| if higher_is_better { -figure } else { figure };
     let best = peers.into_iter().flatten().min_by(|a, b| cost(a.1).total_cmp(&cost(b.1)));
-    let ours = entrants.iter().filter(|entrant| !entrant.peer).filter_map(result);
+    let ours = participants.iter().filter(|participant| !participant.peer).filter_map(result);
     let ratios = ours.filter_map(|(name, figure)| Some((name, figure / best?.1))).collect();
     (best.map(|(name, _)| name), ratios)
 }
@@ -188,8 +191,10 @@ mod tests {
     /// Reports on three samples of each figure of Tagwire, ob1 and ucx. NaN stands for none.
     fn report(swept: bool, results: &[(&str, [f64; 2], [f64; 3])]) -> SuiteReport {
         let names = ["tagwire-mpi", "ob1", "ucx"];
-        let entrant = |name| Entrant { name, library: String::new(), peer: name != names[0] };
-        let mut outcome = Outcome { entrants: names.map(entrant).into(), ..Outcome::default() };
+        let participant =
+            |name| Participant { name, library: String::new(), peer: name != names[0] };
+        let mut outcome =
+            Outcome { participants: names.map(participant).into(), ..Outcome::default() };
         for &(row, crossings, figures) in results {
             let row = row.parse().unwrap();
             for (contestant, figure) in names.into_iter().zip(figures).filter(|f| !f.1.is_nan()) {
@@ -199,7 +204,11 @@ mod tests {
         }
         let mut rows = Vec::from_iter(outcome.samples.iter().map(|sample| sample.row));
         rows.dedup();
-        SuiteReport::new(&Heat { suite: &SUITES[0], contestants: Vec::new(), rows }, outcome, swept)
+        SuiteReport::new(
+            &SuiteRun { suite: &SUITES[0], contestants: Vec::new(), rows },
+            outcome,
+            swept,
+        )
     }
 
     fn verdicts(placement: &PlacementReport) -> Vec<(&str, f64, bool)> {

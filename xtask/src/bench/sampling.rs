@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::Heat;
+use super::SuiteRun;
 use super::job::Job;
 use super::machine::Cores;
 use super::programs::{Program, Programs};
-use super::report::{Entrant, Skipped};
+use super::report::{Participant, Skipped};
 use super::row::{Row, calibrate};
 use super::suites::{Contestant, Suite};
 
@@ -28,13 +28,13 @@ pub(super) struct Sample {
 
 #[derive(Default)]
 pub(super) struct Outcome {
-    pub(super) entrants: Vec<Entrant>,
+    pub(super) participants: Vec<Participant>,
     pub(super) skipped: Vec<Skipped>,
     pub(super) samples: Vec<Sample>,
 }
 
 /// How far one row has got.
-struct Lane {
+struct RowProgress {
     row: Row,
     /// For each job, the iterations that fill a sample.
     iterations: Vec<u64>,
@@ -42,7 +42,7 @@ struct Lane {
     spent: Duration,
 }
 
-impl Lane {
+impl RowProgress {
     /// Reaches one when the row has had both its time and its rounds.
     fn progress(&self, effort: Effort) -> f64 {
         self.spent.div_duration_f64(effort.time).min(self.rounds as f64 / effort.rounds as f64)
@@ -57,73 +57,76 @@ pub(super) struct Effort {
 }
 
 pub(super) fn run(
-    heat: &Heat,
+    suite_run: &SuiteRun,
     programs: &Programs,
     cores: Cores,
     effort: Effort,
     out: &Path,
 ) -> Result<Outcome> {
-    let bar = ProgressBar::new(1000).with_prefix(heat.suite.title).with_message("starting");
+    let bar = ProgressBar::new(1000).with_prefix(suite_run.suite.title).with_message("starting");
     bar.set_style(ProgressStyle::with_template("{prefix} {bar:30} {percent:>3}% {msg}")?);
     bar.tick();
 
     let mut outcome = Outcome::default();
-    let mut jobs = start(heat, programs, cores, out, &mut outcome)?;
-    let mut lanes = Vec::new();
-    for &row in &heat.rows {
+    let mut jobs = start(suite_run, programs, cores, out, &mut outcome)?;
+    let mut rows = Vec::new();
+    for &row in &suite_run.rows {
         let iterations = jobs.iter_mut().map(|(name, job)| {
             calibrate(SAMPLE, |iterations| job.sample(row, iterations)).context(*name)
         });
         let iterations = iterations.collect::<Result<_>>()?;
-        lanes.push(Lane { row, iterations, rounds: 0, spent: Duration::ZERO });
+        rows.push(RowProgress { row, iterations, rounds: 0, spent: Duration::ZERO });
     }
 
     // The row that is furthest behind goes next, so each sees every placement of the run.
-    let unfinished = |lane: &&mut Lane| lane.progress(effort) < 1.0;
-    let behind = |a: &&mut Lane, b: &&mut Lane| a.progress(effort).total_cmp(&b.progress(effort));
-    while let Some(lane) = lanes.iter_mut().filter(unfinished).min_by(behind) {
-        bar.set_position((1000.0 * lane.progress(effort)) as u64);
-        bar.set_message(lane.row.to_string());
+    let unfinished = |row_progress: &&mut RowProgress| row_progress.progress(effort) < 1.0;
+    let behind = |a: &&mut RowProgress, b: &&mut RowProgress| {
+        a.progress(effort).total_cmp(&b.progress(effort))
+    };
+    while let Some(row_progress) = rows.iter_mut().filter(unfinished).min_by(behind) {
+        bar.set_position((1000.0 * row_progress.progress(effort)) as u64);
+        bar.set_message(row_progress.row.to_string());
         let began = Instant::now();
         let mut before = cores.crossing()?;
         for turn in 0..jobs.len() {
             // Each round starts with another contestant, so none always finds the caches coldest.
-            let index = (lane.rounds + turn) % jobs.len();
-            let ((contestant, job), iterations) = (&mut jobs[index], lane.iterations[index]);
-            let time = job.sample(lane.row, iterations).context(*contestant)?;
+            let index = (row_progress.rounds + turn) % jobs.len();
+            let ((contestant, job), iterations) =
+                (&mut jobs[index], row_progress.iterations[index]);
+            let time = job.sample(row_progress.row, iterations).context(*contestant)?;
             let after = cores.crossing()?;
-            let (row, figure) = (lane.row, lane.row.figure(iterations, time));
+            let (row, figure) = (row_progress.row, row_progress.row.figure(iterations, time));
             outcome.samples.push(Sample { row, contestant, figure, crossings: [before, after] });
             before = after;
             if time < SAMPLE / 2 {
                 // The calibration was disturbed, or ran in a slower placement.
-                lane.iterations[index] *= 2;
+                row_progress.iterations[index] *= 2;
             }
         }
-        lane.rounds += 1;
-        lane.spent += began.elapsed();
+        row_progress.rounds += 1;
+        row_progress.spent += began.elapsed();
     }
     bar.finish_and_clear();
-    jobs.iter_mut().for_each(|(_, job)| job.dismiss());
+    jobs.iter_mut().for_each(|(_, job)| job.tell_to_exit());
     Ok(outcome)
 }
 
 /// Starts all contestants at once. A peer that cannot run is skipped; Tagwire has to run.
 fn start(
-    heat: &Heat,
+    suite_run: &SuiteRun,
     programs: &Programs,
     cores: Cores,
     out: &Path,
     outcome: &mut Outcome,
 ) -> Result<Vec<(&'static str, Job)>> {
-    let spawn = |contestant: &&Contestant| spawn(heat.suite, contestant, programs, out);
-    let spawned: Vec<_> = heat.contestants.iter().map(spawn).collect();
+    let spawn = |contestant: &&Contestant| spawn(suite_run.suite, contestant, programs, out);
+    let spawned: Vec<_> = suite_run.contestants.iter().map(spawn).collect();
 
     let mut jobs = Vec::new();
-    for (&&Contestant { name, program, .. }, job) in heat.contestants.iter().zip(spawned) {
-        match job.and_then(|mut job| Ok((job.greet(heat.suite.ranks, cores)?, job))) {
+    for (&&Contestant { name, program, .. }, job) in suite_run.contestants.iter().zip(spawned) {
+        match job.and_then(|mut job| Ok((job.greet(suite_run.suite.ranks, cores)?, job))) {
             Ok((library, job)) => {
-                outcome.entrants.push(Entrant { name, library, peer: program.is_peer() });
+                outcome.participants.push(Participant { name, library, peer: program.is_peer() });
                 jobs.push((name, job));
             }
             Err(error) if program.is_peer() => {
@@ -138,7 +141,7 @@ fn start(
 }
 
 fn spawn(suite: &Suite, contestant: &Contestant, programs: &Programs, out: &Path) -> Result<Job> {
-    let command = surround(programs.command(contestant.program, suite)?, suite, contestant);
+    let command = wrap(programs.command(contestant.program, suite)?, suite, contestant);
     Job::spawn(command, &out.join(format!("{}-{}.log", suite.name, contestant.name)))
 }
 
@@ -155,11 +158,12 @@ pub(super) fn switches(
     Ok([&job.switches()?, suite.hidden_switches].concat())
 }
 
-/// Says why, if this machine cannot give the contestants their surroundings.
-pub(super) fn check_surroundings(heat: &Heat) -> Result<()> {
-    for contestant in heat.contestants.iter().filter(|_| !heat.suite.wrapper.is_empty()) {
-        let output = surround(Command::new("true"), heat.suite, contestant).output();
-        let output = output.with_context(|| format!("cannot start {}", heat.suite.wrapper[0]))?;
+/// Says why, if this machine cannot set up the suite's environment, such as a network namespace.
+pub(super) fn check_environment(suite_run: &SuiteRun) -> Result<()> {
+    for contestant in suite_run.contestants.iter().filter(|_| !suite_run.suite.wrapper.is_empty()) {
+        let output = wrap(Command::new("true"), suite_run.suite, contestant).output();
+        let output =
+            output.with_context(|| format!("cannot start {}", suite_run.suite.wrapper[0]))?;
         let said = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "{}", said.lines().next().unwrap_or("its set-up failed"));
     }
@@ -167,7 +171,7 @@ pub(super) fn check_surroundings(heat: &Heat) -> Result<()> {
 }
 
 /// Puts `inner` in the suite's wrapper, and gives it the contestant's settings.
-fn surround(inner: Command, suite: &Suite, contestant: &Contestant) -> Command {
+fn wrap(inner: Command, suite: &Suite, contestant: &Contestant) -> Command {
     let mut command = match suite.wrapper {
         [] => inner,
         [wrapper, options @ ..] => {

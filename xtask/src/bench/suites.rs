@@ -1,4 +1,4 @@
-//! What is measured, on whom, and against which targets.
+//! The suites: their rows, the libraries that they compare, and their targets.
 
 use anyhow::{Error, Result};
 
@@ -17,7 +17,7 @@ pub(super) struct Suite {
     pub(super) ranks: u32,
     /// Settings for every contestant.
     pub(super) env: &'static [(&'static str, &'static str)],
-    /// A command that runs its arguments in the suite's surroundings, such as a network namespace.
+    /// A command that runs its arguments in the suite's environment, such as a network namespace.
     pub(super) wrapper: &'static [&'static str],
     /// The same for each rank on its own.
     pub(super) rank_wrapper: &'static [&'static str],
@@ -47,7 +47,7 @@ pub(super) struct Target {
 }
 
 impl Suite {
-    /// Two ranks as they are, with nothing to do.
+    /// The defaults of a suite: two ranks, no wrapper and no rows.
     pub(super) const PLAIN: Suite = Suite {
         name: "",
         title: "",

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::report::{Entrant, RowReport, compare};
+use super::report::{Participant, RowReport, compare};
 use super::row::{Kind, Row};
 
 /// From one size to the next, time may grow this much faster than the size, or fall by this
@@ -37,14 +37,20 @@ pub(super) fn rows(switches: &[usize]) -> Vec<Row> {
 }
 
 /// Sums up the reports on [`rows`].
-pub(super) fn steps(reports: &[RowReport], entrants: &[Entrant], judged: &str) -> Vec<Step> {
+pub(super) fn steps(
+    reports: &[RowReport],
+    participants: &[Participant],
+    judged: &str,
+) -> Vec<Step> {
     let mut steps = Vec::new();
     let mut before = None;
     for [lat, touch] in reports.as_chunks().0 {
         let median = |row: &RowReport, name: &str| Some(row.figures.get(name)?.median);
         let time = |name| Some((name, (median(lat, name)? * median(touch, name)?).sqrt()));
-        let times = BTreeMap::from_iter(entrants.iter().filter_map(|entrant| time(entrant.name)));
-        let (best_peer, ratios) = compare(entrants, false, |e| times.get(e).copied());
+        let times = BTreeMap::from_iter(
+            participants.iter().filter_map(|participant| time(participant.name)),
+        );
+        let (best_peer, ratios) = compare(participants, false, |e| times.get(e).copied());
         let alone = |row| Some(median(row, judged)? / median(row, best_peer?)?);
 
         let size = lat.row.size;

@@ -1,6 +1,6 @@
 //! The report as text, for a terminal or as Markdown.
 
-use super::report::{Entrant, PlacementReport, Report, RowReport, SuiteReport, Verdict};
+use super::report::{Participant, PlacementReport, Report, RowReport, SuiteReport, Verdict};
 use super::row::{rounded, short};
 use super::sweep::Step;
 
@@ -35,17 +35,17 @@ pub(super) fn render(report: &Report, markdown: bool) -> String {
 /// The table of one placement, headings first.
 fn row_cells(suite: &SuiteReport, placement: &PlacementReport) -> Vec<Vec<String>> {
     let mut headings = vec!["workload".to_string()];
-    headings.extend(suite.contestants.iter().map(|entrant| entrant.name.into()));
-    headings.extend(compared(suite).map(|entrant| format!("{}/best", entrant.name)));
+    headings.extend(suite.contestants.iter().map(|participant| participant.name.into()));
+    headings.extend(compared(suite).map(|participant| format!("{}/best", participant.name)));
     let has_targets = !placement.targets.is_empty();
     headings.extend(has_targets.then(|| format!("{VERDICT} {}", suite.judged)));
 
     let line = |row: &RowReport| {
         let verdict = placement.targets.iter().find(|v| v.rows.last() == Some(&row.name.as_str()));
-        let figure = |e: &Entrant| figure(row.figures.get(e.name).map(|figure| &figure.median));
+        let figure = |e: &Participant| figure(row.figures.get(e.name).map(|figure| &figure.median));
         let mut cells = vec![format!("{}, {}", row.name, row.unit)];
         cells.extend(suite.contestants.iter().map(figure));
-        cells.extend(compared(suite).map(|entrant| ratio(row.ratios.get(entrant.name))));
+        cells.extend(compared(suite).map(|participant| ratio(row.ratios.get(participant.name))));
         cells.extend(has_targets.then(|| verdict.map(|it| target(suite, it)).unwrap_or_default()));
         cells
     };
@@ -56,14 +56,14 @@ fn row_cells(suite: &SuiteReport, placement: &PlacementReport) -> Vec<Vec<String
 fn sweep_cells(suite: &SuiteReport, placement: &PlacementReport) -> Vec<Vec<String>> {
     let mut headings = vec!["size".into(), format!("{}, µs", suite.judged)];
     headings.extend(["best peer", "its µs"].map(String::from));
-    headings.extend(compared(suite).map(|entrant| format!("{}/best", entrant.name)));
+    headings.extend(compared(suite).map(|participant| format!("{}/best", participant.name)));
     headings.extend(["lat".into(), "touch".into(), format!("{VERDICT} {}", suite.judged)]);
 
     let line = |step: &Step| {
         let best = step.best_peer.unwrap_or("-");
         let mut cells = vec![short(step.size), figure(step.times.get(suite.judged))];
         cells.extend([best.into(), figure(step.times.get(best))]);
-        cells.extend(compared(suite).map(|entrant| ratio(step.ratios.get(entrant.name))));
+        cells.extend(compared(suite).map(|participant| ratio(step.ratios.get(participant.name))));
         cells.extend([ratio(step.lat_ratio.as_ref()), ratio(step.touch_ratio.as_ref())]);
         let loses = step.loses.then(|| "loses".into());
         let cliff = step.cliff.map(|factor| format!("cliff of {factor:.2}×"));
@@ -74,9 +74,9 @@ fn sweep_cells(suite: &SuiteReport, placement: &PlacementReport) -> Vec<Vec<Stri
 }
 
 /// Tagwire's contestants, if there is anyone to compare them with.
-fn compared(suite: &SuiteReport) -> impl Iterator<Item = &Entrant> {
-    let with_peers = suite.contestants.iter().any(|entrant| entrant.peer);
-    suite.contestants.iter().filter(move |entrant| with_peers && !entrant.peer)
+fn compared(suite: &SuiteReport) -> impl Iterator<Item = &Participant> {
+    let with_peers = suite.contestants.iter().any(|participant| participant.peer);
+    suite.contestants.iter().filter(move |participant| with_peers && !participant.peer)
 }
 
 fn figure(figure: Option<&f64>) -> String {

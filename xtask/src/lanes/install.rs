@@ -15,7 +15,7 @@ use crate::shell;
 const FEATURES: &[(&str, &[&str])] = &[("tagwire-btl", &["conformance", "local"])];
 
 /// How long a program may take before it counts as hung. That includes compiling it.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIME_LIMIT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy)]
 enum Source<'a> {
@@ -93,7 +93,7 @@ impl User<'_> {
 
         let mut perf = Command::new(self.home.join("bin/tagwire"));
         perf.args(["perf", "--rows", "lat-8,bw-64K"]).env("TAGWIRE_IF_INCLUDE", "lo");
-        let table = shell::read(&mut shell::limited(&perf, PATIENCE))?;
+        let table = shell::read(&mut shell::limited(&perf, TIME_LIMIT))?;
         ensure!(table.contains("lat-8") && table.contains("bw-64K"), "it printed:\n{table}");
         Ok(())
     }
@@ -106,7 +106,7 @@ impl User<'_> {
 
         let mut test = self.cargo(&project, "test");
         test.arg("--doc").env("TAGWIRE_IF_INCLUDE", "lo");
-        let output = shell::limited(&test, PATIENCE).output()?;
+        let output = shell::limited(&test, TIME_LIMIT).output()?;
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         let ran = |line: &str| line.starts_with("test result: ok.") && !line.contains(" 0 passed");
         ensure!(output.status.success() && said.lines().any(ran), "cargo test said:\n{said}");
