@@ -45,7 +45,10 @@ fn flags_in(command: &str, help: &str) -> Names {
 pub(super) fn variables(tree: &Tree, drivers: &Drivers) -> Result<Names> {
     let info = info(tree, drivers)?;
     let settings = info["settings"].as_array().context("`tagwire info` lists no settings")?;
-    Ok(settings.iter().map(|it| format!("{} ({})", it["variable"], it["name"])).collect())
+    Ok(settings
+        .iter()
+        .map(|it| format!("{} ({})", text(&it["variable"]), text(&it["name"])))
+        .collect())
 }
 
 /// Each performance variable with its class, from a job that has every transport open.
@@ -53,7 +56,6 @@ pub(super) fn counters(tree: &Tree, drivers: &Drivers) -> Result<Names> {
     let mut names = Names::new();
     for report in perf(tree, drivers, "host")?.reports {
         let variables = report["variables"].as_array().context("a report lists no variables")?;
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         names.extend(
             variables.iter().map(|it| format!("{} ({})", text(&it["name"]), text(&it["class"]))),
         );
@@ -93,6 +95,10 @@ fn add_fields(path: &str, value: &Value, names: &mut Names) {
         Value::String(_) => "string",
     };
     names.insert(format!("{path} ({kind})"));
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
 }
 
 fn info(tree: &Tree, drivers: &Drivers) -> Result<Value> {
