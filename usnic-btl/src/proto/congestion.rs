@@ -68,7 +68,8 @@ impl Congestion {
         }
     }
 
-    /// Of `in_flight` transmissions `count` have arrived, and all before `settled` are judged.
+    /// Of `in_flight` transmissions `count` have arrived, and all before `settled` are known to
+    /// have arrived or been lost.
     pub(super) fn on_delivery(&mut self, count: usize, in_flight: usize, settled: Count) {
         if self.recovering {
             self.recovering = self.cut_at.is_some_and(|cut_at| settled.since(cut_at).is_none());

@@ -9,7 +9,7 @@ use super::config::{Config, Medium};
 use super::counters::Counters;
 use super::handshake::{Handshake, SMALL};
 use super::input::Bounce;
-use super::lookahead::Lookahead;
+use super::prefetch::Prefetcher;
 use super::receiver::Receiver;
 use super::schedule::Queues;
 use super::sender::Sender;
@@ -25,10 +25,10 @@ pub(super) struct Local {
     pub(super) medium: Medium,
     pub(super) config: Config,
     /// How often each connection's health is looked at.
-    pub(super) visit_interval: Duration,
+    pub(super) health_check_interval: Duration,
     pub(super) outgoing: Buffers,
     pub(super) incoming: Buffers,
-    pub(super) lookahead: Lookahead,
+    pub(super) prefetcher: Prefetcher,
     pub(super) counters: Counters,
 }
 
@@ -60,12 +60,12 @@ pub(super) enum Cause {
     TooNarrow,
 }
 
-/// Signs of life, looked at once in each visit.
+/// Signs of life, looked at once in each health check.
 #[derive(Debug, Default)]
 pub(super) struct Health {
-    /// For how long the peer has been silent, or `None` if it spoke since the last visit.
+    /// For how long the peer has been silent, or `None` if it spoke since the last check.
     pub(super) silence: Option<Duration>,
-    /// The oldest unacknowledged datagram at the last visit, and for how long it has been that.
+    /// The oldest unacknowledged datagram at the last check, and for how long it has been that.
     oldest: Option<Count>,
     stall: Duration,
     /// The carrier has reported that there is no route, and nothing has come since.
@@ -88,7 +88,7 @@ pub(super) struct Connection<A> {
     ping: bool,
     pub(super) health: Health,
     pub(super) queues: Queues,
-    pub(super) next_visit: Nanos,
+    pub(super) next_health_check: Nanos,
 }
 
 impl<A> Connection<A> {
@@ -112,7 +112,7 @@ impl<A> Connection<A> {
             ping: false,
             health: Health::default(),
             queues: Queues::empty(),
-            next_visit: NEVER,
+            next_health_check: NEVER,
         }
     }
 
@@ -143,7 +143,9 @@ impl<A> Connection<A> {
     pub(super) fn output(&self) -> Queues {
         let (urgent, bulk) = match &self.state {
             State::Greeting(handshake) => (handshake.has_hello(), false),
-            State::Open(sender) if sender.is_ready() => (sender.is_brief(), !sender.is_brief()),
+            State::Open(sender) if sender.is_ready() => {
+                (sender.fits_one_datagram(), !sender.fits_one_datagram())
+            }
             State::Open(_) => (false, false),
             State::Over(_) => return Queues::empty(),
         };
@@ -177,7 +179,7 @@ impl<A> Connection<A> {
                 let len = handshake.next_hello()?;
                 return Some(self.write_greeting(Type::HELLO, &mut buffer[..len], local));
             }
-            State::Open(sender) if sender.is_ready() && sender.is_brief() => {
+            State::Open(sender) if sender.is_ready() && sender.fits_one_datagram() => {
                 let full = sender.path().datagram;
                 if let Some((len, _)) = self.write_batch(now, &mut buffer[..full], local) {
                     return Some(len);
@@ -238,7 +240,7 @@ impl<A> Connection<A> {
             };
             self.receiver.piggyback(&mut common);
             common.write(&mut datagram[..HEADER + len]);
-            local.lookahead.advance(full / 2);
+            local.prefetcher.advance(full / 2);
             local.counters.datagrams_sent += 1;
             total += HEADER + len;
             if HEADER + len < full {
@@ -247,7 +249,7 @@ impl<A> Connection<A> {
         }
         // Summing each datagram at once would wait for the stores that have just written it.
         for datagram in buffer[..total].chunks_mut(full) {
-            local.lookahead.advance(full / 2);
+            local.prefetcher.advance(full / 2);
             wire::write_checksum(datagram);
         }
         (total > 0).then_some((total, full))
@@ -280,16 +282,19 @@ impl<A> Connection<A> {
         self.receiver.ack_now();
     }
 
-    /// Calls a silent peer, and gives up on a hopeless one.
+    /// Pings a silent peer, and gives up on one that has timed out.
     ///
-    /// Time is counted in visits, so an endpoint that was stopped does not blame its peers.
-    pub(super) fn visit(&mut self, local: &Local) -> Result<(), Cause> {
+    /// Time is counted in checks, so an endpoint that was stopped does not blame its peers.
+    pub(super) fn check_health(&mut self, local: &Local) -> Result<(), Cause> {
         let Config { timeout, connect_timeout, .. } = local.config;
         let health = &mut self.health;
-        let silence = health.silence.map_or(Duration::ZERO, |time| time + local.visit_interval);
+        let silence =
+            health.silence.map_or(Duration::ZERO, |time| time + local.health_check_interval);
         health.silence = Some(silence);
         let patience = match &self.state {
-            State::Greeting(handshake) if handshake.is_hopeless() => return Err(Cause::TooNarrow),
+            State::Greeting(handshake) if handshake.should_give_up() => {
+                return Err(Cause::TooNarrow);
+            }
             State::Greeting(handshake) if !handshake.is_mutual() => connect_timeout,
             _ => timeout,
         };
@@ -299,7 +304,8 @@ impl<A> Connection<A> {
         if let State::Open(sender) = &self.state {
             let before = mem::replace(&mut health.oldest, sender.oldest());
             let stuck = before.is_some() && before == health.oldest;
-            health.stall = if stuck { health.stall + local.visit_interval } else { Duration::ZERO };
+            health.stall =
+                if stuck { health.stall + local.health_check_interval } else { Duration::ZERO };
             if !silence.is_zero() {
                 self.ping();
             } else if health.stall >= timeout {

@@ -1,4 +1,4 @@
-//! The protocol's face to its caller.
+//! The protocol's public interface.
 
 use std::collections::{HashMap, TryReserveError, VecDeque};
 use std::hash::{BuildHasherDefault, DefaultHasher};
@@ -13,17 +13,17 @@ use super::connection::{Connection, Local, State};
 use super::counters::Counters;
 use super::handshake::Handshake;
 use super::input::MOST_RESETS;
-use super::lookahead::Lookahead;
+use super::prefetch::Prefetcher;
 use super::schedule::{Queues, Schedule};
-use super::sender::Ledger;
+use super::sender::SenderQueues;
 use super::wire::{HEADER, Header};
 use super::{NEVER, Nanos, nanos};
 use crate::reassembly::{Buffers, Message};
 
 /// A dead peer's port is tried within two of these, and again after each further one.
-const VISIT_INTERVAL: Duration = Duration::from_millis(200);
-/// The most connections that one call of `expire` visits.
-const VISITS_AT_ONCE: usize = 64;
+const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(200);
+/// The most connections that one call of `expire` checks.
+const HEALTH_CHECKS_AT_ONCE: usize = 64;
 
 /// Datagrams that [`Endpoint::transmit`] has written, back to back.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -92,10 +92,11 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
             secret,
             medium,
             config,
-            visit_interval: VISIT_INTERVAL.min(config.timeout.min(config.connect_timeout) / 8),
+            health_check_interval: HEALTH_CHECK_INTERVAL
+                .min(config.timeout.min(config.connect_timeout) / 8),
             outgoing: Buffers::new(MAX_MESSAGE as u32)?,
             incoming: Buffers::new(MAX_MESSAGE as u32)?,
-            lookahead: Lookahead::default(),
+            prefetcher: Prefetcher::default(),
             counters: Counters::default(),
         };
         Ok(Self {
@@ -146,8 +147,8 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         self.local.counters.out_of_memory += 1;
     }
 
-    /// Makes room for all that the connections and one more can come to need at moments when
-    /// nothing can be refused: their turns, one notice each, and a place among those that are past.
+    /// Reserves what the existing connections and one more may need later, when an allocation could
+    /// not be refused: their entries in the schedule, one notice each, and an entry in `past`.
     fn reserve(&mut self) -> Result<(), TryReserveError> {
         // One that is over stays ready until it is removed.
         let most = self.local.counters.connections as usize + self.schedule.ready.len() + 1;
@@ -165,12 +166,12 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         wanted: bool,
     ) -> Result<(), TryReserveError> {
         self.reserve()?;
-        let handshake = Handshake::new(now, wanted, Ledger::reserve()?, &self.local.medium);
+        let handshake = Handshake::new(now, wanted, SenderQueues::reserve()?, &self.local.medium);
         let make = || Connection::new(peer, to, secret, handshake, &self.local);
         let connection = self.connections.try_get_or_insert_with(peer, make)?;
         self.local.counters.connections += 1;
-        self.schedule.plan_visit(connection, now, nanos(self.local.visit_interval));
-        self.schedule.review(connection);
+        self.schedule.plan_health_check(connection, now, nanos(self.local.health_check_interval));
+        self.schedule.reschedule(connection);
         Ok(())
     }
 
@@ -185,13 +186,13 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
     /// Says where the body of the message just accepted lay, in case the next lies behind it.
     #[inline]
     pub(crate) fn note_source(&mut self, body: &[u8]) {
-        self.local.lookahead.note(body);
+        self.local.prefetcher.note(body);
     }
 
     /// Accepts a message of `len` bytes, which `fill` writes.
     ///
-    /// One that closely follows another to the same peer waits up to 50 µs for company, unless
-    /// [`flush`](Self::flush) is called.
+    /// One that closely follows another to the same peer waits up to 50 µs to be coalesced with
+    /// more, unless [`flush`](Self::flush) is called.
     #[inline]
     pub fn send(
         &mut self,
@@ -213,7 +214,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         else {
             *if has_room { &mut counters.out_of_memory } else { &mut counters.busy } += 1;
             sender.refuse(nanos(now), len);
-            self.schedule.review(connection);
+            self.schedule.reschedule(connection);
             return Err(SendError::Busy);
         };
         fill(message.data_mut());
@@ -221,11 +222,12 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         counters.sends += 1;
         counters.bytes_sent += len as u64;
         self.schedule.enter(connection, Queues::BURSTING);
-        self.schedule.review(connection);
+        self.schedule.reschedule(connection);
         Ok(())
     }
 
-    /// Ends every message's wait for company. The next one to each peer will not wait either.
+    /// Releases every message that waits to be coalesced. The next one to each peer will not wait
+    /// either.
     #[inline]
     pub fn flush(&mut self) {
         while let Some(peer) = self.schedule.bursting.pop() {
@@ -233,7 +235,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
             connection.queues -= Queues::BURSTING;
             if let Some(sender) = connection.sender() {
                 sender.flush();
-                self.schedule.review(connection);
+                self.schedule.reschedule(connection);
             }
         }
     }
@@ -272,7 +274,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
             } else {
                 connection.write_batch(now, buffer, &mut self.local)
             };
-            self.schedule.review(connection);
+            self.schedule.reschedule(connection);
             if let Some((len, stride)) = written {
                 return Some(Transmit { to: connection.address.clone(), len, stride });
             }
@@ -296,17 +298,22 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
 
     fn run_timers(&mut self, now: Nanos) {
         self.schedule.expire(now, &mut self.connections);
-        for _ in 0..VISITS_AT_ONCE {
-            let Some((at, peer)) = self.schedule.next_visit(now) else { break };
+        for _ in 0..HEALTH_CHECKS_AT_ONCE {
+            let Some((at, peer)) = self.schedule.next_health_check(now) else { break };
             let connection = self.connections.get_mut(peer);
-            let Some(connection) = connection.filter(|it| it.next_visit == at && !it.is_over())
+            let Some(connection) =
+                connection.filter(|it| it.next_health_check == at && !it.is_over())
             else {
                 continue;
             };
-            match connection.visit(&self.local) {
+            match connection.check_health(&self.local) {
                 Ok(()) => {
-                    self.schedule.plan_visit(connection, now, nanos(self.local.visit_interval));
-                    self.schedule.review(connection);
+                    self.schedule.plan_health_check(
+                        connection,
+                        now,
+                        nanos(self.local.health_check_interval),
+                    );
+                    self.schedule.reschedule(connection);
                 }
                 Err(cause) => self.end(peer, cause),
             }
@@ -344,7 +351,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
             if let Some(message) = connection.receiver.pop() {
                 self.local.counters.receives += 1;
                 self.local.counters.bytes_received += u64::from(message.len());
-                self.schedule.review(connection);
+                self.schedule.reschedule(connection);
                 return Some(Delivery::Message(peer, message));
             }
             if let State::Over(error) = &mut connection.state {
@@ -354,7 +361,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
                 };
                 self.remove(peer);
                 self.past.insert(peer, None);
-                // A peer's answer to our goodbye is no failure, and no news.
+                // A peer's answer to our goodbye is not a failure, and needs no event.
                 if !self.closing || matches!(last, Event::Closed { .. }) {
                     return Some(Delivery::Notice(last));
                 }
@@ -365,12 +372,12 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
     /// Whether, since the last call, room has opened for a message that was turned down with
     /// [`SendError::Busy`], or a connection has ended.
     pub fn take_progress(&mut self) -> bool {
-        mem::take(&mut self.schedule.stirred)
+        mem::take(&mut self.schedule.made_progress)
     }
 
     /// What [`take_progress`](Self::take_progress) would answer.
     pub(crate) fn has_progress(&self) -> bool {
-        self.schedule.stirred
+        self.schedule.made_progress
     }
 
     /// Cuts `peer` off for good. No more events name it.
@@ -417,7 +424,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
                 if let Some(sender) = connection.sender() {
                     sender.close();
                 }
-                self.schedule.review(connection);
+                self.schedule.reschedule(connection);
             }
             // A peer that has been heard may think itself connected, and expect a goodbye.
             self.disconnect_if(|it| matches!(it.state, State::Greeting(_)) && it.heard == 0);

@@ -7,7 +7,7 @@
 use btl::Limits;
 
 use super::config::{Config, MAX_MESSAGE, Medium};
-use super::sender::Ledger;
+use super::sender::SenderQueues;
 use super::wire::{CHUNK_HEADER, GREETING, Greeting, HEADER};
 use super::{MILLISECOND, Nanos};
 
@@ -15,7 +15,7 @@ use super::{MILLISECOND, Nanos};
 pub(super) const SMALL: usize = HEADER + GREETING;
 
 /// What UDP can carry at MTUs of 9000 and 1500 over IPv4 and IPv6, in tunnels, and at 1280.
-const RUNGS: [usize; 8] = [8972, 8952, 1472, 1452, 1372, 1232, Medium::MIN_DATAGRAM, SMALL];
+const PROBE_LENGTHS: [usize; 8] = [8972, 8952, 1472, 1452, 1372, 1232, Medium::MIN_DATAGRAM, SMALL];
 
 /// After this many answered rounds a length that never arrived is not just unlucky.
 const ROUNDS_TO_NARROW: u32 = 8;
@@ -55,10 +55,10 @@ pub(super) struct Handshake {
     /// The peer has sent what only an open connection sends.
     pub(super) peer_is_open: bool,
     /// For the sender, so that a handshake cannot fail at its end for want of memory.
-    pub(super) ledger: Ledger,
+    pub(super) sender_queues: SenderQueues,
     /// The longest datagram that both ends allow, as far as is known.
     full: usize,
-    /// The peer's greeting that has heard the most of ours.
+    /// Of the peer's greetings, the one that confirms the longest of ours.
     terms: Option<Greeting>,
     /// The longest greeting that this round has yet to send.
     unsent: Option<usize>,
@@ -69,12 +69,17 @@ pub(super) struct Handshake {
 }
 
 impl Handshake {
-    pub(super) fn new(now: Nanos, wanted: bool, ledger: Ledger, medium: &Medium) -> Self {
+    pub(super) fn new(
+        now: Nanos,
+        wanted: bool,
+        sender_queues: SenderQueues,
+        medium: &Medium,
+    ) -> Self {
         let (full, pause) = (medium.max_datagram, 4 * MILLISECOND);
         Self {
             wanted,
             peer_is_open: false,
-            ledger,
+            sender_queues,
             full,
             terms: None,
             unsent: Some(full),
@@ -131,7 +136,7 @@ impl Handshake {
         self.answered_rounds > ROUNDS_TO_NARROW
     }
 
-    pub(super) fn is_hopeless(&self) -> bool {
+    pub(super) fn should_give_up(&self) -> bool {
         self.answered_rounds >= ROUNDS_TO_GIVE_UP
     }
 
@@ -144,7 +149,7 @@ impl Handshake {
         let len = self.unsent?;
         let worth_trying =
             |rung: usize| rung == SMALL || self.answered_rounds > 0 && rung > self.confirmed();
-        self.unsent = RUNGS.into_iter().find(|&rung| rung < len && worth_trying(rung));
+        self.unsent = PROBE_LENGTHS.into_iter().find(|&rung| rung < len && worth_trying(rung));
         Some(len)
     }
 

@@ -92,7 +92,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
 
     #[inline]
     fn other_end(&self, header: &Header) -> Peer {
-        Peer(header.link ^ self.local.identity.me.0)
+        Peer(header.peer_xor ^ self.local.identity.me.0)
     }
 
     #[inline]
@@ -133,7 +133,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         if receiver.is_finished() {
             self.end(peer, Cause::Goodbye);
         } else {
-            self.schedule.review(connection);
+            self.schedule.reschedule(connection);
         }
         outcome
     }
@@ -175,7 +175,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         if let State::Greeting(handshake) = &mut connection.state {
             handshake.on_greeting(&greeting);
             if let Some(path) = handshake.path(connection.heard, &self.local.medium) {
-                let mut sender = Sender::new(path, mem::take(&mut handshake.ledger));
+                let mut sender = Sender::new(path, mem::take(&mut handshake.sender_queues));
                 if self.closing {
                     sender.close();
                 }
@@ -186,7 +186,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
                 raise(&mut self.local.counters.longest_datagram, path.datagram);
             }
         }
-        self.schedule.review(connection);
+        self.schedule.reschedule(connection);
         Ok(())
     }
 
@@ -204,18 +204,18 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
         Ok(())
     }
 
-    /// Tells the sender of `header` that its connection is unknown here. The answer is never
-    /// longer than the question, and tells nothing that the question did not.
+    /// Tells the sender of `header` that its connection is unknown here. The reset is never longer
+    /// than the datagram that caused it, and reveals nothing that was not in that.
     #[cold]
     fn reject(&mut self, from: &A, header: &Header) -> Result<(), Fault> {
         if self.resets.len() < MOST_RESETS {
-            let reset = Header::new(Type::RESET, header.link, header.token);
+            let reset = Header::new(Type::RESET, header.peer_xor, header.token);
             self.resets.push_back((from.clone(), reset));
         }
         Err(Fault::Foreign)
     }
 
-    /// If this is lost, the peer's next datagram draws another.
+    /// If this is lost, the peer's next datagram causes another.
     pub(super) fn reset_connection(&mut self, to: A, peer: Peer, token_in: Token) {
         if !room_for_one(&mut self.resets) {
             return self.count_shortage();
@@ -231,7 +231,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
             return;
         };
         self.local.counters.connections -= 1;
-        self.schedule.stirred = true;
+        self.schedule.made_progress = true;
         let error = connection.explain(cause);
         let (address, token_in) = (connection.address.clone(), connection.token_in);
         let peer_knows = matches!(cause, Cause::Reset | Cause::Bounced(Bounce::Refused));
@@ -256,7 +256,7 @@ impl<A: Clone + fmt::Display> Endpoint<A> {
                 }
                 let over = State::Over((cause != Cause::Goodbye).then_some(error));
                 mem::replace(&mut connection.state, over).discard(&mut self.local);
-                self.schedule.review(connection);
+                self.schedule.reschedule(connection);
             }
         }
         if tell {

@@ -51,7 +51,7 @@ mod endpoint;
 pub mod fuzzing;
 mod handshake;
 mod input;
-mod lookahead;
+mod prefetch;
 mod receiver;
 mod schedule;
 mod sender;

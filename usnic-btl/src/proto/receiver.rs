@@ -7,7 +7,7 @@ use super::wire::{self, CHUNK_HEADER, Count, Fault, Flags, Header, SPAN};
 use super::{MICROSECOND, NEVER, Nanos};
 use crate::reassembly::{Buffers, Message, Reassembler, Refusal};
 
-/// How long an acknowledgement waits for a datagram to ride on.
+/// How long an acknowledgement waits for a data datagram to carry it.
 const ACK_DELAY: Nanos = 500 * MICROSECOND;
 
 const WORDS: usize = SPAN / 64;

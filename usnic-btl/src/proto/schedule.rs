@@ -36,10 +36,10 @@ pub(super) struct Schedule {
     /// With a timer running, none of which is due before `next_timer`.
     timed: Vec<Peer>,
     next_timer: Nanos,
-    /// Every connection, by the time of its next visit.
-    visits: VecDeque<(Nanos, Peer)>,
+    /// Every connection, by the time of its next health check.
+    health_checks: VecDeque<(Nanos, Peer)>,
     /// Something that a sleeping caller may wait for has happened, other than an event.
-    pub(super) stirred: bool,
+    pub(super) made_progress: bool,
 }
 
 impl Schedule {
@@ -51,8 +51,8 @@ impl Schedule {
             bursting: Vec::new(),
             timed: Vec::new(),
             next_timer: NEVER,
-            visits: VecDeque::new(),
-            stirred: false,
+            health_checks: VecDeque::new(),
+            made_progress: false,
         }
     }
 
@@ -64,16 +64,16 @@ impl Schedule {
         self.ready.try_reserve(connections)?;
         self.bursting.try_reserve(connections)?;
         self.timed.try_reserve(connections)?;
-        // Those that exist have theirs.
-        self.visits.try_reserve(1)
+        // Existing connections already have their entries.
+        self.health_checks.try_reserve(1)
     }
 
     /// Puts `connection` where it now belongs. Every change to a connection ends with this.
     #[inline]
-    pub(super) fn review<A>(&mut self, connection: &mut Connection<A>) {
+    pub(super) fn reschedule<A>(&mut self, connection: &mut Connection<A>) {
         let deadline = connection.deadline();
         self.next_timer = self.next_timer.min(deadline);
-        self.stirred |= connection.sender().is_some_and(|sender| sender.take_room());
+        self.made_progress |= connection.sender().is_some_and(|sender| sender.take_room());
         let mut due = connection.output();
         due.set(Queues::READY, connection.has_event());
         due.set(Queues::TIMED, deadline != NEVER);
@@ -106,7 +106,7 @@ impl Schedule {
 
     #[inline]
     pub(super) fn deadline(&self) -> Nanos {
-        self.visits.front().map_or(NEVER, |&(at, _)| at).min(self.next_timer)
+        self.health_checks.front().map_or(NEVER, |&(at, _)| at).min(self.next_timer)
     }
 
     /// Runs the timers that are due.
@@ -120,7 +120,7 @@ impl Schedule {
             let Some(connection) = connections.get_mut(peer) else { return false };
             connection.queues |= Queues::TIMED;
             connection.expire(now);
-            self.review(connection);
+            self.reschedule(connection);
             connection.queues.set(Queues::TIMED, connection.deadline() != NEVER);
             connection.queues.contains(Queues::TIMED)
         });
@@ -129,17 +129,22 @@ impl Schedule {
         self.timed = timed;
     }
 
-    pub(super) fn plan_visit<A>(&mut self, connection: &mut Connection<A>, now: Nanos, gap: Nanos) {
+    pub(super) fn plan_health_check<A>(
+        &mut self,
+        connection: &mut Connection<A>,
+        now: Nanos,
+        gap: Nanos,
+    ) {
         // Rounding lets one wake-up serve many connections. It goes down because every wake-up is
-        // a little late, and a time-out is a number of visits.
+        // a little late, and a time-out is a number of checks.
         let step = gap / 8;
-        connection.next_visit = (now + gap) / step * step;
-        self.visits.push_back((connection.next_visit, connection.peer));
+        connection.next_health_check = (now + gap) / step * step;
+        self.health_checks.push_back((connection.next_health_check, connection.peer));
     }
 
-    /// Takes out a visit that is due.
-    pub(super) fn next_visit(&mut self, now: Nanos) -> Option<(Nanos, Peer)> {
-        let due = self.visits.front().is_some_and(|&(at, _)| at <= now);
-        if due { self.visits.pop_front() } else { None }
+    /// Takes out a health check that is due.
+    pub(super) fn next_health_check(&mut self, now: Nanos) -> Option<(Nanos, Peer)> {
+        let due = self.health_checks.front().is_some_and(|&(at, _)| at <= now);
+        if due { self.health_checks.pop_front() } else { None }
     }
 }

@@ -19,8 +19,9 @@ use super::wire::{CHUNK_HEADER, Count, Fault, Flags, HEADER, Header, SPAN};
 use super::{MICROSECOND, MILLISECOND, NEVER, Nanos};
 use crate::reassembly::{Buffers, Message, Reassembler, room_for_one};
 
-/// A message that comes this soon after a transmission waits this long for company.
-const COMPANY: Nanos = 50 * MICROSECOND;
+/// A message that comes this soon after a transmission waits this long for others to share its
+/// datagram.
+const COALESCE_DELAY: Nanos = 50 * MICROSECOND;
 /// Sends are turned down while this many bytes wait for the congestion window.
 const MOST_UNPACKED: usize = 256 * 1024;
 /// How many later transmissions may overtake one before it counts as lost.
@@ -62,7 +63,7 @@ enum Goodbye {
     Sent,
 }
 
-/// Whether the end of the backlog waits for company.
+/// Whether the end of the backlog is held back, to be coalesced with later messages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Burst {
     /// Nothing has been accepted since the last flush.
@@ -71,19 +72,19 @@ enum Burst {
     Holding,
 }
 
-/// The least lists with which a sender gets everything through, however slowly.
+/// A sender's two lists, with the least capacity at which it still delivers everything, if slowly.
 #[derive(Debug, Default)]
-pub(super) struct Ledger {
+pub(super) struct SenderQueues {
     slots: VecDeque<Slot>,
     log: VecDeque<Transmission>,
 }
 
-impl Ledger {
+impl SenderQueues {
     pub(super) fn reserve() -> Result<Self, TryReserveError> {
-        let mut ledger = Self::default();
-        ledger.slots.try_reserve(1)?;
-        ledger.log.try_reserve(1)?;
-        Ok(ledger)
+        let mut sender_queues = Self::default();
+        sender_queues.slots.try_reserve(1)?;
+        sender_queues.log.try_reserve(1)?;
+        Ok(sender_queues)
     }
 }
 
@@ -92,7 +93,7 @@ pub(super) struct Sender {
     path: Path,
     backlog: Backlog,
     burst: Burst,
-    company_until: Nanos,
+    coalesce_until: Nanos,
     goodbye: Goodbye,
 
     /// The datagrams from sequence number `first` on.
@@ -121,18 +122,18 @@ pub(super) struct Sender {
     backoff: u32,
     /// The timer has run out: send the oldest datagram whatever the congestion window says.
     probe: bool,
-    /// A list is full and could not grow. Only a probe is sent until the peer has news.
-    cramped: bool,
+    /// A list is full and could not grow. Only a probe is sent until an acknowledgement makes room.
+    out_of_memory: bool,
 }
 
 impl Sender {
-    pub(super) fn new(path: Path, Ledger { slots, log }: Ledger) -> Self {
+    pub(super) fn new(path: Path, SenderQueues { slots, log }: SenderQueues) -> Self {
         let initial = (96 * 1024 / path.datagram).clamp(8, 64);
         Self {
             path,
             backlog: Backlog::new(),
             burst: Burst::Quiet,
-            company_until: 0,
+            coalesce_until: 0,
             goodbye: Goodbye::NotYet,
             slots,
             first: Count::ORIGIN,
@@ -149,7 +150,7 @@ impl Sender {
             timer_from: 0,
             backoff: 0,
             probe: false,
-            cramped: false,
+            out_of_memory: false,
         }
     }
 
@@ -199,7 +200,7 @@ impl Sender {
     pub(super) fn accept(&mut self, now: Nanos, message: Message) {
         self.spent = self.spent.plus(message.len() as usize + Reassembler::OVERHEAD);
         self.backlog.push(message);
-        let follows = self.burst != Burst::Quiet && now < self.company_until;
+        let follows = self.burst != Burst::Quiet && now < self.coalesce_until;
         self.burst = if follows { Burst::Holding } else { Burst::Begun };
     }
 
@@ -240,14 +241,16 @@ impl Sender {
     #[inline]
     pub(super) fn is_ready(&self) -> bool {
         let unpacked = self.backlog.unpacked();
-        if unpacked == 0 && self.lost.is_empty() && self.goodbye != Goodbye::Due || self.cramped {
+        if unpacked == 0 && self.lost.is_empty() && self.goodbye != Goodbye::Due
+            || self.out_of_memory
+        {
             return self.probe;
         }
         let room = self.congestion.window().saturating_sub(self.in_flight());
         if self.probe || !self.lost.is_empty() {
             return self.probe || room > 0;
         }
-        // A sliver of window is not worth a system call: an acknowledgement is on its way.
+        // A small part of the window is not worth a system call: an acknowledgement is on its way.
         let room = room.min(SPAN - self.slots.len());
         let payload = self.path.datagram - HEADER - CHUNK_HEADER;
         let worthwhile = room >= self.stride().min(self.path.batch) || room * payload > unpacked;
@@ -256,7 +259,7 @@ impl Sender {
 
     /// Whether one datagram would take all that there is to send.
     #[inline]
-    pub(super) fn is_brief(&self) -> bool {
+    pub(super) fn fits_one_datagram(&self) -> bool {
         self.backlog.unpacked() <= self.path.datagram - HEADER && self.lost.len() <= 1
     }
 
@@ -270,11 +273,11 @@ impl Sender {
         counters: &mut Counters,
     ) -> Option<usize> {
         if !room_for_one(&mut self.log) {
-            self.cramp(counters);
+            self.note_out_of_memory(counters);
             if !self.probe {
                 return None;
             }
-            // All of them may have been lost, and then no news would ever make room.
+            // All of them may have been lost, and then no acknowledgement would ever make room.
             self.forget_transmissions();
         }
         let serial = self.next_serial();
@@ -315,7 +318,7 @@ impl Sender {
             return None;
         }
         if !room_for_one(&mut self.slots) {
-            self.cramp(counters);
+            self.note_out_of_memory(counters);
             return None;
         }
         if idle {
@@ -324,17 +327,18 @@ impl Sender {
         let start = self.backlog.cursor();
         let packed = self.backlog.pack_next(body);
         self.slots.push_back(Slot { start, len: packed.len as u16, state: SlotState::Lost });
-        self.company_until = now + COMPANY;
+        self.coalesce_until = now + COALESCE_DELAY;
         counters.chunks_sent += packed.chunks as u64;
         raise(&mut counters.send_window, self.slots.len());
         raise(&mut counters.congestion_window, self.congestion.window());
         Some(self.slots.len() - 1)
     }
 
-    /// A full list is not empty, so datagrams are unacknowledged and the timer runs.
+    /// Stops sending because a list cannot grow. That cannot stall the connection: a full list
+    /// means that datagrams are unacknowledged, so the retransmission timer is running.
     #[cold]
-    fn cramp(&mut self, counters: &mut Counters) {
-        self.cramped = true;
+    fn note_out_of_memory(&mut self, counters: &mut Counters) {
+        self.out_of_memory = true;
         counters.out_of_memory += 1;
     }
 
@@ -373,10 +377,10 @@ impl Sender {
         counters: &mut Counters,
     ) -> Result<(), Fault> {
         let old = (header.ack, header.echo, header.credit) == (self.first, self.echo, self.credit);
-        if old { Ok(()) } else { self.on_news(now, header, bitmap, buffers, counters) }
+        if old { Ok(()) } else { self.on_new_ack(now, header, bitmap, buffers, counters) }
     }
 
-    fn on_news(
+    fn on_new_ack(
         &mut self,
         now: Nanos,
         header: &Header,
@@ -400,7 +404,7 @@ impl Sender {
             self.backlog.release(needed, buffers);
         }
         if acked > 0 || echoed > 0 {
-            (self.timer_from, self.backoff, self.cramped) = (now, 0, false);
+            (self.timer_from, self.backoff, self.out_of_memory) = (now, 0, false);
         }
         // An acknowledgement that another has overtaken says nothing about gaps.
         if header.ack == self.first {
@@ -433,7 +437,7 @@ impl Sender {
         }
     }
 
-    /// Judges the transmissions before `echo`.
+    /// Decides which of the transmissions before `echo` have been lost.
     fn on_echo(&mut self, now: Nanos, echo: Count, counters: &mut Counters) {
         let (in_flight, count, next) = (self.in_flight(), echo.lead(self.echo), self.next_serial());
         let newest = self.log[echo.lead(self.unsettled) - 1].at;
@@ -465,7 +469,7 @@ impl Sender {
 
     #[inline]
     pub(super) fn deadline(&self) -> Nanos {
-        let held = if self.burst == Burst::Holding { self.company_until } else { NEVER };
+        let held = if self.burst == Burst::Holding { self.coalesce_until } else { NEVER };
         held.min(self.timer())
     }
 
@@ -482,7 +486,7 @@ impl Sender {
 
     /// Returns whether the peer should be asked for its credit.
     pub(super) fn expire(&mut self, now: Nanos) -> bool {
-        if self.burst == Burst::Holding && self.company_until <= now {
+        if self.burst == Burst::Holding && self.coalesce_until <= now {
             self.burst = Burst::Begun;
         }
         if self.timer() > now {

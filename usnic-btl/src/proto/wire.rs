@@ -101,7 +101,7 @@ pub(super) struct Header {
     pub(super) token: Token,
     /// The exclusive or of both peers' numbers. Either finds the other with it, also in a
     /// datagram of its own that has bounced.
-    pub(super) link: u32,
+    pub(super) peer_xor: u32,
     /// Bit `n` says that `ack + 1 + n` has arrived.
     pub(super) sack: u32,
     /// This datagram's place in the stream.
@@ -118,8 +118,8 @@ pub(super) struct Header {
 
 impl Header {
     #[inline]
-    pub(super) fn new(ty: Type, link: u32, token: Token) -> Self {
-        Self { ty, link, token, ..Zeroable::zeroed() }
+    pub(super) fn new(ty: Type, peer_xor: u32, token: Token) -> Self {
+        Self { ty, peer_xor, token, ..Zeroable::zeroed() }
     }
 
     /// The header and body of the first of `datagrams`, if it is intact, and the others.
@@ -157,7 +157,7 @@ impl Header {
             checksum: self.checksum.to_le(),
             sack: self.sack.to_le(),
             len: self.len.to_le(),
-            link: self.link.to_le(),
+            peer_xor: self.peer_xor.to_le(),
             seq: self.seq.to_le(),
             serial: self.serial.to_le(),
             ack: self.ack.to_le(),

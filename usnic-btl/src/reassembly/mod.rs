@@ -19,7 +19,7 @@
 //! ```
 
 mod buffers;
-mod room;
+mod reserve;
 
 use std::collections::VecDeque;
 use std::mem;
@@ -28,8 +28,8 @@ use std::ops::Range;
 use btl::Kind;
 
 pub use buffers::{Buffers, Message};
-use room::make_room;
-pub(crate) use room::room_for_one;
+use reserve::make_room;
+pub(crate) use reserve::room_for_one;
 
 /// A run of one message's bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

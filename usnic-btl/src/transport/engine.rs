@@ -1,4 +1,5 @@
-//! Joins the protocol to a carrier and the clock. The owner and the deputy take turns running it.
+//! Joins the protocol to a carrier and the clock. The owner and the progress thread take turns
+//! running it.
 
 use std::time::Duration;
 
@@ -34,17 +35,17 @@ pub(super) struct Engine<C: Carrier> {
     filled: usize,
     taken: usize,
     /// The last try to allocate the outbox failed.
-    starved: bool,
+    outbox_failed: bool,
 }
 
 impl<C: Carrier> Engine<C> {
     pub(super) fn new(core: Endpoint<C::Address>, carrier: C) -> Self {
         let (outbox, waiting) = (Vec::new(), Vec::with_capacity(MOST_WAITING));
-        Self { core, carrier, outbox, waiting, filled: 0, taken: 0, starved: false }
+        Self { core, carrier, outbox, waiting, filled: 0, taken: 0, outbox_failed: false }
     }
 
-    /// One turn of the protocol's loop. What the datagrams received call for is left for the next
-    /// turn, so that it can ride on the owner's reply. Returns the time.
+    /// One turn of the protocol's loop. Acknowledgements of what it receives are left for the next
+    /// turn, so that they can share a datagram with the owner's reply. Returns the time.
     // After a system call, every return to an older frame is mispredicted.
     #[inline(always)]
     pub(super) fn turn(&mut self) -> Duration {
@@ -87,7 +88,7 @@ impl<C: Carrier> Engine<C> {
     pub(super) fn transmit_all(&mut self) {
         while self.filled == 0 && self.core.has_output() {
             self.transmit();
-            if self.starved {
+            if self.outbox_failed {
                 break;
             }
         }
@@ -97,11 +98,11 @@ impl<C: Carrier> Engine<C> {
     fn allocate_outbox(&mut self) -> bool {
         let len = SPARE + self.carrier.medium().max_batch;
         self.outbox = bytemuck::try_zeroed_vec(len).unwrap_or_default();
-        self.starved = self.outbox.is_empty();
-        if self.starved {
+        self.outbox_failed = self.outbox.is_empty();
+        if self.outbox_failed {
             self.core.count_shortage();
         }
-        !self.starved
+        !self.outbox_failed
     }
 
     fn fill(&mut self, now: Duration) {
@@ -139,7 +140,7 @@ impl<C: Carrier> Engine<C> {
     /// When the next turn is due even if the carrier's descriptor stays quiet.
     #[inline]
     pub(super) fn deadline(&self) -> Option<Duration> {
-        let blocked = self.filled > 0 || self.starved;
+        let blocked = self.filled > 0 || self.outbox_failed;
         if self.carrier.has_pending() || !blocked && self.core.has_output() {
             Some(Duration::ZERO)
         } else if blocked {

@@ -1,9 +1,9 @@
 //! The protocol, a carrier and a thread, put together as a [`Btl`].
 
-mod deputy;
 mod engine;
-mod signals;
-mod watch;
+mod poll_set;
+mod progress_thread;
+mod wakeup;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -21,9 +21,9 @@ use crate::carrier::Carrier;
 use crate::proto::{Config, Endpoint, VERSION};
 use crate::reassembly::Message;
 use crate::udp::Udp;
-use deputy::{Owner, Shared};
 use engine::{Engine, now};
-use watch::Watch;
+use poll_set::PollSet;
+use progress_thread::{Owner, Shared};
 
 btl::counters! {
     struct Counters {
@@ -39,10 +39,10 @@ btl::counters! {
 #[derive(Debug)]
 pub struct Usnic<C: Carrier = Udp> {
     shared: Arc<Shared<C>>,
-    deputy: Option<JoinHandle<()>>,
-    /// The process that the deputy runs in.
+    thread: Option<JoinHandle<()>>,
+    /// The process that the progress thread runs in.
     process: u32,
-    watch: Watch,
+    poll_set: PollSet,
     /// The wire's version, the secret, and the carrier's location.
     address: Vec<u8>,
     /// The last event's message, kept outside the lock.
@@ -64,17 +64,17 @@ impl<C: Carrier> Usnic<C> {
 
     fn start(engine: Engine<C>, address: Vec<u8>) -> io::Result<Self> {
         let shared = Arc::new(Shared::new(engine)?);
-        let watch = Watch::new(shared.bell.as_fd())?;
-        let deputy = Some(shared.appoint()?);
-        Ok(Self { shared, deputy, process: process::id(), watch, address, lent: None })
+        let poll_set = PollSet::new(shared.wake_event.as_fd())?;
+        let thread = Some(shared.spawn()?);
+        Ok(Self { shared, thread, process: process::id(), poll_set, address, lent: None })
     }
 
     /// Runs one call of the owner's.
     #[inline]
     fn call<T>(&self, work: impl FnOnce(&mut Engine<C>) -> T) -> T {
-        let mut desk = self.shared.lock();
-        let result = work(&mut desk.engine);
-        self.shared.leave(desk);
+        let mut state = self.shared.lock();
+        let result = work(&mut state.engine);
+        self.shared.end_owner_call(state);
         result
     }
 
@@ -154,39 +154,39 @@ unsafe impl<C: Carrier> Btl for Usnic<C> {
     }
 
     fn poll(&mut self) -> Option<Event<'_>> {
-        let mut desk = self.shared.lock();
-        if mem::replace(&mut desk.owner, Owner::Awake) == Owner::Called {
-            self.shared.bell.silence();
+        let mut state = self.shared.lock();
+        if mem::replace(&mut state.owner, Owner::Awake) == Owner::Woken {
+            self.shared.wake_event.clear();
         }
         if let Some(message) = self.lent.take() {
-            desk.engine.core.recycle(message);
+            state.engine.core.recycle(message);
         }
-        if desk.is_lapsed() || !desk.engine.core.has_event() {
-            let now = desk.engine.turn();
-            self.watch.count_turn(&desk.engine.carrier);
-            self.shared.attend(&mut desk, now);
-        } else if desk.engine.core.is_bursting() {
-            desk.engine.flush();
+        if state.lease_has_expired() || !state.engine.core.has_event() {
+            let now = state.engine.turn();
+            self.poll_set.count_turn(&state.engine.carrier);
+            self.shared.note_owner_turn(&mut state, now);
+        } else if state.engine.core.is_bursting() {
+            state.engine.flush();
         }
-        let engine = &mut desk.engine;
+        let engine = &mut state.engine;
         let delivery = engine.core.next_delivery();
         if delivery.is_none() {
             engine.transmit();
         }
-        self.shared.leave(desk);
+        self.shared.end_owner_call(state);
         Some(delivery?.lend(&mut self.lent))
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.watch.as_fd()
+        self.poll_set.as_fd()
     }
 
     fn arm(&mut self) -> Armed {
-        let mut desk = self.shared.lock();
-        let engine = &mut desk.engine;
+        let mut state = self.shared.lock();
+        let engine = &mut state.engine;
         engine.flush();
         let armed = match engine.deadline() {
-            _ if !self.watch.include(&engine.carrier) => Armed::Ready,
+            _ if !self.poll_set.include(&engine.carrier) => Armed::Ready,
             _ if engine.core.has_event() || engine.core.take_progress() => Armed::Ready,
             Some(deadline) => match deadline.checked_sub(now()) {
                 Some(time) => Armed::Until(Instant::now() + time),
@@ -194,10 +194,10 @@ unsafe impl<C: Carrier> Btl for Usnic<C> {
             },
             None => Armed::Idle,
         };
-        if armed != Armed::Ready && desk.owner == Owner::Awake {
-            desk.owner = Owner::Armed;
+        if armed != Armed::Ready && state.owner == Owner::Awake {
+            state.owner = Owner::Armed;
         }
-        self.shared.leave(desk);
+        self.shared.end_owner_call(state);
         armed
     }
 
@@ -227,14 +227,14 @@ impl<C: Carrier> Inspect for Usnic<C> {
     }
 
     fn counters(&self) -> Vec<Reading> {
-        let desk = self.shared.lock();
-        let own = Counters { background_turns: desk.turns };
-        [desk.engine.core.counters().readings(), desk.engine.carrier.counters(), own.readings()]
+        let state = self.shared.lock();
+        let own = Counters { background_turns: state.turns };
+        [state.engine.core.counters().readings(), state.engine.carrier.counters(), own.readings()]
             .concat()
     }
 
     fn dump(&self, out: &mut dyn fmt::Write) -> fmt::Result {
-        // `out` may be slow, and the deputy must not wait for it.
+        // `out` may be slow, and the progress thread must not wait for it.
         let mut text = String::new();
         self.shared.lock().engine.core.dump(&mut text)?;
         out.write_str(&text)
@@ -243,14 +243,15 @@ impl<C: Carrier> Inspect for Usnic<C> {
 
 impl<C: Carrier> Drop for Usnic<C> {
     fn drop(&mut self) {
-        let Some(deputy) = self.deputy.take() else { return };
+        let Some(thread) = self.thread.take() else { return };
         if process::id() != self.process {
-            // In the child of a fork there is no deputy, and the connections are the parent's.
-            return mem::forget(deputy);
+            // In the child of a fork there is no progress thread, and the connections are the
+            // parent's.
+            return mem::forget(thread);
         }
-        self.shared.dismiss();
-        // A deputy that has panicked has said so already.
-        let _ = deputy.join();
+        self.shared.stop();
+        // A progress thread that has panicked has said so already.
+        let _ = thread.join();
         // Tell the peers, which might otherwise wait for their time-out.
         let engine = &mut self.shared.lock().engine;
         self.lent.take().into_iter().for_each(|message| engine.core.recycle(message));

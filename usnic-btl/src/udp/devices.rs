@@ -15,7 +15,8 @@ pub struct Config {
     pub port: u16,
     /// The receive buffer to ask the kernel for, which `net.core.rmem_max` limits. Default: 4 MiB.
     pub receive_buffer: usize,
-    /// Whether the kernel may cut and merge batches, and begin a datagram ahead of time. Default: yes.
+    /// Whether the kernel may cut and merge batches, and begin a datagram ahead of time. Default:
+    /// yes.
     pub offload: bool,
 }
 

@@ -21,7 +21,8 @@ pub(super) const RUN: u32 = 16;
 #[derive(Debug)]
 pub(super) struct HeadStart {
     allowed: bool,
-    /// Where the latest lone datagram went, and how many sends in a row were such.
+    /// Where the latest lone datagram went, and how many sends in a row were lone datagrams to that
+    /// address.
     to: Option<SocketAddr>,
     run: u32,
     /// A datagram has been sent since the last attempt to begin one.
@@ -80,8 +81,8 @@ impl HeadStart {
         Ok(())
     }
 
-    /// Ends the run. The kernel cannot take back a datagram that was begun, so that leaves empty,
-    /// and its receiver ignores it.
+    /// Ends the run. The kernel cannot take back a datagram that was begun, so that one is sent
+    /// empty, and its receiver ignores it.
     pub(super) fn reset(&mut self, socket: BorrowedFd<'_>) -> Result<(), Errno> {
         (self.run, self.due) = (0, false);
         if self.begun {

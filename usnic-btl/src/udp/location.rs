@@ -1,4 +1,4 @@
-//! A socket's place in the world, as bytes.
+//! A socket's host, address and port, and their encoding.
 
 use std::net::{IpAddr, SocketAddr};
 

@@ -1,4 +1,4 @@
-//! One socket, and what to do when the kernel says no.
+//! One UDP socket, and the handling of its errors.
 
 use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -305,7 +305,7 @@ unsafe impl Carrier for Udp {
         let inbox = &mut self.inbox[..slots * SLOT];
         let outcome = sys::receive(self.socket.as_fd(), inbox, |from, batch| {
             bytes += batch.len();
-            // An empty one is a peer's false start.
+            // An empty datagram is one that a peer began ahead of time and then abandoned.
             if !batch.is_empty() {
                 sink(Arrival::Datagrams(from, batch));
             }

@@ -2,10 +2,10 @@
 //!
 //! `SEEDS=0..100000` makes the random runs long, and `SEEDS=1234` replays one.
 
-mod contact;
-mod famine;
+mod connecting;
 mod flow;
 mod memory;
+mod out_of_memory;
 mod random;
 mod reassembly;
 mod world;

@@ -43,8 +43,8 @@ fn every_message_arrives_once_in_order_and_intact_across_the_wrap() {
             corruption: up_to(0.05),
             ..Faults::default()
         };
-        let famine = [0.0, 0.3, 0.9][seed as usize % 3];
-        world.nodes.iter_mut().for_each(|node| node.famine = famine);
+        let out_of_memory_odds = [0.0, 0.3, 0.9][seed as usize % 3];
+        world.nodes.iter_mut().for_each(|node| node.out_of_memory_odds = out_of_memory_odds);
         world.latency = MICROSECOND * (1 << rng.u8(..12));
 
         for leaf in 1..size {
@@ -77,7 +77,7 @@ fn every_message_arrives_once_in_order_and_intact_across_the_wrap() {
             })
         });
         // The end of a connection is put into words, which takes memory.
-        world.nodes.iter_mut().for_each(|node| node.famine = 0.0);
+        world.nodes.iter_mut().for_each(|node| node.out_of_memory_odds = 0.0);
         world.until(|world| world.nodes[0].endpoint.close().is_ready());
         world.nodes[0].condition = Condition::Dead;
         world.deliver();

@@ -38,7 +38,7 @@ pub(crate) enum Condition {
 
 /// What a node has seen of one peer.
 #[derive(Debug, Default)]
-pub(crate) struct Link {
+pub(crate) struct Network {
     pub(crate) connected: bool,
     pub(crate) closed: bool,
     pub(crate) error: Option<Error>,
@@ -53,10 +53,10 @@ pub(crate) struct Node {
     pub(crate) endpoint: Endpoint<usize>,
     pub(crate) secret: Secret,
     pub(crate) condition: Condition,
-    pub(crate) links: Vec<Link>,
+    pub(crate) links: Vec<Network>,
     /// The probability that every allocation fails during a step, and whether they do in this one.
-    pub(crate) famine: f64,
-    starved: bool,
+    pub(crate) out_of_memory_odds: f64,
+    out_of_memory: bool,
     /// When its queue will be empty.
     free_at: Duration,
 }
@@ -104,9 +104,9 @@ impl World {
                 endpoint: Endpoint::new(identity, secret, medium, config).unwrap(),
                 secret,
                 condition: Condition::Running,
-                links: media.iter().map(|_| Link::default()).collect(),
-                famine: 0.0,
-                starved: false,
+                links: media.iter().map(|_| Network::default()).collect(),
+                out_of_memory_odds: 0.0,
+                out_of_memory: false,
                 free_at: Duration::ZERO,
             }
         };
@@ -130,7 +130,7 @@ impl World {
         world
     }
 
-    pub(crate) fn link(&self, me: usize, peer: usize) -> &Link {
+    pub(crate) fn link(&self, me: usize, peer: usize) -> &Network {
         &self.nodes[me].links[peer]
     }
 
@@ -211,7 +211,8 @@ impl World {
         let arrival = self.wire.first_key_value().map(|(key, _)| key.0);
         self.now = timers.chain(arrival).fold(limit, Duration::min).max(self.now);
         for node in &mut self.nodes {
-            node.starved = node.famine > 0.0 && self.rng.f64() < node.famine;
+            node.out_of_memory =
+                node.out_of_memory_odds > 0.0 && self.rng.f64() < node.out_of_memory_odds;
         }
 
         while let Some(entry) = self.wire.first_entry().filter(|it| it.key().0 <= self.now) {
@@ -280,18 +281,18 @@ impl World {
     }
 }
 
-fn suffer<T>(starved: bool, work: impl FnOnce() -> T) -> T {
-    if starved { OutOfMemory::TOTAL.during(work).0 } else { work() }
+fn suffer<T>(out_of_memory: bool, work: impl FnOnce() -> T) -> T {
+    if out_of_memory { OutOfMemory::TOTAL.during(work).0 } else { work() }
 }
 
 impl Node {
     fn call<T>(&mut self, work: impl FnOnce(&mut Endpoint<usize>) -> T) -> T {
-        suffer(self.starved, || work(&mut self.endpoint))
+        suffer(self.out_of_memory, || work(&mut self.endpoint))
     }
 
     /// Checks and notes every event, then sends what it can.
     fn run_program(&mut self, me: usize, now: Duration) {
-        while let Some(event) = suffer(self.starved, || self.endpoint.poll()) {
+        while let Some(event) = suffer(self.out_of_memory, || self.endpoint.poll()) {
             let (Event::Message { peer, .. }
             | Event::Connected { peer, .. }
             | Event::Closed { peer }
@@ -328,7 +329,7 @@ impl Node {
                     }));
                 };
                 let (to, kind) = (Peer(peer as u32), Kind(number as u8));
-                match suffer(self.starved, || self.endpoint.send(now, to, kind, len, fill)) {
+                match suffer(self.out_of_memory, || self.endpoint.send(now, to, kind, len, fill)) {
                     Ok(()) => link.sent.extend(link.to_send.pop_front()),
                     Err(SendError::Busy | SendError::NotConnected) => break,
                     Err(error) => panic!("{error}"),

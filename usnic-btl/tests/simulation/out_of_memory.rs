@@ -23,15 +23,15 @@ fn a_connection_that_has_carried_a_message_needs_no_more_memory() {
         };
         // Its buffer is of the size of those below, and it takes the fewest datagrams for that.
         exchange(&mut world, &[4097]);
-        world.nodes.iter_mut().for_each(|node| node.famine = 1.0);
+        world.nodes.iter_mut().for_each(|node| node.out_of_memory_odds = 1.0);
         world.faults = Faults { loss: 0.3, reordering: 0.3, ..Faults::default() };
         exchange(&mut world, &[8192; 100]);
         for counters in [0, 1].map(|me| world.counters(me)) {
             assert!(counters.out_of_memory > 0 && counters.send_window <= 4, "{counters:?}");
         }
 
-        // Nor does the narrow window outlast the famine.
-        world.nodes.iter_mut().for_each(|node| node.famine = 0.0);
+        // Nor does the narrow window outlast the shortage.
+        world.nodes.iter_mut().for_each(|node| node.out_of_memory_odds = 0.0);
         world.faults = Faults::default();
         exchange(&mut world, &[8192; 100]);
         assert!(world.counters(0).send_window > 4);
@@ -43,23 +43,23 @@ fn callers_get_in_once_there_is_memory_and_then_need_none_to_be_served() {
     const SIZE: usize = 100;
     let _watchdog = testkit::watchdog();
     let mut world = World::new(SIZE);
-    world.nodes[0].famine = 1.0;
+    world.nodes[0].out_of_memory_odds = 1.0;
     (1..SIZE).for_each(|leaf| world.connect(leaf, 0));
     world.pass(50 * MILLISECOND);
     assert_eq!(world.counters(0).connections, 0);
     assert!(world.counters(0).out_of_memory >= SIZE as u64);
 
-    world.nodes[0].famine = 0.5;
+    world.nodes[0].out_of_memory_odds = 0.5;
     world.until(|world| (1..SIZE).all(|leaf| world.link(0, leaf).connected));
     // One at a time, so that no queue of peers has grown by use.
-    world.nodes[0].famine = 0.0;
+    world.nodes[0].out_of_memory_odds = 0.0;
     for leaf in 1..SIZE {
         world.send(0, leaf, [8]);
         world.send(leaf, 0, [8]);
         world.deliver();
         world.pass(MILLISECOND);
     }
-    world.nodes[0].famine = 1.0;
+    world.nodes[0].out_of_memory_odds = 1.0;
     for leaf in 1..SIZE {
         world.send(0, leaf, [8; 10]);
         world.send(leaf, 0, [8; 10]);
@@ -72,7 +72,7 @@ fn callers_get_in_once_there_is_memory_and_then_need_none_to_be_served() {
         (1..SIZE as u32 - 1).for_each(|leaf| hub.disconnect(Peer(leaf)));
         assert!(hub.close().is_pending());
     });
-    world.nodes[0].famine = 0.0;
+    world.nodes[0].out_of_memory_odds = 0.0;
     world.until(|world| (1..SIZE - 1).all(|leaf| world.link(leaf, 0).error.is_some()));
     assert!(world.link(SIZE - 1, 0).closed);
 }
@@ -96,9 +96,9 @@ fn connecting_without_memory_is_an_error_that_leaves_no_trace() {
     let (identity, secret) = (Identity::new(Peer(0), 1 << 20), Secret([1; 16]));
     let mut endpoint = Endpoint::new(identity, secret, ethernet(1472), Config::default()).unwrap();
     // The first fails for its record, and the second for its place in the table.
-    for (peer, famine) in [(1, LISTS), (1 << 19, OutOfMemory::of_at_least(1 << 20))] {
+    for (peer, failures) in [(1, LISTS), (1 << 19, OutOfMemory::of_at_least(1 << 20))] {
         let mut connect = || endpoint.connect(SECOND, Peer(peer), 0, secret);
-        assert_eq!(famine.during(&mut connect).0.unwrap_err().kind(), ErrorKind::Exhausted);
+        assert_eq!(failures.during(&mut connect).0.unwrap_err().kind(), ErrorKind::Exhausted);
         connect().unwrap();
     }
     assert_eq!((endpoint.counters().out_of_memory, endpoint.counters().connections), (2, 2));

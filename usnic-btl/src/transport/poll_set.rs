@@ -8,20 +8,20 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 /// An owner that takes this many turns without arming is taken to be spinning.
 const SPINNING: u32 = 4096;
 
-/// An epoll set of the owner's bell and, unless the owner spins, the carrier. Being in a set costs
-/// the carrier a tenth of a microsecond for each datagram.
+/// An epoll set of the owner's wake-up event and, unless the owner spins, the carrier. Being in a
+/// set costs the carrier a tenth of a microsecond for each datagram.
 #[derive(Debug)]
-pub(super) struct Watch {
+pub(super) struct PollSet {
     set: OwnedFd,
     /// For how many more turns the carrier stays in the set.
     turns_left: u32,
 }
 
-impl Watch {
-    pub(super) fn new(bell: BorrowedFd<'_>) -> io::Result<Self> {
-        let watch = Self { set: epoll::create(CreateFlags::CLOEXEC)?, turns_left: 0 };
-        watch.add(bell)?;
-        Ok(watch)
+impl PollSet {
+    pub(super) fn new(wake_event: BorrowedFd<'_>) -> io::Result<Self> {
+        let poll_set = Self { set: epoll::create(CreateFlags::CLOEXEC)?, turns_left: 0 };
+        poll_set.add(wake_event)?;
+        Ok(poll_set)
     }
 
     fn add(&self, descriptor: impl AsFd) -> io::Result<()> {
@@ -45,7 +45,7 @@ impl Watch {
     }
 }
 
-impl AsFd for Watch {
+impl AsFd for PollSet {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.set.as_fd()
     }

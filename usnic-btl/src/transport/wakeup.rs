@@ -1,4 +1,4 @@
-//! How the owner and the deputy wake each other.
+//! How the owner and the progress thread wake each other.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,39 +10,39 @@ use rustix::time::{
     timerfd_settime,
 };
 
-/// A descriptor that is readable from when it is rung until it is silenced.
+/// An eventfd, which is readable from when it is signalled until it is cleared.
 #[derive(Debug)]
-pub(super) struct Bell(OwnedFd);
+pub(super) struct WakeEvent(OwnedFd);
 
-impl Bell {
+impl WakeEvent {
     pub(super) fn new() -> io::Result<Self> {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
     #[cold]
-    pub(super) fn ring(&self) {
-        // This fails only if the bell is already ringing as hard as it can.
+    pub(super) fn signal(&self) {
+        // This fails only if the count is at its maximum, and so already readable.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
     #[cold]
-    pub(super) fn silence(&self) {
-        // This fails only if the bell is silent.
+    pub(super) fn clear(&self) {
+        // This fails only if it is clear already.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for WakeEvent {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-/// A descriptor that is readable from the time that it is set to until it is set again.
+/// A timerfd, which is readable from the time that it is set to until it is set again.
 #[derive(Debug)]
-pub(super) struct Alarm(OwnedFd);
+pub(super) struct Timer(OwnedFd);
 
-impl Alarm {
+impl Timer {
     pub(super) fn new() -> io::Result<Self> {
         Ok(Self(timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?))
     }
@@ -57,7 +57,7 @@ impl Alarm {
     }
 }
 
-impl AsFd for Alarm {
+impl AsFd for Timer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -11,14 +11,14 @@ const LINE: usize = 64;
 const SHORTEST: usize = 16 << 10;
 
 #[derive(Debug, Default)]
-pub(super) struct Lookahead {
+pub(super) struct Prefetcher {
     /// The address just past the last piece.
     follows: usize,
     /// The addresses that are still to be fetched. Nothing need be mapped there.
     wanted: Range<usize>,
 }
 
-impl Lookahead {
+impl Prefetcher {
     /// If `piece` went on from where the last one ended, expects as much again behind it.
     #[inline]
     pub(super) fn note(&mut self, piece: &[u8]) {
@@ -64,17 +64,17 @@ mod tests {
 
     #[test]
     fn only_what_follows_two_adjoining_pieces_is_fetched_and_only_once() {
-        let (data, mut lookahead) = (vec![0; 4 * SHORTEST], Lookahead::default());
+        let (data, mut prefetcher) = (vec![0; 4 * SHORTEST], Prefetcher::default());
         let pieces: Vec<&[u8]> = data.chunks(SHORTEST).collect();
         for piece in [pieces[0], pieces[0], pieces[2], pieces[0]] {
-            lookahead.note(piece);
-            assert!(lookahead.take(LINE).is_empty());
+            prefetcher.note(piece);
+            assert!(prefetcher.take(LINE).is_empty());
         }
-        lookahead.note(b"an acknowledgement");
-        lookahead.note(pieces[1]);
+        prefetcher.note(b"an acknowledgement");
+        prefetcher.note(pieces[1]);
         let next = pieces[2].as_ptr().addr();
-        assert_eq!(lookahead.take(1), next..next + LINE);
-        assert_eq!(lookahead.take(2 * SHORTEST), next + LINE..next + SHORTEST);
-        assert!(lookahead.take(LINE).is_empty());
+        assert_eq!(prefetcher.take(1), next..next + LINE);
+        assert_eq!(prefetcher.take(2 * SHORTEST), next + LINE..next + SHORTEST);
+        assert!(prefetcher.take(LINE).is_empty());
     }
 }

@@ -1,0 +1,201 @@
+//! The thread that runs the engine while its owner does not.
+//!
+//! The owner is the thread that calls the transport. It holds a lease on the engine, which its
+//! polls renew by postponing the progress thread's timer. If the timer fires, the owner is busy
+//! elsewhere and the progress thread takes over. An owner that keeps polling thus never loses its
+//! core to the progress thread. It pays one system call in each tick, and a lock that nobody else
+//! wants.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{io, mem, ptr};
+
+use rustix::event::{PollFd, PollFlags};
+
+use super::engine::{Engine, now};
+use super::wakeup::{Timer, WakeEvent};
+use crate::carrier::Carrier;
+
+/// How often a lease is renewed. It runs for twice as long.
+const TICK: Duration = Duration::from_millis(1);
+
+/// For this many ticks after taking over, an idle progress thread only checks once a tick. Sleeping
+/// on the carrier would have it woken, and take the core, just when the owner returns to polling.
+const LINGER: u32 = 50;
+
+/// What the owner and the progress thread share.
+#[derive(Debug)]
+pub(super) struct Shared<C: Carrier> {
+    state: Mutex<State<C>>,
+    pub(super) wake_event: WakeEvent,
+    /// Wakes the progress thread. It is set only under the lock, so that one thread never
+    /// overwrites a time that it has not seen.
+    timer: Timer,
+}
+
+/// What the lock protects.
+#[derive(Debug)]
+pub(super) struct State<C: Carrier> {
+    pub(super) engine: Engine<C>,
+    pub(super) owner: Owner,
+    /// When the owner's lease ends, or `None` once the progress thread has found it over.
+    lease: Option<Duration>,
+    /// While the progress thread sleeps on the carrier, the time of its timer.
+    parked_until: Option<Duration>,
+    stopping: bool,
+    /// The turns that the progress thread has taken.
+    pub(super) turns: u64,
+}
+
+impl<C: Carrier> State<C> {
+    /// Whether the owner must take a turn to get the engine back.
+    #[inline]
+    pub(super) fn lease_has_expired(&self) -> bool {
+        self.lease.is_none()
+    }
+}
+
+/// Whether the owner may be asleep on its descriptor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Owner {
+    Awake,
+    Armed,
+    /// Armed, and its wake-up event has been signalled.
+    Woken,
+}
+
+impl<C: Carrier> Shared<C> {
+    pub(super) fn new(engine: Engine<C>) -> io::Result<Self> {
+        let (owner, parked_until) = (Owner::Awake, Some(Duration::MAX));
+        let state = State { engine, owner, lease: None, parked_until, stopping: false, turns: 0 };
+        Ok(Self { state: Mutex::new(state), wake_event: WakeEvent::new()?, timer: Timer::new()? })
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, State<C>> {
+        // A fill closure may panic under the lock, but only before anything has changed.
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes that the owner has taken a turn at `now`.
+    #[inline]
+    pub(super) fn note_owner_turn(&self, state: &mut State<C>, now: Duration) {
+        // Without connections nothing is urgent, and the progress thread may as well stay asleep.
+        if state.lease.is_none_or(|end| end <= now + TICK) && !state.engine.core.is_idle() {
+            self.renew(state, now + 2 * TICK);
+        }
+    }
+
+    #[cold]
+    fn renew(&self, state: &mut State<C>, end: Duration) {
+        state.lease = Some(end);
+        // A progress thread that sleeps on the carrier has to stop doing so, or every datagram
+        // would wake it.
+        state.parked_until = state.parked_until.map(|_| Duration::ZERO);
+        self.timer.set(state.parked_until.unwrap_or(end));
+    }
+
+    /// Ends a call of the owner's. It may be the last for a long time, so the progress thread's
+    /// timer must be no later than the engine's next deadline.
+    #[inline]
+    pub(super) fn end_owner_call(&self, mut state: MutexGuard<'_, State<C>>) {
+        if state.parked_until.is_some() {
+            self.advance_timer(&mut state);
+        }
+    }
+
+    #[cold]
+    fn advance_timer(&self, state: &mut State<C>) {
+        if let Some(deadline) = state.engine.deadline()
+            && Some(deadline) < state.parked_until
+        {
+            state.parked_until = Some(deadline);
+            self.timer.set(deadline);
+        }
+    }
+
+    pub(super) fn stop(&self) {
+        let mut state = self.lock();
+        state.stopping = true;
+        self.timer.set(Duration::ZERO);
+    }
+
+    /// Starts the progress thread. It cannot wait for the first connection, because only its answer
+    /// tells a connecting peer that the path works while the owner is busy. Until then it only
+    /// sleeps.
+    pub(super) fn spawn(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
+        let carrier = self.lock().engine.carrier.as_fd().try_clone_to_owned()?;
+        let shared = Arc::clone(self);
+        let builder = thread::Builder::new().name("usnic-progress".into());
+        with_signals_blocked(|| builder.spawn(move || shared.run(carrier.as_fd())))
+    }
+
+    fn run(&self, carrier: BorrowedFd<'_>) {
+        let (mut ticks_without_owner, mut parked) = (LINGER, true);
+        loop {
+            self.sleep(parked.then_some(carrier));
+            let mut state = self.lock();
+            if state.stopping {
+                return;
+            }
+            let now = now();
+            ticks_without_owner =
+                if state.lease_has_expired() { ticks_without_owner.saturating_add(1) } else { 0 };
+            state.lease = state.lease.filter(|&end| now < end);
+            let until = if let Some(end) = state.lease {
+                parked = false;
+                end
+            } else {
+                let active = self.turn_for_owner(&mut state);
+                parked = active || ticks_without_owner >= LINGER || state.owner != Owner::Awake;
+                let latest = if parked { Duration::MAX } else { now + TICK };
+                state.engine.deadline().map_or(latest, |deadline| deadline.min(latest))
+            };
+            state.parked_until = parked.then_some(until);
+            self.timer.set(until);
+        }
+    }
+
+    /// Takes a turn in the owner's place, and returns whether any datagram came or went.
+    fn turn_for_owner(&self, state: &mut State<C>) -> bool {
+        let before = state.engine.core.datagrams();
+        state.engine.turn();
+        state.engine.transmit();
+        state.turns += 1;
+        let core = &state.engine.core;
+        // The progress flag is left set for `arm` to take, since a poll in between clears the
+        // event.
+        if state.owner == Owner::Armed && (core.has_event() || core.has_progress()) {
+            state.owner = Owner::Woken;
+            self.wake_event.signal();
+        }
+        core.datagrams() != before
+    }
+
+    fn sleep(&self, carrier: Option<BorrowedFd<'_>>) {
+        let timer = self.timer.as_fd();
+        let mut set =
+            [timer, carrier.unwrap_or(timer)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        if rustix::event::poll(&mut set, None).is_err() {
+            // The kernel is short of memory. Checking once a tick still does the job.
+            thread::sleep(TICK);
+        }
+    }
+}
+
+/// A thread inherits its creator's mask, and the program's signals are not for ours.
+fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: a signal set is plain bits, and the calls get valid pointers.
+    let before = unsafe {
+        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+        before
+    };
+    let result = work();
+    // SAFETY: as above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
+    result
+}
