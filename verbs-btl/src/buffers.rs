@@ -44,7 +44,7 @@ pub(crate) struct Buffers {
     /// By [`Class`].
     receive: [Pool<(), Mr>; 2],
     /// How many more connections can have full-sized buffers.
-    full_places: usize,
+    full_connections_left: usize,
     /// How many buffers are for lending, and how many of them are not lent.
     loans: usize,
     free_loans: usize,
@@ -73,7 +73,7 @@ impl Buffers {
                     sys::IBV_ACCESS_LOCAL_WRITE,
                 )?,
             ],
-            full_places: half / MINIMUM,
+            full_connections_left: half / MINIMUM,
             loans,
             free_loans: loans,
         })
@@ -86,23 +86,23 @@ impl Buffers {
             let taken = (0..MINIMUM).try_for_each(|_| pool.take(()).map(|one| buffers.push(one)));
             taken.inspect_err(|_| buffers.drain(..).for_each(|buffer| pool.put(buffer)))
         };
-        if self.full_places > 0 && minimum(Class::Full).is_ok() {
-            self.full_places -= 1;
+        if self.full_connections_left > 0 && minimum(Class::Full).is_ok() {
+            self.full_connections_left -= 1;
             return Ok(Class::Full);
         }
         minimum(Class::Lean).map(|()| Class::Lean)
     }
 
     /// Takes back all of a connection's buffers.
-    pub(crate) fn dismiss(&mut self, class: Class, buffers: impl Iterator<Item = Buffer>) {
+    pub(crate) fn release(&mut self, class: Class, buffers: impl Iterator<Item = Buffer>) {
         let count = buffers.map(|buffer| self.receive[class as usize].put(buffer)).count();
         self.free_loans += count - MINIMUM;
-        self.full_places += usize::from(class == Class::Full);
+        self.full_connections_left += usize::from(class == Class::Full);
     }
 
     /// The most that one of `connections` should borrow: an equal share once loans run short.
     #[inline]
-    pub(crate) fn allowance(&self, connections: usize) -> usize {
+    pub(crate) fn loan_limit(&self, connections: usize) -> usize {
         if self.free_loans > self.loans / 8 { self.loans } else { self.loans / connections.max(1) }
     }
 
@@ -118,7 +118,7 @@ impl Buffers {
         Some(buffer)
     }
 
-    pub(crate) fn repay(&mut self, class: Class, buffer: Buffer) {
+    pub(crate) fn take_back_loan(&mut self, class: Class, buffer: Buffer) {
         self.receive[class as usize].put(buffer);
         self.free_loans += 1;
     }

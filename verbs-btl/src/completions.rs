@@ -17,11 +17,11 @@ use crate::ib::{CompletionChannel, Cq};
 /// How many completions one call to the driver fetches.
 const BATCH: usize = 32;
 
-/// Names a connection, and one of its two queues, in a work request.
+/// A `wr_id`, which names a connection and one of its two queues.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Label(pub(crate) u64);
+pub(crate) struct WorkId(pub(crate) u64);
 
-impl Label {
+impl WorkId {
     const RECEIVE: u64 = 1 << 32;
 
     /// The send queue's label. `serial` tells it from earlier attempts with the same peer.
@@ -50,19 +50,19 @@ impl Label {
     }
 }
 
-/// The next thing that the queues have to say.
-pub(crate) enum Report {
-    /// A request has ended. After a failure nothing but the label and the status mean anything.
-    Done { label: Label, status: sys::ibv_wc_status, len: u32 },
+/// What polling the completion queues yields.
+pub(crate) enum CqEvent {
+    /// A request has ended. After a failure nothing but `label` and the status mean anything.
+    Done { label: WorkId, status: sys::ibv_wc_status, len: u32 },
     /// Everything that preceded [`Queue::drain`] has been reported.
-    Drained(Label),
+    Drained(WorkId),
     /// The driver cannot read a queue.
     Broken(io::Error),
 }
 
 /// What to do once the completions now in a queue have left it.
 enum Mark {
-    Drained(Label),
+    Drained(WorkId),
     Release(u32),
 }
 
@@ -75,7 +75,7 @@ pub(crate) struct Queue {
     /// Each is due when `fetched` reaches its number, or the queue is found empty.
     marks: VecDeque<(u64, Mark)>,
     /// The connections that use it.
-    tenants: usize,
+    connections: usize,
 }
 
 impl Queue {
@@ -102,23 +102,23 @@ impl Queue {
 
     /// Makes room for the two marks that each connection may leave, and for those of one more.
     pub(crate) fn reserve(&mut self) -> Result<(), TryReserveError> {
-        self.marks.try_reserve(2 * (self.tenants + 1))
+        self.marks.try_reserve(2 * (self.connections + 1))
     }
 
     /// Takes in a connection, with its first entries, after [`reserve`](Self::reserve).
     pub(crate) fn admit(&mut self, count: u32) {
-        self.tenants += 1;
+        self.connections += 1;
         self.take(count);
     }
 
     /// Gives back the entries of a destroyed queue pair, whose completions may still be queued.
-    pub(crate) fn give_later(&mut self, count: u32) {
-        self.tenants -= 1;
+    pub(crate) fn give_back_later(&mut self, count: u32) {
+        self.connections -= 1;
         self.mark(Mark::Release(count));
     }
 
-    /// Asks for a [`Report::Drained`].
-    pub(crate) fn drain(&mut self, label: Label) {
+    /// Asks for a [`CqEvent::Drained`].
+    pub(crate) fn drain(&mut self, label: WorkId) {
         self.mark(Mark::Drained(label));
     }
 
@@ -127,7 +127,7 @@ impl Queue {
     }
 
     #[cold]
-    fn pass_marks(&mut self, empty: bool) -> Option<Label> {
+    fn pass_marks(&mut self, empty: bool) -> Option<WorkId> {
         while self.marks.front().is_some_and(|&(due, _)| empty || due <= self.fetched) {
             match self.marks.pop_front()?.1 {
                 Mark::Drained(label) => return Some(label),
@@ -170,31 +170,31 @@ impl Completions {
             free: entries,
             fetched: 0,
             marks: VecDeque::new(),
-            tenants: 0,
+            connections: 0,
         });
         Ok(self.queues.len() - 1)
     }
 
     #[inline]
-    pub(crate) fn next(&mut self) -> Option<Report> {
+    pub(crate) fn next(&mut self) -> Option<CqEvent> {
         if self.unread.is_empty()
             && let Some(report) = self.fetch()
         {
             return Some(report);
         }
         let done = &self.batch[self.unread.next()?];
-        Some(Report::Done { label: Label(done.wr_id), status: done.status, len: done.byte_len })
+        Some(CqEvent::Done { label: WorkId(done.wr_id), status: done.status, len: done.byte_len })
     }
 
-    /// Refills the batch from the next queue that has anything, unless there is other news first.
+    /// Refills the batch from the next queue that has anything, unless another event is due first.
     #[inline]
-    fn fetch(&mut self) -> Option<Report> {
+    fn fetch(&mut self) -> Option<CqEvent> {
         for _ in 0..self.queues.len() {
             self.turn = if self.turn + 1 < self.queues.len() { self.turn + 1 } else { 0 };
             let queue = &mut self.queues[self.turn];
             let marked = !queue.marks.is_empty();
             if marked && let Some(label) = queue.pass_marks(false) {
-                return Some(Report::Drained(label));
+                return Some(CqEvent::Drained(label));
             }
             let polled = queue.cq.poll(&mut self.batch);
             if let Ok(count @ 1..) = polled {
@@ -203,10 +203,10 @@ impl Completions {
                 break;
             }
             if marked && let Some(label) = queue.pass_marks(true) {
-                return Some(Report::Drained(label));
+                return Some(CqEvent::Drained(label));
             }
             if let Err(error) = polled {
-                return Some(Report::Broken(error));
+                return Some(CqEvent::Broken(error));
             }
         }
         None
@@ -218,9 +218,9 @@ impl Completions {
             return Ok(false);
         }
         self.queues.iter().try_for_each(|queue| queue.cq.arm())?;
-        // What came before the arming wakes nobody.
+        // A completion that came before the arming causes no wake-up, so poll once more.
         match self.fetch() {
-            Some(Report::Broken(error)) => Err(error),
+            Some(CqEvent::Broken(error)) => Err(error),
             _ => Ok(self.unread.is_empty()),
         }
     }

@@ -33,7 +33,8 @@ pub struct Config {
     /// The most bytes in one READ or WRITE; longer transfers are split. 1 GiB by default.
     pub max_transfer: u32,
     /// How many bytes all the endpoints together may pin: by default `ulimit -l`, or `None` if the
-    /// process has no limit. Half goes to zero-copy transfers, and one that does not fit is declined.
+    /// process has no limit. Half goes to zero-copy transfers, and one that does not fit is
+    /// declined.
     pub pin_limit: Option<usize>,
     /// Whether each exposure gets a key of its own, where the device has type-2 memory windows.
     /// Device memory and regions of more than 2 GiB never do. On by default.

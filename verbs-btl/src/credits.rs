@@ -108,7 +108,8 @@ mod tests {
         all
     }
 
-    /// `visited` says whether a state's successors are all done. Meeting one whose are not is a cycle.
+    /// `visited` says whether a state's successors are all done. Meeting one whose are not is a
+    /// cycle.
     fn explore(state: [Side; 2], visited: &mut HashMap<[Side; 2], bool>) {
         if let Some(&finished) = visited.get(&state) {
             return assert!(finished, "reports answer each other for ever");

@@ -31,13 +31,13 @@ pub struct Unavailable {
 }
 
 /// A port, and the address chosen for it.
-pub(crate) struct Place {
+pub(crate) struct UsablePort {
     pub(crate) device: Device,
     pub(crate) port: Port,
     pub(crate) interface: Interface,
 }
 
-impl Place {
+impl UsablePort {
     pub(crate) fn name(&self) -> String {
         format!("{}:{}", self.device.name(), self.port.number)
     }
@@ -54,15 +54,15 @@ impl Place {
 pub fn open(config: &Config, mut identity: impl FnMut(usize) -> Identity) -> Result<Opened> {
     config.check()?;
     let mut opened = Opened::default();
-    let places = find_places(config, &mut opened.unavailable).unwrap_or_else(|error| {
+    let usable_ports = find_ports(config, &mut opened.unavailable).unwrap_or_else(|error| {
         opened.unavailable.push(Unavailable { device: None, error });
         Vec::new()
     });
-    for place in &places {
-        match Endpoint::new(place, config, identity(opened.endpoints.len()), places.len()) {
+    for usable in &usable_ports {
+        match Endpoint::new(usable, config, identity(opened.endpoints.len()), usable_ports.len()) {
             Ok(endpoint) => opened.endpoints.push(endpoint),
             Err(error) => {
-                opened.unavailable.push(Unavailable { device: Some(place.name()), error })
+                opened.unavailable.push(Unavailable { device: Some(usable.name()), error })
             }
         }
     }
@@ -86,7 +86,7 @@ fn load(config: &Config) -> Result<Arc<Rdma>> {
     }
 }
 
-fn find_places(config: &Config, unavailable: &mut Vec<Unavailable>) -> Result<Vec<Place>> {
+fn find_ports(config: &Config, unavailable: &mut Vec<Unavailable>) -> Result<Vec<UsablePort>> {
     let rdma = load(config)?;
     let channel = CmChannel::new(&rdma).map_err(|error| {
         unsupported(format!("cannot open the connection manager: {error}; load rdma_ucm"))
@@ -99,13 +99,13 @@ fn find_places(config: &Config, unavailable: &mut Vec<Unavailable>) -> Result<Ve
     };
     let bound: Vec<_> = interfaces()?.into_iter().filter_map(bind).collect();
 
-    let mut places = Vec::new();
+    let mut usable_ports = Vec::new();
     for device in rdma.devices() {
         // A device that cannot be queried says so when asked about its first port.
         for number in 1..=device.port_count().unwrap_or(1) {
             let own = bound.iter().filter(|(_, id)| id.port_on(&device) == Some(number));
             match choose(config, &device, number, own.map(|(interface, _)| interface)) {
-                Ok(place) => places.push(place),
+                Ok(usable) => usable_ports.push(usable),
                 Err(error) => {
                     let device = Some(format!("{}:{number}", device.name()));
                     unavailable.push(Unavailable { device, error });
@@ -113,7 +113,7 @@ fn find_places(config: &Config, unavailable: &mut Vec<Unavailable>) -> Result<Ve
             }
         }
     }
-    Ok(places)
+    Ok(usable_ports)
 }
 
 fn choose<'a>(
@@ -121,7 +121,7 @@ fn choose<'a>(
     device: &Device,
     number: u8,
     interfaces: impl Iterator<Item = &'a Interface>,
-) -> Result<Place> {
+) -> Result<UsablePort> {
     let port = device.port(number).map_err(|error| Error::os("querying the port", error))?;
     if !port.active {
         return Err(unsupported("the port is not active"));
@@ -129,7 +129,8 @@ fn choose<'a>(
     let (name, port_name) = (device.name(), format!("{}:{number}", device.name()));
     let mut first_rejection = None;
     for interface in interfaces {
-        // Nearly every interface has a link-local address. Excluding its real one must not pick that.
+        // Nearly every interface has a link-local address. Excluding its real one must not pick
+        // that.
         if interface.is_link_local()
             && first_rejection.is_some()
             && config.filter.include.is_empty()
@@ -138,7 +139,11 @@ fn choose<'a>(
         }
         match config.filter.check(&[&name, &port_name, &interface.name], interface.address) {
             Ok(()) => {
-                return Ok(Place { device: device.clone(), port, interface: interface.clone() });
+                return Ok(UsablePort {
+                    device: device.clone(),
+                    port,
+                    interface: interface.clone(),
+                });
             }
             Err(why) => first_rejection = first_rejection.or(Some(format!("{interface}: {why}"))),
         }

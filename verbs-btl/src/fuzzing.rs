@@ -5,7 +5,7 @@ use btl::{Access, HostId, Limits, Peer, Secret};
 
 use crate::credits::Credits;
 use crate::ib::{Fabric, ReadDepth};
-use crate::wire::{Address, Grant, Header, Key, Purpose, Refusal, Remote, Terms};
+use crate::wire::{Address, ConnectData, Header, KeyScope, Purpose, Refusal, Remote, RemoteKey};
 
 /// An address, and the private data of a request and of a rejection.
 pub fn samples() -> [Vec<u8>; 3] {
@@ -14,7 +14,7 @@ pub fn samples() -> [Vec<u8>; 3] {
     let address = Address { fabric: Fabric::Roce, site, service: 3, closed_service: 4, secret };
     let reads = ReadDepth { incoming: 1, outgoing: 1 };
     let terms =
-        Terms { secret, from: Peer(1), message_size: 1024, reads, fence: Remote::default() };
+        ConnectData { secret, from: Peer(1), message_size: 1024, reads, fence: Remote::default() };
     [address.encode(), terms.encode().to_vec(), Refusal::Later.encode().to_vec()]
 }
 
@@ -24,7 +24,7 @@ pub fn connection_data(bytes: &[u8]) {
         assert_eq!(address.encode(), bytes);
         address.site.affinity(&address.site).expect("a path to itself");
     }
-    if let Some(terms) = Terms::decode(bytes) {
+    if let Some(terms) = ConnectData::decode(bytes) {
         assert!(bytes.starts_with(&terms.encode()));
         assert!(terms.message_size as usize >= Limits::MIN_MESSAGE);
         assert!(terms.reads.incoming > 0 && terms.reads.outgoing > 0);
@@ -45,22 +45,22 @@ pub fn frames(frames: &[&[u8]]) {
         }
         balance += u64::from(header.credits);
         credits.post(1);
-        if credits.must_report() || header.hungry && credits.can_send() {
+        if credits.must_report() || header.wants_credit && credits.can_send() {
             assert!(credits.spend() <= Credits::FLOOR, "a grant of receives that do not exist");
             balance = balance.checked_sub(1).expect("a receive that the peer has granted");
         }
     }
 }
 
-const GRANT: Grant = Grant { owner: Peer(0), user: Peer(1), access: Access::Get };
+const SCOPE: KeyScope = KeyScope { owner: Peer(0), user: Peer(1), access: Access::Get };
 
 /// A key with the right checksum.
 pub fn key(address: u64, key: u32, len: u64, bind: Option<u32>) -> Vec<u8> {
-    Key { start: Remote { address, key }, len, bind }.encode(GRANT).to_vec()
+    RemoteKey { start: Remote { address, key }, len, bind }.encode(SCOPE).to_vec()
 }
 
 /// Reads `bytes` as a key, and finds the address of `len` bytes at `offset` by it.
 pub fn locate(bytes: &[u8], offset: u64, len: usize) -> Option<u64> {
-    assert_eq!(Key::decode(bytes, Grant { access: Access::Put, ..GRANT }), None);
-    Some(Key::decode(bytes, GRANT)?.locate(offset, len)?.address)
+    assert_eq!(RemoteKey::decode(bytes, KeyScope { access: Access::Put, ..SCOPE }), None);
+    Some(RemoteKey::decode(bytes, SCOPE)?.locate(offset, len)?.address)
 }

@@ -36,7 +36,7 @@ pub(crate) struct Resources {
     /// How many have yet to end. `finished` has room for them.
     pub(crate) unfinished: usize,
     /// Peers whose control messages wait for a send buffer. It has room for every peer, once.
-    pub(crate) starved: VecDeque<Peer>,
+    pub(crate) awaiting_buffer: VecDeque<Peer>,
     /// How many queue pairs have ever been made.
     pub(crate) serial: u32,
     pub(crate) counters: Counters,
@@ -83,7 +83,7 @@ impl Resources {
             scratch: [0; MAX_INLINE],
             finished: VecDeque::new(),
             unfinished: 0,
-            starved: VecDeque::new(),
+            awaiting_buffer: VecDeque::new(),
             serial: 0,
             counters: Counters::default(),
             config,

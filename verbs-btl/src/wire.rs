@@ -13,7 +13,7 @@ use crate::ib::{Fabric, ReadDepth};
 const MAGIC: [u8; 4] = *b"twv\x01";
 
 /// Reads a `T` from the front of `bytes`, which the connection manager may have padded.
-fn front<T: Pod>(bytes: &[u8]) -> Option<T> {
+fn read_front<T: Pod>(bytes: &[u8]) -> Option<T> {
     try_pod_read_unaligned(bytes.get(..size_of::<T>())?).ok()
 }
 
@@ -74,7 +74,7 @@ impl Address {
     }
 }
 
-/// A place in a peer's memory.
+/// An address in a peer's memory, and its rkey.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Remote {
     pub(crate) address: u64,
@@ -83,11 +83,11 @@ pub(crate) struct Remote {
 
 /// The private data of a request, and of its acceptance.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Terms {
+pub(crate) struct ConnectData {
     /// The acceptor's key.
     pub(crate) secret: Secret,
     pub(crate) from: Peer,
-    /// The longest message that the sender of these terms takes.
+    /// The longest message that the sender of this data takes.
     pub(crate) message_size: u32,
     pub(crate) reads: ReadDepth,
     /// A byte to READ in order to learn that all that went before has arrived.
@@ -96,7 +96,7 @@ pub(crate) struct Terms {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct RawTerms {
+struct RawConnectData {
     magic: [u8; 4],
     secret: [u8; 16],
     from: [u8; 4],
@@ -107,11 +107,11 @@ struct RawTerms {
 }
 
 // The room in an InfiniBand request.
-const_assert!(size_of::<RawTerms>() <= 56);
+const_assert!(size_of::<RawConnectData>() <= 56);
 
-impl Terms {
-    pub(crate) fn encode(&self) -> [u8; size_of::<RawTerms>()] {
-        bytemuck::cast(RawTerms {
+impl ConnectData {
+    pub(crate) fn encode(&self) -> [u8; size_of::<RawConnectData>()] {
+        bytemuck::cast(RawConnectData {
             magic: MAGIC,
             secret: self.secret.0,
             from: self.from.0.to_le_bytes(),
@@ -123,7 +123,7 @@ impl Terms {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        let raw: RawTerms = front(bytes)?;
+        let raw: RawConnectData = read_front(bytes)?;
         let terms = Self {
             secret: Secret(raw.secret),
             from: Peer(u32::from_le_bytes(raw.from)),
@@ -144,10 +144,10 @@ impl Terms {
 pub(crate) enum Refusal {
     /// Another attempt between the two is under way.
     Later = 1,
-    /// The two have had their connection.
+    /// The two have been connected before, and never connect twice.
     Finished,
     /// The key, the version or the number is wrong.
-    Stranger,
+    NotAdmitted,
     /// The acceptor has no memory for a connection.
     Exhausted,
 }
@@ -159,7 +159,7 @@ impl Refusal {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
-        let all = [Self::Later, Self::Finished, Self::Stranger, Self::Exhausted];
+        let all = [Self::Later, Self::Finished, Self::NotAdmitted, Self::Exhausted];
         all.into_iter().find(|refusal| bytes.starts_with(&refusal.encode()))
     }
 }
@@ -169,7 +169,8 @@ impl Refusal {
 pub(crate) enum Purpose {
     /// The caller's bytes follow.
     Data = 1,
-    /// The header is the news. The first message each way is one of these.
+    /// A header alone, for its credits and its count of binds. The first message each way is one of
+    /// these.
     Control,
     /// Nothing more will come. It has a receive of its own, and needs no credit.
     Goodbye,
@@ -181,7 +182,7 @@ pub(crate) struct Header {
     pub(crate) purpose: Purpose,
     pub(crate) kind: u8,
     /// The sender has run out of credit, and would use more.
-    pub(crate) hungry: bool,
+    pub(crate) wants_credit: bool,
     /// Receives posted since the sender's last message.
     pub(crate) credits: u16,
     /// How many windows the sender has bound on this connection before this message.
@@ -190,11 +191,11 @@ pub(crate) struct Header {
 
 impl Header {
     pub(crate) const LEN: usize = 8;
-    const HUNGRY: u8 = 0x80;
+    const WANTS_CREDIT: u8 = 0x80;
 
     #[inline]
     pub(crate) fn encode(&self) -> [u8; Self::LEN] {
-        let flags = self.purpose as u8 | if self.hungry { Self::HUNGRY } else { 0 };
+        let flags = self.purpose as u8 | if self.wants_credit { Self::WANTS_CREDIT } else { 0 };
         let ([c0, c1], [b0, b1, b2, b3]) = (self.credits.to_le_bytes(), self.binds.to_le_bytes());
         [flags, self.kind, c0, c1, b0, b1, b2, b3]
     }
@@ -204,9 +205,9 @@ impl Header {
         let [flags, kind, c0, c1, binds @ ..] = *message.first_chunk::<{ Self::LEN }>()?;
         let purposes = [Purpose::Data, Purpose::Control, Purpose::Goodbye];
         Some(Self {
-            purpose: purposes.into_iter().find(|&one| one as u8 == flags & !Self::HUNGRY)?,
+            purpose: purposes.into_iter().find(|&one| one as u8 == flags & !Self::WANTS_CREDIT)?,
             kind,
-            hungry: flags & Self::HUNGRY != 0,
+            wants_credit: flags & Self::WANTS_CREDIT != 0,
             credits: u16::from_le_bytes([c0, c1]),
             binds: u32::from_le_bytes(binds),
         })
@@ -215,7 +216,7 @@ impl Header {
 
 /// An exposed region, as its user needs to know it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Key {
+pub(crate) struct RemoteKey {
     pub(crate) start: Remote,
     pub(crate) len: u64,
     /// For a window: it works once a [`Header::binds`] has reached this number.
@@ -224,17 +225,17 @@ pub(crate) struct Key {
 
 /// Whose memory a key is for, who may use it, and how. A key proves these by its checksum.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Grant {
+pub(crate) struct KeyScope {
     pub(crate) owner: Peer,
     pub(crate) user: Peer,
     pub(crate) access: Access,
 }
 
-type RawKey = [[u8; 8]; 5];
-assert_eq_size!(RawKey, [u8; 40]);
+type RawRemoteKey = [[u8; 8]; 5];
+assert_eq_size!(RawRemoteKey, [u8; 40]);
 
-impl Key {
-    pub(crate) fn encode(&self, grant: Grant) -> [u8; 40] {
+impl RemoteKey {
+    pub(crate) fn encode(&self, grant: KeyScope) -> [u8; 40] {
         let bind = self.bind.map_or(u64::MAX, u64::from);
         let [a, b, c, d] = [self.start.address, self.start.key.into(), self.len, bind];
         // A device ends the connection over a wrong key, so a mix-up has to be caught before it.
@@ -245,8 +246,8 @@ impl Key {
         bytemuck::cast([a, b, c, d, checksum].map(u64::to_le_bytes))
     }
 
-    pub(crate) fn decode(bytes: &[u8], grant: Grant) -> Option<Self> {
-        let raw: RawKey = try_pod_read_unaligned(bytes).ok()?;
+    pub(crate) fn decode(bytes: &[u8], grant: KeyScope) -> Option<Self> {
+        let raw: RawRemoteKey = try_pod_read_unaligned(bytes).ok()?;
         let [address, key, len, bind, _] = raw.map(u64::from_le_bytes);
         let key =
             Self { start: Remote { address, key: key as u32 }, len, bind: bind.try_into().ok() };
@@ -267,7 +268,7 @@ mod tests {
 
     #[test]
     fn terms_survive_padding_and_not_truncation() {
-        let terms = Terms {
+        let terms = ConnectData {
             secret: Secret([7; 16]),
             from: Peer(3),
             message_size: 4096,
@@ -275,24 +276,24 @@ mod tests {
             fence: Remote { address: 1 << 40, key: 9 },
         };
         let bytes = terms.encode();
-        assert_eq!(Terms::decode(&[&bytes[..], &[0; 150]].concat()), Some(terms));
-        assert!((0..bytes.len()).all(|len| Terms::decode(&bytes[..len]).is_none()));
-        assert_eq!(Terms::decode(&Terms { message_size: 100, ..terms }.encode()), None);
+        assert_eq!(ConnectData::decode(&[&bytes[..], &[0; 150]].concat()), Some(terms));
+        assert!((0..bytes.len()).all(|len| ConnectData::decode(&bytes[..len]).is_none()));
+        assert_eq!(ConnectData::decode(&ConnectData { message_size: 100, ..terms }.encode()), None);
         assert_eq!(Refusal::decode(&[0; 148]), None);
     }
 
     #[test]
     fn a_key_serves_only_its_parties_rights_and_range() {
-        let key = Key { start: Remote { address: 4096, key: 5 }, len: 100, bind: Some(2) };
-        let grant = Grant { owner: Peer(0), user: Peer(1), access: Access::Get };
+        let key = RemoteKey { start: Remote { address: 4096, key: 5 }, len: 100, bind: Some(2) };
+        let grant = KeyScope { owner: Peer(0), user: Peer(1), access: Access::Get };
         let bytes = key.encode(grant);
-        assert_eq!(Key::decode(&bytes, grant), Some(key));
-        assert_eq!(Key::decode(&bytes, Grant { access: Access::Put, ..grant }), None);
-        assert_eq!(Key::decode(&bytes, Grant { user: Peer(2), ..grant }), None);
+        assert_eq!(RemoteKey::decode(&bytes, grant), Some(key));
+        assert_eq!(RemoteKey::decode(&bytes, KeyScope { access: Access::Put, ..grant }), None);
+        assert_eq!(RemoteKey::decode(&bytes, KeyScope { user: Peer(2), ..grant }), None);
         for bit in 0..bytes.len() * 8 {
             let mut damaged = bytes;
             damaged[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(Key::decode(&damaged, grant), None, "bit {bit}");
+            assert_eq!(RemoteKey::decode(&damaged, grant), None, "bit {bit}");
         }
         assert_eq!(key.locate(60, 40), Some(Remote { address: 4156, key: 5 }));
         assert_eq!((key.locate(60, 41), key.locate(u64::MAX, 1)), (None, None));

@@ -13,7 +13,7 @@ use super::send::Work;
 use crate::ib::{Request, Window};
 use crate::registry::{Pinned, decline};
 use crate::resources::Resources;
-use crate::wire::{Key, Remote};
+use crate::wire::{Remote, RemoteKey};
 
 pub(super) struct Exposed {
     /// Declared first, as a region with a window bound to it cannot be deregistered.
@@ -34,7 +34,7 @@ impl Exposed {
 }
 
 #[derive(Clone, Copy)]
-enum Chore {
+enum WindowWork {
     Bind,
     Revoke,
 }
@@ -45,8 +45,8 @@ pub(super) struct Exposures {
     latest: u32,
     idle_windows: Vec<Window>,
     /// Requests that wait for room, in order.
-    chores: VecDeque<(Chore, u32)>,
-    /// Binds that keys have been promised, that have been posted, and that the peer has heard of.
+    queued: VecDeque<(WindowWork, u32)>,
+    /// Three counts of binds: named in a key, posted, and announced to the peer.
     promised: u32,
     bound: u32,
     announced: u32,
@@ -58,13 +58,13 @@ impl Exposures {
     }
 
     #[inline]
-    pub(super) fn has_news(&self) -> bool {
+    pub(super) fn has_unannounced_binds(&self) -> bool {
         self.announced != self.bound
     }
 
     #[inline]
     pub(super) fn is_settled(&self) -> bool {
-        self.chores.is_empty() && !self.has_news()
+        self.queued.is_empty() && !self.has_unannounced_binds()
     }
 
     /// The number of binds for the next message to carry.
@@ -88,10 +88,10 @@ impl Exposures {
 impl Connection {
     /// Makes room for one more exposure, and for the end of every one, which cannot be refused.
     pub(crate) fn reserve_exposure(&mut self, windowed: bool) -> Result<(), TryReserveError> {
-        let Exposures { live, chores, idle_windows, .. } = &mut self.exposures;
+        let Exposures { live, queued, idle_windows, .. } = &mut self.exposures;
         if windowed {
-            // Its bind, and a revocation each.
-            chores.try_reserve(1 + live.len() + 1)?;
+            // Room for this one's bind, and for a revocation of every exposure.
+            queued.try_reserve(1 + live.len() + 1)?;
             idle_windows.try_reserve(live.len() + 1)?;
         }
         live.try_reserve(1)
@@ -110,10 +110,10 @@ impl Connection {
         pinned: Pinned,
         access: Access,
         windowed: bool,
-    ) -> Result<(u32, Key), Declined> {
+    ) -> Result<(u32, RemoteKey), Declined> {
         let all = &mut self.exposures;
         let start = Remote { address: pinned.range.start as u64, key: pinned.region.rkey };
-        let mut key = Key { start, len: pinned.range.len() as u64, bind: None };
+        let mut key = RemoteKey { start, len: pinned.range.len() as u64, bind: None };
         loop {
             all.latest = all.latest.wrapping_add(1);
             if !all.live.contains_key(&all.latest) {
@@ -128,7 +128,7 @@ impl Connection {
             };
             all.promised = all.promised.wrapping_add(1);
             (key.start.key, key.bind) = (window.insert(found).next_key(), Some(all.promised));
-            all.chores.push_back((Chore::Bind, number));
+            all.queued.push_back((WindowWork::Bind, number));
         }
         all.live.insert(number, Exposed { window, pinned, access, revoking: false });
         shared.counters.exposures += 1;
@@ -140,13 +140,13 @@ impl Connection {
         self.exposures.live.get(&number).is_some_and(|exposed| !exposed.revoking)
     }
 
-    /// Ends an exposure that the peer has finished with. Its word is enough to hand the memory
+    /// Ends an exposure that the peer has finished with. Its answer is enough to hand the memory
     /// back, so nobody waits for the revocation that follows it.
     pub(crate) fn withdraw(&mut self, shared: &mut Resources, number: u32) {
         match self.exposures.live.get_mut(&number) {
             Some(Exposed { window: Some(_), revoking, .. }) => {
                 *revoking = true;
-                self.exposures.chores.push_back((Chore::Revoke, number));
+                self.exposures.queued.push_back((WindowWork::Revoke, number));
                 self.advance(shared);
             }
             _ => self.end_exposure(shared, number),
@@ -156,12 +156,12 @@ impl Connection {
     pub(super) fn post_window_work(&mut self, shared: &mut Resources) {
         while self.is_open()
             && let Some(slot) = self.slot(shared)
-            && let Some((chore, number)) = self.exposures.chores.pop_front()
+            && let Some((pending, number)) = self.exposures.queued.pop_front()
             && let Some(Exposed { window: Some(window), pinned, access, .. }) =
                 self.exposures.live.get(&number)
         {
-            let (slot, request, work) = match chore {
-                Chore::Bind => {
+            let (slot, request, work) = match pending {
+                WindowWork::Bind => {
                     self.exposures.bound = self.exposures.bound.wrapping_add(1);
                     shared.counters.window_binds += 1;
                     let access = match access {
@@ -171,7 +171,9 @@ impl Connection {
                     let (region, range) = (&*pinned.region, &pinned.range);
                     (slot, Request::Bind { window, region, range, access }, Work::Silent)
                 }
-                Chore::Revoke => (slot.signalled(), Request::Revoke(window), Work::Revoked(number)),
+                WindowWork::Revoke => {
+                    (slot.signalled(), Request::Revoke(window), Work::Revoked(number))
+                }
             };
             // SAFETY: the caller of `expose` answers for the memory, and `live` keeps the window
             // and the region until the revocation has completed.

@@ -16,12 +16,12 @@ use self::send::Posted;
 pub(crate) use self::transfers::Transfer;
 use crate::Config;
 use crate::buffers::{Buffer, Class, MINIMUM, explain};
-use crate::completions::{Label, Queue};
+use crate::completions::{Queue, WorkId};
 use crate::credits::Credits;
 use crate::ib::{CmId, Qp, QueueSizes, ReadDepth};
 use crate::memlock::pinning_error;
 use crate::resources::Resources;
-use crate::wire::{Header, Remote, Terms};
+use crate::wire::{ConnectData, Header, Remote};
 
 /// The completion entries that a connection always has: its least receives, and one send.
 const RESERVED: u32 = MINIMUM as u32 + 1;
@@ -29,7 +29,7 @@ const RESERVED: u32 = MINIMUM as u32 + 1;
 /// The depth of each queue of a lean connection, as queues are pinned memory too.
 const LEAN_DEPTH: u32 = 16;
 
-/// How far this side has got with what it has to say.
+/// The state of the sending side.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Phase {
     /// Nothing may be sent yet.
@@ -48,7 +48,7 @@ enum Phase {
 }
 
 pub(crate) struct Connection {
-    label: Label,
+    label: WorkId,
     phase: Phase,
     /// Why it is [`Phase::Broken`].
     fault: Option<Error>,
@@ -123,13 +123,13 @@ impl Connection {
         };
         let reserved = posted.try_reserve_exact(sizes.sends as usize);
         if reserved.and_then(|()| shared.completions.queues[queue].reserve()).is_err() {
-            shared.buffers.dismiss(class, buffers.into_iter());
+            shared.buffers.release(class, buffers.into_iter());
             return Err((id, shared.no_memory()));
         }
         let qp = match Qp::new(id, &shared.domain, &shared.completions.queues[queue].cq, sizes) {
             Ok(qp) => qp,
             Err((id, error)) => {
-                shared.buffers.dismiss(class, buffers.into_iter());
+                shared.buffers.release(class, buffers.into_iter());
                 return Err((id, pinning_error("creating a queue pair", error)));
             }
         };
@@ -140,7 +140,7 @@ impl Connection {
         shared.counters.lean_connections += u64::from(class == Class::Lean);
 
         let mut connection = Self {
-            label: Label::new(peer, shared.serial),
+            label: WorkId::new(peer, shared.serial),
             phase: Phase::Silent,
             fault: None,
             used: false,
@@ -169,7 +169,7 @@ impl Connection {
     }
 
     #[inline]
-    pub(crate) fn label(&self) -> Label {
+    pub(crate) fn label(&self) -> WorkId {
         self.label
     }
 
@@ -183,7 +183,7 @@ impl Connection {
     }
 
     /// Lowers the limits to what the peer can do.
-    pub(crate) fn agree(&mut self, theirs: &Terms) {
+    pub(crate) fn agree(&mut self, theirs: &ConnectData) {
         self.max_message = self.max_message.min(theirs.message_size as usize);
         self.reads.incoming = self.reads.incoming.min(theirs.reads.outgoing);
         self.reads.outgoing = self.reads.outgoing.min(theirs.reads.incoming);
@@ -232,7 +232,8 @@ impl Connection {
         self.phase == Phase::Open
     }
 
-    /// Stops posting, and asks for word when the messages that have arrived have been delivered.
+    /// Stops posting, and asks for a `CqEvent::Drained` once the messages that have arrived have
+    /// been delivered.
     #[cold]
     pub(crate) fn fail(&mut self, shared: &mut Resources, error: Error) {
         if mem::replace(&mut self.phase, Phase::Broken) != Phase::Broken {
@@ -256,8 +257,8 @@ impl Connection {
         self.exposures.revoke_all();
         drop(self.qp);
 
-        shared.completions.queues[self.queue].give_later(entries as u32);
-        shared.buffers.dismiss(self.class, self.waiting.into_iter().chain(self.spent));
+        shared.completions.queues[self.queue].give_back_later(entries as u32);
+        shared.buffers.release(self.class, self.waiting.into_iter().chain(self.spent));
         shared.counters.connections -= 1;
         self.posted.into_iter().for_each(|posted| posted.discard(shared));
         self.exposures.end_all(shared);

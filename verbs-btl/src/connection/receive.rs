@@ -53,7 +53,7 @@ impl Connection {
         }
         self.credits.receive(header.credits)?;
         self.peer_binds = header.binds;
-        if header.hungry {
+        if header.wants_credit {
             self.wanted = (2 * self.buffers()).min(self.qp.sizes().receives as usize);
         }
         Some(match header.purpose {
@@ -89,14 +89,14 @@ impl Connection {
         self.waiting.len() + self.spent.len()
     }
 
-    /// Borrows or repays buffers as the traffic and the budget say, and posts all that are idle.
+    /// Borrows or returns buffers as the traffic and the budget say, and posts all that are idle.
     fn repost(&mut self, shared: &mut Resources) {
-        let allowance = shared.buffers.allowance(shared.counters.connections as usize);
-        let target = self.wanted.min(MINIMUM + allowance);
+        let loan_limit = shared.buffers.loan_limit(shared.counters.connections as usize);
+        let target = self.wanted.min(MINIMUM + loan_limit);
         while self.buffers() > target
             && let Some(buffer) = self.spent.pop()
         {
-            shared.buffers.repay(self.class, buffer);
+            shared.buffers.take_back_loan(self.class, buffer);
             self.completion_queue(shared).give(1);
         }
         while self.buffers() < target {
@@ -126,8 +126,8 @@ impl Connection {
         while !self.spent.is_empty() && self.phase != Phase::Broken {
             let mut entries = [sys::ibv_sge::default(); Qp::BATCH];
             let count = self.spent.len().min(Qp::BATCH);
-            for (place, buffer) in entries.iter_mut().zip(self.spent.drain(..count)) {
-                *place = entry(&buffer, buffer.buffer_ptr().len());
+            for (sge, buffer) in entries.iter_mut().zip(self.spent.drain(..count)) {
+                *sge = entry(&buffer, buffer.buffer_ptr().len());
                 self.waiting.push_back(buffer);
             }
             shared.counters.receive_posts += 1;

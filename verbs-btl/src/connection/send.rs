@@ -157,9 +157,9 @@ impl Connection {
         let (header, payload) = message.split_at_mut(Header::LEN);
         fill(payload);
         let credits = if purpose == Purpose::Goodbye { 0 } else { self.credits.spend() };
-        let hungry = purpose == Purpose::Data && !self.credits.can_send();
+        let wants_credit = purpose == Purpose::Data && !self.credits.can_send();
         let binds = self.exposures.announce();
-        header.copy_from_slice(&Header { purpose, kind, hungry, credits, binds }.encode());
+        header.copy_from_slice(&Header { purpose, kind, wants_credit, credits, binds }.encode());
 
         let (slot, request) = match &buffer {
             None => (slot, Request::Inline(&shared.scratch[..len])),
@@ -178,8 +178,8 @@ impl Connection {
         shared.counters.control_sends += u64::from(sent);
         // With no request of our own under way, only another connection's can free a buffer.
         let peer = self.label.peer();
-        if !sent && self.slot(shared).is_some() && !shared.starved.contains(&peer) {
-            shared.starved.push_back(peer);
+        if !sent && self.slot(shared).is_some() && !shared.awaiting_buffer.contains(&peer) {
+            shared.awaiting_buffer.push_back(peer);
         }
         sent
     }
@@ -199,7 +199,7 @@ impl Connection {
         }
         if self.is_open() {
             self.post_window_work(shared);
-            let news = self.exposures.has_news() && self.credits.can_send();
+            let news = self.exposures.has_unannounced_binds() && self.credits.can_send();
             if self.is_open() && (news || self.credits.must_report()) {
                 self.control(shared, Purpose::Control);
             }
@@ -223,7 +223,7 @@ impl Connection {
 
     /// Sends something that needs no credit, and that the peer's card must answer. It also follows
     /// up a greeting: Soft-iWARP overlooks bytes that arrive during `rdma_accept`, until more come.
-    pub(crate) fn nudge(&mut self, shared: &mut Resources) {
+    pub(crate) fn send_keepalive(&mut self, shared: &mut Resources) {
         if self.is_open()
             && let Some(slot) = self.slot(shared)
         {

@@ -1,4 +1,4 @@
-//! Noticing a peer whose host has gone without a word.
+//! Noticing a peer whose host has gone without closing its connections.
 //!
 //! A card finds that out only when its own request goes unacknowledged, so a rank that does nothing
 //! but wait for a message would wait for ever. A connection that has been silent for a whole period
@@ -21,13 +21,13 @@ impl Endpoint {
             return;
         }
         let mut any_up = false;
-        for (_, link) in self.links.iter_mut() {
-            let heard = mem::take(&mut link.heard);
-            let Some(connection) = link.up() else { continue };
+        for (_, peer_state) in self.peers.iter_mut() {
+            let heard = mem::take(&mut peer_state.heard);
+            let Some(connection) = peer_state.up() else { continue };
             any_up = true;
             if !heard && !connection.awaits_completion() {
                 self.shared.counters.keepalives += 1;
-                connection.nudge(&mut self.shared);
+                connection.send_keepalive(&mut self.shared);
             }
         }
         if any_up {

@@ -1,6 +1,6 @@
 //! One port's transport.
 
-mod dial;
+mod connect;
 mod keepalive;
 mod listener;
 mod orphans;
@@ -28,7 +28,7 @@ use self::probe::Probe;
 use self::progress::Pacer;
 use crate::Config;
 use crate::connection::Connection;
-use crate::discover::Place;
+use crate::discover::UsablePort;
 use crate::handshake::{Handshake, Input, State};
 use crate::ib::{CmChannel, CmId};
 use crate::resources::Resources;
@@ -41,13 +41,13 @@ use crate::wire::Address;
 /// memory of up to 2 GiB is exposed to the byte instead, to one peer, under a key that the
 /// withdrawal revokes.
 ///
-/// On iWARP, dropping it while a peer has yet to answer its request waits for the answer, or for the
-/// driver to give up.
+/// On iWARP, dropping it while a peer has yet to answer its request waits for the answer, or for
+/// the driver to give up.
 pub struct Endpoint {
     // Declared first, so that no queue pair outlives the memory that it may write.
-    links: PeerMap<Link>,
-    /// How many there are. None is ever removed.
-    linked: usize,
+    peers: PeerMap<PeerState>,
+    /// How many peers there are. None is ever removed.
+    peer_count: usize,
     orphans: Orphans,
     /// Boxed, so that an endpoint is small enough to be moved about on a small stack.
     shared: Box<Resources>,
@@ -64,7 +64,7 @@ pub struct Endpoint {
     epoll: OwnedFd,
     events: VecDeque<Event<'static>>,
     /// Peers whose handshake may be under way.
-    dialling: Vec<Peer>,
+    connecting: Vec<Peer>,
     /// The sender of the message that the caller is looking at.
     lent: Option<Peer>,
     pacer: Pacer,
@@ -77,7 +77,7 @@ pub struct Endpoint {
 static_assertions::assert_impl_all!(Endpoint: Send);
 
 /// All that is known of one peer.
-struct Link {
+struct PeerState {
     handshake: Handshake,
     /// Known if the caller has asked for the connection.
     address: Option<Address>,
@@ -92,7 +92,7 @@ struct Link {
     heard: bool,
 }
 
-impl Link {
+impl PeerState {
     /// The connection, once the caller has been told of it.
     #[inline]
     fn up(&mut self) -> Option<&mut Connection> {
@@ -102,19 +102,19 @@ impl Link {
 
 impl Endpoint {
     pub(crate) fn new(
-        place: &Place,
+        usable: &UsablePort,
         config: &Config,
         identity: Identity,
         sharers: usize,
     ) -> Result<Self> {
-        let shared = Resources::new(&place.device, place.port, config, sharers)?;
-        let manager = CmChannel::new(place.device.rdma())
+        let shared = Resources::new(&usable.device, usable.port, config, sharers)?;
+        let manager = CmChannel::new(usable.device.rdma())
             .map_err(|error| Error::os("opening the connection manager", error))?;
-        let listener = Listener::new(&manager, &place.interface)
-            .map_err(|error| Error::os(format_args!("listening on {}", place.interface), error))?;
+        let listener = Listener::new(&manager, &usable.interface)
+            .map_err(|error| Error::os(format_args!("listening on {}", usable.interface), error))?;
         let own = Address {
-            fabric: place.port.fabric,
-            site: place.interface.site(host_id()?),
+            fabric: usable.port.fabric,
+            site: usable.interface.site(host_id()?),
             service: listener.service(),
             closed_service: listener.closed_service(),
             secret: Secret::random()?,
@@ -122,20 +122,20 @@ impl Endpoint {
         let epoll = watch([manager.as_fd(), shared.completions.channel.as_fd()])
             .map_err(|error| Error::os("creating an epoll set", error))?;
         Ok(Self {
-            links: PeerMap::default(),
-            linked: 0,
+            peers: PeerMap::default(),
+            peer_count: 0,
             orphans: Orphans::default(),
             shared,
             identity,
-            name: format!("{},{}", place.name(), place.interface),
-            interface: place.interface.clone(),
+            name: format!("{},{}", usable.name(), usable.interface),
+            interface: usable.interface.clone(),
             encoded: own.encode(),
             own,
             manager,
             listener: Some(listener),
             epoll,
             events: VecDeque::new(),
-            dialling: Vec::new(),
+            connecting: Vec::new(),
             lent: None,
             pacer: Pacer::default(),
             keepalive: None,
@@ -144,19 +144,19 @@ impl Endpoint {
         })
     }
 
-    /// Makes the link to `peer`, which [`Identity::admits`], unless it has one. Also makes room for
-    /// all that can follow from starting its handshake, at moments when nothing can be refused.
-    fn meet(&mut self, peer: Peer) -> Result<(), TryReserveError> {
-        let state = self.links.get(peer).map(|link| link.handshake.state());
+    /// Makes the state of `peer`, which [`Identity::admits`], unless it has one. Also reserves what
+    /// its handshake may need later, when an allocation could not be refused.
+    fn add_peer(&mut self, peer: Peer) -> Result<(), TryReserveError> {
+        let state = self.peers.get(peer).map(|peer_state| peer_state.handshake.state());
         if matches!(state, Some(State::Up | State::Over)) {
             return Ok(());
         }
-        let linked = self.linked + usize::from(state.is_none());
-        // Until it is met again, a peer can at most connect and then end.
-        self.events.try_reserve(2 * linked)?;
-        self.shared.starved.try_reserve(linked - self.shared.starved.len())?;
-        self.dialling.try_reserve(1)?;
-        self.links.try_get_or_insert_with(peer, || Link {
+        let peer_count = self.peer_count + usize::from(state.is_none());
+        // Until this is next called for it, a peer can at most connect and then end.
+        self.events.try_reserve(2 * peer_count)?;
+        self.shared.awaiting_buffer.try_reserve(peer_count - self.shared.awaiting_buffer.len())?;
+        self.connecting.try_reserve(1)?;
+        self.peers.try_get_or_insert_with(peer, || PeerState {
             handshake: Handshake::new(self.identity.me < peer),
             address: None,
             resolving: None,
@@ -166,23 +166,23 @@ impl Endpoint {
             timer: None,
             heard: false,
         })?;
-        self.linked = linked;
+        self.peer_count = peer_count;
         Ok(())
     }
 
-    fn link(&mut self, peer: Peer) -> &mut Link {
-        self.links.get_mut(peer).expect("all dealings with a peer start by meeting it")
+    fn peer_state(&mut self, peer: Peer) -> &mut PeerState {
+        self.peers.get_mut(peer).expect("a peer is added before it is used")
     }
 
-    /// Ends all dealings with `peer`, without an event.
+    /// Disconnects `peer` for good, without an event.
     fn finish(&mut self, peer: Peer) {
-        self.link(peer).handshake.finish();
+        self.peer_state(peer).handshake.finish();
         self.hang_up(peer);
     }
 
     /// Ends a connection on which one side has said goodbye, and reports it if that was the peer.
     #[cold]
-    fn part(&mut self, peer: Peer) {
+    fn finish_goodbye(&mut self, peer: Peer) {
         self.finish(peer);
         if !self.closing {
             self.events.push_back(Event::Closed { peer });
@@ -192,26 +192,26 @@ impl Endpoint {
     /// Gets rid of whatever attempt or connection there is.
     fn hang_up(&mut self, peer: Peer) {
         self.cancel_probe(peer);
-        let link = self.link(peer);
-        (link.resolving, link.timer) = (None, None);
-        match (link.connection.take(), mem::take(&mut link.unanswered)) {
+        let peer_state = self.peer_state(peer);
+        (peer_state.resolving, peer_state.timer) = (None, None);
+        match (peer_state.connection.take(), mem::take(&mut peer_state.unanswered)) {
             (Some(connection), true) if !self.device_lost => {
                 self.orphans.adopt(Orphan::Attempt(Box::new(connection)));
             }
             (Some(connection), _) => {
                 connection.destroy(&mut self.shared);
                 self.pacer.stir();
-                self.feed_starved();
+                self.retry_sends();
             }
             (None, _) => {}
         }
     }
 
-    /// Does `work` for each peer that has a link.
+    /// Does `work` for each known peer.
     fn for_each_peer(&mut self, mut work: impl FnMut(&mut Self, Peer)) {
-        let highest = self.links.iter().map(|(peer, _)| peer.0).max();
+        let highest = self.peers.iter().map(|(peer, _)| peer.0).max();
         for peer in highest.into_iter().flat_map(|highest| 0..=highest).map(Peer) {
-            if self.links.get(peer).is_some() {
+            if self.peers.get(peer).is_some() {
                 work(self, peer);
             }
         }
@@ -225,9 +225,13 @@ impl Endpoint {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), SendError> {
-        let link = self.links.get_mut(peer).ok_or(SendError::NotConnected)?;
-        let result =
-            link.up().ok_or(SendError::NotConnected)?.send(&mut self.shared, kind.0, len, fill);
+        let peer_state = self.peers.get_mut(peer).ok_or(SendError::NotConnected)?;
+        let result = peer_state.up().ok_or(SendError::NotConnected)?.send(
+            &mut self.shared,
+            kind.0,
+            len,
+            fill,
+        );
         if result == Err(SendError::Busy) {
             self.pacer.await_progress();
         }
@@ -268,8 +272,8 @@ unsafe impl Btl for Endpoint {
         if self.closing {
             return invalid("the endpoint is closing".into());
         }
-        self.meet(peer).map_err(|_| self.shared.no_memory())?;
-        self.link(peer).address = Some(address);
+        self.add_peer(peer).map_err(|_| self.shared.no_memory())?;
+        self.peer_state(peer).address = Some(address);
         self.feed(peer, Input::Connect);
         Ok(())
     }
@@ -308,7 +312,7 @@ unsafe impl Btl for Endpoint {
 
     fn disconnect(&mut self, peer: Peer) {
         if self.identity.admits(peer) {
-            if self.links.get(peer).is_none() && self.meet(peer).is_err() {
+            if self.peers.get(peer).is_none() && self.add_peer(peer).is_err() {
                 // There is nothing to cut, and no way to remember to keep it out.
                 self.shared.counters.out_of_memory += 1;
                 return;
@@ -328,7 +332,8 @@ unsafe impl Btl for Endpoint {
         if !mem::replace(&mut self.closing, true) {
             self.listener = None;
             self.for_each_peer(|this, peer| {
-                let connection = this.links.get_mut(peer).and_then(|link| link.connection.as_mut());
+                let connection =
+                    this.peers.get_mut(peer).and_then(|peer_state| peer_state.connection.as_mut());
                 if !connection.is_some_and(|connection| connection.leave(&mut this.shared)) {
                     this.finish(peer);
                 }
@@ -373,9 +378,9 @@ impl Inspect for Endpoint {
             self.name, self.own.fabric, self.own.service
         )?;
         writeln!(out, "remote keys: {keys}; registrations: {}", registry.cache.mode())?;
-        for (peer, link) in self.links.iter() {
-            write!(out, "{peer}: {:?}", link.handshake.state())?;
-            match &link.connection {
+        for (peer, peer_state) in self.peers.iter() {
+            write!(out, "{peer}: {:?}", peer_state.handshake.state())?;
+            match &peer_state.connection {
                 Some(connection) => writeln!(out, "; {connection}")?,
                 None => writeln!(out)?,
             }

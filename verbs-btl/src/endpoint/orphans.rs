@@ -1,6 +1,6 @@
 //! Requests that were given up before their answer.
 //!
-//! On iWARP, destroying one blocks until the answer comes or the driver tires of waiting. So it is
+//! On iWARP, destroying one blocks until the answer comes or the driver times out. So it is
 //! kept until its next event.
 
 use std::collections::TryReserveError;

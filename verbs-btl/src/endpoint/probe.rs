@@ -6,7 +6,7 @@ use std::time::Instant;
 use btl::Peer;
 
 use super::Endpoint;
-use super::dial::Setback;
+use super::connect::ConnectError;
 use super::orphans::Orphan;
 use crate::handshake::Input;
 use crate::ib::{CmEventKind, CmId, Qp, QueueSizes};
@@ -20,27 +20,27 @@ pub(super) enum Probe {
 }
 
 impl Endpoint {
-    pub(super) fn probe(&mut self, peer: Peer) -> Result<(), Setback> {
+    pub(super) fn probe(&mut self, peer: Peer) -> Result<(), ConnectError> {
         self.shared.counters.probes += 1;
-        if let Some(connection) = self.links.get_mut(peer).and_then(|it| it.connection.as_mut()) {
-            connection.nudge(&mut self.shared);
+        if let Some(connection) = self.peers.get_mut(peer).and_then(|it| it.connection.as_mut()) {
+            connection.send_keepalive(&mut self.shared);
         }
         let to = self.address_of(peer);
         let id = self.resolve(PROBE | u64::from(peer.0), &to, to.closed_service)?;
-        self.link(peer).probe = Some(Probe::Resolving(id));
+        self.peer_state(peer).probe = Some(Probe::Resolving(id));
         Ok(())
     }
 
     pub(super) fn handle_probe(&mut self, peer: Peer, kind: CmEventKind) {
-        let answered = match (kind, self.link(peer).probe.take()) {
+        let answered = match (kind, self.peer_state(peer).probe.take()) {
             (CmEventKind::AddressResolved, Some(Probe::Resolving(id))) => {
                 match id.resolve_route() {
-                    Ok(()) => return self.link(peer).probe = Some(Probe::Resolving(id)),
+                    Ok(()) => return self.peer_state(peer).probe = Some(Probe::Resolving(id)),
                     Err(_) => false,
                 }
             }
             (CmEventKind::RouteResolved, Some(Probe::Resolving(id))) => {
-                if self.orphans.reserve(self.dialling.len()).is_err() {
+                if self.orphans.reserve(self.connecting.len()).is_err() {
                     self.shared.counters.out_of_memory += 1;
                     // As below, that says nothing against the path.
                     return self.feed(peer, Input::Probed { answered: true });
@@ -51,8 +51,9 @@ impl Endpoint {
                     Ok(qp) => match qp.id().connect(&[], self.shared.port.reads) {
                         Ok(()) => {
                             let deadline = Instant::now() + self.shared.config.connect_timeout;
-                            let link = self.link(peer);
-                            (link.probe, link.timer) = (Some(Probe::Sent(qp)), Some(deadline));
+                            let peer_state = self.peer_state(peer);
+                            (peer_state.probe, peer_state.timer) =
+                                (Some(Probe::Sent(qp)), Some(deadline));
                             return;
                         }
                         Err(error) => error.kind() == io::ErrorKind::ConnectionRefused,
@@ -67,7 +68,7 @@ impl Endpoint {
     }
 
     pub(super) fn cancel_probe(&mut self, peer: Peer) {
-        if let Some(Probe::Sent(qp)) = self.link(peer).probe.take()
+        if let Some(Probe::Sent(qp)) = self.peer_state(peer).probe.take()
             && !self.device_lost
         {
             self.orphans.adopt(Orphan::Probe(qp));

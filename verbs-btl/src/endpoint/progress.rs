@@ -7,7 +7,7 @@ use rdma_core_sys as sys;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use super::Endpoint;
-use crate::completions::{Label, Report};
+use crate::completions::{CqEvent, WorkId};
 use crate::connection::Arrival;
 use crate::handshake::{End, Input, State};
 
@@ -53,29 +53,29 @@ impl Pacer {
 impl Endpoint {
     #[inline]
     pub(super) fn progress(&mut self) -> Option<Event<'_>> {
-        self.take_back_lent();
+        self.repost_lent_buffer();
         if self.pacer.is_due() {
-            self.tend();
+            self.poll_cm();
         }
         for _ in 0..BUDGET {
             if let Some(event) = self.events.pop_front() {
                 return Some(event);
             }
             match self.shared.completions.next() {
-                Some(Report::Done { label, status, len }) => {
+                Some(CqEvent::Done { label, status, len }) => {
                     if let Some((kind, len)) = self.complete(label, status, len as usize) {
                         let peer = *self.lent.insert(label.peer());
-                        let data = self.links.get(peer)?.connection.as_ref()?.payload(len);
+                        let data = self.peers.get(peer)?.connection.as_ref()?.payload(len);
                         return Some(Event::Message { peer, kind, data });
                     }
                 }
-                Some(Report::Drained(label)) => self.drained(label),
-                Some(Report::Broken(error)) => {
+                Some(CqEvent::Drained(label)) => self.drained(label),
+                Some(CqEvent::Broken(error)) => {
                     self.lose_device(format_args!("reading completions: {error}"));
                     break;
                 }
                 None => {
-                    self.pacer.idle_polls += u32::from(!self.dialling.is_empty());
+                    self.pacer.idle_polls += u32::from(!self.connecting.is_empty());
                     break;
                 }
             }
@@ -84,17 +84,17 @@ impl Endpoint {
     }
 
     #[inline]
-    fn take_back_lent(&mut self) {
-        if let Some(link) = self.lent.take().and_then(|peer| self.links.get_mut(peer))
-            && let Some(connection) = &mut link.connection
+    fn repost_lent_buffer(&mut self) {
+        if let Some(peer_state) = self.lent.take().and_then(|peer| self.peers.get_mut(peer))
+            && let Some(connection) = &mut peer_state.connection
         {
             connection.replenish(&mut self.shared);
         }
     }
 
-    /// Reads the descriptors and the clock.
+    /// Handles the connection manager's events, and then the timers.
     #[cold]
-    fn tend(&mut self) {
+    fn poll_cm(&mut self) {
         if mem::take(&mut self.pacer.armed) {
             self.shared.completions.channel.drain();
         }
@@ -113,14 +113,14 @@ impl Endpoint {
     #[inline]
     fn complete(
         &mut self,
-        label: Label,
+        label: WorkId,
         status: sys::ibv_wc_status,
         len: usize,
     ) -> Option<(Kind, usize)> {
         let peer = label.peer();
-        let link = self.links.get_mut(peer)?;
+        let peer_state = self.peers.get_mut(peer)?;
         let connection =
-            link.connection.as_mut().filter(|own| own.label().same_connection(label))?;
+            peer_state.connection.as_mut().filter(|own| own.label().same_connection(label))?;
         self.pacer.stir();
         if status != sys::IBV_WC_SUCCESS {
             let words = match status {
@@ -130,12 +130,12 @@ impl Endpoint {
             connection.fail(&mut self.shared, Error::new(ErrorKind::Lost, words));
         } else if !label.is_receive() {
             if connection.sent(&mut self.shared) {
-                self.part(peer);
+                self.finish_goodbye(peer);
             }
-            self.feed_starved();
+            self.retry_sends();
         } else {
-            link.heard = true;
-            let up = link.handshake.state() == State::Up;
+            peer_state.heard = true;
+            let up = peer_state.handshake.state() == State::Up;
             match connection.received(&mut self.shared, len)? {
                 Arrival::Message { kind, len } if up => {
                     self.shared.counters.receives += 1;
@@ -143,14 +143,14 @@ impl Endpoint {
                 }
                 Arrival::Goodbye if up => {
                     if !connection.leave(&mut self.shared) {
-                        self.part(peer);
+                        self.finish_goodbye(peer);
                     }
                 }
                 Arrival::Control if up => connection.replenish(&mut self.shared),
                 Arrival::Control => self.greeted(peer),
                 _ => {
                     let error = Error::new(ErrorKind::Protocol, "the peer did not greet");
-                    self.end(peer, (End::Hopeless, error));
+                    self.end(peer, (End::Permanent, error));
                 }
             }
         }
@@ -161,24 +161,24 @@ impl Endpoint {
     fn greeted(&mut self, peer: Peer) {
         self.feed(peer, Input::Greeted);
         self.lent = Some(peer);
-        self.take_back_lent();
+        self.repost_lent_buffer();
     }
 
     /// Lets connections that were waiting for a send buffer try again.
     #[inline]
-    pub(super) fn feed_starved(&mut self) {
-        if !self.shared.starved.is_empty() {
-            self.retry_starved();
+    pub(super) fn retry_sends(&mut self) {
+        if !self.shared.awaiting_buffer.is_empty() {
+            self.retry_sends_slowly();
         }
     }
 
     #[cold]
-    fn retry_starved(&mut self) {
+    fn retry_sends_slowly(&mut self) {
         // One that finds none again goes to the back.
-        for _ in 0..self.shared.starved.len() {
-            if let Some(peer) = self.shared.starved.pop_front()
+        for _ in 0..self.shared.awaiting_buffer.len() {
+            if let Some(peer) = self.shared.awaiting_buffer.pop_front()
                 && let Some(connection) =
-                    self.links.get_mut(peer).and_then(|link| link.connection.as_mut())
+                    self.peers.get_mut(peer).and_then(|peer_state| peer_state.connection.as_mut())
             {
                 connection.advance(&mut self.shared);
             }
@@ -187,12 +187,12 @@ impl Endpoint {
 
     /// A broken connection has delivered all that it had.
     #[cold]
-    fn drained(&mut self, label: Label) {
+    fn drained(&mut self, label: WorkId) {
         // A refusal flushes the queue pair too, and only the connection manager knows its reason.
         // Its answer may come later still, and ends the attempt then.
-        self.tend();
-        let link = self.link(label.peer());
-        let connection = link.connection.as_mut().filter(|_| !link.unanswered);
+        self.poll_cm();
+        let peer_state = self.peer_state(label.peer());
+        let connection = peer_state.connection.as_mut().filter(|_| !peer_state.unanswered);
         if let Some(connection) = connection.filter(|own| own.label() == label) {
             let error = connection.take_fault();
             self.end(label.peer(), (End::Lost, error));
@@ -200,7 +200,7 @@ impl Endpoint {
     }
 
     pub(super) fn prepare_to_sleep(&mut self) -> Armed {
-        self.take_back_lent();
+        self.repost_lent_buffer();
         self.pacer.armed = true;
         if mem::take(&mut self.pacer.stirred) {
             self.pacer.awaited = false;
@@ -209,7 +209,7 @@ impl Endpoint {
         if !self.events.is_empty() || !self.shared.finished.is_empty() {
             return Armed::Ready;
         }
-        // Once all that used a lost device has ended, its queues have nothing more to say.
+        // Once all that used a lost device has ended, its queues need no arming.
         let quiet = match self.device_lost {
             true => Ok(self.shared.counters.connections == 0),
             false => self.shared.completions.arm(),

@@ -8,20 +8,24 @@ use btl::{
 };
 use regcache::Access as Rights;
 
-use super::{Endpoint, Link};
+use super::{Endpoint, PeerState};
 use crate::connection::{Connection, Transfer};
 use crate::handshake::End;
 use crate::ib::{Fabric, Window};
 use crate::registry::{BINDABLE, decline};
 use crate::resources::Resources;
-use crate::wire::{Grant, Key};
+use crate::wire::{KeyScope, RemoteKey};
 
 impl Endpoint {
     fn open_connection(
         &mut self,
         peer: Peer,
     ) -> Result<(&mut Connection, &mut Resources), Declined> {
-        match self.links.get_mut(peer).and_then(Link::up).filter(|connection| connection.is_open())
+        match self
+            .peers
+            .get_mut(peer)
+            .and_then(PeerState::up)
+            .filter(|connection| connection.is_open())
         {
             Some(connection) => Ok((connection, &mut self.shared)),
             None => decline(&mut self.shared.counters.declined_unconnected),
@@ -33,15 +37,15 @@ impl Endpoint {
     /// As for [`Rma::get`] or [`Rma::put`].
     unsafe fn transfer(
         &mut self,
-        grant: Grant,
+        grant: KeyScope,
         key: &[u8],
         offset: u64,
         local: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
         let (connection, shared) = self.open_connection(grant.owner)?;
-        let locate = |key: Key| Some((key.locate(offset, local.len)?, key.bind));
-        let Some((remote, bind)) = Key::decode(key, grant).and_then(locate) else {
+        let locate = |key: RemoteKey| Some((key.locate(offset, local.len)?, key.bind));
+        let Some((remote, bind)) = RemoteKey::decode(key, grant).and_then(locate) else {
             return decline(&mut shared.counters.declined_key);
         };
         let rights = match grant.access {
@@ -73,7 +77,7 @@ unsafe impl Rma for Endpoint {
         region: Region<'_>,
         access: Access,
     ) -> Result<(Exposure, Note), Declined> {
-        let grant = Grant { owner: self.identity.me, user: peer, access };
+        let grant = KeyScope { owner: self.identity.me, user: peer, access };
         let (connection, shared) = self.open_connection(peer)?;
         // No window can be bound to a dma-buf.
         let windowed =
@@ -100,7 +104,7 @@ unsafe impl Rma for Endpoint {
 
     fn withdraw(&mut self, exposure: Exposure, outcome: Outcome<'_>) -> Poll<()> {
         let (peer, number) = (Peer((exposure.0 >> 32) as u32), exposure.0 as u32);
-        let connection = self.links.get_mut(peer).and_then(Link::up);
+        let connection = self.peers.get_mut(peer).and_then(PeerState::up);
         let Some(connection) = connection.filter(|own| own.has_exposure(number)) else {
             return Poll::Ready(());
         };
@@ -124,7 +128,7 @@ unsafe impl Rma for Endpoint {
         into: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
-        let grant = Grant { owner: peer, user: self.identity.me, access: Access::Get };
+        let grant = KeyScope { owner: peer, user: self.identity.me, access: Access::Get };
         // SAFETY: as the caller promises.
         unsafe { self.transfer(grant, key, offset, into, token) }
     }
@@ -137,7 +141,7 @@ unsafe impl Rma for Endpoint {
         from: Region<'_>,
         token: Token,
     ) -> Result<(), Declined> {
-        let grant = Grant { owner: peer, user: self.identity.me, access: Access::Put };
+        let grant = KeyScope { owner: peer, user: self.identity.me, access: Access::Put };
         // SAFETY: as the caller promises.
         unsafe { self.transfer(grant, key, offset, from, token) }
     }

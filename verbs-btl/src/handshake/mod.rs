@@ -71,12 +71,12 @@ pub(crate) enum Input {
 pub(crate) enum End {
     /// The peer said [`Refusal::Later`].
     Later,
-    /// The connection manager tired of waiting.
+    /// The connection manager timed out.
     TimedOut,
     /// It broke, and another try may work.
     Lost,
     /// Another try would end the same way.
-    Hopeless,
+    Permanent,
 }
 
 /// What the driver must do. Every action cancels the timer, except `Refuse`.
@@ -157,7 +157,7 @@ impl Handshake {
 
             (Up, Input::Ended(_)) => (Over, Action::Fail),
             (Resolving | Requested(_) | Greeting(_) | Accepted(_), Input::Ended(end)) => {
-                self.retreat(end)
+                self.back_off(end)
             }
             _ => return None,
         };
@@ -178,12 +178,12 @@ impl Handshake {
             (Path::Works, Input::Timer) => (Path::Rechecking, Action::Probe),
             (Path::Unknown | Path::Works, _) => return None,
             (_, Input::Probed { answered: true }) => (Path::Works, Action::Wait),
-            _ => return Some(self.retreat(End::Hopeless)),
+            _ => return Some(self.back_off(End::Permanent)),
         };
         Some((state, action))
     }
 
-    fn retreat(&mut self, end: End) -> (State, Action) {
+    fn back_off(&mut self, end: End) -> (State, Action) {
         if !self.wanted {
             return (State::Idle, Action::Forget);
         }
@@ -194,7 +194,7 @@ impl Handshake {
             // The request may have been one that a waiting peer has long given up.
             End::Lost if matches!(self.state, State::Accepted(_)) => {}
             End::TimedOut | End::Lost => self.losses += 1,
-            End::Hopeless => self.losses = MOST_LOSSES,
+            End::Permanent => self.losses = MOST_LOSSES,
         }
         if self.losses < MOST_LOSSES {
             return (State::Paused, Action::Pause);

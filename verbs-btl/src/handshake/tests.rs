@@ -92,7 +92,7 @@ impl World {
             Packet::Accept => Input::Established,
             Packet::Hello => Input::Greeted,
             Packet::Later => Input::Ended(End::Later),
-            Packet::Finished => Input::Ended(End::Hopeless),
+            Packet::Finished => Input::Ended(End::Permanent),
             Packet::Reset => Input::Ended(End::Lost),
         };
         self.feed(me, input, attempt);

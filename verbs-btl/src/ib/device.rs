@@ -7,7 +7,7 @@ use std::{fmt, io};
 
 use rdma_core_sys as sys;
 
-use super::ballast::Ballast;
+use super::siw_workaround::SiwWorkaround;
 use super::{created, done};
 
 /// The loaded library, and its devices held open.
@@ -38,7 +38,8 @@ impl Rdma {
             let mut count = 0;
             let list = created((calls.rdma_get_devices)(&mut count)).map_err(io::Error::other)?;
             // Before Linux 5.12 a write after `fork` moves the parent off its registered pages.
-            // The cure fails only if another user of the library has registered memory already.
+            // `ibv_fork_init` prevents that, and fails only if another user of the library has
+            // registered memory already.
             let status = calls.ibv_is_fork_initialized;
             if count > 0 && status.is_none_or(|status| status() == sys::IBV_FORK_DISABLED) {
                 (calls.ibv_fork_init)();
@@ -104,8 +105,8 @@ impl Device {
         let mut port = sys::ibv_port_attr::default();
         // SAFETY: the context is open, and the call fills a prefix of `port`.
         let transport = unsafe {
-            let place = (&raw mut port).cast();
-            done((self.rdma.calls.ibv_query_port)(self.context.as_ptr(), number, place))?;
+            let usable = (&raw mut port).cast();
+            done((self.rdma.calls.ibv_query_port)(self.context.as_ptr(), number, usable))?;
             (*(*self.context.as_ptr()).device).transport_type
         };
         let fabric = match transport {
@@ -184,7 +185,7 @@ pub(crate) struct Port {
 pub(crate) struct Domain {
     pub(super) raw: NonNull<sys::ibv_pd>,
     pub(super) device: Device,
-    _ballast: Option<Ballast>,
+    _siw_workaround: Option<SiwWorkaround>,
 }
 
 // SAFETY: rdma-core's objects may be used from any thread.
@@ -194,10 +195,10 @@ unsafe impl Sync for Domain {}
 
 impl Domain {
     pub(crate) fn new(device: &Device) -> io::Result<Arc<Self>> {
-        let _ballast = Ballast::of(device)?;
+        let _siw_workaround = SiwWorkaround::of(device)?;
         // SAFETY: the context is open.
         let raw = created(unsafe { (device.rdma.calls.ibv_alloc_pd)(device.context.as_ptr()) })?;
-        Ok(Arc::new(Self { raw, device: device.clone(), _ballast }))
+        Ok(Arc::new(Self { raw, device: device.clone(), _siw_workaround }))
     }
 
     pub(crate) fn device(&self) -> &Device {

@@ -4,12 +4,12 @@
 //! destroyed in the one that verbs demands. Events are acknowledged as they are read, so no
 //! destructor ever waits for one.
 
-mod ballast;
 mod cm;
 mod cq;
 mod device;
 mod qp;
 mod region;
+mod siw_workaround;
 #[cfg(test)]
 mod tests;
 

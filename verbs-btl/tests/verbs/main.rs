@@ -1,12 +1,13 @@
 //! These run on the strict model, unless `TEST_RDMA_DEVICE` names a device such as `rxe0`.
-//! `model`, `device_memory` and `famine` always use the model, and `kernel` needs a real driver.
+//! `model`, `device_memory` and `out_of_memory` always use the model, and `kernel` needs a real
+//! driver.
 
 mod connecting;
 mod device_memory;
-mod famine;
 mod flow;
 mod kernel;
 mod model;
+mod out_of_memory;
 mod restart;
 mod rig;
 mod zero_copy;

@@ -14,7 +14,7 @@ use crate::connection::Connection;
 use crate::discover::socket_address;
 use crate::handshake::{Action, End, Input, State};
 use crate::ib::{CmEvent, CmEventKind, CmId};
-use crate::wire::{Address, Refusal, Terms};
+use crate::wire::{Address, ConnectData, Refusal};
 
 /// How long a request or a greeting goes unanswered before its path is probed.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
@@ -22,19 +22,19 @@ const PROBE_AFTER: Duration = Duration::from_secs(1);
 /// The pause between two attempts.
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// How an attempt ended, and the words for it.
-pub(super) type Setback = (End, Error);
+/// How an attempt ended, and the error to report if it was the last.
+pub(super) type ConnectError = (End, Error);
 
-fn unreachable(end: End, words: impl Into<String>) -> Setback {
+fn unreachable(end: End, words: impl Into<String>) -> ConnectError {
     (end, Error::new(ErrorKind::Unreachable, words))
 }
 
-fn no_listener() -> Setback {
-    unreachable(End::Hopeless, "nothing listens at its address")
+fn no_listener() -> ConnectError {
+    unreachable(End::Permanent, "nothing listens at its address")
 }
 
 impl Endpoint {
-    /// Takes `peer`'s handshake one step, and does what it says.
+    /// Takes `peer`'s handshake one step, and carries out the action that it returns.
     pub(super) fn feed(&mut self, peer: Peer, input: Input) {
         let outcome = match self.step(peer, input) {
             Some(Action::Dial) => self.dial(peer),
@@ -44,56 +44,56 @@ impl Endpoint {
             Some(action @ (Action::Greet | Action::Announce)) => return self.greet(peer, action),
             Some(Action::GiveUp) => {
                 let silent = Error::new(ErrorKind::Unreachable, "its host does not answer");
-                return self.retreat(peer, Action::GiveUp, silent);
+                return self.back_off(peer, Action::GiveUp, silent);
             }
             _ => return,
         };
-        if let Err(setback) = outcome {
-            self.end(peer, setback);
+        if let Err(failure) = outcome {
+            self.end(peer, failure);
         }
     }
 
     /// Tells `peer`'s handshake that its attempt or connection is over.
-    pub(super) fn end(&mut self, peer: Peer, (end, error): Setback) {
-        let connection = self.link(peer).up();
+    pub(super) fn end(&mut self, peer: Peer, (end, error): ConnectError) {
+        let connection = self.peer_state(peer).up();
         let (left, used) =
             connection.map_or((false, false), |it| (it.peer_has_left(), it.was_used()));
         if left || (self.closing && !used) {
-            self.part(peer);
+            self.finish_goodbye(peer);
         } else if let Some(action) = self.step(peer, Input::Ended(end)) {
-            self.retreat(peer, action, error);
+            self.back_off(peer, action, error);
         }
     }
 
     fn step(&mut self, peer: Peer, input: Input) -> Option<Action> {
-        let link = self.link(peer);
-        let was_under_way = link.handshake.is_under_way();
-        let action = link.handshake.step(input)?;
+        let peer_state = self.peer_state(peer);
+        let was_under_way = peer_state.handshake.is_under_way();
+        let action = peer_state.handshake.step(input)?;
         if !matches!(action, Action::Refuse(_)) {
-            link.timer = None;
+            peer_state.timer = None;
         }
-        if link.handshake.is_under_way() && !was_under_way {
-            self.dialling.push(peer);
+        if peer_state.handshake.is_under_way() && !was_under_way {
+            self.connecting.push(peer);
         }
         Some(action)
     }
 
     /// Sets the timer for the next probe of a host that has just shown that it is there.
     fn wait_for(&mut self, peer: Peer) {
-        self.link(peer).timer = Some(Instant::now() + self.shared.config.connect_timeout);
+        self.peer_state(peer).timer = Some(Instant::now() + self.shared.config.connect_timeout);
     }
 
     /// Sets the timer for a probe, should what has just been sent get no answer.
     fn await_answer(&mut self, peer: Peer) {
         let probe_after = PROBE_AFTER.min(self.shared.config.connect_timeout);
-        self.link(peer).timer = Some(Instant::now() + probe_after);
+        self.peer_state(peer).timer = Some(Instant::now() + probe_after);
     }
 
-    fn retreat(&mut self, peer: Peer, action: Action, cause: Error) {
+    fn back_off(&mut self, peer: Peer, action: Action, cause: Error) {
         self.hang_up(peer);
         let explain = |context| Error::new(cause.kind(), format!("{context}: {cause}"));
         match action {
-            Action::Pause => self.link(peer).timer = Some(Instant::now() + PAUSE),
+            Action::Pause => self.peer_state(peer).timer = Some(Instant::now() + PAUSE),
             Action::GiveUp => {
                 let error = explain(format!("no verbs connection to {peer}"));
                 self.events.push_back(Event::Unreachable { peer, error });
@@ -108,36 +108,43 @@ impl Endpoint {
     }
 
     pub(super) fn address_of(&mut self, peer: Peer) -> Address {
-        self.link(peer).address.expect("only `connect` starts an attempt, and it gives the address")
+        self.peer_state(peer)
+            .address
+            .expect("only `connect` starts an attempt, and it gives the address")
     }
 
     /// Starts finding the way to `service` at `to`, from our own port.
-    pub(super) fn resolve(&self, label: u64, to: &Address, service: u16) -> Result<CmId, Setback> {
+    pub(super) fn resolve(
+        &self,
+        label: u64,
+        to: &Address,
+        service: u16,
+    ) -> Result<CmId, ConnectError> {
         let id = CmId::new(&self.manager, label)
-            .map_err(|error| (End::Hopeless, Error::os("creating an identifier", error)))?;
+            .map_err(|error| (End::Permanent, Error::os("creating an identifier", error)))?;
         let from = socket_address(&self.interface, self.interface.address, 0);
         let to = socket_address(&self.interface, to.site.address, service);
         id.resolve_address(from, to).map_err(no_route)?;
         Ok(id)
     }
 
-    fn dial(&mut self, peer: Peer) -> Result<(), Setback> {
+    fn dial(&mut self, peer: Peer) -> Result<(), ConnectError> {
         let to = self.address_of(peer);
         if self.device_lost {
-            return Err(unreachable(End::Hopeless, "the device is gone"));
+            return Err(unreachable(End::Permanent, "the device is gone"));
         }
         if to.fabric != self.own.fabric || self.own.site.affinity(&to.site).is_none() {
             let words = format!("no path leads to {} on {}", to.site.address, to.fabric);
-            return Err(unreachable(End::Hopeless, words));
+            return Err(unreachable(End::Permanent, words));
         }
         self.shared.counters.dials += 1;
-        self.link(peer).resolving = Some(self.resolve(peer.0.into(), &to, to.service)?);
+        self.peer_state(peer).resolving = Some(self.resolve(peer.0.into(), &to, to.service)?);
         Ok(())
     }
 
-    fn terms(&self, connection: &Connection, secret: Secret) -> Terms {
+    fn terms(&self, connection: &Connection, secret: Secret) -> ConnectData {
         let (message_size, reads) = connection.offer();
-        Terms {
+        ConnectData {
             secret,
             from: self.identity.me,
             message_size,
@@ -146,20 +153,20 @@ impl Endpoint {
         }
     }
 
-    fn request(&mut self, peer: Peer) -> Result<(), Setback> {
-        let Some(id) = self.link(peer).resolving.take() else { return Ok(()) };
+    fn request(&mut self, peer: Peer) -> Result<(), ConnectError> {
+        let Some(id) = self.peer_state(peer).resolving.take() else { return Ok(()) };
         if id.port_on(self.shared.domain.device()).is_none() {
-            return Err(unreachable(End::Hopeless, "the route leaves by another device"));
+            return Err(unreachable(End::Permanent, "the route leaves by another device"));
         }
-        let reserved = self.orphans.reserve(self.dialling.len());
-        reserved.map_err(|_| (End::Hopeless, self.shared.no_memory()))?;
+        let reserved = self.orphans.reserve(self.connecting.len());
+        reserved.map_err(|_| (End::Permanent, self.shared.no_memory()))?;
         let connection = Connection::open(&mut self.shared, peer, id);
-        let connection = connection.map_err(|(_, error)| (End::Hopeless, error))?;
+        let connection = connection.map_err(|(_, error)| (End::Permanent, error))?;
         let secret = self.address_of(peer).secret;
         let terms = self.terms(&connection, secret);
         let sent = connection.id().connect(&terms.encode(), terms.reads);
-        let link = self.link(peer);
-        (link.connection, link.unanswered) = (Some(connection), sent.is_ok());
+        let peer_state = self.peer_state(peer);
+        (peer_state.connection, peer_state.unanswered) = (Some(connection), sent.is_ok());
         self.await_answer(peer);
         // A software iWARP driver makes its TCP connection within the call.
         sent.map_err(|error| match error.kind() {
@@ -170,8 +177,8 @@ impl Endpoint {
 
     fn greet(&mut self, peer: Peer, action: Action) {
         self.cancel_probe(peer);
-        let Some(link) = self.links.get_mut(peer) else { return };
-        let Some(connection) = &mut link.connection else { return };
+        let Some(peer_state) = self.peers.get_mut(peer) else { return };
+        let Some(connection) = &mut peer_state.connection else { return };
         connection.greet(&mut self.shared);
         if action == Action::Announce {
             connection.id().notify_established();
@@ -184,14 +191,15 @@ impl Endpoint {
     }
 
     fn answer(&mut self, id: CmId, data: &[u8]) {
-        let is_ours =
-            |terms: &Terms| terms.secret == self.own.secret && self.identity.admits(terms.from);
-        let Some(theirs) = Terms::decode(data).filter(is_ours) else {
+        let is_ours = |terms: &ConnectData| {
+            terms.secret == self.own.secret && self.identity.admits(terms.from)
+        };
+        let Some(theirs) = ConnectData::decode(data).filter(is_ours) else {
             self.shared.counters.strangers += 1;
-            return id.reject(&Refusal::Stranger.encode());
+            return id.reject(&Refusal::NotAdmitted.encode());
         };
         let peer = theirs.from;
-        if self.meet(peer).is_err() {
+        if self.add_peer(peer).is_err() {
             self.shared.counters.out_of_memory += 1;
             return id.reject(&Refusal::Exhausted.encode());
         }
@@ -204,13 +212,13 @@ impl Endpoint {
             Ok(connection) => connection,
             Err((id, error)) => {
                 id.reject(&Refusal::Exhausted.encode());
-                return self.end(peer, (End::Hopeless, error));
+                return self.end(peer, (End::Permanent, error));
             }
         };
         connection.agree(&theirs);
         let terms = self.terms(&connection, self.own.secret);
         let accepted = connection.id().accept(&terms.encode(), terms.reads);
-        self.link(peer).connection = Some(connection);
+        self.peer_state(peer).connection = Some(connection);
         match accepted {
             Ok(()) => self.wait_for(peer),
             Err(error) => {
@@ -220,10 +228,10 @@ impl Endpoint {
     }
 
     fn established(&mut self, peer: Peer, data: &[u8]) {
-        let link = self.link(peer);
+        let peer_state = self.peer_state(peer);
         // The acceptor gets this event too, and goes by the first message instead.
         let (State::Requested(_), Some(connection)) =
-            (link.handshake.state(), &mut link.connection)
+            (peer_state.handshake.state(), &mut peer_state.connection)
         else {
             return;
         };
@@ -231,12 +239,12 @@ impl Endpoint {
             let error = connection.take_fault();
             return self.end(peer, (End::Lost, error));
         }
-        match Terms::decode(data).filter(|terms| terms.from == peer) {
+        match ConnectData::decode(data).filter(|terms| terms.from == peer) {
             Some(theirs) => {
                 connection.agree(&theirs);
                 self.feed(peer, Input::Established);
             }
-            None => self.end(peer, unreachable(End::Hopeless, "another endpoint has its address")),
+            None => self.end(peer, unreachable(End::Permanent, "another endpoint has its address")),
         }
     }
 
@@ -254,10 +262,10 @@ impl Endpoint {
     }
 
     fn handle_attempt(&mut self, peer: Peer, kind: CmEventKind, data: &[u8]) {
-        self.link(peer).unanswered = false;
-        let setback = match kind {
+        self.peer_state(peer).unanswered = false;
+        let failure = match kind {
             CmEventKind::AddressResolved => {
-                match self.link(peer).resolving.as_ref().map(CmId::resolve_route) {
+                match self.peer_state(peer).resolving.as_ref().map(CmId::resolve_route) {
                     Some(Err(error)) => no_route(error),
                     _ => return,
                 }
@@ -277,17 +285,17 @@ impl Endpoint {
             }
             _ => return,
         };
-        self.break_off(peer, setback);
+        self.fail_connection(peer, failure);
     }
 
     /// Ends an attempt at once, but a connection only after the messages that it has received.
-    fn break_off(&mut self, peer: Peer, setback: Setback) {
-        let Some(link) = self.links.get_mut(peer) else { return };
-        match (link.handshake.state(), &mut link.connection) {
+    fn fail_connection(&mut self, peer: Peer, failure: ConnectError) {
+        let Some(peer_state) = self.peers.get_mut(peer) else { return };
+        match (peer_state.handshake.state(), &mut peer_state.connection) {
             (State::Greeting(_) | State::Accepted(_) | State::Up, Some(connection)) => {
-                connection.fail(&mut self.shared, setback.1);
+                connection.fail(&mut self.shared, failure.1);
             }
-            _ => self.end(peer, setback),
+            _ => self.end(peer, failure),
         }
     }
 
@@ -302,7 +310,9 @@ impl Endpoint {
         // cannot fail to leave it.
         let _ = epoll::delete(&self.epoll, &*self.shared.completions.channel);
         let error = Error::new(ErrorKind::System, words.to_string());
-        self.for_each_peer(|this, peer| this.break_off(peer, (End::Hopeless, error.clone())));
+        self.for_each_peer(|this, peer| {
+            this.fail_connection(peer, (End::Permanent, error.clone()))
+        });
         self.orphans.destroy(&mut self.shared, |_| true);
     }
 
@@ -310,36 +320,39 @@ impl Endpoint {
     pub(super) fn check_timers(&mut self) {
         let now = Instant::now();
         self.keep_alive(now);
-        for index in 0..self.dialling.len() {
-            let peer = self.dialling[index];
-            if self.link(peer).timer.take_if(|due| *due <= now).is_some() {
+        for index in 0..self.connecting.len() {
+            let peer = self.connecting[index];
+            if self.peer_state(peer).timer.take_if(|due| *due <= now).is_some() {
                 self.feed(peer, Input::Timer);
             }
         }
-        let under_way =
-            |peer| self.links.get(peer).is_some_and(|link| link.handshake.is_under_way());
-        self.dialling.retain(|&peer| under_way(peer));
+        let under_way = |peer| {
+            self.peers.get(peer).is_some_and(|peer_state| peer_state.handshake.is_under_way())
+        };
+        self.connecting.retain(|&peer| under_way(peer));
     }
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
-        let attempts = self.dialling.iter().filter_map(|&peer| self.links.get(peer)?.timer);
+        let attempts = self.connecting.iter().filter_map(|&peer| self.peers.get(peer)?.timer);
         attempts.chain(self.keepalive.filter(|_| self.shared.counters.connections > 0)).min()
     }
 }
 
-fn no_route(error: io::Error) -> Setback {
-    unreachable(End::Hopeless, format!("no route to its address: {error}"))
+fn no_route(error: io::Error) -> ConnectError {
+    unreachable(End::Permanent, format!("no route to its address: {error}"))
 }
 
-fn refused(refusal: Refusal) -> Setback {
+fn refused(refusal: Refusal) -> ConnectError {
     let (end, words) = match refusal {
         Refusal::Later => (End::Later, "it is busy with another attempt"),
         Refusal::Finished => {
-            (End::Hopeless, "it has already met this endpoint, or an earlier one of its number")
+            (End::Permanent, "it has already met this endpoint, or an earlier one of its number")
         }
-        Refusal::Stranger => (End::Hopeless, "it refused our key or number, and is of another job"),
+        Refusal::NotAdmitted => {
+            (End::Permanent, "it refused our key or number, and is of another job")
+        }
         Refusal::Exhausted => {
-            (End::Hopeless, "it cannot pin more memory, or has none left; raise `ulimit -l` there")
+            (End::Permanent, "it cannot pin more memory, or has none left; raise `ulimit -l` there")
         }
     };
     unreachable(end, words)

@@ -18,9 +18,9 @@ const ENTRIES: u32 = 32_768;
 static QUEUES: Mutex<Vec<(usize, Weak<Cq>)>> = Mutex::new(Vec::new());
 
 /// A share of a context's covering queue.
-pub(super) struct Ballast(Option<Arc<Cq>>);
+pub(super) struct SiwWorkaround(Option<Arc<Cq>>);
 
-impl Ballast {
+impl SiwWorkaround {
     /// `None` on any other driver.
     pub(super) fn of(device: &Device) -> io::Result<Option<Self>> {
         if device.attributes()?.vendor_id != SIW_VENDOR {
@@ -39,7 +39,7 @@ impl Ballast {
     }
 }
 
-impl Drop for Ballast {
+impl Drop for SiwWorkaround {
     fn drop(&mut self) {
         // The next one must not be made until this one's offsets are free.
         let _queues = QUEUES.lock();

@@ -86,15 +86,18 @@ fn connecting_without_memory_fails_on_either_side_and_can_be_tried_again() {
     assert_eq!((error.kind(), nodes[0].count("out_of_memory")), (ErrorKind::Exhausted, 1));
 
     // The acceptor fails for the peer's record, then the connector for its send queue's.
-    for (starved, words) in [(1, "has none left"), (0, "no memory for another connection")] {
+    for (short_of_memory, words) in [(1, "has none left"), (0, "no memory for another connection")]
+    {
         dial(&mut nodes, 0, 1);
         let error = loop {
             let poll = |node: &mut Node| match node.poll() {
                 Some(Event::Unreachable { error, .. }) => Some(error),
                 other => other.map(|event| panic!("{event:?}")),
             };
-            let first = LISTS.during(|| poll(&mut nodes[starved])).0;
-            if let Some(error) = first.or_else(|| (starved == 1).then(|| poll(&mut nodes[0]))?) {
+            let first = LISTS.during(|| poll(&mut nodes[short_of_memory])).0;
+            if let Some(error) =
+                first.or_else(|| (short_of_memory == 1).then(|| poll(&mut nodes[0]))?)
+            {
                 break error;
             }
         };
