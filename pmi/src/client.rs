@@ -1,4 +1,4 @@
-//! The public face: the same rules under every protocol.
+//! The public interface: the same rules under every protocol.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -32,7 +32,7 @@ impl Default for Config {
 /// This process's membership of a parallel job.
 ///
 /// Dropping it finalizes, unless the thread is panicking: the manager then sees a rank that left
-/// without a word, and ends the job.
+/// without finalizing, and ends the job.
 #[derive(Debug)]
 pub struct Client {
     manager: Box<dyn Manager>,
@@ -63,7 +63,9 @@ impl Client {
         let timeout = config.timeout;
         let client = match detect::launch(&variable, ancestors().map(Ancestor::read))? {
             Launch::Alone => return Ok(None),
-            Launch::Socket { socket, place } => Self::new(Pmi1::over(socket, place, timeout)?),
+            Launch::Socket { socket, position } => {
+                Self::new(Pmi1::over(socket, position, timeout)?)
+            }
             Launch::Port { address, id } => Self::new(Pmi1::dial(&address, id, timeout)?),
             Launch::Pmix => Self::new(Pmix::init(timeout)?),
         };
@@ -78,12 +80,12 @@ impl Client {
 
     /// This process's rank, from 0 to `size() - 1`.
     pub fn rank(&self) -> u32 {
-        self.manager.place().rank
+        self.manager.position().rank
     }
 
     /// The number of ranks in the job.
     pub fn size(&self) -> u32 {
-        self.manager.place().size
+        self.manager.position().size
     }
 
     /// The protocol in use: `"PMI-1"` or `"PMIx"`.

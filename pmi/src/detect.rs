@@ -7,7 +7,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{SocketType, sockopt};
 
 use crate::ancestors::Ancestor;
-use crate::manager::Place;
+use crate::manager::Position;
 use crate::nesting::{self, Offer};
 use crate::{Error, Result};
 
@@ -20,7 +20,7 @@ pub(crate) enum Launch {
     /// PMI-1 on an inherited socket.
     Socket {
         socket: OwnedFd,
-        place: Place,
+        position: Position,
     },
     /// PMI-1 on a TCP port.
     Port {
@@ -48,7 +48,7 @@ pub(crate) fn launch(
     for &offer in &offers {
         return match offer {
             Offer::Socket => match inherited_socket(number(&set, "PMI_FD")?) {
-                Ok(socket) => Ok(Launch::Socket { socket, place: place(&set)? }),
+                Ok(socket) => Ok(Launch::Socket { socket, position: position(&set)? }),
                 // The variable has outlived its descriptor, so it is the outer launcher's.
                 Err(Error::Environment { .. }) if offers.len() > 1 => continue,
                 Err(error) => Err(error),
@@ -68,9 +68,9 @@ pub(crate) fn launch(
     Ok(Launch::Alone)
 }
 
-fn place(variables: Variables<'_>) -> Result<Place> {
+fn position(variables: Variables<'_>) -> Result<Position> {
     let (rank, size) = (number(variables, "PMI_RANK")?, number(variables, "PMI_SIZE")?);
-    Place::new(rank, size).ok_or_else(|| Error::Environment {
+    Position::new(rank, size).ok_or_else(|| Error::Environment {
         variable: "PMI_RANK",
         problem: format!("is {rank}, which is not below PMI_SIZE={size}"),
     })

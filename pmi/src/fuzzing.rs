@@ -3,11 +3,11 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use crate::manager::Place;
+use crate::manager::Position;
 use crate::pmi1::Pmi1;
 use crate::{Client, Result};
 
 /// Rank 0 of 2, greeted over `socket`. It never waits, so every reply must be there already.
 pub fn client(socket: OwnedFd) -> Result<Client> {
-    Pmi1::over(socket, Place { rank: 0, size: 2 }, Duration::ZERO).map(Client::new)
+    Pmi1::over(socket, Position { rank: 0, size: 2 }, Duration::ZERO).map(Client::new)
 }

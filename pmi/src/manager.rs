@@ -7,7 +7,7 @@ use crate::Result;
 /// A conversation with a process manager. Keys and ranks are checked before they get here.
 pub(crate) trait Manager: fmt::Debug + Send {
     fn protocol(&self) -> &'static str;
-    fn place(&self) -> Place;
+    fn position(&self) -> Position;
     fn launcher_pid(&self) -> Option<u32>;
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()>;
     fn fence(&mut self) -> Result<()>;
@@ -23,14 +23,14 @@ pub(crate) trait Notices: Send + Sync {
     fn leaving(&self, _panicking: bool) {}
 }
 
-/// This process's place in its job.
+/// This process's rank, and the size of its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct Position {
     pub(crate) rank: u32,
     pub(crate) size: u32,
 }
 
-impl Place {
+impl Position {
     /// `None` if a job of `size` has no such rank.
     pub(crate) fn new(rank: u32, size: u32) -> Option<Self> {
         (rank < size).then_some(Self { rank, size })
@@ -44,7 +44,7 @@ pub(crate) enum Awaited<'a> {
     Put { key: &'a str },
     Fence { size: u32 },
     Get { rank: u32, key: &'a str },
-    Farewell,
+    Finalize,
 }
 
 impl fmt::Display for Awaited<'_> {
@@ -54,7 +54,7 @@ impl fmt::Display for Awaited<'_> {
             Self::Put { key } => write!(f, "{key:?} to be stored"),
             Self::Fence { size } => write!(f, "all {size} ranks to reach the fence"),
             Self::Get { rank, key } => write!(f, "rank {rank}'s {key:?}"),
-            Self::Farewell => write!(f, "permission to leave the job"),
+            Self::Finalize => write!(f, "permission to leave the job"),
         }
     }
 }

@@ -63,7 +63,8 @@ impl Notifier {
         }
         if JOINED.set(Arc::downgrade(&self.0)).is_ok() {
             // SAFETY: the handler uses only a static, and the C library runs and forgets it if this
-            // code is unloaded. If it cannot be registered, the manager just hears of the exit later.
+            // code is unloaded. If it cannot be registered, the manager just hears of the exit
+            // later.
             unsafe { libc::atexit(at_exit) };
         }
     }

@@ -2,10 +2,10 @@
 
 mod cuda;
 mod data;
-mod link;
+mod results;
+mod ring;
 mod row;
 mod serve;
-mod survey;
 mod switches;
 mod workloads;
 
@@ -18,8 +18,8 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use pml::{Rank, Worker};
 
+use self::results::Results;
 use self::row::{Kind, Row};
-use self::survey::Survey;
 use self::workloads::Workloads;
 
 const USUAL_ROWS: &str =
@@ -83,14 +83,14 @@ impl Perf {
             if let Some(row) = rows.iter().find(|row| !row.kind.runs_on(size)) {
                 bail!("{row} runs between two ranks, and this job has {size}");
             }
-            let survey = match self.memory {
-                Memory::Host => Survey::take(&worker, Workloads::new(&worker), rows, progress)?,
+            let results = match self.memory {
+                Memory::Host => Results::take(&worker, Workloads::new(&worker), rows, progress)?,
                 Memory::Cuda => {
-                    Survey::take(&worker, cuda::Workloads::new(&worker, rows)?, rows, progress)?
+                    Results::take(&worker, cuda::Workloads::new(&worker, rows)?, rows, progress)?
                 }
             };
             if first {
-                survey.print(self.json).context("cannot print the results")?;
+                results.print(self.json).context("cannot print the results")?;
             }
         }
         worker.close()?;

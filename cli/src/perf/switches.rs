@@ -4,33 +4,33 @@ use anyhow::{Context, Result};
 use pml::{Any, Worker};
 
 use super::data::Buffer;
-use super::link::{DATA, Link};
+use super::ring::{DATA, Ring};
 
 const LONGEST: usize = 64 << 20;
 
 /// The counters that tell a message that leaves whole, one in pieces and a handshake apart.
-const SIGNS: [&str; 2] = ["pml_completions", "pml_rendezvous_sends"];
+const PROTOCOL_COUNTERS: [&str; 2] = ["pml_completions", "pml_rendezvous_sends"];
 
 /// The last size before each switch, in order. Both ranks call this, and rank 0 gets the answer.
 pub(super) fn find(worker: &Worker) -> Result<Vec<usize>> {
-    let (link, mut buffer) = (Link::new(worker), Buffer::default());
+    let (ring, mut buffer) = (Ring::new(worker), Buffer::default());
     let bytes = buffer.reserve(LONGEST)?;
-    link.meet()?;
-    if link.rank == 1 {
-        while worker.recv((link.peer, Any), bytes)?.tag == DATA {
-            link.signal_from(1)?;
+    ring.barrier()?;
+    if ring.rank == 1 {
+        while worker.recv((ring.peer, Any), bytes)?.tag == DATA {
+            ring.signal_from(1)?;
         }
         return Ok(Vec::new());
     }
     let switches = bisect(|len| {
         let before = worker.snapshot()?;
-        worker.send((link.peer, DATA), &bytes[..len])?;
+        worker.send((ring.peer, DATA), &bytes[..len])?;
         let counted = worker.snapshot()?.since(&before);
-        link.signal_from(1)?;
+        ring.signal_from(1)?;
         let moved = |name| Ok(counted.total(name).with_context(|| format!("no {name}"))? > 0);
-        SIGNS.into_iter().map(moved).collect::<Result<Vec<_>>>()
+        PROTOCOL_COUNTERS.into_iter().map(moved).collect::<Result<Vec<_>>>()
     })?;
-    link.signal_from(0)?;
+    ring.signal_from(0)?;
     Ok(switches)
 }
 

@@ -8,7 +8,7 @@ use anyhow::Result;
 use pml::{Any, Pattern, Raw, Request, Sink, Source, Stride, Strided, Tag, Worker};
 
 use super::data::{Buffer, Mapping, fill, verify, verify_lines};
-use super::link::{DATA, FIRST_DEEP, Link};
+use super::ring::{DATA, FIRST_DEEP, Ring};
 use super::row::{Kind, LONG_BLOCK, Row, SHORT_BLOCK, WINDOW};
 
 const DEEP_LEN: usize = 8;
@@ -25,7 +25,7 @@ enum Flow {
 
 /// One rank's part of the workloads.
 pub(super) struct Workloads<'w> {
-    link: Link<'w>,
+    ring: Ring<'w>,
     outgoing: Buffer,
     incoming: Buffer,
     requests: Vec<Request<&'w Worker, Raw>>,
@@ -34,7 +34,7 @@ pub(super) struct Workloads<'w> {
 impl<'w> Workloads<'w> {
     pub(super) fn new(worker: &'w Worker) -> Self {
         let (outgoing, incoming) = Default::default();
-        Self { link: Link::new(worker), outgoing, incoming, requests: Vec::new() }
+        Self { ring: Ring::new(worker), outgoing, incoming, requests: Vec::new() }
     }
 
     /// Runs `iterations` of `row` with the other ranks. Only rank 0's time means anything.
@@ -46,16 +46,16 @@ impl<'w> Workloads<'w> {
             let time = self.run_once(row, iterations)?;
             // A library may hold back the last message until it is called again, so nobody leaves
             // before all have finished.
-            self.link.meet()?;
-            self.link.meet()?;
+            self.ring.barrier()?;
+            self.ring.barrier()?;
             Ok(time)
         };
-        sample().unwrap_or_else(|error| self.link.abort(&error.context(row)))
+        sample().unwrap_or_else(|error| self.ring.abort(&error.context(row)))
     }
 
     fn run_once(&mut self, Row { kind, size }: Row, iterations: u64) -> Result<Duration> {
-        self.link.run += 1;
-        let from_peer = (self.link.peer, DATA);
+        self.ring.run += 1;
+        let from_peer = (self.ring.peer, DATA);
         match kind {
             Kind::Lat => self.lat(size, 0, 0, iterations),
             Kind::Unaligned => self.lat(size, 1, 3, iterations),
@@ -67,52 +67,58 @@ impl<'w> Workloads<'w> {
             Kind::Birate => self.stream(size, size, Flow::BothWays, from_peer, iterations),
             Kind::Unexpected => self.stream(size, size, Flow::Early, from_peer, iterations),
             Kind::Wildcard => self.stream(size, size, Flow::OneWay, (Any, Any), iterations),
-            // One buffer for the whole window, as in osu_bw: 64 large ones would measure main memory.
+            // One buffer for the whole window, as in osu_bw: 64 large ones would measure main
+            // memory.
             Kind::Bw => self.stream(size, 0, Flow::OneWay, from_peer, iterations),
             Kind::Bibw => self.stream(size, 0, Flow::BothWays, from_peer, iterations),
             Kind::Deep => self.deep(size, iterations),
             Kind::Ring => self.exchange(size, 1, iterations),
-            Kind::Alltoall => self.exchange(size, self.link.worker.size() - 1, iterations),
+            Kind::Alltoall => self.exchange(size, self.ring.worker.size() - 1, iterations),
         }
     }
 
     /// The buffers start `out_at` and `in_at` bytes into a page.
     fn lat(&mut self, len: usize, out_at: usize, in_at: usize, trips: u64) -> Result<Duration> {
-        let link = self.link;
+        let ring = self.ring;
         let out = &mut self.outgoing.reserve(out_at + len)?[out_at..];
         let into = &mut self.incoming.reserve(in_at + len)?[in_at..];
-        fill(out, link.seed_to(link.peer));
-        let time = ping_pong(link, out, into, trips)?;
-        verify(into, link.seed_from(link.peer)).map(|()| time)
+        fill(out, ring.seed_to(ring.peer));
+        let time = ping_pong(ring, out, into, trips)?;
+        verify(into, ring.seed_from(ring.peer)).map(|()| time)
     }
 
     /// The message is every other `block` of buffers twice as long.
     fn strided(&mut self, len: usize, block: usize, trips: u64) -> Result<Duration> {
-        let link = self.link;
+        let ring = self.ring;
         let (out, into) = (self.outgoing.reserve(2 * len)?, self.incoming.reserve(2 * len)?);
         // The sender has only the blocks of the data, and the receiver only the gaps.
-        fill(out, link.seed_to(link.peer));
-        fill(into, link.seed_from(link.peer));
+        fill(out, ring.seed_to(ring.peer));
+        fill(into, ring.seed_from(ring.peer));
         for at in (0..2 * len).step_by(2 * block) {
             out[at + block..][..block].fill(0);
             into[at..][..block].fill(0);
         }
         let stride = Stride { start: 0, block, step: 2 * block, count: len / block };
         let (out, mut blocks) = (Strided::new(out, stride)?, Strided::new(into, stride)?);
-        let time = ping_pong(link, &out, &mut blocks, trips)?;
-        verify(blocks.into_inner(), link.seed_from(link.peer)).map(|()| time)
+        let time = ping_pong(ring, &out, &mut blocks, trips)?;
+        verify(blocks.into_inner(), ring.seed_from(ring.peer)).map(|()| time)
     }
 
     fn touch(&mut self, len: usize, trips: u64) -> Result<Duration> {
-        let link = self.link;
+        let ring = self.ring;
         let (out, into) = (self.outgoing.reserve(len)?, self.incoming.reserve(len)?);
-        rally(link, trips, |i| send_written(link, out, i), |i| recv_and_read(link, into, i))
+        time_round_trips(
+            ring,
+            trips,
+            |i| send_written(ring, out, i),
+            |i| recv_and_read(ring, into, i),
+        )
     }
 
     fn fresh(&mut self, len: usize, trips: u64) -> Result<Duration> {
-        let link = self.link;
-        let send = |i| send_written(link, &mut Mapping::new(len)?, i);
-        rally(link, trips, send, |i| recv_and_read(link, &mut Mapping::new(len)?, i))
+        let ring = self.ring;
+        let send = |i| send_written(ring, &mut Mapping::new(len)?, i);
+        time_round_trips(ring, trips, send, |i| recv_and_read(ring, &mut Mapping::new(len)?, i))
     }
 
     /// The messages of a window lie `stride` bytes apart.
@@ -124,55 +130,55 @@ impl<'w> Workloads<'w> {
         from: impl Into<Pattern> + Copy,
         windows: u64,
     ) -> Result<Duration> {
-        let link @ Link { worker, rank, peer, .. } = self.link;
+        let ring @ Ring { worker, rank, peer, .. } = self.ring;
         let [sends, receives] = [0, 1].map(|side| rank == side || flow == Flow::BothWays);
         let span = |used| if used { stride * (WINDOW - 1) + len } else { 0 };
         let out = self.outgoing.reserve(span(sends))?;
         let into = self.incoming.reserve(span(receives))?;
-        fill(out, link.seed_to(peer));
+        fill(out, ring.seed_to(peer));
         let (out_base, in_base) = (out.as_mut_ptr(), into.as_mut_ptr());
         let window = |base: *mut u8| {
             // SAFETY: each slot lies in its buffer, which we leave alone until every request has
             // finished or the job has ended. Receives that overlap write the same bytes.
             (0..WINDOW).map(move |slot| unsafe { Raw::host(base.add(slot * stride), len) })
         };
-        let began = link.start()?;
+        let began = ring.start()?;
         for _ in 0..windows {
             if receives {
                 if flow == Flow::Early {
-                    link.signal_from(0)?;
+                    ring.signal_from(0)?;
                 }
                 self.requests.extend(window(in_base).map(|at| worker.irecv(from, at)));
             }
             if sends {
                 self.requests.extend(window(out_base).map(|at| worker.isend((peer, DATA), at)));
                 if flow == Flow::Early {
-                    link.signal_from(0)?;
+                    ring.signal_from(0)?;
                 }
             }
             wait_all(&mut self.requests)?;
             if flow != Flow::BothWays {
-                link.signal_from(1)?;
+                ring.signal_from(1)?;
             }
         }
         let time = began.elapsed();
-        verify(into, link.seed_from(peer)).map(|()| time)
+        verify(into, ring.seed_from(peer)).map(|()| time)
     }
 
     /// Rank 0 receives, and times the messages but not the posting.
     fn deep(&mut self, depth: usize, iterations: u64) -> Result<Duration> {
-        let link @ Link { worker, rank, peer, .. } = self.link;
+        let ring @ Ring { worker, rank, peer, .. } = self.ring;
         let buffer = if rank == 1 { &mut self.outgoing } else { &mut self.incoming };
         let bytes = buffer.reserve(depth * DEEP_LEN)?;
         if rank == 1 {
-            fill(bytes, link.seed_to(peer));
+            fill(bytes, ring.seed_to(peer));
         }
         let envelope = |slot: usize| (peer, Tag(FIRST_DEEP + slot as u32));
         let mut time = Duration::ZERO;
-        link.meet()?;
+        ring.barrier()?;
         for _ in 0..iterations {
             if rank == 1 {
-                link.signal_from(0)?;
+                ring.signal_from(0)?;
                 for (slot, message) in bytes.chunks_exact(DEEP_LEN).enumerate().rev() {
                     worker.send(envelope(slot), message)?;
                 }
@@ -184,28 +190,29 @@ impl<'w> Workloads<'w> {
                 worker.irecv(envelope(slot), unsafe { Raw::host(at.as_mut_ptr(), DEEP_LEN) })
             }));
             let began = Instant::now();
-            link.signal_from(0)?;
+            ring.signal_from(0)?;
             wait_all(&mut self.requests)?;
             time += began.elapsed();
         }
         if rank == 0 {
-            verify(bytes, link.seed_from(peer))?;
+            verify(bytes, ring.seed_from(peer))?;
         }
         Ok(time)
     }
 
     /// Every rank sends to the `reach` ranks ahead of it, and receives from as many behind.
     fn exchange(&mut self, len: usize, reach: u32, iterations: u64) -> Result<Duration> {
-        let link @ Link { worker, .. } = self.link;
+        let ring @ Ring { worker, .. } = self.ring;
         let span = reach as usize * len;
         let (out, into) = (self.outgoing.reserve(span)?, self.incoming.reserve(span)?);
-        let partners = || (1..=reach).map(|distance| link.neighbours(distance));
+        let partners = || (1..=reach).map(|distance| ring.neighbours(distance));
         for (bytes, (to, _)) in out.chunks_exact_mut(len).zip(partners()) {
-            fill(bytes, link.seed_to(to));
+            fill(bytes, ring.seed_to(to));
         }
-        // SAFETY: we leave both buffers alone until every request has finished or the job has ended.
+        // SAFETY: we leave both buffers alone until every request has finished or the job has
+        // ended.
         let raw = |bytes: &mut [u8]| unsafe { Raw::host(bytes.as_mut_ptr(), len) };
-        let began = link.start()?;
+        let began = ring.start()?;
         for _ in 0..iterations {
             for (bytes, (_, from)) in into.chunks_exact_mut(len).zip(partners()) {
                 self.requests.push(worker.irecv((from, DATA), raw(bytes)));
@@ -217,7 +224,7 @@ impl<'w> Workloads<'w> {
         }
         let time = began.elapsed();
         for (bytes, (_, from)) in into.chunks_exact(len).zip(partners()) {
-            verify(bytes, link.seed_from(from))?;
+            verify(bytes, ring.seed_from(from))?;
         }
         Ok(time)
     }
@@ -225,39 +232,39 @@ impl<'w> Workloads<'w> {
 
 /// Times `trips` round trips from rank 0. Each step is told the trip's number.
 #[inline]
-fn rally(
-    link: Link<'_>,
+fn time_round_trips(
+    ring: Ring<'_>,
     trips: u64,
     mut send: impl FnMut(u64) -> Result<()>,
     mut recv: impl FnMut(u64) -> Result<()>,
 ) -> Result<Duration> {
-    let began = link.start()?;
+    let began = ring.start()?;
     for turn in 0..2 * trips {
-        if turn % 2 == u64::from(link.rank) { send(turn / 2) } else { recv(turn / 2) }?;
+        if turn % 2 == u64::from(ring.rank) { send(turn / 2) } else { recv(turn / 2) }?;
     }
     Ok(began.elapsed())
 }
 
 fn ping_pong(
-    link @ Link { worker, peer, .. }: Link<'_>,
+    ring @ Ring { worker, peer, .. }: Ring<'_>,
     out: &(impl Source + ?Sized),
     into: &mut (impl Sink + ?Sized),
     trips: u64,
 ) -> Result<Duration> {
     let send = |_| Ok(worker.send((peer, DATA), out)?);
-    rally(link, trips, send, |_| Ok(worker.recv((peer, DATA), into).map(drop)?))
+    time_round_trips(ring, trips, send, |_| Ok(worker.recv((peer, DATA), into).map(drop)?))
 }
 
 #[inline]
-fn send_written(link: Link<'_>, out: &mut [u8], trip: u64) -> Result<()> {
-    out.fill((link.run + trip) as u8);
-    Ok(link.worker.send((link.peer, DATA), out)?)
+fn send_written(ring: Ring<'_>, out: &mut [u8], trip: u64) -> Result<()> {
+    out.fill((ring.run + trip) as u8);
+    Ok(ring.worker.send((ring.peer, DATA), out)?)
 }
 
 #[inline]
-fn recv_and_read(link: Link<'_>, into: &mut [u8], trip: u64) -> Result<()> {
-    link.worker.recv((link.peer, DATA), into)?;
-    verify_lines(into, (link.run + trip) as u8)
+fn recv_and_read(ring: Ring<'_>, into: &mut [u8], trip: u64) -> Result<()> {
+    ring.worker.recv((ring.peer, DATA), into)?;
+    verify_lines(into, (ring.run + trip) as u8)
 }
 
 #[inline]

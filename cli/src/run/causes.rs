@@ -21,9 +21,9 @@ const PANIC_STATUS: u8 = 101;
 pub(super) struct Failure {
     pub(super) status: u8,
     /// What follows "rank 2".
-    pub(super) words: String,
-    /// Whether the words say something that the rank cannot have printed itself.
-    pub(super) is_news: bool,
+    pub(super) description: String,
+    /// Whether the description says something that the rank cannot have printed itself.
+    pub(super) adds_information: bool,
     kind: Kind,
 }
 
@@ -52,9 +52,14 @@ impl Failure {
     /// `None` for an exit with 0.
     pub(super) fn of(status: WaitStatus) -> Option<Self> {
         if let Some(signal) = status.terminating_signal() {
-            let words = format!("was killed by {}", signals::describe(signal));
+            let description = format!("was killed by {}", signals::describe(signal));
             let status = signals::status(signal);
-            return Some(Self { status, words, is_news: true, kind: Kind::of(status) });
+            return Some(Self {
+                status,
+                description,
+                adds_information: true,
+                kind: Kind::of(status),
+            });
         }
         let code = status.exit_status().filter(|&code| code != 0)?;
         Some(Self::exit(code as u8, format!("exited with status {code}")))
@@ -62,8 +67,8 @@ impl Failure {
 
     pub(super) fn abort(status: u8, message: &str) -> Self {
         let colon = if message.is_empty() { "" } else { ": " };
-        let words = format!("aborted the job with status {status}{colon}{message}");
-        Self { status, words, is_news: !message.is_empty(), kind: Kind::Abort }
+        let description = format!("aborted the job with status {status}{colon}{message}");
+        Self { status, description, adds_information: !message.is_empty(), kind: Kind::Abort }
     }
 
     pub(super) fn unfinalized() -> Self {
@@ -74,8 +79,8 @@ impl Failure {
         Self::exit(PANIC_STATUS, "panicked".to_owned())
     }
 
-    fn exit(status: u8, words: String) -> Self {
-        Self { status, words, is_news: false, kind: Kind::of(status) }
+    fn exit(status: u8, description: String) -> Self {
+        Self { status, description, adds_information: false, kind: Kind::of(status) }
     }
 }
 

@@ -11,14 +11,14 @@ use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::Signal;
 
 use super::signals::{self, Signals};
-use super::{Job, family};
+use super::{Job, descendants};
 
 /// Starts the supervisor, relays signals to it, and returns its status.
 pub(super) fn run(job: &Job) -> Result<ExitCode> {
     let mut signals = Signals::take_over().context("cannot watch for signals")?;
-    family::adopt_orphans().context("cannot become the job's reaper")?;
+    descendants::adopt_orphans().context("cannot become the job's reaper")?;
     // A shell that replaced itself with us may have left children, which are no part of the job.
-    let bystanders = family::children();
+    let bystanders = descendants::children();
 
     let (lifeline, mut relay) = io::pipe().context("cannot make a pipe")?;
     fcntl_setfd(&lifeline, FdFlags::empty())?;
@@ -46,7 +46,7 @@ pub(super) fn run(job: &Job) -> Result<ExitCode> {
             }
         }
     };
-    family::kill_all(&bystanders);
+    descendants::kill_all(&bystanders);
     if let Some(signal) = status.signal() {
         bail!("the job's supervisor was killed by {}", signals::describe(signal));
     }

@@ -14,17 +14,17 @@
 
 mod binding;
 mod causes;
-mod family;
+mod descendants;
 mod front;
 mod job;
+mod liveness;
 mod output;
 mod pmi_server;
+mod rank_table;
 mod ranks;
-mod roster;
 mod signals;
 mod supervisor;
 mod terminator;
-mod vitals;
 
 pub(crate) use job::Job;
 pub(crate) use supervisor::Supervise;

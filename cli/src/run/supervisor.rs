@@ -12,14 +12,14 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, WaitOptions, wait, waitpid};
 
 use super::causes::{Causes, Failure};
+use super::liveness::{self, Liveness};
 use super::output::{Output, Pipes};
 use super::pmi_server::{Event, Server};
+use super::rank_table::RankTable;
 use super::ranks::Spawner;
-use super::roster::Roster;
 use super::signals::{self, Signals};
 use super::terminator::{self, Terminator};
-use super::vitals::{self, Vitals};
-use super::{Job, family};
+use super::{Job, descendants};
 
 /// How often to look at the programs under wrapper scripts, whose ends send us no signal.
 const WRAPPED_INTERVAL: Duration = Duration::from_secs(1);
@@ -42,12 +42,13 @@ impl Supervise {
         // SAFETY: setting a descriptor's flags touches no memory, whatever the number.
         let open = unsafe { libc::fcntl(self.lifeline, libc::F_SETFD, libc::FD_CLOEXEC) } == 0;
         ensure!(open, "this command is internal to `tagwire run`");
-        // SAFETY: it is open, and as nothing has been opened yet, it was inherited and has no owner.
+        // SAFETY: it is open, and as nothing has been opened yet, it was inherited and has no
+        // owner.
         let lifeline = unsafe { PipeReader::from_raw_fd(self.lifeline) };
 
         let mut supervisor = Supervisor::start(&self.job, lifeline)?;
         let supervised = supervisor.supervise();
-        family::kill_all(&[]);
+        descendants::kill_all(&[]);
         supervised?;
         supervisor.finish()
     }
@@ -80,7 +81,7 @@ struct Supervisor<'a> {
     signals: Signals,
     server: Server,
     output: Output,
-    roster: Roster,
+    rank_table: RankTable,
     causes: Causes,
     phase: Phase,
     /// When to look next at the processes that `/proc` alone tells about.
@@ -99,21 +100,21 @@ struct Supervisor<'a> {
 impl<'a> Supervisor<'a> {
     fn start(job: &'a Job, lifeline: PipeReader) -> Result<Self> {
         let signals = Signals::take_over().context("cannot watch for signals")?;
-        family::adopt_orphans().context("cannot become the job's reaper")?;
+        descendants::adopt_orphans().context("cannot become the job's reaper")?;
         let spawner = Spawner::new(job).context("cannot prepare the ranks")?;
         let mut pipes = Pipes::new().context("cannot prepare for the ranks' output")?;
-        let (mut server, mut roster) = (Server::new(job.ranks), Roster::default());
+        let (mut server, mut rank_table) = (Server::new(job.ranks), RankTable::default());
         let started = (0..job.ranks).try_for_each(|rank| {
             let spawned = spawner.spawn(rank, &mut pipes);
             let (pid, socket) = spawned.map_err(|error| spawner.explain(rank, &error))?;
-            roster.add(pid);
+            rank_table.add(pid);
             server.add(socket);
             Ok(())
         });
         if started.is_err() {
             // Half a job is of no use, and its processes may be what the next line lacks.
-            family::kill_all(&[]);
-            (server, roster) = (Server::new(job.ranks), Roster::default());
+            descendants::kill_all(&[]);
+            (server, rank_table) = (Server::new(job.ranks), RankTable::default());
         }
         let output = pipes.forward().context("cannot forward the ranks' output")?;
         let mut this = Self {
@@ -122,7 +123,7 @@ impl<'a> Supervisor<'a> {
             signals,
             server,
             output,
-            roster,
+            rank_table,
             causes: Causes::new(job.ranks as usize),
             phase: Phase::Running,
             next_look: None,
@@ -140,8 +141,8 @@ impl<'a> Supervisor<'a> {
 
     /// Returns when every descendant has exited, or it is time to kill them.
     fn supervise(&mut self) -> io::Result<()> {
-        while family::has_children() {
-            if self.roster.is_empty() && matches!(self.phase, Phase::Running) {
+        while descendants::has_children() {
+            if self.rank_table.is_empty() && matches!(self.phase, Phase::Running) {
                 self.end();
             }
             let Some(lifeline) = &self.lifeline else { break };
@@ -151,14 +152,14 @@ impl<'a> Supervisor<'a> {
                 if matches!(self.phase, Phase::Running | Phase::Failing { .. }) {
                     self.next_look = None;
                     self.look_at_processes();
-                    self.judge();
+                    self.decide_outcome();
                     continue;
                 }
                 self.overdue();
                 break;
             };
             if ready[0] {
-                self.hear_the_front();
+                self.read_lifeline();
             }
             let mut leaving = Vec::new();
             for (rank, _) in ranks.into_iter().zip(&ready[2..]).filter(|(_, ready)| **ready) {
@@ -171,7 +172,7 @@ impl<'a> Supervisor<'a> {
                 }
             }
             self.order_departures(&leaving);
-            self.judge();
+            self.decide_outcome();
         }
         Ok(())
     }
@@ -188,7 +189,7 @@ impl<'a> Supervisor<'a> {
                     self.output.join().context("cannot write the ranks' output")?;
                     return Ok(status.unwrap_or(0).into());
                 }
-                Some(_) if self.hear_the_front().is_some_and(signals::ends_the_job) => {
+                Some(_) if self.read_lifeline().is_some_and(signals::ends_the_job) => {
                     deadline.get_or_insert_with(|| Instant::now() + self.job.grace());
                 }
                 Some(_) => {}
@@ -207,7 +208,7 @@ impl<'a> Supervisor<'a> {
 
     fn overdue(&mut self) {
         if let Phase::Interrupted { signal, .. } = self.phase
-            && !self.roster.is_empty()
+            && !self.rank_table.is_empty()
         {
             let (name, grace) = (signals::describe(signal.as_raw()), self.job.grace());
             let message = format!("killing the ranks that outlived {name} by {grace:?}");
@@ -215,7 +216,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    fn hear_the_front(&mut self) -> Option<Signal> {
+    fn read_lifeline(&mut self) -> Option<Signal> {
         let mut message = [0; 2];
         if self.lifeline.as_ref()?.read_exact(&mut message).is_err() {
             self.lifeline = None;
@@ -226,12 +227,14 @@ impl<'a> Supervisor<'a> {
 
     fn pass_on(&mut self, signal: Signal, already_delivered: bool) {
         match self.phase {
-            _ if !signals::ends_the_job(signal) => terminator::signal_ranks(&self.roster, signal),
+            _ if !signals::ends_the_job(signal) => {
+                terminator::signal_ranks(&self.rank_table, signal)
+            }
             Phase::Running => {
                 let deadline = Instant::now() + self.job.grace();
                 self.phase = Phase::Interrupted { signal, deadline };
                 if !already_delivered {
-                    terminator::signal_everyone(&self.roster, signal);
+                    terminator::signal_everyone(&self.rank_table, signal);
                 }
             }
             // The user will not wait for a core dump.
@@ -240,7 +243,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Acts on what `rank` has sent, and returns whether it now waits to be let leave.
+    /// Acts on what `rank` has sent, and returns whether it now waits for permission to leave.
     fn serve(&mut self, rank: usize) -> bool {
         let mut leaving = false;
         for event in self.server.serve(rank) {
@@ -248,17 +251,17 @@ impl<'a> Supervisor<'a> {
                 Event::Violation(what) => self.output.note(format_args!("rank {rank} {what}")),
                 Event::Joined(pid) => {
                     // The other ranks may still be waiting for the wrapper's previous program.
-                    if self.job.ranks > 1 && self.roster.vitals(rank) != Vitals::Alive {
+                    if self.job.ranks > 1 && self.rank_table.liveness(rank) != Liveness::Alive {
                         self.unfinalized(rank);
                     }
-                    self.roster.join(rank, pid);
+                    self.rank_table.join(rank, pid);
                     self.causes.rejoin(rank);
                 }
-                Event::Finalized => self.roster.finalize(rank),
+                Event::Finalized => self.rank_table.finalize(rank),
                 Event::Leaving { panicking } => {
                     leaving = true;
                     if panicking {
-                        self.roster.set_panicking(rank);
+                        self.rank_table.set_panicking(rank);
                     }
                 }
                 Event::Abort { status, message } => {
@@ -276,7 +279,7 @@ impl<'a> Supervisor<'a> {
         let first = first.and_then(|pid| waitpid(Some(pid), WaitOptions::NOHANG).ok()?);
         let rest = std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok()?);
         for (pid, status) in first.into_iter().chain(rest) {
-            if let Some(rank) = self.roster.reaped(pid) {
+            if let Some(rank) = self.rank_table.reaped(pid) {
                 // An abort sent just before the exit comes first.
                 if self.serve(rank) {
                     self.server.let_leave(rank);
@@ -293,8 +296,8 @@ impl<'a> Supervisor<'a> {
     /// Fails `rank`, whose program has ended, if that had joined the job and not finalized.
     fn unfinalized(&mut self, rank: usize) {
         // A rank may answer the user's signal by exiting at once.
-        if self.roster.is_joined(rank) && !matches!(self.phase, Phase::Interrupted { .. }) {
-            let panicked = self.roster.is_panicking(rank);
+        if self.rank_table.is_joined(rank) && !matches!(self.phase, Phase::Interrupted { .. }) {
+            let panicked = self.rank_table.is_panicking(rank);
             self.record(rank, if panicked { Failure::panic() } else { Failure::unfinalized() });
         }
     }
@@ -316,8 +319,9 @@ impl<'a> Supervisor<'a> {
     fn order_departures(&mut self, leaving: &[usize]) {
         let is_needed = !leaving.is_empty() || !self.unreported.is_empty();
         if is_needed && matches!(self.phase, Phase::Running | Phase::Interrupted { .. }) {
-            for (_, rank) in self.roster.running() {
-                if !self.causes.has_left(rank) && self.roster.vitals(rank) != Vitals::Alive {
+            for (_, rank) in self.rank_table.running() {
+                if !self.causes.has_left(rank) && self.rank_table.liveness(rank) != Liveness::Alive
+                {
                     self.causes.leave(rank);
                 }
             }
@@ -330,28 +334,29 @@ impl<'a> Supervisor<'a> {
         self.causes.next_moment();
     }
 
-    /// Acts on what only `/proc` can tell: the end of a wrapped program, or how a suspect fares.
+    /// Acts on what only `/proc` can tell: the end of a wrapped program, or the state of a rank
+    /// that may have failed first.
     fn look_at_processes(&mut self) {
         let Phase::Failing { deadline } = self.phase else {
-            for rank in self.roster.deserters(self.job.grace()) {
+            for rank in self.rank_table.exited_unfinalized(self.job.grace()) {
                 self.unfinalized(rank);
-                self.roster.finalize(rank);
+                self.rank_table.finalize(rank);
                 self.gone.push(rank);
             }
             return self.order_departures(&[]);
         };
         let suspects = self.suspects();
-        if suspects.iter().any(|&rank| self.roster.vitals(rank) == Vitals::Dying) {
+        if suspects.iter().any(|&rank| self.rank_table.liveness(rank) == Liveness::Dying) {
             // A core dump takes as long as it takes, and a wrapper's time starts after it.
             let deadline = Instant::now() + SUSPECT_INTERVAL + self.job.grace();
             self.phase = Phase::Failing { deadline };
         } else if deadline <= Instant::now() {
             for rank in suspects {
-                match self.roster.child(rank).map(vitals::of) {
+                match self.rank_table.child(rank).map(liveness::of) {
                     // It has only just ended, and its own status is about to be reaped.
-                    Some(Vitals::Dead) => return,
-                    _ if self.roster.is_panicking(rank) => self.unfinalized(rank),
-                    _ if self.roster.vitals(rank) == Vitals::Dead => self.unfinalized(rank),
+                    Some(Liveness::Dead) => return,
+                    _ if self.rank_table.is_panicking(rank) => self.unfinalized(rank),
+                    _ if self.rank_table.liveness(rank) == Liveness::Dead => self.unfinalized(rank),
                     _ => {}
                 }
             }
@@ -360,13 +365,13 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Decides whether the job goes on, after all that has just been learnt.
-    fn judge(&mut self) {
+    fn decide_outcome(&mut self) {
         let is_fatal = self.aborted || !(self.job.keep_going || self.unreported.is_empty());
         if is_fatal && matches!(self.phase, Phase::Running) {
             self.phase = Phase::Failing { deadline: Instant::now() + self.job.grace() };
             self.next_look = None;
             let suspects = self.suspects();
-            self.terminator.terminate(&self.roster, &suspects);
+            self.terminator.terminate(&self.rank_table, &suspects);
         }
         let interval = match self.phase {
             Phase::Failing { .. } if self.suspects().is_empty() => return self.end(),
@@ -375,7 +380,8 @@ impl<'a> Supervisor<'a> {
             Phase::Running | Phase::Interrupted { .. } => {
                 self.report(|_| true);
                 self.gone.drain(..).for_each(|rank| self.server.exited(rank));
-                (self.next_look.is_none() && self.roster.has_wrapped()).then_some(WRAPPED_INTERVAL)
+                (self.next_look.is_none() && self.rank_table.has_wrapped())
+                    .then_some(WRAPPED_INTERVAL)
             }
         };
         self.next_look = self.next_look.or(interval.map(|interval| Instant::now() + interval));
@@ -383,10 +389,11 @@ impl<'a> Supervisor<'a> {
 
     /// The ranks that still run, and may turn out to have failed first.
     fn suspects(&self) -> Vec<usize> {
-        self.causes.suspects().filter(|&rank| self.roster.child(rank).is_some()).collect()
+        self.causes.suspects().filter(|&rank| self.rank_table.child(rank).is_some()).collect()
     }
 
-    /// Tells of the first failure that has not been told of yet, and of the `others` among the rest.
+    /// Tells of the first failure that has not been told of yet, and of the `others` among the
+    /// rest.
     fn report(&mut self, others: impl Fn(&Failure) -> bool) {
         if self.unreported.is_empty() {
             return;
@@ -394,11 +401,11 @@ impl<'a> Supervisor<'a> {
         let unreported = std::mem::take(&mut self.unreported);
         let failures = self.causes.in_order().into_iter().filter(|it| unreported.contains(&it.0));
         for (index, (rank, failure)) in failures.enumerate() {
-            // Dying of the user's own signal is no news.
+            // Dying of the user's own signal is not worth reporting.
             let expected = matches!(self.phase, Phase::Interrupted { signal, .. }
                 if failure.status == signals::status(signal.as_raw()));
             if !expected && (index == 0 || others(failure)) {
-                self.output.note(format_args!("rank {rank} {}", failure.words));
+                self.output.note(format_args!("rank {rank} {}", failure.description));
             }
         }
     }
@@ -409,9 +416,9 @@ impl<'a> Supervisor<'a> {
     }
 
     fn end(&mut self) {
-        self.report(|failure| failure.is_news);
+        self.report(|failure| failure.adds_information);
         self.phase = Phase::Ending { deadline: Instant::now() + self.job.grace() };
-        self.terminator.terminate(&self.roster, &[]);
+        self.terminator.terminate(&self.rank_table, &[]);
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::family;
-use super::roster::Roster;
+use super::descendants;
+use super::rank_table::RankTable;
 
 /// Tells processes to exit, each once only.
 #[derive(Debug, Default)]
@@ -15,26 +15,26 @@ pub(super) struct Terminator {
 
 impl Terminator {
     /// Reaches every process of the job but the `spared` ranks and their descendants.
-    pub(super) fn terminate(&mut self, roster: &Roster, spared: &[usize]) {
-        let processes = processes(roster, spared).into_iter();
+    pub(super) fn terminate(&mut self, rank_table: &RankTable, spared: &[usize]) {
+        let processes = processes(rank_table, spared).into_iter();
         send(Signal::TERM, processes.filter(|&pid| self.told.insert(pid)));
     }
 }
 
-pub(super) fn signal_ranks(roster: &Roster, signal: Signal) {
-    send(signal, roster.running().map(|(child, _)| child));
+pub(super) fn signal_ranks(rank_table: &RankTable, signal: Signal) {
+    send(signal, rank_table.running().map(|(child, _)| child));
 }
 
 /// Reaches the ranks' descendants too, since a rank is often a script around the real program.
-pub(super) fn signal_everyone(roster: &Roster, signal: Signal) {
-    send(signal, processes(roster, &[]));
+pub(super) fn signal_everyone(rank_table: &RankTable, signal: Signal) {
+    send(signal, processes(rank_table, &[]));
 }
 
-fn processes(roster: &Roster, spared: &[usize]) -> Vec<Pid> {
-    let mut seen: HashSet<_> = spared.iter().filter_map(|&rank| roster.child(rank)).collect();
+fn processes(rank_table: &RankTable, spared: &[usize]) -> Vec<Pid> {
+    let mut seen: HashSet<_> = spared.iter().filter_map(|&rank| rank_table.child(rank)).collect();
     // The ranks are known even where `/proc` does not list our children.
-    let children = roster.running().map(|(child, _)| child).chain(family::children());
-    family::with_descendants(children.filter(|&child| seen.insert(child)).collect())
+    let children = rank_table.running().map(|(child, _)| child).chain(descendants::children());
+    descendants::with_descendants(children.filter(|&child| seen.insert(child)).collect())
 }
 
 fn send(signal: Signal, processes: impl IntoIterator<Item = Pid>) {

@@ -18,7 +18,7 @@ use self::notices::Pmi1Notices;
 pub(crate) use self::socket::peer_pid;
 use self::wire::Wire;
 use crate::ancestors::ancestors;
-use crate::manager::{Awaited, Manager, Notices, Place};
+use crate::manager::{Awaited, Manager, Notices, Position};
 use crate::{Error, Result};
 
 /// Slurm reads a request with one call for 1,024 bytes, so a value must leave room for the rest.
@@ -27,7 +27,7 @@ const MAX_VALUE: usize = 513;
 #[derive(Debug)]
 pub(crate) struct Pmi1 {
     wire: Wire,
-    place: Place,
+    position: Position,
     /// The name of the job's key-value store.
     store: String,
     /// The most characters in one value.
@@ -37,8 +37,8 @@ pub(crate) struct Pmi1 {
 
 impl Pmi1 {
     /// Greets the manager at the other end of `socket`.
-    pub(crate) fn over(socket: OwnedFd, place: Place, timeout: Duration) -> Result<Self> {
-        Self::greet(Wire::new(socket, timeout), place)
+    pub(crate) fn over(socket: OwnedFd, position: Position, timeout: Duration) -> Result<Self> {
+        Self::greet(Wire::new(socket, timeout), position)
     }
 
     /// Connects to Hydra's port, and learns there which rank the process called `id` is.
@@ -55,12 +55,13 @@ impl Pmi1 {
         wire.call(&format!("cmd=initack pmiid={id}"), "initack", awaited)?;
         let size = wire.receive("set", awaited)?.number("size")?;
         let reply = wire.receive("set", awaited)?;
-        let place = Place::new(reply.number("rank")?, size).ok_or_else(|| reply.unexpected())?;
+        let position =
+            Position::new(reply.number("rank")?, size).ok_or_else(|| reply.unexpected())?;
         let _debug_level = wire.receive("set", awaited)?;
-        Self::greet(wire, place)
+        Self::greet(wire, position)
     }
 
-    fn greet(mut wire: Wire, place: Place) -> Result<Self> {
+    fn greet(mut wire: Wire, position: Position) -> Result<Self> {
         let awaited = Awaited::Greeting;
         // Slurm matches this line letter for letter.
         let init =
@@ -76,7 +77,7 @@ impl Pmi1 {
         Ok(Self {
             store: store.field("kvsname")?.to_owned(),
             wire,
-            place,
+            position,
             max_value,
             takes_leaving,
         })
@@ -93,8 +94,8 @@ impl Manager for Pmi1 {
         "PMI-1"
     }
 
-    fn place(&self) -> Place {
-        self.place
+    fn position(&self) -> Position {
+        self.position
     }
 
     fn launcher_pid(&self) -> Option<u32> {
@@ -103,7 +104,7 @@ impl Manager for Pmi1 {
 
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()> {
         for (index, piece) in pieces::split(value, self.max_value).enumerate() {
-            let name = self.locate(self.place.rank, key, index);
+            let name = self.locate(self.position.rank, key, index);
             let request = format!("cmd=put {name} value={piece}");
             self.wire.call(&request, "put_result", Awaited::Put { key })?;
         }
@@ -111,7 +112,7 @@ impl Manager for Pmi1 {
     }
 
     fn fence(&mut self) -> Result<()> {
-        let awaited = Awaited::Fence { size: self.place.size };
+        let awaited = Awaited::Fence { size: self.position.size };
         self.wire.call("cmd=barrier_in", "barrier_out", awaited).map(drop)
     }
 
@@ -137,7 +138,7 @@ impl Manager for Pmi1 {
     }
 
     fn finalize(&mut self) -> Result<()> {
-        self.wire.call("cmd=finalize", "finalize_ack", Awaited::Farewell).map(drop)
+        self.wire.call("cmd=finalize", "finalize_ack", Awaited::Finalize).map(drop)
     }
 }
 

@@ -39,7 +39,7 @@ impl Notices for Pmi1Notices {
 
     fn leaving(&self, panicking: bool) {
         // While another request awaits its reply, the two replies could not be told apart.
-        let Some(_turn) = self.socket.try_take_turn().filter(|_| self.takes_leaving) else {
+        let Some(_request) = self.socket.try_lock_request().filter(|_| self.takes_leaving) else {
             return;
         };
         let line = if panicking { "cmd=leaving panic=1\n" } else { "cmd=leaving\n" };

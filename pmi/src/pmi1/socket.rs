@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 pub(super) struct Socket {
     fd: OwnedFd,
     /// Held from a request until its reply has been read.
-    turn: Mutex<()>,
+    request_lock: Mutex<()>,
 }
 
 /// Why nothing was sent or received.
@@ -24,15 +24,15 @@ pub(super) enum Failure {
 
 impl Socket {
     pub(super) fn new(fd: OwnedFd) -> Self {
-        Self { fd, turn: Mutex::new(()) }
+        Self { fd, request_lock: Mutex::new(()) }
     }
 
-    pub(super) fn take_turn(&self) -> MutexGuard<'_, ()> {
-        self.turn.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn lock_request(&self) -> MutexGuard<'_, ()> {
+        self.request_lock.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn try_take_turn(&self) -> Option<MutexGuard<'_, ()>> {
-        self.turn.try_lock().ok()
+    pub(super) fn try_lock_request(&self) -> Option<MutexGuard<'_, ()>> {
+        self.request_lock.try_lock().ok()
     }
 
     pub(super) fn send(&self, mut line: &[u8], deadline: Option<Instant>) -> Result<(), Failure> {

@@ -63,7 +63,7 @@ fn greet(
 ) -> (Result<Pmi1>, JoinHandle<Vec<String>>) {
     let (ours, theirs) = UnixStream::pair().unwrap();
     let manager = thread::spawn(move || manage(theirs, trigger, quirk));
-    (Pmi1::over(ours.into(), Place { rank: size - 1, size }, FOR_EVER), manager)
+    (Pmi1::over(ours.into(), Position { rank: size - 1, size }, FOR_EVER), manager)
 }
 
 fn join(size: u32) -> (Client, JoinHandle<Vec<String>>) {
@@ -136,10 +136,10 @@ fn a_fence_that_never_opens_times_out_and_says_what_it_waited_for() {
     let _watchdog = watchdog();
     let (socket, _silent_manager) = UnixStream::pair().unwrap();
     let wire = Wire::new(socket.into(), Duration::from_millis(20));
-    let place = Place { rank: 0, size: 4 };
+    let position = Position { rank: 0, size: 4 };
     let mut client = Client::new(Pmi1 {
         wire,
-        place,
+        position,
         store: "job".into(),
         max_value: MAX_VALUE,
         takes_leaving: false,

@@ -37,7 +37,7 @@ impl Wire {
         awaited: Awaited<'a>,
     ) -> Result<Reply<'a>> {
         let socket = self.socket();
-        let _turn = socket.take_turn();
+        let _request = socket.lock_request();
         let sent = socket.send(format!("{request}\n").as_bytes(), self.deadline());
         sent.map_err(|failure| self.explain(failure, awaited))?;
         self.receive(command, awaited)

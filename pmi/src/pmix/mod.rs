@@ -12,7 +12,7 @@ use std::{io, thread};
 
 use self::ffi::{Found, Library, Proc, Status};
 use self::server::Server;
-use crate::manager::{Awaited, Manager, Notices, Place};
+use crate::manager::{Awaited, Manager, Notices, Position};
 use crate::{Error, Result};
 
 /// Ends every value, because libpmix does not carry empty ones.
@@ -22,7 +22,7 @@ const TERMINATOR: u8 = 1;
 pub(crate) struct Pmix {
     caller: Caller,
     me: Proc,
-    place: Place,
+    position: Position,
     launcher_pid: Option<u32>,
     uncommitted: bool,
 }
@@ -37,16 +37,16 @@ impl Pmix {
             let me = library.init()?;
             Ok((me, library.get(me.job(), c"pmix.job.size")?))
         })?;
-        let place = match size {
-            Found::Number(size) => Place::new(me.rank, size),
+        let position = match size {
+            Found::Number(size) => Position::new(me.rank, size),
             Found::Bytes(_) => None,
         };
-        let place = place.ok_or_else(|| Error::Protocol {
+        let position = position.ok_or_else(|| Error::Protocol {
             awaited: awaited.to_string(),
             answer: format!("rank {} and the size {size:?}", me.rank),
         })?;
         let launcher_pid = server.map(|server| server.pid);
-        Ok(Self { caller, me, place, launcher_pid, uncommitted: false })
+        Ok(Self { caller, me, position, launcher_pid, uncommitted: false })
     }
 }
 
@@ -55,8 +55,8 @@ impl Manager for Pmix {
         "PMIx"
     }
 
-    fn place(&self) -> Place {
-        self.place
+    fn position(&self) -> Position {
+        self.position
     }
 
     fn launcher_pid(&self) -> Option<u32> {
@@ -71,7 +71,7 @@ impl Manager for Pmix {
 
     fn fence(&mut self) -> Result<()> {
         let (job, uncommitted) = (self.me.job(), self.uncommitted);
-        self.caller.call(Awaited::Fence { size: self.place.size }, move |library| {
+        self.caller.call(Awaited::Fence { size: self.position.size }, move |library| {
             if uncommitted {
                 library.commit()?;
             }
@@ -105,7 +105,7 @@ impl Manager for Pmix {
     }
 
     fn finalize(&mut self) -> Result<()> {
-        self.caller.call(Awaited::Farewell, Library::finalize)
+        self.caller.call(Awaited::Finalize, Library::finalize)
     }
 }
 
@@ -148,7 +148,7 @@ impl Caller {
 impl Notices for Caller {
     fn abort(&self, status: i32, message: &str) -> bool {
         let message = c_string(message);
-        self.call(Awaited::Farewell, move |library| library.abort(status, &message)).is_ok()
+        self.call(Awaited::Finalize, move |library| library.abort(status, &message)).is_ok()
     }
 }
 

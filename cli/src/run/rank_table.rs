@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 
-use super::vitals::{self, Vitals};
+use super::liveness::{self, Liveness};
 
 #[derive(Debug)]
 struct Rank {
@@ -23,12 +23,12 @@ struct Member {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Roster {
+pub(super) struct RankTable {
     ranks: Vec<Rank>,
     running: HashMap<Pid, usize>,
 }
 
-impl Roster {
+impl RankTable {
     /// Takes on the next rank.
     pub(super) fn add(&mut self, child: Pid) {
         self.running.insert(child, self.ranks.len());
@@ -74,9 +74,9 @@ impl Roster {
     }
 
     /// Those of the rank's child, or else of the program that it wraps if that is not alive.
-    pub(super) fn vitals(&self, rank: usize) -> Vitals {
+    pub(super) fn liveness(&self, rank: usize) -> Liveness {
         let processes = self.child(rank).into_iter().chain(self.wrapped(rank));
-        processes.map(vitals::of).find(|&it| it != Vitals::Alive).unwrap_or(Vitals::Alive)
+        processes.map(liveness::of).find(|&it| it != Liveness::Alive).unwrap_or(Liveness::Alive)
     }
 
     /// Whether any joined program is not our child, so that no signal would tell of its end.
@@ -86,10 +86,10 @@ impl Roster {
 
     /// The ranks whose wrappers have outlived their unfinalized programs by `grace`, while other
     /// ranks may be waiting for those.
-    pub(super) fn deserters(&mut self, grace: Duration) -> Vec<usize> {
+    pub(super) fn exited_unfinalized(&mut self, grace: Duration) -> Vec<usize> {
         let (mut overdue, mut awaited) = (Vec::new(), false);
         for &rank in self.running.values() {
-            let dead = self.wrapped(rank).is_some_and(|pid| vitals::of(pid) == Vitals::Dead);
+            let dead = self.wrapped(rank).is_some_and(|pid| liveness::of(pid) == Liveness::Dead);
             let Some(member) = &mut self.ranks[rank].member else { continue };
             awaited |= !dead;
             if dead && member.dead_since.get_or_insert_with(Instant::now).elapsed() >= grace {

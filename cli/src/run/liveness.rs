@@ -5,7 +5,7 @@ use std::fs;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, test_kill_process};
 
-use super::family::{proc_is_ours, stat_fields};
+use super::descendants::{proc_is_ours, stat_fields};
 
 /// The kernel's `PF_EXITING`, which a thread gets before it lets go of its memory and files.
 const EXITING: u64 = 0x4;
@@ -13,7 +13,7 @@ const EXITING: u64 = 0x4;
 const SIGNALED: u64 = 0x400;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Vitals {
+pub(super) enum Liveness {
     /// It runs, or `/proc` cannot tell.
     Alive,
     /// The kernel is dumping its core or tearing it down. It will end with no help.
@@ -21,11 +21,11 @@ pub(super) enum Vitals {
     Dead,
 }
 
-pub(super) fn of(process: Pid) -> Vitals {
+pub(super) fn of(process: Pid) -> Liveness {
     let folder = format!("/proc/{}", process.as_raw_pid());
     let main = Thread::read(&folder);
     if main.is_some_and(|main| !main.exiting && !main.killed) || !proc_is_ours() {
-        return Vitals::Alive;
+        return Liveness::Alive;
     }
     // The main thread may exit alone, and leave the others running.
     let tasks = fs::read_dir(format!("{folder}/task")).into_iter().flatten().flatten();
@@ -34,11 +34,11 @@ pub(super) fn of(process: Pid) -> Vitals {
     if threads.is_empty() {
         // It may also be hidden from us, as a set-user-ID program can be.
         let hidden = main.is_none() && test_kill_process(process) != Err(Errno::SRCH);
-        if hidden { Vitals::Alive } else { Vitals::Dead }
+        if hidden { Liveness::Alive } else { Liveness::Dead }
     } else if threads.iter().any(|it| it.killed) || threads.iter().all(|it| it.exiting) {
-        Vitals::Dying
+        Liveness::Dying
     } else {
-        Vitals::Alive
+        Liveness::Alive
     }
 }
 

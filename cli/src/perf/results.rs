@@ -44,7 +44,7 @@ impl Sampler for Workloads<'_> {
 }
 
 #[derive(Serialize)]
-pub(super) struct Survey {
+pub(super) struct Results {
     #[serde(skip_serializing_if = "Option::is_none")]
     gpu: Option<String>,
     rows: Vec<Figures>,
@@ -62,31 +62,31 @@ struct Figures {
     samples: usize,
 }
 
-impl Survey {
+impl Results {
     /// Measures `rows` with the other ranks, which pass the same ones.
     pub(super) fn take<S: Sampler>(
         worker: &Worker,
         mut workloads: S,
         rows: &[Row],
         show_progress: bool,
-    ) -> Result<Survey> {
+    ) -> Result<Results> {
         let target = show_progress.then(terminal).flatten();
         let target = target.unwrap_or_else(ProgressDrawTarget::hidden);
         let bar = ProgressBar::with_draw_target(Some(rows.len() as u64), target);
         bar.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?);
 
-        let mut survey = Survey { gpu: workloads.gpu(), rows: Vec::new() };
+        let mut results = Results { gpu: workloads.gpu(), rows: Vec::new() };
         for &row in rows {
             bar.set_message(row.to_string());
             for way in 0..S::WAYS {
                 let sample = |iterations| agree(worker, workloads.sample_way(row, way, iterations));
                 let figures = Figures::measure(row, sample)?;
-                survey.rows.push(Figures { route: workloads.route(), ..figures });
+                results.rows.push(Figures { route: workloads.route(), ..figures });
             }
             bar.inc(1);
         }
         bar.finish_and_clear();
-        Ok(survey)
+        Ok(results)
     }
 
     pub(super) fn print(&self, json: bool) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! One rank's place among the others, and the signals that keep them in step.
 //!
-//! `xtask/src/bench/link.h` is the same for any MPI.
+//! `xtask/src/bench/ring.h` is the same for any MPI.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ const SIGNAL: Tag = Tag(1);
 pub(super) const FIRST_DEEP: u32 = 2;
 
 #[derive(Clone, Copy)]
-pub(super) struct Link<'w> {
+pub(super) struct Ring<'w> {
     pub(super) worker: &'w Worker,
     pub(super) rank: u32,
     /// The next rank round the ring: in a job of two, the other.
@@ -21,7 +21,7 @@ pub(super) struct Link<'w> {
     pub(super) run: u64,
 }
 
-impl<'w> Link<'w> {
+impl<'w> Ring<'w> {
     pub(super) fn new(worker: &'w Worker) -> Self {
         let Rank(rank) = worker.rank();
         Self { worker, rank, peer: Rank((rank + 1) % worker.size()), run: 0 }
@@ -43,7 +43,7 @@ impl<'w> Link<'w> {
     }
 
     /// Passes a byte round the ring. When it is back at rank 0, every rank has been here.
-    pub(super) fn meet(self) -> Result<()> {
+    pub(super) fn barrier(self) -> Result<()> {
         let (next, previous) = self.neighbours(1);
         if self.rank == 0 {
             self.worker.send((next, SIGNAL), &[0u8])?;
@@ -57,7 +57,7 @@ impl<'w> Link<'w> {
 
     /// Reads the clock, which rank 0 does once all are ready.
     pub(super) fn start(self) -> Result<Instant> {
-        self.meet().map(|()| Instant::now())
+        self.barrier().map(|()| Instant::now())
     }
 
     /// The seed of what this rank sends to `receiver` in this run.
