@@ -20,7 +20,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 const LEN: usize = 3 << 20;
 
 /// One end of the socket.
-struct Link {
+struct Channel {
     socket: UnixStream,
     memory: Arc<dyn Memory>,
     ipc: Ipc,
@@ -29,7 +29,7 @@ struct Link {
 /// Each end has one peer.
 const PEER: Peer = Peer(0);
 
-impl Link {
+impl Channel {
     fn new(socket: UnixStream) -> Result<Self> {
         let cuda = Arc::new(Cuda::new(Config::default())?);
         Ok(Self { socket, ipc: Ipc::new(Arc::clone(&cuda), HostId::current()?)?, memory: cuda })
@@ -117,21 +117,21 @@ fn hear(mut socket: &UnixStream) -> io::Result<Vec<u8>> {
 }
 
 pub(crate) fn sender(socket: UnixStream) -> Result {
-    let (mut link, stream) = (Link::new(socket)?, CudaContext::new(0)?.default_stream());
+    let (mut channel, stream) = (Channel::new(socket)?, CudaContext::new(0)?.default_stream());
     // cudarc's own allocator draws on a pool, whose memory has no IPC handle.
     for mut buffer in [buffers::alloc_zeros(&stream, LEN)?, stream.alloc_zeros(LEN)?] {
         stream.memcpy_htod(&vec![7; LEN], &mut buffer)?;
-        link.send(&buffer)?;
+        channel.send(&buffer)?;
     }
     Ok(())
 }
 
 pub(crate) fn receiver(socket: UnixStream) -> Result<[&'static str; 2]> {
-    let (mut link, stream) = (Link::new(socket)?, CudaContext::new(0)?.default_stream());
+    let (mut channel, stream) = (Channel::new(socket)?, CudaContext::new(0)?.default_stream());
     let mut routes = [""; 2];
     for route in &mut routes {
         let mut buffer = stream.alloc_zeros(LEN)?;
-        *route = link.receive(&mut buffer)?;
+        *route = channel.receive(&mut buffer)?;
         assert!(stream.clone_dtoh(&buffer)? == vec![7; LEN]);
     }
     Ok(routes)

@@ -1,4 +1,4 @@
-//! Borrowing the calling thread for a context.
+//! Making a CUDA context current on the calling thread, and restoring the previous one.
 
 use std::marker::PhantomData;
 use std::ptr;

@@ -14,14 +14,14 @@ use crate::{Config, lock};
 
 /// One of a device's streams. Copies on different ones overlap, and on the same one end in order.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Lane {
+pub(crate) enum StreamRole {
     ToHost,
     FromHost,
-    /// Numbered below [`Lane::PEERS`].
+    /// Numbered below [`StreamRole::PEERS`].
     Peer(usize),
 }
 
-impl Lane {
+impl StreamRole {
     pub(crate) const PEERS: usize = 4;
     const ALL: usize = Self::PEERS + 2;
 
@@ -55,7 +55,7 @@ impl Device {
         let mut device =
             Self { buffers, streams: Vec::new(), idle_events: Mutex::default(), context };
         let _current = device.context.enter()?;
-        for _ in 0..Lane::ALL {
+        for _ in 0..StreamRole::ALL {
             // Such a stream never waits for the program's kernels, which may be waiting for us.
             let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             let mut stream = ptr::null_mut();
@@ -74,12 +74,12 @@ impl Device {
     /// valid and otherwise unused.
     pub(crate) unsafe fn copy(
         self: &Arc<Self>,
-        lane: Lane,
+        role: StreamRole,
         to: usize,
         from: usize,
         len: usize,
     ) -> Result<Copying> {
-        let (driver, stream) = (self.context.driver, self.streams[lane.index()]);
+        let (driver, stream) = (self.context.driver, self.streams[role.index()]);
         let _current = self.context.enter()?;
         let idle = lock(&self.idle_events).pop();
         let mut event = idle.unwrap_or(ptr::null_mut());

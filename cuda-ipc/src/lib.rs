@@ -24,7 +24,7 @@ pub use ipc::fuzzing;
 pub use ipc::{Ipc, IpcCounters};
 pub use memory::{Cuda, CudaCounters};
 
-/// Nothing here panics while it holds a lock, so poison carries no news.
+/// Nothing here panics while it holds a lock, so poisoning can be ignored.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -87,7 +87,8 @@ impl Cuda {
         self.gpus(driver)?.get(ordinal).ok_or(unknown)
     }
 
-    /// Our share of a GPU, made at first use and again after the program has reset the GPU.
+    /// Our streams and buffers on a GPU, made at first use and again after the program has reset
+    /// the GPU.
     pub(crate) fn open(&self, driver: &'static Driver, ordinal: usize) -> Result<Arc<Device>> {
         let mut devices = lock(&self.devices);
         if let Some(device) = devices.get(&ordinal).filter(|device| device.context.is_intact()) {
@@ -115,7 +116,7 @@ impl Cuda {
     }
 
     /// Finds `allocation` again, unless it has been freed.
-    fn revisit(&self, allocation: &Allocation) -> Result<(&'static Driver, &Gpu, Prepared)> {
+    fn find_again(&self, allocation: &Allocation) -> Result<(&'static Driver, &Gpu, Prepared)> {
         let driver = driver::required()?;
         // SAFETY: the handles in the result come from the driver just now, and go straight back.
         // Only a program that destroys a context while it has a transfer there can outrun that.
@@ -168,7 +169,7 @@ unsafe impl Memory for Cuda {
 
     fn export(&self, allocation: &Allocation) -> Result<Option<DmaBuf>> {
         let exported = if self.config.gpudirect {
-            let found = self.revisit(allocation);
+            let found = self.find_again(allocation);
             found.and_then(|(driver, gpu, memory)| gpudirect::export(driver, gpu, &memory))
         } else {
             Err(gpudirect::unavailable("it is turned off"))
@@ -183,7 +184,7 @@ unsafe impl Memory for Cuda {
     }
 
     fn flush(&self, allocation: &Allocation) -> Result<()> {
-        let (driver, gpu, memory) = self.revisit(allocation)?;
+        let (driver, gpu, memory) = self.find_again(allocation)?;
         if gpu.needs_flush && memory.is_plain {
             gpudirect::flush(driver, &memory)?;
             lock(&self.counters).flushes += 1;

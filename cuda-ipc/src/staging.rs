@@ -13,7 +13,7 @@ use cudarc::driver::sys::CU_MEMHOSTREGISTER_PORTABLE;
 use freelist::{Item, Pool};
 
 use crate::context::Primary;
-use crate::device::{Copying, Device, Lane};
+use crate::device::{Copying, Device, StreamRole};
 use crate::{Config, lock};
 
 type Buffer = Item<(), Option<Pinned>>;
@@ -131,7 +131,7 @@ impl Piece {
     pub(crate) unsafe fn read(device: &Arc<Device>, from: usize, len: usize) -> Result<Self> {
         let loan = Loan::new(device, len)?;
         // SAFETY: the buffer holds `len` bytes, and is not looked at until the copy has ended.
-        let copying = unsafe { device.copy(Lane::ToHost, loan.address(), from, len) }?;
+        let copying = unsafe { device.copy(StreamRole::ToHost, loan.address(), from, len) }?;
         Ok(Self { copying, loan, len })
     }
 
@@ -143,7 +143,7 @@ impl Piece {
         let mut loan = Loan::new(device, len)?;
         loan.buffer.buffer_mut()[..len].copy_from_slice(data);
         // SAFETY: the buffer holds `len` bytes, and is not changed until the copy has ended.
-        let copying = unsafe { device.copy(Lane::FromHost, to, loan.address(), len) }?;
+        let copying = unsafe { device.copy(StreamRole::FromHost, to, loan.address(), len) }?;
         Ok(Self { copying, loan, len })
     }
 }

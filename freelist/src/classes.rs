@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 
-use crate::pool::drop_stray;
+use crate::pool::drop_foreign;
 use crate::{Config, Error, Item, Pool};
 
 /// One [`Pool`] for each power of two in a range of buffer lengths.
@@ -66,7 +66,7 @@ impl<H, S> SizeClasses<H, S> {
     pub fn put(&mut self, item: Item<H, S>) {
         match self.pools.get_mut(self.class(item.buffer_ptr().len())) {
             Some(pool) => pool.put(item),
-            None => drop_stray(item),
+            None => drop_foreign(item),
         }
     }
 

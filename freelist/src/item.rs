@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use crate::home::Home;
+use crate::shared::Shared;
 use crate::slab::{Node, Slab};
 
 /// A header of type `H` and the buffer behind it, in a slab whose hook gave an `S`.
@@ -13,7 +13,8 @@ use crate::slab::{Node, Slab};
 /// An item is one pointer wide. Give it back with [`Pool::put`](crate::Pool::put) where the pool
 /// is at hand, and drop it anywhere else. Either way drops the header.
 pub struct Item<H, S = ()> {
-    /// Ours alone, with its header initialised, and its slab and home alive until we settle.
+    /// Ours alone, with its header initialised, and its slab and shared state alive until we are
+    /// counted as dropped.
     node: NonNull<Node<H, S>>,
     owns: PhantomData<(H, S)>,
 }
@@ -67,13 +68,13 @@ impl<H, S> Item<H, S> {
     pub fn buffer_ptr(&self) -> NonNull<[u8]> {
         // SAFETY: the buffer follows the node in the same allocation.
         let start = unsafe { self.node.add(1) };
-        NonNull::slice_from_raw_parts(start.cast(), self.shared().buffer_len)
+        NonNull::slice_from_raw_parts(start.cast(), self.slab_record().buffer_len)
     }
 
     /// What the pool's hook gave for this item's slab.
     #[inline]
     pub fn slab(&self) -> &S {
-        &self.shared().value
+        &self.slab_record().value
     }
 
     /// Turns the item into a pointer, such as a work request's identifier.
@@ -96,12 +97,12 @@ impl<H, S> Item<H, S> {
     }
 
     #[inline]
-    pub(crate) fn home(&self) -> NonNull<Home<S>> {
-        self.shared().home
+    pub(crate) fn shared(&self) -> NonNull<Shared<S>> {
+        self.slab_record().shared
     }
 
     #[inline]
-    fn shared(&self) -> &Slab<S> {
+    fn slab_record(&self) -> &Slab<S> {
         // SAFETY: the slab outlives its items and never changes.
         unsafe { (*self.node.as_ptr()).slab.as_ref() }
     }
@@ -109,14 +110,15 @@ impl<H, S> Item<H, S> {
 
 impl<H, S> Drop for Item<H, S> {
     fn drop(&mut self) {
-        let home = self.home();
+        let shared = self.shared();
         // SAFETY: the header is initialised, and leaves the node for good. Dropping it last, from
         // the stack, means that a destructor that panics cannot lose the item.
         let _header = unsafe { (&raw const (*self.node.as_ptr()).header).read() };
-        // SAFETY: the home is alive until we settle, which is our last use of it and of the node.
+        // SAFETY: the shared state is alive until we are counted as dropped, which is our last use
+        // of it and of the node.
         unsafe {
-            home.as_ref().dropped.push(self.node.cast());
-            Home::settle(home, 1);
+            shared.as_ref().dropped.push(self.node.cast());
+            Shared::add_to_balance(shared, 1);
         }
     }
 }

@@ -3,9 +3,9 @@
 mod classes;
 mod config;
 mod error;
-mod home;
 mod item;
 mod pool;
+mod shared;
 mod slab;
 
 pub use classes::SizeClasses;

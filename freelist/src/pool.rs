@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::fmt;
 use std::ptr::NonNull;
 
-use crate::home::Home;
+use crate::shared::Shared;
 use crate::slab::{Geometry, Memory, Node, Slab};
 use crate::{Config, Error, Item};
 
@@ -17,7 +17,7 @@ type Hook<S> = Box<dyn FnMut(NonNull<[u8]>) -> Result<S, Error> + Send>;
 pub struct Pool<H, S = ()> {
     /// Nodes that have come back, the warmest last. There is room for all, so `put` cannot fail.
     free: Vec<NonNull<Node<H, S>>>,
-    home: NonNull<Home<S>>,
+    shared: NonNull<Shared<S>>,
     /// The last slab made. Only it can hold nodes that have never been taken.
     newest: Option<(NonNull<Slab<S>>, Geometry)>,
     /// The index in `newest` of the first such node.
@@ -28,7 +28,7 @@ pub struct Pool<H, S = ()> {
     capacity: usize,
     slabs: usize,
     bytes: usize,
-    /// The number of dropped items collected from the home's queue.
+    /// The number of dropped items collected from the shared state's queue.
     collected: i64,
     buffer: Layout,
     /// What a slab's address and length are multiples of.
@@ -99,7 +99,7 @@ impl<H, S> Pool<H, S> {
             .map_err(|_| Error::InvalidConfig("the buffers are larger than any allocation"))?;
         let mut pool = Pool {
             free: Vec::new(),
-            home: Home::allocate(),
+            shared: Shared::allocate(),
             newest: None,
             next_fresh: 0,
             touched: 0,
@@ -140,8 +140,8 @@ impl<H, S> Pool<H, S> {
     /// An item of another pool is dropped, which sends it to its own.
     #[inline]
     pub fn put(&mut self, item: Item<H, S>) {
-        if item.home() != self.home {
-            return drop_stray(item);
+        if item.shared() != self.shared {
+            return drop_foreign(item);
         }
         let node = item.into_raw().cast::<Node<H, S>>();
         self.free.push(node);
@@ -159,22 +159,22 @@ impl<H, S> Pool<H, S> {
     pub fn stats(&self) -> Stats {
         Stats {
             capacity: self.capacity,
-            in_use: self.touched - self.free.len() - self.home().dropped.len(),
+            in_use: self.touched - self.free.len() - self.shared().dropped.len(),
             high_water: self.touched,
             slabs: self.slabs,
             bytes: self.bytes,
         }
     }
 
-    fn home(&self) -> &Home<S> {
-        // SAFETY: the home is alive until the pool has settled, in `drop`.
-        unsafe { self.home.as_ref() }
+    fn shared(&self) -> &Shared<S> {
+        // SAFETY: the shared state is alive until the pool adjusts the balance, in `drop`.
+        unsafe { self.shared.as_ref() }
     }
 
     /// Finds a node when `free` is empty: a dropped one, a fresh one, or one from a new slab.
     #[cold]
     fn find_node(&mut self) -> Result<NonNull<Node<H, S>>, Error> {
-        if let Some(node) = self.home().dropped.pop() {
+        if let Some(node) = self.shared().dropped.pop() {
             self.collected += 1;
             return Ok(node.cast());
         }
@@ -188,8 +188,8 @@ impl<H, S> Pool<H, S> {
         let offset = geometry.first + self.next_fresh * geometry.stride;
         self.next_fresh += 1;
         self.touched += 1;
-        // SAFETY: the home keeps the slab alive. It had a fresh node left, so `offset` is that of
-        // an aligned node inside it that nobody uses.
+        // SAFETY: the shared state keeps the slab alive. It had a fresh node left, so `offset` is
+        // that of an aligned node inside it that nobody uses.
         unsafe {
             let node = slab.as_ref().memory.bytes().byte_add(offset).cast::<Node<H, S>>();
             (&raw mut (*node.as_ptr()).slab).write(slab);
@@ -206,7 +206,7 @@ impl<H, S> Pool<H, S> {
         let memory = Memory::zeroed(geometry.layout).ok_or_else(out_of_memory)?;
         self.free.try_reserve(self.capacity + items).map_err(|_| out_of_memory())?;
         let value = (self.hook)(memory.bytes())?;
-        let slab = self.home().keep(Slab { home: self.home, buffer_len, value, memory });
+        let slab = self.shared().keep(Slab { shared: self.shared, buffer_len, value, memory });
         self.newest = Some((slab, geometry));
         self.next_fresh = 0;
         self.capacity += items;
@@ -219,7 +219,7 @@ impl<H, S> Pool<H, S> {
 /// Keeps the queue's code out of every caller of `put`.
 #[cold]
 #[inline(never)]
-pub(crate) fn drop_stray<H, S>(item: Item<H, S>) {
+pub(crate) fn drop_foreign<H, S>(item: Item<H, S>) {
     drop(item);
 }
 
@@ -227,7 +227,7 @@ impl<H, S> Drop for Pool<H, S> {
     fn drop(&mut self) {
         let alive_or_queued = (self.touched - self.free.len()) as i64;
         // SAFETY: these and the collected ones are all the items that left and were not put back.
-        unsafe { Home::settle(self.home, -(alive_or_queued + self.collected)) }
+        unsafe { Shared::add_to_balance(self.shared, -(alive_or_queued + self.collected)) }
     }
 }
 

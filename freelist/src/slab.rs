@@ -11,7 +11,7 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
-use crate::home::Home;
+use crate::shared::Shared;
 
 /// The part of an item that precedes its buffer.
 pub(crate) struct Node<H, S> {
@@ -23,7 +23,7 @@ pub(crate) struct Node<H, S> {
 
 /// What the items of one allocation have in common. It never changes.
 pub(crate) struct Slab<S> {
-    pub(crate) home: NonNull<Home<S>>,
+    pub(crate) shared: NonNull<Shared<S>>,
     pub(crate) buffer_len: usize,
     /// Declared before the memory, so that a registration ends before its pages are freed.
     pub(crate) value: S,

@@ -1,6 +1,6 @@
 //! What must hold of whatever is accepted as a key, for a fuzz target to try.
 
-use super::key::Key;
+use super::key::IpcKey;
 use super::mappings::{SPACE, place};
 use crate::negotiation::Offer;
 
@@ -8,7 +8,7 @@ use crate::negotiation::Offer;
 /// The answer is whether they are a key at all.
 pub fn key(bytes: &[u8], offset: u64, len: usize) -> bool {
     let Ok((offer, rest)) = Offer::parse(bytes) else { return false };
-    let Some(key) = Key::parse(rest) else { return false };
+    let Some(key) = IpcKey::parse(rest) else { return false };
     assert_eq!(&*key.behind(&offer), bytes);
 
     let wide = u128::from;

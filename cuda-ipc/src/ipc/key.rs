@@ -10,7 +10,7 @@ use crate::negotiation::Offer;
 /// Follows the [`Offer`] in a key. Only the same host reads it, so it is in native byte order.
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Key {
+pub(super) struct IpcKey {
     /// Names the exporting process. Its process id will not do, across PID namespaces.
     pub(super) process: u64,
     pub(super) handle: [u8; 64],
@@ -38,7 +38,8 @@ pub(super) struct Frees {
     pub(super) latest: Extent,
 }
 
-const _: () = assert!(size_of::<Key>() == 136 && Offer::LEN + size_of::<Key>() <= Note::CAPACITY);
+const _: () =
+    assert!(size_of::<IpcKey>() == 136 && Offer::LEN + size_of::<IpcKey>() <= Note::CAPACITY);
 
 impl Extent {
     pub(super) fn new(start: usize, len: usize) -> Self {
@@ -51,7 +52,7 @@ impl Extent {
     }
 }
 
-impl Key {
+impl IpcKey {
     pub(super) fn behind(&self, offer: &Offer) -> Note {
         let mut bytes = [0; Offer::LEN + size_of::<Self>()];
         bytes[..Offer::LEN].copy_from_slice(&offer.to_bytes());

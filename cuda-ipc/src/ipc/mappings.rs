@@ -12,7 +12,7 @@ use btl::Peer;
 use cudarc::driver::sys::{CUipcMem_flags, CUipcMemHandle};
 use regcache::{Access, Cache, Guard, Policy, Registrar, Request, Stats};
 
-use super::key::{Extent, Key};
+use super::key::{Extent, IpcKey};
 use crate::Config;
 use crate::context::Primary;
 use crate::driver::{Failure, code};
@@ -32,8 +32,8 @@ pub(super) struct Mapping {
 }
 
 impl Mapping {
-    /// Our address for the `len` bytes at `offset`. The allocation's length in a key is only the
-    /// peer's word, and beyond the mapping lies memory of our own.
+    /// Our address for the `len` bytes at `offset`. The allocation's length in a key is only what
+    /// the peer says, and beyond the mapping lies memory of our own.
     pub(super) fn address(&self, offset: usize, len: usize) -> Option<usize> {
         let end = offset.checked_add(len)?;
         self.base.checked_add(offset).filter(|_| self.len.is_none_or(|mapped| end <= mapped))
@@ -125,14 +125,14 @@ impl Mappings {
     /// Maps the allocation of `key` in `context`, unless it is mapped under the same buffer id.
     pub(super) fn map(
         &mut self,
-        key: &Key,
+        key: &IpcKey,
         ordinal: usize,
         context: &Arc<Primary>,
     ) -> Result<Guard<Opener>, Unmapped> {
         let next = (self.spaces.len() as u64).checked_mul(SPACE).ok_or(Unmapped::NoRoom)?;
         let space = self.spaces.get_or_insert((key.process, ordinal, context.id), next);
         let space = *space.map_err(|_| Unmapped::NoRoom)?;
-        let (address, len) = place(space, key.allocation)
+        let (address, len) = cache_range(space, key.allocation)
             .filter(|&(_, len)| len <= self.max_bytes)
             .ok_or(Unmapped::Unfit)?;
         let request = Request::new(address, len, Access::empty()).id(key.buffer_id);
@@ -156,10 +156,10 @@ impl Mappings {
     }
 
     /// Closes what `key` says that `peer` has freed.
-    pub(super) fn catch_up(&mut self, peer: Peer, key: &Key) {
+    pub(super) fn catch_up(&mut self, peer: Peer, key: &IpcKey) {
         let first = (key.process, key.frees.count);
         let Ok((process, seen)) = self.peers.get_or_insert(peer, first) else { return };
-        // Keys are used in any order, so this one may be old news.
+        // Keys are used in any order, so this one may be older than one already seen.
         let news = key.frees.count.saturating_sub(*seen);
         (*process, *seen) = (key.process, *seen + news);
         match news {
@@ -179,7 +179,7 @@ impl Mappings {
     /// A mapping in use closes when its copy has ended.
     fn close(&self, process: u64, extent: Extent) {
         let spaces = self.spaces.iter().filter(|((owner, ..), _)| *owner == process);
-        for (address, len) in spaces.filter_map(|&(_, space)| place(space, extent)) {
+        for (address, len) in spaces.filter_map(|&(_, space)| cache_range(space, extent)) {
             self.cache.invalidate(address, len);
         }
     }
@@ -192,7 +192,7 @@ impl Mappings {
 const EVERYTHING: Extent = Extent { start: 0, len: SPACE };
 
 /// The cache's address and length for an exporter's `extent`.
-pub(super) fn place(space: u64, extent: Extent) -> Option<(usize, usize)> {
+pub(super) fn cache_range(space: u64, extent: Extent) -> Option<(usize, usize)> {
     let start = space + extent.within(SPACE)?.start.min(SPACE - 1);
     Some((start.try_into().ok()?, extent.len.try_into().ok()?))
 }

@@ -21,11 +21,11 @@ use btl::{
 pub use counters::IpcCounters;
 
 use self::exports::Exports;
-use self::key::{Extent, Key};
+use self::key::{Extent, IpcKey};
 use self::mappings::Mappings;
 use self::receive::{Get, Running};
 use crate::Cuda;
-use crate::device::Lane;
+use crate::device::StreamRole;
 use crate::driver::{self, Driver, Part};
 use crate::negotiation::{Negotiator, Offer, Refusal};
 use crate::pointer::Prepared;
@@ -45,15 +45,15 @@ pub struct Ipc {
     negotiator: Negotiator,
     counters: IpcCounters,
     /// The latest thing that went wrong, for [`Inspect::dump`].
-    trouble: Option<btl::Error>,
+    last_error: Option<btl::Error>,
 
     exports: Exports,
     /// Numbered by the count of offers.
     exposures: HashMap<Exposure, (Peer, Offer)>,
 
     mappings: Mappings,
-    /// One queue for each [`Lane::Peer`]. Only its oldest transfer needs polling.
-    running: [VecDeque<Running>; Lane::PEERS],
+    /// One queue for each [`StreamRole::Peer`]. Only its oldest transfer needs polling.
+    running: [VecDeque<Running>; StreamRole::PEERS],
     /// Gets that wait for a mapping to fall idle.
     waiting: VecDeque<Get>,
     ended: VecDeque<Completion>,
@@ -67,7 +67,7 @@ impl Ipc {
             process: this_process()?,
             negotiator: Negotiator::new(host, cuda.config.attempts),
             counters: IpcCounters::default(),
-            trouble: None,
+            last_error: None,
             exports: Exports::default(),
             exposures: HashMap::new(),
             mappings: Mappings::new(&cuda.config),
@@ -101,7 +101,7 @@ impl Ipc {
 
     /// Makes room for an offer to `peer`.
     fn reserve_exposure(&mut self, peer: Peer) -> Result<(), TryReserveError> {
-        self.negotiator.meet(peer)?;
+        self.negotiator.add_peer(peer)?;
         self.exports.reserve()?;
         self.exposures.try_reserve(1)
     }
@@ -122,7 +122,7 @@ impl Ipc {
         &mut self,
         peer: Peer,
         region: Region<'_>,
-    ) -> btl::Result<Option<(Offer, Key)>> {
+    ) -> btl::Result<Option<(Offer, IpcKey)>> {
         let (driver, address) = (driver::required()?, region.address.addr());
         if !self.is_usable(Some(driver)) {
             self.counters.withheld += 1;
@@ -141,7 +141,7 @@ impl Ipc {
         };
         let (allocation, handle) =
             (memory.located.allocation, self.exports.handle(driver, &memory)?);
-        let key = Key {
+        let key = IpcKey {
             process: self.process,
             handle,
             allocation: Extent::new(allocation.base, allocation.len),
@@ -182,7 +182,7 @@ unsafe impl Rma for Ipc {
         // SAFETY: the region stays valid until it is withdrawn.
         let offered = unsafe { self.offer(peer, region) }.unwrap_or_else(|error| {
             self.counters.unshareable += 1;
-            self.trouble = Some(error);
+            self.last_error = Some(error);
             None
         });
         let (offer, key) = offered.ok_or_else(Declined::default)?;
@@ -258,6 +258,6 @@ impl Inspect for Ipc {
         for get in &self.waiting {
             writeln!(out, "waiting to map {get}")?;
         }
-        self.trouble.iter().try_for_each(|error| writeln!(out, "latest failure: {error}"))
+        self.last_error.iter().try_for_each(|error| writeln!(out, "latest failure: {error}"))
     }
 }

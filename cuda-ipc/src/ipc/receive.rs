@@ -8,11 +8,11 @@ use std::task::Poll;
 use btl::{Completion, Declined, Note, Peer, Region, Token};
 use regcache::Guard;
 
-use super::key::Key;
+use super::key::IpcKey;
 use super::mappings::{Opener, Unmapped};
 use super::transfer::{Target, Transfer};
 use super::{Ipc, is_cuda};
-use crate::device::{Device, Lane};
+use crate::device::{Device, StreamRole};
 use crate::driver::{self, Driver, code};
 use crate::negotiation::{DeviceId, Offer, Opened, Refusal};
 use crate::pointer::{Kind, Located, Prepared};
@@ -23,7 +23,7 @@ pub(super) struct Get {
     token: Token,
     peer: Peer,
     offer: Offer,
-    key: Key,
+    key: IpcKey,
     /// From the start of the peer's allocation.
     offset: usize,
     target: Target,
@@ -49,8 +49,8 @@ pub(super) struct Running {
 /// The first byte to copy, and the mapping that it lies in unless it is this process's own.
 type Source = (usize, Option<Guard<Opener>>);
 
-fn lane_of(peer: Peer) -> usize {
-    peer.0 as usize % Lane::PEERS
+fn stream_for(peer: Peer) -> usize {
+    peer.0 as usize % StreamRole::PEERS
 }
 
 impl Ipc {
@@ -58,10 +58,10 @@ impl Ipc {
     pub(super) fn reserve_get(&mut self, peer: Peer) -> Result<(), TryReserveError> {
         let unstarted = self.waiting.len() + 1;
         let running: usize = self.running.iter().map(VecDeque::len).sum();
-        self.negotiator.meet(peer)?;
+        self.negotiator.add_peer(peer)?;
         self.mappings.reserve(unstarted)?;
         self.waiting.try_reserve(1)?;
-        self.running[lane_of(peer)].try_reserve(unstarted)?;
+        self.running[stream_for(peer)].try_reserve(unstarted)?;
         self.ended.try_reserve(unstarted + running)
     }
 
@@ -104,7 +104,7 @@ impl Ipc {
         self.negotiator.consider(peer, &offer, gpu)?;
         let ((driver, ordinal), gpu) = driver.zip(ordinal).zip(gpu).ok_or(Refusal::NotReady)?;
 
-        let key = Key::parse(key).ok_or(Refusal::ThisBuffer)?;
+        let key = IpcKey::parse(key).ok_or(Refusal::ThisBuffer)?;
         let offset = key.locate(offset, into.len).ok_or(Refusal::ThisBuffer)?;
         self.mappings.catch_up(peer, &key);
         let is_pageable = into.memory.is_none() && !is_pinned(driver, address, into.len);
@@ -121,14 +121,20 @@ impl Ipc {
     fn start(&mut self, get: Get) -> Result<bool, Refusal> {
         let device = self.cuda.open(get.driver, get.ordinal).map_err(|error| self.failed(error))?;
         let Some(source) = self.reach(&get, &device)? else { return Ok(false) };
-        let lane = lane_of(get.peer);
+        let role = stream_for(get.peer);
         // SAFETY: the range was checked against the allocation, which its owner keeps until we
         // report back. A `Get` is made only under the promise that its target stays valid.
         let started = unsafe {
-            Transfer::start(device, Lane::Peer(lane), source, get.target, self.cuda.config.piece)
+            Transfer::start(
+                device,
+                StreamRole::Peer(role),
+                source,
+                get.target,
+                self.cuda.config.piece,
+            )
         };
         let transfer = started.map_err(|error| self.failed(error))?;
-        self.running[lane].push_back(Running { get, transfer });
+        self.running[role].push_back(Running { get, transfer });
         Ok(true)
     }
 
@@ -143,13 +149,13 @@ impl Ipc {
             return same.map(|ours| Some((ours.base + offset, None))).ok_or(Refusal::ThisBuffer);
         }
         let mapped = self.mappings.map(key, get.ordinal, &device.context);
-        let is_copying = self.running.iter().any(|lane| !lane.is_empty());
+        let is_copying = self.running.iter().any(|role| !role.is_empty());
         let outcome = match mapped {
             Ok(_) => Opened::Mapped,
             Err(Unmapped::NoRoom | Unmapped::Exhausted(_)) if is_copying => return Ok(None),
             Err(Unmapped::NoRoom | Unmapped::Unfit) => return Err(Refusal::ThisBuffer),
             Err(Unmapped::Driver(failure) | Unmapped::Exhausted(failure)) => {
-                self.trouble = Some(failure.into());
+                self.last_error = Some(failure.into());
                 match failure.code {
                     code::PEER_ACCESS_UNSUPPORTED | code::INVALID_DEVICE => Opened::Unreachable,
                     _ => Opened::Failed,
@@ -164,12 +170,12 @@ impl Ipc {
 
     /// Collects the copies that have ended, and starts those that waited for them.
     pub(super) fn progress(&mut self) {
-        for lane in 0..Lane::PEERS {
-            while let Some(Running { get, transfer }) = self.running[lane].front_mut()
+        for role in 0..StreamRole::PEERS {
+            while let Some(Running { get, transfer }) = self.running[role].front_mut()
                 && let Poll::Ready(outcome) = transfer.poll()
             {
                 let get = *get;
-                self.running[lane].pop_front();
+                self.running[role].pop_front();
                 let outcome = outcome.map_err(|error| self.failed(error));
                 self.end(&get, outcome);
             }
@@ -195,7 +201,7 @@ impl Ipc {
     }
 
     fn failed(&mut self, error: impl Into<btl::Error>) -> Refusal {
-        self.trouble = Some(error.into());
+        self.last_error = Some(error.into());
         Refusal::ThisBuffer
     }
 

@@ -8,7 +8,7 @@ use btl::{Result, Staged};
 use regcache::Guard;
 
 use super::mappings::Opener;
-use crate::device::{Copying, Device, Lane};
+use crate::device::{Copying, Device, StreamRole};
 use crate::staging::Piece;
 
 /// Staging buffers for each transfer to pageable memory: the GPU fills two while we empty one.
@@ -58,7 +58,7 @@ impl Transfer {
     /// `mapping`, and `target` is valid and otherwise unused.
     pub(super) unsafe fn start(
         device: Arc<Device>,
-        lane: Lane,
+        role: StreamRole,
         (from, mapping): (usize, Option<Guard<Opener>>),
         target: Target,
         piece: usize,
@@ -69,7 +69,7 @@ impl Transfer {
             Work::Bounced(Bounce { device, from, target, piece, started: 0, finished: 0, pieces })
         } else {
             // SAFETY: as the caller promises.
-            Work::Direct(unsafe { device.copy(lane, target.address, from, target.len) }?)
+            Work::Direct(unsafe { device.copy(role, target.address, from, target.len) }?)
         };
         Ok(Self { work, _mapping: mapping })
     }

@@ -37,7 +37,7 @@ pub use wire::{DeviceId, Offer, Refusal};
 use crate::table::Table;
 
 /// Failures of unknown cause after which a pair that has never worked counts as unreachable.
-const STRIKES: u8 = 3;
+const MAX_FAILURES: u8 = 3;
 
 /// How opening an offered handle went. Only trying can tell: the sender's GPU may be hidden from
 /// the receiver, and reachable all the same.
@@ -57,12 +57,12 @@ pub enum Opened {
 pub struct Negotiator {
     host: HostId,
     attempts: u8,
-    peers: Table<Peer, Link>,
+    peers: Table<Peer, PeerState>,
 }
 
 /// What is known about one peer.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-struct Link {
+struct PeerState {
     /// The answer for every GPU, for good.
     closed: Option<Refusal>,
     /// Our GPUs that none of the peer's can reach.
@@ -78,7 +78,7 @@ struct Link {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Pair {
-    Untried { strikes: u8 },
+    Untried { failures: u8 },
     Works,
     Fails,
 }
@@ -91,59 +91,59 @@ impl Negotiator {
     }
 
     /// Makes the record of `peer` now, for a caller that wants to know if memory has run out.
-    pub(crate) fn meet(&mut self, peer: Peer) -> Result<(), TryReserveError> {
-        self.link(peer).map(drop)
+    pub(crate) fn add_peer(&mut self, peer: Peer) -> Result<(), TryReserveError> {
+        self.peer_state(peer).map(drop)
     }
 
-    fn link(&mut self, peer: Peer) -> Result<&mut Link, TryReserveError> {
-        self.peers.get_or_insert(peer, Link::default())
+    fn peer_state(&mut self, peer: Peer) -> Result<&mut PeerState, TryReserveError> {
+        self.peers.get_or_insert(peer, PeerState::default())
     }
 
     /// The sender has a buffer on `source` for `peer`. Either send this offer with the buffer's
     /// handle, or stage the buffer for the reason given.
     pub fn offer(&mut self, peer: Peer, source: DeviceId) -> Result<Offer, Refusal> {
         let Self { host, attempts, .. } = *self;
-        let link = self.link(peer).map_err(|_| Refusal::ThisBuffer)?;
-        if let Some(refusal) = link.closed {
+        let peer_state = self.peer_state(peer).map_err(|_| Refusal::ThisBuffer)?;
+        if let Some(refusal) = peer_state.closed {
             Err(refusal)
-        } else if link.out_of_reach.contains(&source) {
+        } else if peer_state.out_of_reach.contains(&source) {
             Err(Refusal::EveryDevice)
-        } else if link.misses >= attempts || link.pause > 0 {
-            link.pause = link.pause.saturating_sub(1);
+        } else if peer_state.misses >= attempts || peer_state.pause > 0 {
+            peer_state.pause = peer_state.pause.saturating_sub(1);
             Err(Refusal::NotReady)
         } else {
-            Ok(Offer { host, source, round: link.round })
+            Ok(Offer { host, source, round: peer_state.round })
         }
     }
 
     /// The sender hears that `peer` has no objection to an offer.
     pub fn accepted(&mut self, peer: Peer) {
-        if let Ok(link) = self.link(peer) {
-            link.note_ready();
+        if let Ok(peer_state) = self.peer_state(peer) {
+            peer_state.note_ready();
         }
     }
 
     /// The sender hears that `peer` refused `offer`.
     pub fn refused(&mut self, peer: Peer, offer: &Offer, refusal: Refusal) {
-        let Ok(link) = self.link(peer) else { return };
+        let Ok(peer_state) = self.peer_state(peer) else { return };
         match refusal {
-            Refusal::NotReady if offer.round == link.round => {
-                link.pause = 2_u32.saturating_pow(link.misses.into()) - 1;
-                link.misses = link.misses.saturating_add(1);
-                link.round = link.round.wrapping_add(1);
+            Refusal::NotReady if offer.round == peer_state.round => {
+                peer_state.pause = 2_u32.saturating_pow(peer_state.misses.into()) - 1;
+                peer_state.misses = peer_state.misses.saturating_add(1);
+                peer_state.round = peer_state.round.wrapping_add(1);
             }
-            // Overtaken by later news, or counted already.
+            // A later answer has superseded this one, or it has been counted already.
             Refusal::NotReady => {}
-            Refusal::ThisBuffer | Refusal::ThisPair => link.note_ready(),
+            Refusal::ThisBuffer | Refusal::ThisPair => peer_state.note_ready(),
             Refusal::EveryDevice => {
-                link.note_ready();
-                if !link.out_of_reach.contains(&offer.source)
-                    && link.out_of_reach.try_reserve(1).is_ok()
+                peer_state.note_ready();
+                if !peer_state.out_of_reach.contains(&offer.source)
+                    && peer_state.out_of_reach.try_reserve(1).is_ok()
                 {
-                    link.out_of_reach.push(offer.source);
+                    peer_state.out_of_reach.push(offer.source);
                 }
             }
-            Refusal::OtherHost | Refusal::Outright => link.closed = Some(refusal),
+            Refusal::OtherHost | Refusal::Outright => peer_state.closed = Some(refusal),
         }
     }
 
@@ -156,13 +156,13 @@ impl Negotiator {
         target: Option<DeviceId>,
     ) -> Result<(), Refusal> {
         let is_local = offer.host == self.host;
-        let link = self.link(peer).map_err(|_| Refusal::ThisBuffer)?;
+        let peer_state = self.peer_state(peer).map_err(|_| Refusal::ThisBuffer)?;
         if !is_local {
-            return Err(*link.closed.insert(Refusal::OtherHost));
+            return Err(*peer_state.closed.insert(Refusal::OtherHost));
         }
         // Whoever offers has a GPU in use, so it is worth asking again even if we had given up.
-        link.note_ready();
-        match link.pairs.get(&(offer.source, target.ok_or(Refusal::NotReady)?)) {
+        peer_state.note_ready();
+        match peer_state.pairs.get(&(offer.source, target.ok_or(Refusal::NotReady)?)) {
             Some(Pair::Fails) => Err(Refusal::ThisPair),
             _ => Ok(()),
         }
@@ -178,13 +178,13 @@ impl Negotiator {
         outcome: Opened,
         devices: usize,
     ) -> Result<(), Refusal> {
-        let pairs = &mut self.link(peer).map_err(|_| Refusal::ThisBuffer)?.pairs;
-        let pair = pairs.get_or_insert((offer.source, target), Pair::Untried { strikes: 0 });
+        let pairs = &mut self.peer_state(peer).map_err(|_| Refusal::ThisBuffer)?.pairs;
+        let pair = pairs.get_or_insert((offer.source, target), Pair::Untried { failures: 0 });
         let pair = pair.map_err(|_| Refusal::ThisBuffer)?;
         *pair = match (outcome, *pair) {
             (Opened::Mapped, _) | (Opened::Failed, Pair::Works) => Pair::Works,
-            (Opened::Failed, Pair::Untried { strikes }) if strikes + 1 < STRIKES => {
-                Pair::Untried { strikes: strikes + 1 }
+            (Opened::Failed, Pair::Untried { failures }) if failures + 1 < MAX_FAILURES => {
+                Pair::Untried { failures: failures + 1 }
             }
             _ => Pair::Fails,
         };
@@ -205,7 +205,7 @@ impl Negotiator {
     }
 }
 
-impl Link {
+impl PeerState {
     fn note_ready(&mut self) {
         (self.misses, self.pause) = (0, 0);
         self.round = self.round.wrapping_add(1);

@@ -26,7 +26,7 @@ impl fmt::Display for DeviceId {
 pub struct Offer {
     pub(super) host: HostId,
     pub(super) source: DeviceId,
-    /// Offers made without news in between share a round, and count as one attempt.
+    /// Offers made with no answer in between share a round, and count as one attempt.
     pub(super) round: u8,
 }
 

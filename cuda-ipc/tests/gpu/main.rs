@@ -3,10 +3,10 @@
 
 mod anywhere;
 mod drivers;
-mod famine;
 mod faults;
 mod gpudirect;
 mod negotiation;
+mod out_of_memory;
 mod side;
 mod stack;
 mod strictness;
