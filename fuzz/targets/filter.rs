@@ -7,11 +7,11 @@ use std::net::IpAddr;
 use btl::HostId;
 use btl::net::{Filter, Selector, Site};
 
-type Place = (bool, IpAddr, u8);
+type Network = (bool, IpAddr, u8);
 
-libfuzzer_sys::fuzz_target!(|input: (Place, Place, &str)| {
+libfuzzer_sys::fuzz_target!(|input: (Network, Network, &str)| {
     let site =
-        |(host, address, prefix): Place| Site { host: HostId([host.into(); 16]), address, prefix };
+        |(host, address, prefix): Network| Site { host: HostId([host.into(); 16]), address, prefix };
     let (here, there, text) = (site(input.0), site(input.1), input.2);
     assert_eq!(here.affinity(&there), there.affinity(&here));
 

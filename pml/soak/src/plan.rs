@@ -17,7 +17,7 @@ pub(crate) const LAST: Tag = Tag(1 << 31);
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| testkit::pattern(1, LONGEST + (1 << 20)));
 
 /// A random number generator that depends on every one of `seeds`.
-pub(crate) fn random(seeds: &[u64]) -> Rng {
+pub(crate) fn seeded(seeds: &[u64]) -> Rng {
     Rng::with_seed(seeds.iter().fold(0, |sum, seed| Rng::with_seed(sum ^ seed).u64(..)))
 }
 
@@ -90,7 +90,7 @@ impl Message {
 
 impl Style {
     pub(crate) fn of(job: Job, round: u64) -> Self {
-        let random = &mut random(&[job.seed, round]);
+        let random = &mut seeded(&[job.seed, round]);
         let (longest, most) = match random.u8(..100) {
             0..30 => (16, 1000),
             30..62 => (300, 1000),
@@ -136,8 +136,8 @@ impl Style {
     /// What `from` sends to `to`, in order: [`count`](Self::count) messages, then each context's
     /// [`LAST`].
     pub(crate) fn messages(&self, from: Rank, to: Rank) -> Vec<Message> {
-        let random = &mut random(&[self.seed, from.0.into(), to.0.into()]);
-        let random = (0..self.count).map(|_| {
+        let random = &mut seeded(&[self.seed, from.0.into(), to.0.into()]);
+        let drawn = (0..self.count).map(|_| {
             let len = magnitude(random, self.longest);
             // Limits tend to be a power of two, give or take a header.
             let on_edge = (len.next_power_of_two() + random.usize(..48)).saturating_sub(40);
@@ -151,6 +151,6 @@ impl Style {
             }
         });
         let last = |context| Message { context, tag: LAST, len: 0, offset: 0 };
-        random.chain((0..self.contexts).map(last)).collect()
+        drawn.chain((0..self.contexts).map(last)).collect()
     }
 }

@@ -16,7 +16,7 @@ use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_sig
 use crate::audit::Verdicts;
 use crate::footprint::Footprint;
 use crate::orders::{Job, Order, Reply, write_line};
-use crate::plan::{magnitude, random};
+use crate::plan::{magnitude, seeded};
 use crate::round::{Actions, Round, is_expected};
 use crate::scenario::Fault;
 use crate::tally::Tally;
@@ -164,7 +164,7 @@ impl Member<'_> {
 
 /// Has the process killed within a few milliseconds, whatever it is doing then.
 fn die_soon(job: Job) {
-    let delay = Duration::from_micros(magnitude(&mut random(&[job.seed]), 4000) as u64);
+    let delay = Duration::from_micros(magnitude(&mut seeded(&[job.seed]), 4000) as u64);
     thread::spawn(move || {
         thread::sleep(delay);
         kill_process(getpid(), Signal::KILL)

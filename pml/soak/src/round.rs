@@ -14,7 +14,7 @@ use testkit::{OutOfMemory, without_failures};
 use crate::audit::{self, Account, Entry, Outcome, Verdicts, Wanted};
 use crate::buffer::{Buffer, InFlight};
 use crate::orders::Job;
-use crate::plan::{LAST, Message, Style, magnitude, random};
+use crate::plan::{LAST, Message, Style, magnitude, seeded};
 use crate::scenario::{Fault, Transport};
 use crate::transports::Devices;
 
@@ -136,7 +136,7 @@ impl<'a> Round<'a> {
             devices,
             actions,
             job,
-            random: random(&[job.seed, round, me.0.into()]),
+            random: seeded(&[job.seed, round, me.0.into()]),
             sends: Vec::new(),
             receives: Vec::new(),
             log: Vec::new(),

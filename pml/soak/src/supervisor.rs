@@ -10,7 +10,7 @@ use fastrand::Rng;
 
 use crate::footprint::{Footprint, Growth};
 use crate::orders::{Job, Order, Reply, Victim};
-use crate::plan::{Style, magnitude, random};
+use crate::plan::{Style, magnitude, seeded};
 use crate::processes::Processes;
 use crate::scenario::{Fault, Scenario};
 use crate::tally::Tally;
@@ -40,7 +40,7 @@ pub(crate) fn run(
     let mut supervisor = Supervisor {
         scenario,
         processes: Processes::new(scenario.ranks(), under)?,
-        random: random(&[
+        random: seeded(&[
             seed,
             scenario.transport as u64,
             scenario.cuda.into(),

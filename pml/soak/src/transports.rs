@@ -13,7 +13,7 @@ use verbs_model::Model;
 
 use crate::lossy::Lossy;
 use crate::orders::Job;
-use crate::plan::random;
+use crate::plan::seeded;
 use crate::scenario::{Scenario, Transport};
 
 /// Settings that each rank of a short job may have in place of the default, with their values.
@@ -71,7 +71,7 @@ impl Devices {
     }
 
     pub(crate) fn open(&self, job: Job, rank: Rank) -> pml::Result<Unconnected> {
-        let mut own = random(&[job.seed, rank.0.into()]);
+        let mut own = seeded(&[job.seed, rank.0.into()]);
         // A rank that a busy machine keeps waiting is not unreachable.
         let mut builder = Builder::default()
             .set("usnic_connect_timeout", "1 min")?

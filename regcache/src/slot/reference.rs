@@ -67,7 +67,7 @@ impl<R: Registrar> Slot<R> {
 /// The pool that a cached entry's slot came from, and its place there. It keeps the slot allocated.
 pub(crate) struct Origin<R: Registrar> {
     pub(super) pool: Arc<Pool<R>>,
-    pub(super) id: SlotId,
+    pub(super) slot_id: SlotId,
 }
 
 /// A counted reference to an entry in a slot.
@@ -103,20 +103,20 @@ impl<R: Registrar> Ref<R> {
         Self(slot)
     }
 
-    /// Moves the entry and its counts to `slot`, which is at `id` in the same pool.
+    /// Moves the entry and its counts to `slot`, which is at `slot_id` in the same pool.
     ///
     /// # Safety
     ///
     /// This is the only reference, and its slot is not `CACHED`. `slot` is as for
     /// [`fill`](Self::fill).
-    pub(super) unsafe fn relocate(&mut self, slot: &Slot<R>, id: SlotId) {
+    pub(super) unsafe fn relocate(&mut self, slot: &Slot<R>, slot_id: SlotId) {
         // Pairs with the subtraction in `drop`: every other holder has finished with the entry.
         slot.state.store(self.slot().state.swap(0, Acquire), Relaxed);
         // SAFETY: Nobody else can reach either entry, and the old one is not used again.
         let entry =
             unsafe { (*slot.entry.get()).write((*self.slot().entry.get()).assume_init_read()) };
         if let Some(origin) = &mut entry.details.origin {
-            origin.pool.give_back(mem::replace(&mut origin.id, id));
+            origin.pool.give_back(mem::replace(&mut origin.slot_id, slot_id));
         }
         self.0 = slot.into();
     }
@@ -135,7 +135,9 @@ impl<R: Registrar> Ref<R> {
         // SAFETY: Nobody else has a reference or can get one, and the entry is read out once.
         let mut entry = unsafe { (*slot.as_ref().entry.get()).assume_init_read() };
         match entry.details.origin.take() {
-            Some(Origin { pool, id }) if entry.details.process.is_current() => pool.give_back(id),
+            Some(Origin { pool, slot_id }) if entry.details.process.is_current() => {
+                pool.give_back(slot_id)
+            }
             // A fork may have copied the pool locked, or half changed.
             Some(origin) => mem::forget(origin),
             // SAFETY: It came from a box, and the look-up table points only into the pool.

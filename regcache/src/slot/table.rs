@@ -47,8 +47,8 @@ impl<R: Registrar> LookupTable<R> {
 
     /// Puts `entry` in a slot.
     pub(crate) fn insert(&self, key: &CacheKey, entry: Entry<R>) -> CacheRef<R> {
-        let (slot, id) = self.take_slot(key);
-        let origin = Origin { pool: Arc::clone(&self.pool), id };
+        let (slot, slot_id) = self.take_slot(key);
+        let origin = Origin { pool: Arc::clone(&self.pool), slot_id };
         // SAFETY: The slot was just taken from the pool.
         let cached = CacheRef(unsafe { Ref::fill(slot.into(), entry, Some(origin)) });
         self.publish(slot, key);
@@ -58,10 +58,10 @@ impl<R: Registrar> LookupTable<R> {
     /// Moves an idle entry out of a chunk that the pool has outgrown, since hashes point only into
     /// the newest chunk.
     pub(crate) fn relocate(&self, key: &CacheKey, cached: &mut CacheRef<R>) {
-        if self.pool.is_outgrown(self.origin_of(cached).id) && cached.close_if_idle() {
-            let (slot, id) = self.take_slot(key);
+        if self.pool.is_outgrown(self.origin_of(cached).slot_id) && cached.close_if_idle() {
+            let (slot, slot_id) = self.take_slot(key);
             // SAFETY: It was closed with no other reference, and the slot was just taken.
-            unsafe { cached.0.relocate(slot, id) };
+            unsafe { cached.0.relocate(slot, slot_id) };
             self.publish(slot, key);
         }
     }
@@ -70,8 +70,8 @@ impl<R: Registrar> LookupTable<R> {
     /// lock once more, which relocates it.
     fn take_slot(&self, key: &CacheKey) -> (&Slot<R>, SlotId) {
         const { assert!(TAG < align_of::<Slot<R>>()) };
-        let (slot, id) = self.pool.take(hash(key));
-        let order = id.order() - 1;
+        let (slot, slot_id) = self.pool.take(hash(key));
+        let order = slot_id.order() - 1;
         let (table, mut buckets) = (&self.buckets_by_order[order as usize], Vec::new());
         // Without memory the old table goes on serving, and more look-ups search.
         if table.get().is_some() || buckets.try_reserve_exact(1 << order).is_ok() {
@@ -81,7 +81,7 @@ impl<R: Registrar> LookupTable<R> {
             });
             self.order.fetch_max(order, Release);
         }
-        (slot, id)
+        (slot, slot_id)
     }
 
     fn origin_of<'a>(&self, cached: &'a CacheRef<R>) -> &'a Origin<R> {

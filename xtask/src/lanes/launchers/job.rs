@@ -11,7 +11,7 @@ use crate::peers::Peer;
 use crate::shell;
 
 /// Far longer than anything here takes.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Launcher {
@@ -101,13 +101,13 @@ impl Finished {
     pub(super) fn run(command: &Command) -> Result<Self> {
         // A file, since a daemon may hold a pipe open for ever.
         let log = tempfile::NamedTempFile::new()?;
-        let mut timed = shell::limited(command, PATIENCE);
+        let mut timed = shell::limited(command, TIME_LIMIT);
         timed.stdin(Stdio::null()).stdout(log.as_file().try_clone()?);
         let start = Instant::now();
         let status = timed.stderr(log.as_file().try_clone()?).status()?.code();
         let elapsed = start.elapsed();
         let output = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
-        ensure!(elapsed < PATIENCE, "{command:?} hung after printing:\n{output}");
+        ensure!(elapsed < TIME_LIMIT, "{command:?} hung after printing:\n{output}");
         Ok(Self { status, output, elapsed })
     }
 
@@ -150,7 +150,7 @@ impl Finished {
 pub(super) fn wait_until(mut done: impl FnMut() -> bool) -> Result<()> {
     let start = Instant::now();
     while !done() {
-        ensure!(start.elapsed() < PATIENCE, "gave up after {PATIENCE:?}");
+        ensure!(start.elapsed() < TIME_LIMIT, "gave up after {TIME_LIMIT:?}");
         std::thread::sleep(Duration::from_millis(50));
     }
     Ok(())
