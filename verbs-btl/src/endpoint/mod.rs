@@ -25,7 +25,7 @@ use rustix::event::epoll;
 use self::listener::Listener;
 use self::orphans::{Orphan, Orphans};
 use self::probe::Probe;
-use self::progress::Pacer;
+use self::progress::PollState;
 use crate::Config;
 use crate::connection::Connection;
 use crate::discover::UsablePort;
@@ -67,7 +67,7 @@ pub struct Endpoint {
     connecting: Vec<Peer>,
     /// The sender of the message that the caller is looking at.
     lent: Option<Peer>,
-    pacer: Pacer,
+    poll_state: PollState,
     /// When the silent connections are next checked.
     keepalive: Option<Instant>,
     closing: bool,
@@ -137,7 +137,7 @@ impl Endpoint {
             events: VecDeque::new(),
             connecting: Vec::new(),
             lent: None,
-            pacer: Pacer::default(),
+            poll_state: PollState::default(),
             keepalive: None,
             closing: false,
             device_lost: false,
@@ -200,7 +200,7 @@ impl Endpoint {
             }
             (Some(connection), _) => {
                 connection.destroy(&mut self.shared);
-                self.pacer.stir();
+                self.poll_state.note_progress();
                 self.retry_sends();
             }
             (None, _) => {}
@@ -233,7 +233,7 @@ impl Endpoint {
             fill,
         );
         if result == Err(SendError::Busy) {
-            self.pacer.await_progress();
+            self.poll_state.await_progress();
         }
         result
     }
@@ -344,7 +344,7 @@ unsafe impl Btl for Endpoint {
         if !untold && self.shared.counters.connections == self.orphans.attempts() as u64 {
             return Poll::Ready(());
         }
-        self.pacer.await_progress();
+        self.poll_state.await_progress();
         Poll::Pending
     }
 

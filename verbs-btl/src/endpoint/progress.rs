@@ -2,9 +2,8 @@
 
 use std::mem;
 
-use btl::{Armed, Error, ErrorKind, Event, Kind, Peer};
+use btl::{Armed, Error, ErrorKind, Event, Kind, Pacer, Peer};
 use rdma_core_sys as sys;
-use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use super::Endpoint;
 use crate::completions::{CqEvent, WorkId};
@@ -19,34 +18,32 @@ const EAGER_PERIOD: u32 = 64;
 
 /// Decides when to pay the system call that reads the connection manager, and when not to sleep.
 #[derive(Default)]
-pub(super) struct Pacer {
-    /// The coarse clock at the last reading. It moves every few milliseconds.
-    tick: Timespec,
+pub(super) struct PollState {
+    pacer: Pacer,
     idle_polls: u32,
     /// The next poll must look at everything.
     armed: bool,
     /// The caller was told to try again later.
-    awaited: bool,
+    caller_waits: bool,
     /// Since then, something has happened that may help it. A later refusal does not undo this, as
     /// it may concern another peer.
-    stirred: bool,
+    made_progress: bool,
 }
 
-impl Pacer {
+impl PollState {
     #[inline]
     pub(super) fn await_progress(&mut self) {
-        self.awaited = true;
+        self.caller_waits = true;
     }
 
     #[inline]
-    pub(super) fn stir(&mut self) {
-        self.stirred = self.awaited;
+    pub(super) fn note_progress(&mut self) {
+        self.made_progress = self.caller_waits;
     }
 
     #[inline]
-    fn is_due(&mut self) -> bool {
-        let now = clock_gettime(ClockId::MonotonicCoarse);
-        mem::replace(&mut self.tick, now) != now || self.armed || self.idle_polls >= EAGER_PERIOD
+    fn is_cm_due(&mut self) -> bool {
+        self.pacer.is_due() || self.armed || self.idle_polls >= EAGER_PERIOD
     }
 }
 
@@ -54,7 +51,7 @@ impl Endpoint {
     #[inline]
     pub(super) fn progress(&mut self) -> Option<Event<'_>> {
         self.repost_lent_buffer();
-        if self.pacer.is_due() {
+        if self.poll_state.is_cm_due() {
             self.poll_cm();
         }
         for _ in 0..BUDGET {
@@ -75,7 +72,7 @@ impl Endpoint {
                     break;
                 }
                 None => {
-                    self.pacer.idle_polls += u32::from(!self.connecting.is_empty());
+                    self.poll_state.idle_polls += u32::from(!self.connecting.is_empty());
                     break;
                 }
             }
@@ -95,18 +92,18 @@ impl Endpoint {
     /// Handles the connection manager's events, and then the timers.
     #[cold]
     fn poll_cm(&mut self) {
-        if mem::take(&mut self.pacer.armed) {
+        if mem::take(&mut self.poll_state.armed) {
             self.shared.completions.channel.drain();
         }
         for _ in 0..BUDGET {
             let Some(event) = self.manager.next() else {
                 // Only now, or a timer could overtake the answer that it waits for.
-                self.pacer.idle_polls = 0;
+                self.poll_state.idle_polls = 0;
                 return self.check_timers();
             };
             self.handle(event);
         }
-        self.pacer.idle_polls = EAGER_PERIOD;
+        self.poll_state.idle_polls = EAGER_PERIOD;
     }
 
     /// Handles one completion, and returns the kind and length of a message for the caller.
@@ -121,7 +118,7 @@ impl Endpoint {
         let peer_state = self.peers.get_mut(peer)?;
         let connection =
             peer_state.connection.as_mut().filter(|own| own.label().same_connection(label))?;
-        self.pacer.stir();
+        self.poll_state.note_progress();
         if status != sys::IBV_WC_SUCCESS {
             let words = match status {
                 sys::IBV_WC_WR_FLUSH_ERR => "it died, or the connection broke".into(),
@@ -201,9 +198,9 @@ impl Endpoint {
 
     pub(super) fn prepare_to_sleep(&mut self) -> Armed {
         self.repost_lent_buffer();
-        self.pacer.armed = true;
-        if mem::take(&mut self.pacer.stirred) {
-            self.pacer.awaited = false;
+        self.poll_state.armed = true;
+        if mem::take(&mut self.poll_state.made_progress) {
+            self.poll_state.caller_waits = false;
             return Armed::Ready;
         }
         if !self.events.is_empty() || !self.shared.finished.is_empty() {
