@@ -1,12 +1,10 @@
 //! Working out from the environment how this process was launched.
 
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 use std::str::FromStr;
 
-use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::net::{SocketType, sockopt};
-
 use crate::ancestors::Ancestor;
+use crate::descriptor::inherited_socket;
 use crate::manager::Position;
 use crate::nesting::{self, Offer};
 use crate::{Error, Result};
@@ -82,36 +80,12 @@ fn number<T: FromStr>(variables: Variables<'_>, variable: &'static str) -> Resul
     text.parse().map_err(|_| unusable(format!("is {text:?}, which is not a usable number")))
 }
 
-/// Takes a copy of the launcher's socket, and keeps it from programs that this one starts.
-///
-/// Those programs still inherit `PMI_FD`, and may have opened something else under its number.
-/// What was inherited cannot be close-on-exec, which tells it from nearly all that was not.
-fn inherited_socket(fd: RawFd) -> Result<OwnedFd> {
-    let not_ours = || Error::Environment {
-        variable: "PMI_FD",
-        problem: format!(
-            "is {fd}, but no such socket was inherited; if a wrapper starts this program it must \
-             leave the descriptor open, and if a rank does it should unset the PMI_* variables"
-        ),
-    };
-    // SAFETY: reading a descriptor's flags is harmless whatever the number.
-    if unsafe { libc::fcntl(fd, libc::F_GETFD) } != 0 {
-        return Err(not_ours());
-    }
-    // SAFETY: the descriptor is open, and the launcher set it aside for this protocol, so nothing
-    // else in the process closes it. It is borrowed, never closed, in case that is untrue.
-    let original = unsafe { BorrowedFd::borrow_raw(fd) };
-    if sockopt::socket_type(original) != Ok(SocketType::STREAM) {
-        return Err(not_ours());
-    }
-    fcntl_setfd(original, FdFlags::CLOEXEC).map_err(|errno| Error::Resources(errno.into()))?;
-    original.try_clone_to_owned().map_err(Error::Resources)
-}
-
 #[cfg(test)]
 mod tests {
-    use std::os::fd::AsRawFd;
+    use std::os::fd::{AsRawFd, RawFd};
     use std::os::unix::net::UnixStream;
+
+    use rustix::io::{FdFlags, fcntl_setfd};
 
     use super::*;
 

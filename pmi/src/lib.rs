@@ -2,6 +2,7 @@
 
 mod ancestors;
 mod client;
+mod descriptor;
 mod detect;
 mod error;
 #[cfg(fuzzing)]

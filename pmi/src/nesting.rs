@@ -5,8 +5,8 @@
 //! the way up through this process's ancestors.
 
 use crate::ancestors::Ancestor;
+use crate::descriptor::peer_pid;
 use crate::detect::Variables;
-use crate::pmi1::peer_pid;
 
 /// A way to reach a manager that the environment offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

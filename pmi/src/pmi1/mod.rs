@@ -15,7 +15,6 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use self::notices::Pmi1Notices;
-pub(crate) use self::socket::peer_pid;
 use self::wire::Wire;
 use crate::ancestors::ancestors;
 use crate::manager::{Awaited, Manager, Notices, Position};

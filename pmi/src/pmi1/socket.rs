@@ -1,12 +1,14 @@
 //! The connection to the manager, with a deadline on every wait.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use crate::descriptor::peer_pid;
 
 #[derive(Debug)]
 pub(super) struct Socket {
@@ -80,15 +82,4 @@ impl Socket {
     pub(super) fn peer_pid(&self) -> Option<u32> {
         peer_pid(self.fd.as_raw_fd())
     }
-}
-
-/// The process that made the socket `fd`, if it is a local one that this process can see.
-pub(crate) fn peer_pid(fd: RawFd) -> Option<u32> {
-    // Not through rustix, whose process ids cannot be the 0 that stands for "unknown".
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let out = (&raw mut peer).cast();
-    // SAFETY: whatever the number, the kernel writes at most `len` bytes of integers to `peer`.
-    unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) };
-    u32::try_from(peer.pid).ok().filter(|&pid| pid != 0)
 }
