@@ -3,12 +3,12 @@
 use std::alloc::{self, Layout};
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::{fmt, slice};
 
 use crate::cache::Shared;
 use crate::span::Span;
-use crate::{Guard, Registrar};
+use crate::{Access, Error, Guard, Registrar};
 
 /// Whole zeroed pages from the global allocator, where memory debuggers can see them.
 pub(crate) struct Allocation {
@@ -22,16 +22,12 @@ unsafe impl Send for Allocation {}
 unsafe impl Sync for Allocation {}
 
 impl Allocation {
-    pub(crate) fn new(len: usize) -> Option<Self> {
+    fn new(len: usize) -> Option<Self> {
         let layout = Layout::from_size_align(len.max(1), rustix::param::page_size());
         let layout = layout.ok()?.pad_to_align();
         // SAFETY: The layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
         Some(Self { start, layout })
-    }
-
-    pub(crate) fn start(&self) -> NonNull<u8> {
-        self.start
     }
 
     pub(crate) fn span(&self) -> Span {
@@ -63,17 +59,17 @@ unsafe impl<R: Registrar<Registration: Send + Sync> + Send + Sync> Send for Buff
 unsafe impl<R: Registrar<Registration: Send + Sync> + Send + Sync> Sync for Buffer<R> {}
 
 impl<R: Registrar> Buffer<R> {
-    /// # Safety
-    ///
-    /// `guard` must own an [`Allocation`] of at least `len` bytes at `start`, which no other buffer
-    /// uses.
-    pub(crate) unsafe fn new(
-        start: NonNull<u8>,
+    pub(crate) fn new(
+        cache: &Arc<Shared<R>>,
         len: usize,
-        guard: Guard<R>,
-        cache: Weak<Shared<R>>,
-    ) -> Self {
-        Self { start, len, guard, cache }
+        access: Access,
+        argument: &R::Argument,
+    ) -> Result<Self, Error<R::Error>> {
+        let allocation = Allocation::new(len).ok_or(Error::OutOfMemory { len })?;
+        let start = allocation.start;
+        // The guard's entry takes the allocation over, and so keeps `start` valid.
+        let guard = cache.register_owned(allocation, access, argument)?;
+        Ok(Self { start, len, guard, cache: Arc::downgrade(cache) })
     }
 
     /// The buffer's registration.

@@ -1,6 +1,8 @@
 //! Telling a forked child from its parent, without a system call or an `atfork` handler.
 
+use std::marker::PhantomData;
 use std::ptr;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
@@ -33,6 +35,36 @@ impl Process {
         match self {
             Self::Marked { mark, generation } => mark.load(Relaxed) == generation,
             Self::Pid(pid) => pid == std::process::id(),
+        }
+    }
+}
+
+/// A static that is initialised once in each process: a forked child does not see its parent's.
+pub(crate) struct PerProcess<T> {
+    cell: AtomicPtr<(Process, OnceLock<T>)>,
+    /// Makes this `Sync` only if threads may share the value.
+    value: PhantomData<OnceLock<T>>,
+}
+
+impl<T> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self { cell: AtomicPtr::new(ptr::null_mut()), value: PhantomData }
+    }
+
+    pub(crate) fn get_or_init(&'static self, init: impl FnOnce() -> T) -> &'static T {
+        loop {
+            let seen = self.cell.load(Acquire);
+            // SAFETY: A published cell is never freed.
+            if let Some((process, value)) = unsafe { seen.as_ref() }
+                && process.is_current()
+            {
+                return value.get_or_init(init);
+            }
+            let fresh = Box::into_raw(Box::new((Process::current(), OnceLock::new())));
+            if self.cell.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
+                // SAFETY: It came from `into_raw` and was not published.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
         }
     }
 }

@@ -48,8 +48,9 @@ fn places_a_rank(name: &str) -> bool {
 
 /// The group of `process`, or else of this one, unless it lies outside our PID namespace.
 pub(super) fn process_group(process: Option<Pid>) -> Option<Pid> {
-    // SAFETY: it takes and returns plain numbers. rustix's own wrapper cannot return "none".
-    Pid::from_raw(unsafe { libc::getpgid(Pid::as_raw(process)) }.max(0))
+    // Not through rustix, whose process ids cannot be the 0 that stands for "no number here".
+    let group = nix::unistd::getpgid(Some(nix::unistd::Pid::from_raw(Pid::as_raw(process))));
+    Pid::from_raw(group.ok()?.as_raw())
 }
 
 impl<'a> Spawner<'a> {

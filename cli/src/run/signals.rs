@@ -1,11 +1,12 @@
 //! Signals, read from a descriptor instead of handled.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::mem::{MaybeUninit, offset_of};
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 
+use nix::sys::signal::SigSet;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::{Pid, Signal};
 
 /// Signals that are passed on to the ranks and end the job.
@@ -40,7 +41,7 @@ pub(super) struct Arrival {
 
 /// `SIGCHLD` and the signals meant for the job. They stay blocked from here on.
 #[derive(Debug)]
-pub(super) struct Signals(File);
+pub(super) struct Signals(SignalFd);
 
 impl Signals {
     pub(super) fn take_over() -> io::Result<Self> {
@@ -49,28 +50,21 @@ impl Signals {
         let read = ENDING.into_iter().chain(PASSED_ON).chain([Signal::CHILD]).filter(wanted);
         // Blocking `SIGTTOU` lets the supervisor write to the terminal from the background.
         let blocked = set_of(read.clone().chain([Signal::TTOU]));
-        // SAFETY: the sets are initialized, no handler is installed, and the descriptor is new.
-        unsafe {
-            // If it was inherited as ignored, children would vanish without a status.
-            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            libc::sigprocmask(libc::SIG_BLOCK, &blocked, ptr::null_mut());
-            match libc::signalfd(-1, &set_of(read), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
-                -1 => Err(io::Error::last_os_error()),
-                fd => Ok(Self(File::from_raw_fd(fd))),
-            }
-        }
+        // If it was inherited as ignored, children would vanish without a status.
+        // SAFETY: this installs no handler.
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+        blocked.thread_block()?;
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        Ok(Self(SignalFd::with_flags(&set_of(read), flags)?))
     }
 
     /// The next pending signal, without waiting.
     pub(super) fn next(&mut self) -> Option<Arrival> {
-        type Info = libc::signalfd_siginfo;
-        let mut info = [0; size_of::<Info>()];
-        self.0.read_exact(&mut info).ok()?;
-        let field = |offset: usize| Some(i32::from_ne_bytes(*info[offset..].first_chunk()?));
-        let signal = Signal::from_named_raw(field(offset_of!(Info, ssi_signo))?)?;
-        let from_kernel = field(offset_of!(Info, ssi_code))? == libc::SI_KERNEL;
+        let info = self.0.read_signal().ok()??;
+        let signal = Signal::from_named_raw(info.ssi_signo as i32)?;
+        let from_kernel = info.ssi_code == libc::SI_KERNEL;
         let typed = from_kernel && matches!(signal, Signal::INT | Signal::QUIT);
-        Some(Arrival { signal, typed, sender: Pid::from_raw(field(offset_of!(Info, ssi_pid))?) })
+        Some(Arrival { signal, typed, sender: Pid::from_raw(info.ssi_pid as i32) })
     }
 }
 
@@ -82,20 +76,13 @@ impl AsFd for Signals {
 
 /// Undoes the blocking in a new rank. It is safe to call between `fork` and `exec`.
 pub(super) fn unblock_all() {
-    // SAFETY: the set is initialized.
-    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &set_of([]), ptr::null_mut()) };
+    // This fails only for an argument that is not valid.
+    let _ = SigSet::empty().thread_set_mask();
 }
 
-fn set_of(signals: impl IntoIterator<Item = Signal>) -> libc::sigset_t {
-    let mut set = MaybeUninit::zeroed();
-    // SAFETY: `sigemptyset` initializes the set, and every `Signal` is a valid number.
-    unsafe {
-        libc::sigemptyset(set.as_mut_ptr());
-        for signal in signals {
-            libc::sigaddset(set.as_mut_ptr(), signal.as_raw());
-        }
-        set.assume_init()
-    }
+fn set_of(signals: impl IntoIterator<Item = Signal>) -> SigSet {
+    let for_nix = |signal: Signal| nix::sys::signal::Signal::try_from(signal.as_raw());
+    signals.into_iter().map(|signal| for_nix(signal).expect("a standard signal")).collect()
 }
 
 fn is_ignored(signal: Signal) -> bool {

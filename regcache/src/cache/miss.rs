@@ -52,7 +52,7 @@ impl<R: Registrar> Shared<R> {
     }
 
     /// Registers an owned buffer's memory.
-    pub(super) fn register_owned(
+    pub(crate) fn register_owned(
         &self,
         allocation: Allocation,
         access: Access,

@@ -11,7 +11,6 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use self::state::State;
-use crate::buffer::Allocation;
 use crate::entry::Accounts;
 use crate::fork::Process;
 use crate::key::{CacheKey, Kind};
@@ -132,11 +131,7 @@ impl<R: Registrar> Cache<R> {
         access: Access,
         argument: &R::Argument,
     ) -> Result<Buffer<R>, Error<R::Error>> {
-        let allocation = Allocation::new(len).ok_or(Error::OutOfMemory { len })?;
-        let start = allocation.start();
-        let guard = self.shared.register_owned(allocation, access, argument)?;
-        // SAFETY: The guard owns the new allocation.
-        Ok(unsafe { Buffer::new(start, len, guard, Arc::downgrade(&self.shared)) })
+        Buffer::new(&self.shared, len, access, argument)
     }
 
     /// Forgets every registration that overlaps `len` bytes at `address`, except owned buffers.

@@ -3,34 +3,13 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 
+use linux_raw_sys::general::procmap_query_flags::PROCMAP_QUERY_VMA_SHARED;
 use rustix::io::Errno;
-use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 
+use super::sys;
 use crate::span::Span;
 
 const PATH: &str = "/proc/self/maps";
-const PROCMAP_QUERY: Opcode = opcode::read_write::<Query>(b'f', 17);
-const VMA_SHARED: u64 = 0x08;
-
-/// The kernel's `procmap_query`.
-#[derive(Default)]
-#[repr(C)]
-struct Query {
-    size: u64,
-    flags: u64,
-    address: u64,
-    vma_start: u64,
-    vma_end: u64,
-    vma_flags: u64,
-    vma_page_size: u64,
-    vma_offset: u64,
-    inode: u64,
-    device: [u32; 2],
-    /// The sizes and addresses of buffers for the name and build id, which are not asked for.
-    strings: [u64; 3],
-}
-
-static_assertions::assert_eq_size!(Query, [u8; 104]);
 
 #[derive(Debug, PartialEq, Eq)]
 struct Mapping {
@@ -58,14 +37,11 @@ impl Maps {
     }
 
     fn query(&self, address: usize) -> Result<Mapping, Errno> {
-        let size = size_of::<Query>() as u64;
-        let mut query = Query { size, address: address as u64, ..Query::default() };
-        // SAFETY: The opcode takes a `Query`, and this one points to no buffer.
-        unsafe { ioctl(&self.0, Updater::<PROCMAP_QUERY, _>::new(&mut query)) }?;
+        let query = sys::query_mapping(&self.0, address)?;
         Ok(Mapping {
             span: Span { start: query.vma_start as usize, end: query.vma_end as usize },
-            private_anonymous: query.vma_flags & VMA_SHARED == 0
-                && (query.device, query.inode) == ([0, 0], 0),
+            private_anonymous: query.vma_flags & PROCMAP_QUERY_VMA_SHARED as u64 == 0
+                && (query.dev_major, query.dev_minor, query.inode) == (0, 0, 0),
         })
     }
 }

@@ -8,14 +8,15 @@ mod discards;
 mod log;
 mod maps;
 mod self_test;
+mod sys;
 mod uffd;
 
-use std::mem::MaybeUninit;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{Arc, OnceLock};
-use std::{io, ptr, thread};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::{io, thread};
 
+use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::io::Errno;
 
 use self::discards::Discards;
@@ -23,7 +24,7 @@ pub(crate) use self::log::Log;
 use self::maps::Maps;
 use self::uffd::{Event, Uffd};
 use crate::Reason;
-use crate::fork::Process;
+use crate::fork::PerProcess;
 use crate::span::Span;
 
 /// The process's one watcher: a mapping can belong to only one userfaultfd.
@@ -40,24 +41,10 @@ pub(crate) struct Monitor {
 impl Monitor {
     /// The monitor of this process, started on first use.
     pub(crate) fn get() -> Result<&'static Self, Reason> {
-        struct Cell(Process, OnceLock<Result<Arc<Monitor>, Reason>>);
-        /// Replaced in a forked child, whose inherited descriptors act on the parent's memory.
-        static CELL: AtomicPtr<Cell> = AtomicPtr::new(ptr::null_mut());
+        /// A forked child needs its own, since inherited descriptors act on the parent's memory.
+        static MONITOR: PerProcess<Result<Arc<Monitor>, Reason>> = PerProcess::new();
 
-        loop {
-            let seen = CELL.load(Acquire);
-            // SAFETY: A published cell is never freed.
-            if let Some(Cell(process, monitor)) = unsafe { seen.as_ref() }
-                && process.is_current()
-            {
-                return monitor.get_or_init(Self::start).as_deref().map_err(|&reason| reason);
-            }
-            let fresh = Box::into_raw(Box::new(Cell(Process::current(), OnceLock::new())));
-            if CELL.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
-                // SAFETY: It came from `into_raw` and was not published.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
-        }
+        MONITOR.get_or_init(Self::start).as_deref().map_err(|&reason| reason)
     }
 
     fn start() -> Result<Arc<Self>, Reason> {
@@ -141,22 +128,18 @@ impl Monitor {
 
 /// Starts a thread with every signal blocked: a handler might unmap watched memory.
 fn spawn(work: impl FnOnce() + Send + 'static) -> Result<thread::JoinHandle<()>, Reason> {
-    let mut all = MaybeUninit::uninit();
-    let mut before = MaybeUninit::uninit();
-    // SAFETY: The first call fills `all` and the second `before`; neither can fail.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
+    let before = SigSet::all()
+        .thread_swap_mask(SigmaskHow::SIG_SETMASK)
+        .map_err(failed("pthread_sigmask"))?;
     let thread = thread::Builder::new().name("regcache".into()).spawn(work);
-    // SAFETY: `before` was filled above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    // This cannot fail where the same call has just succeeded.
+    let _ = before.thread_set_mask();
     thread.map_err(failed("starting a thread"))
 }
 
 fn failed<E: Into<io::Error>>(call: &'static str) -> impl Fn(E) -> Reason {
     move |error| Reason::Unavailable {
         call,
-        errno: error.into().raw_os_error().unwrap_or(libc::EIO),
+        errno: error.into().raw_os_error().unwrap_or(Errno::IO.raw_os_error()),
     }
 }

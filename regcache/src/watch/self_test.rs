@@ -1,15 +1,13 @@
 //! Checks that this kernel reports changes the way the cache relies on.
 
-use std::ffi::c_void;
-use std::ptr;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rustix::event::Timespec;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use super::maps::Maps;
+use super::sys::Page;
 use super::uffd::{Event, Uffd};
 use super::{failed, spawn};
 use crate::Reason;
@@ -49,8 +47,8 @@ impl<'a> Changer<'a> {
         // The thread comes first: if this one dropped a watched page, nobody would read the event.
         let (sender, pages) = mpsc::channel();
         let thread = spawn(move || pages.iter().for_each(|page| change(&page)))?;
-        let page = Page::map()?;
-        let span = page.0;
+        let page = Page::map().map_err(failed("mmap"))?;
+        let span = page.span();
         uffd.watch(span).map_err(failed("UFFDIO_REGISTER"))?;
         sender.send(page).expect("the thread listens until the sender is gone");
         Ok(Self { uffd, span, thread })
@@ -81,39 +79,5 @@ impl<'a> Changer<'a> {
         let mut reported = None;
         self.uffd.read::<1>(|event| reported = Some(event));
         require(reported == Some(event(self.span)))
-    }
-}
-
-/// A page that nothing else refers to.
-struct Page(Span);
-
-impl Page {
-    fn map() -> Result<Self, Reason> {
-        let len = rustix::param::page_size();
-        // SAFETY: The kernel chooses an unused address.
-        let start =
-            unsafe { mmap_anonymous(ptr::null_mut(), len, ProtFlags::READ, MapFlags::PRIVATE) };
-        let start = start.map_err(failed("mmap"))?;
-        // Under `mlockall` the page is born locked, and could not be discarded.
-        // SAFETY: The page is ours.
-        let _ = unsafe { rustix::mm::munlock(start, len) };
-        Ok(Self(Span::saturating(start.expose_provenance(), len)))
-    }
-
-    fn start(&self) -> *mut c_void {
-        ptr::with_exposed_provenance_mut(self.0.start)
-    }
-
-    /// A failure shows as a missing event.
-    fn discard(&self) {
-        // SAFETY: The page is ours.
-        let _ = unsafe { madvise(self.start(), self.0.len(), Advice::LinuxDontNeed) };
-    }
-}
-
-impl Drop for Page {
-    fn drop(&mut self) {
-        // SAFETY: The page is ours, and is not used again.
-        let _ = unsafe { munmap(self.start(), self.0.len()) };
     }
 }

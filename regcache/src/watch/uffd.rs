@@ -2,35 +2,21 @@
 
 use std::os::fd::OwnedFd;
 
+use linux_raw_sys::general::{
+    UFFD_EVENT_REMAP, UFFD_EVENT_REMOVE, UFFD_EVENT_UNMAP, UFFD_FEATURE_EVENT_REMAP,
+    UFFD_FEATURE_EVENT_REMOVE, UFFD_FEATURE_EVENT_UNMAP, uffd_msg,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
-use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
-use super::failed;
+use super::{failed, sys};
 use crate::Reason;
 use crate::span::Span;
 
-/// Waives faults taken inside the kernel, which is what lets an unprivileged process in.
-const USER_MODE_ONLY: UserfaultfdFlags = UserfaultfdFlags::from_bits_retain(1);
-const API_VERSION: u64 = 0xaa;
-const FEATURE_EVENT_REMAP: u64 = 1 << 2;
-const FEATURE_EVENT_REMOVE: u64 = 1 << 3;
-const FEATURE_EVENT_UNMAP: u64 = 1 << 6;
-const REGISTER_MODE_WP: u64 = 1 << 1;
-const EVENT_REMAP: u8 = 0x14;
-const EVENT_REMOVE: u8 = 0x15;
-const EVENT_UNMAP: u8 = 0x16;
-
-/// Takes version, features, and room for the supported requests.
-const API: Opcode = opcode::read_write::<[u64; 3]>(0xaa, 0x3f);
-/// Takes start, length, mode, and room for the supported requests.
-const REGISTER: Opcode = opcode::read_write::<[u64; 4]>(0xaa, 0x00);
-/// Takes start, length and mode.
-const WRITEPROTECT: Opcode = opcode::read_write::<[u64; 3]>(0xaa, 0x06);
-
 /// A `uffd_msg`: the event's code in the first byte, then three words.
 type Message = [[u8; 8]; 4];
+
+static_assertions::assert_eq_size!(Message, uffd_msg);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Event {
@@ -46,16 +32,15 @@ pub(super) struct Uffd(OwnedFd);
 
 impl Uffd {
     pub(super) fn open() -> Result<Self, Reason> {
-        let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK | USER_MODE_ONLY;
-        // SAFETY: The descriptor is never used to fill, move or protect a page.
-        let uffd = Self(unsafe { userfaultfd(flags) }.map_err(failed("userfaultfd"))?);
-        let features = FEATURE_EVENT_REMAP | FEATURE_EVENT_REMOVE | FEATURE_EVENT_UNMAP;
-        uffd.request::<API, 3>([API_VERSION, features, 0]).map_err(failed("UFFDIO_API"))?;
+        let uffd = Self(sys::userfaultfd().map_err(failed("userfaultfd"))?);
+        let features =
+            UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_UNMAP;
+        sys::enable_features(&uffd.0, features).map_err(failed("UFFDIO_API"))?;
         Ok(uffd)
     }
 
-    pub(super) fn watch(&self, Span { start, end }: Span) -> Result<(), Errno> {
-        self.request::<REGISTER, 4>([start as u64, (end - start) as u64, REGISTER_MODE_WP, 0])
+    pub(super) fn watch(&self, span: Span) -> Result<(), Errno> {
+        sys::register(&self.0, span)
     }
 
     /// Succeeds if no change to watched memory is waiting for its event to be read.
@@ -64,7 +49,7 @@ impl Uffd {
     /// to ask. No manual promises that order, so the self-test checks it.
     #[inline]
     pub(super) fn check_drained(&self) -> Result<(), Reason> {
-        match self.request::<WRITEPROTECT, 3>([0; 3]) {
+        match sys::unprotect_nothing(&self.0) {
             Ok(()) | Err(Errno::INVAL) => Ok(()),
             Err(Errno::AGAIN) => Err(Reason::Changing),
             Err(errno) => Err(failed("UFFDIO_WRITEPROTECT")(errno)),
@@ -86,22 +71,12 @@ impl Uffd {
         let len = rustix::io::read(&self.0, bytes).unwrap_or(0);
         for [[code, ..], words @ ..] in &messages[..len / size_of::<Message>()] {
             let [start, end, len] = words.map(|word| u64::from_ne_bytes(word) as usize);
-            match *code {
-                EVENT_UNMAP => each(Event::Unmapped(Span { start, end })),
-                EVENT_REMAP => each(Event::Moved(Span::saturating(start, len))),
-                EVENT_REMOVE => each(Event::Discarding(Span { start, end })),
+            match u32::from(*code) {
+                UFFD_EVENT_UNMAP => each(Event::Unmapped(Span { start, end })),
+                UFFD_EVENT_REMAP => each(Event::Moved(Span::saturating(start, len))),
+                UFFD_EVENT_REMOVE => each(Event::Discarding(Span { start, end })),
                 _ => {}
             }
         }
-    }
-
-    #[inline]
-    fn request<const OPCODE: Opcode, const N: usize>(
-        &self,
-        mut words: [u64; N],
-    ) -> Result<(), Errno> {
-        // SAFETY: The opcodes above encode the size of their argument, which is all `u64`s, and
-        // callers pass that many. None of these requests changes the contents of memory.
-        unsafe { ioctl(&self.0, Updater::<OPCODE, _>::new(&mut words)) }
     }
 }

@@ -6,12 +6,13 @@
 //! core to the progress thread. It pays one system call in each tick, and a lock that nobody else
 //! wants.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
-use std::{io, mem, ptr};
 
+use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::event::{PollFd, PollFlags};
 
 use super::engine::{Engine, now};
@@ -186,16 +187,10 @@ impl<C: Carrier> Shared<C> {
 }
 
 /// A thread inherits its creator's mask, and the program's signals are not for ours.
-fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: a signal set is plain bits, and the calls get valid pointers.
-    let before = unsafe {
-        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
-        before
-    };
+fn with_signals_blocked<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let result = work();
-    // SAFETY: as above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
+    // This cannot fail where the same call has just succeeded.
+    let _ = before.thread_set_mask();
     result
 }
