@@ -27,8 +27,8 @@ fn started_alone_it_measures_every_kind_of_workload() {
                  wildcard-0,unaligned-4099,strided-40,blocks-33K,fresh-5000,ring-1,alltoall-7";
     let output = perf(None, &["--json", "--rows", names]);
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
-    let survey: Value = serde_json::from_slice(&output.stdout).unwrap();
-    let rows = survey["rows"].as_array().unwrap();
+    let results: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let rows = results["rows"].as_array().unwrap();
     assert!(rows.iter().map(|row| &row["name"]).eq(names.split(',')));
     for row in rows {
         let [min, median, max] = ["min", "median", "max"].map(|key| row[key].as_f64().unwrap());
@@ -90,9 +90,9 @@ fn on_gpu_memory_each_figure_is_named_for_the_route_that_it_took() {
     ] {
         let output = on_gpu(("TAGWIRE_CUDA_IPC", ipc), rows);
         assert!(output.status.success(), "{output:?}");
-        let survey: Value = serde_json::from_slice(&output.stdout).unwrap();
-        assert_eq!(survey["gpu"], "Simulated GPU");
-        assert!(survey["rows"].as_array().unwrap().iter().map(|row| &row["route"]).eq(routes));
+        let results: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(results["gpu"], "Simulated GPU");
+        assert!(results["rows"].as_array().unwrap().iter().map(|row| &row["route"]).eq(routes));
     }
     for (cuda, rows, reason) in
         [("on", "deep-4", "use lat or bw"), ("off", "lat-8", "TAGWIRE_CUDA")]

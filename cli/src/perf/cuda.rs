@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr};
 use pml::{Rank, Raw, Worker};
 
+use super::comm::{Comm, DATA};
 use super::data::{fill, verify};
 use super::results::Sampler;
-use super::ring::{DATA, Ring};
 use super::row::{Kind, Row, WINDOW};
 
 pub(super) const USUAL_ROWS: &str = "lat-8,lat-64K,lat-1M,bw-64K,bw-4M";
@@ -28,7 +28,7 @@ const WAYS: [Way; 3] = [Way::Shareable, Way::Pooled, Way::Bare];
 
 /// One rank's half of the workloads.
 pub(super) struct Workloads<'w> {
-    ring: Ring<'w>,
+    comm: Comm<'w>,
     stream: Arc<CudaStream>,
     /// Outgoing and incoming, kept between the samples of one row and way so that they stay mapped.
     buffers: Option<(Row, Way, [CudaSlice<u8>; 2])>,
@@ -54,13 +54,13 @@ impl<'w> Workloads<'w> {
         let context =
             CudaContext::new(usize::from(rank == 1 && gpus > 1)).context("cannot open a GPU")?;
         let stream = context.default_stream();
-        Ok(Self { ring: Ring::new(worker), stream, buffers: None, route: "" })
+        Ok(Self { comm: Comm::new(worker), stream, buffers: None, route: "" })
     }
 
     fn run_once(&mut self, row: Row, way: Way, iterations: u64) -> Result<Duration> {
-        self.ring.run += 1;
-        let ring @ Ring { worker, peer, .. } = self.ring;
-        let (first, stream) = (ring.rank == 0, Arc::clone(&self.stream));
+        self.comm.run += 1;
+        let comm @ Comm { worker, peer, .. } = self.comm;
+        let (first, stream) = (comm.rank == 0, Arc::clone(&self.stream));
         let allocate = || match way {
             Way::Pooled => stream.alloc_zeros(row.size),
             _ => pml::cudarc_0_19::alloc_zeros(&stream, row.size),
@@ -70,7 +70,7 @@ impl<'w> Workloads<'w> {
             _ => [allocate()?, allocate()?],
         };
         let mut data = vec![0; row.size];
-        fill(&mut data, ring.seed_to(peer));
+        fill(&mut data, comm.seed_to(peer));
         stream.memcpy_htod(&data, &mut out)?;
         stream.synchronize()?;
 
@@ -90,8 +90,8 @@ impl<'w> Workloads<'w> {
         worker.barrier()?;
 
         let (receives, seed) = match way {
-            Way::Bare => (first, ring.seed_to(peer)),
-            _ => (!first || row.kind == Kind::Lat, ring.seed_from(peer)),
+            Way::Bare => (first, comm.seed_to(peer)),
+            _ => (!first || row.kind == Kind::Lat, comm.seed_from(peer)),
         };
         if receives {
             verify(&stream.clone_dtoh(&into)?, seed)?;
@@ -123,7 +123,7 @@ impl<'w> Workloads<'w> {
     }
 
     fn ping_pong(&self, out: Raw, mut into: Raw) -> Result<()> {
-        let Ring { worker, rank, peer, .. } = self.ring;
+        let Comm { worker, rank, peer, .. } = self.comm;
         if rank == 0 {
             worker.send((peer, DATA), &out)?;
         }
@@ -135,7 +135,7 @@ impl<'w> Workloads<'w> {
     }
 
     fn window(&self, buffer: Raw) -> Result<()> {
-        let ring @ Ring { worker, rank, peer, .. } = self.ring;
+        let comm @ Comm { worker, rank, peer, .. } = self.comm;
         let start = |_| match rank {
             0 => worker.isend((peer, DATA), buffer),
             _ => worker.irecv((peer, DATA), buffer),
@@ -143,7 +143,7 @@ impl<'w> Workloads<'w> {
         for request in std::array::from_fn::<_, WINDOW, _>(start) {
             request.wait().map_err(pml::Error::from)?;
         }
-        Ok(ring.signal_from(1)?)
+        Ok(comm.signal_from(1)?)
     }
 }
 
@@ -152,7 +152,7 @@ impl Sampler for Workloads<'_> {
 
     fn sample_way(&mut self, row: Row, way: usize, iterations: u64) -> Duration {
         let time = self.run_once(row, WAYS[way], iterations);
-        time.unwrap_or_else(|error| self.ring.abort(&error.context(row)))
+        time.unwrap_or_else(|error| self.comm.abort(&error.context(row)))
     }
 
     fn route(&self) -> Option<&'static str> {

@@ -1,9 +1,9 @@
 //! `tagwire perf`: latency, message rate and bandwidth between two ranks.
 
+mod comm;
 mod cuda;
 mod data;
 mod results;
-mod ring;
 mod row;
 mod serve;
 mod switches;

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use pml::{Any, Worker};
 
+use super::comm::{Comm, DATA};
 use super::data::Buffer;
-use super::ring::{DATA, Ring};
 
 const LONGEST: usize = 64 << 20;
 
@@ -13,24 +13,24 @@ const PROTOCOL_COUNTERS: [&str; 2] = ["pml_completions", "pml_rendezvous_sends"]
 
 /// The last size before each switch, in order. Both ranks call this, and rank 0 gets the answer.
 pub(super) fn find(worker: &Worker) -> Result<Vec<usize>> {
-    let (ring, mut buffer) = (Ring::new(worker), Buffer::default());
+    let (comm, mut buffer) = (Comm::new(worker), Buffer::default());
     let bytes = buffer.reserve(LONGEST)?;
-    ring.barrier()?;
-    if ring.rank == 1 {
-        while worker.recv((ring.peer, Any), bytes)?.tag == DATA {
-            ring.signal_from(1)?;
+    comm.barrier()?;
+    if comm.rank == 1 {
+        while worker.recv((comm.peer, Any), bytes)?.tag == DATA {
+            comm.signal_from(1)?;
         }
         return Ok(Vec::new());
     }
     let switches = bisect(|len| {
         let before = worker.snapshot()?;
-        worker.send((ring.peer, DATA), &bytes[..len])?;
+        worker.send((comm.peer, DATA), &bytes[..len])?;
         let counted = worker.snapshot()?.since(&before);
-        ring.signal_from(1)?;
+        comm.signal_from(1)?;
         let moved = |name| Ok(counted.total(name).with_context(|| format!("no {name}"))? > 0);
         PROTOCOL_COUNTERS.into_iter().map(moved).collect::<Result<Vec<_>>>()
     })?;
-    ring.signal_from(0)?;
+    comm.signal_from(0)?;
     Ok(switches)
 }
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use pml::{Any, Pattern, Raw, Request, Sink, Source, Stride, Strided, Tag, Worker};
 
+use super::comm::{Comm, DATA, FIRST_DEEP};
 use super::data::{Buffer, Mapping, fill, verify, verify_lines};
-use super::ring::{DATA, FIRST_DEEP, Ring};
 use super::row::{Kind, LONG_BLOCK, Row, SHORT_BLOCK, WINDOW};
 
 const DEEP_LEN: usize = 8;
@@ -25,7 +25,7 @@ enum Flow {
 
 /// One rank's part of the workloads.
 pub(super) struct Workloads<'w> {
-    ring: Ring<'w>,
+    comm: Comm<'w>,
     outgoing: Buffer,
     incoming: Buffer,
     requests: Vec<Request<&'w Worker, Raw>>,
@@ -34,7 +34,7 @@ pub(super) struct Workloads<'w> {
 impl<'w> Workloads<'w> {
     pub(super) fn new(worker: &'w Worker) -> Self {
         let (outgoing, incoming) = Default::default();
-        Self { ring: Ring::new(worker), outgoing, incoming, requests: Vec::new() }
+        Self { comm: Comm::new(worker), outgoing, incoming, requests: Vec::new() }
     }
 
     /// Runs `iterations` of `row` with the other ranks. Only rank 0's time means anything.
@@ -46,16 +46,16 @@ impl<'w> Workloads<'w> {
             let time = self.run_once(row, iterations)?;
             // A library may hold back the last message until it is called again, so nobody leaves
             // before all have finished.
-            self.ring.barrier()?;
-            self.ring.barrier()?;
+            self.comm.barrier()?;
+            self.comm.barrier()?;
             Ok(time)
         };
-        sample().unwrap_or_else(|error| self.ring.abort(&error.context(row)))
+        sample().unwrap_or_else(|error| self.comm.abort(&error.context(row)))
     }
 
     fn run_once(&mut self, Row { kind, size }: Row, iterations: u64) -> Result<Duration> {
-        self.ring.run += 1;
-        let from_peer = (self.ring.peer, DATA);
+        self.comm.run += 1;
+        let from_peer = (self.comm.peer, DATA);
         match kind {
             Kind::Lat => self.lat(size, 0, 0, iterations),
             Kind::Unaligned => self.lat(size, 1, 3, iterations),
@@ -73,52 +73,52 @@ impl<'w> Workloads<'w> {
             Kind::Bibw => self.stream(size, 0, Flow::BothWays, from_peer, iterations),
             Kind::Deep => self.deep(size, iterations),
             Kind::Ring => self.exchange(size, 1, iterations),
-            Kind::Alltoall => self.exchange(size, self.ring.worker.size() - 1, iterations),
+            Kind::Alltoall => self.exchange(size, self.comm.worker.size() - 1, iterations),
         }
     }
 
     /// The buffers start `out_at` and `in_at` bytes into a page.
     fn lat(&mut self, len: usize, out_at: usize, in_at: usize, trips: u64) -> Result<Duration> {
-        let ring = self.ring;
+        let comm = self.comm;
         let out = &mut self.outgoing.reserve(out_at + len)?[out_at..];
         let into = &mut self.incoming.reserve(in_at + len)?[in_at..];
-        fill(out, ring.seed_to(ring.peer));
-        let time = ping_pong(ring, out, into, trips)?;
-        verify(into, ring.seed_from(ring.peer)).map(|()| time)
+        fill(out, comm.seed_to(comm.peer));
+        let time = ping_pong(comm, out, into, trips)?;
+        verify(into, comm.seed_from(comm.peer)).map(|()| time)
     }
 
     /// The message is every other `block` of buffers twice as long.
     fn strided(&mut self, len: usize, block: usize, trips: u64) -> Result<Duration> {
-        let ring = self.ring;
+        let comm = self.comm;
         let (out, into) = (self.outgoing.reserve(2 * len)?, self.incoming.reserve(2 * len)?);
         // The sender has only the blocks of the data, and the receiver only the gaps.
-        fill(out, ring.seed_to(ring.peer));
-        fill(into, ring.seed_from(ring.peer));
+        fill(out, comm.seed_to(comm.peer));
+        fill(into, comm.seed_from(comm.peer));
         for at in (0..2 * len).step_by(2 * block) {
             out[at + block..][..block].fill(0);
             into[at..][..block].fill(0);
         }
         let stride = Stride { start: 0, block, step: 2 * block, count: len / block };
         let (out, mut blocks) = (Strided::new(out, stride)?, Strided::new(into, stride)?);
-        let time = ping_pong(ring, &out, &mut blocks, trips)?;
-        verify(blocks.into_inner(), ring.seed_from(ring.peer)).map(|()| time)
+        let time = ping_pong(comm, &out, &mut blocks, trips)?;
+        verify(blocks.into_inner(), comm.seed_from(comm.peer)).map(|()| time)
     }
 
     fn touch(&mut self, len: usize, trips: u64) -> Result<Duration> {
-        let ring = self.ring;
+        let comm = self.comm;
         let (out, into) = (self.outgoing.reserve(len)?, self.incoming.reserve(len)?);
         time_round_trips(
-            ring,
+            comm,
             trips,
-            |i| send_written(ring, out, i),
-            |i| recv_and_read(ring, into, i),
+            |i| send_written(comm, out, i),
+            |i| recv_and_read(comm, into, i),
         )
     }
 
     fn fresh(&mut self, len: usize, trips: u64) -> Result<Duration> {
-        let ring = self.ring;
-        let send = |i| send_written(ring, &mut Mapping::new(len)?, i);
-        time_round_trips(ring, trips, send, |i| recv_and_read(ring, &mut Mapping::new(len)?, i))
+        let comm = self.comm;
+        let send = |i| send_written(comm, &mut Mapping::new(len)?, i);
+        time_round_trips(comm, trips, send, |i| recv_and_read(comm, &mut Mapping::new(len)?, i))
     }
 
     /// The messages of a window lie `stride` bytes apart.
@@ -130,55 +130,55 @@ impl<'w> Workloads<'w> {
         from: impl Into<Pattern> + Copy,
         windows: u64,
     ) -> Result<Duration> {
-        let ring @ Ring { worker, rank, peer, .. } = self.ring;
+        let comm @ Comm { worker, rank, peer, .. } = self.comm;
         let [sends, receives] = [0, 1].map(|side| rank == side || flow == Flow::BothWays);
         let span = |used| if used { stride * (WINDOW - 1) + len } else { 0 };
         let out = self.outgoing.reserve(span(sends))?;
         let into = self.incoming.reserve(span(receives))?;
-        fill(out, ring.seed_to(peer));
+        fill(out, comm.seed_to(peer));
         let (out_base, in_base) = (out.as_mut_ptr(), into.as_mut_ptr());
         let window = |base: *mut u8| {
             // SAFETY: each slot lies in its buffer, which we leave alone until every request has
             // finished or the job has ended. Receives that overlap write the same bytes.
             (0..WINDOW).map(move |slot| unsafe { Raw::host(base.add(slot * stride), len) })
         };
-        let began = ring.start()?;
+        let began = comm.start()?;
         for _ in 0..windows {
             if receives {
                 if flow == Flow::Early {
-                    ring.signal_from(0)?;
+                    comm.signal_from(0)?;
                 }
                 self.requests.extend(window(in_base).map(|at| worker.irecv(from, at)));
             }
             if sends {
                 self.requests.extend(window(out_base).map(|at| worker.isend((peer, DATA), at)));
                 if flow == Flow::Early {
-                    ring.signal_from(0)?;
+                    comm.signal_from(0)?;
                 }
             }
             wait_all(&mut self.requests)?;
             if flow != Flow::BothWays {
-                ring.signal_from(1)?;
+                comm.signal_from(1)?;
             }
         }
         let time = began.elapsed();
-        verify(into, ring.seed_from(peer)).map(|()| time)
+        verify(into, comm.seed_from(peer)).map(|()| time)
     }
 
     /// Rank 0 receives, and times the messages but not the posting.
     fn deep(&mut self, depth: usize, iterations: u64) -> Result<Duration> {
-        let ring @ Ring { worker, rank, peer, .. } = self.ring;
+        let comm @ Comm { worker, rank, peer, .. } = self.comm;
         let buffer = if rank == 1 { &mut self.outgoing } else { &mut self.incoming };
         let bytes = buffer.reserve(depth * DEEP_LEN)?;
         if rank == 1 {
-            fill(bytes, ring.seed_to(peer));
+            fill(bytes, comm.seed_to(peer));
         }
         let envelope = |slot: usize| (peer, Tag(FIRST_DEEP + slot as u32));
         let mut time = Duration::ZERO;
-        ring.barrier()?;
+        comm.barrier()?;
         for _ in 0..iterations {
             if rank == 1 {
-                ring.signal_from(0)?;
+                comm.signal_from(0)?;
                 for (slot, message) in bytes.chunks_exact(DEEP_LEN).enumerate().rev() {
                     worker.send(envelope(slot), message)?;
                 }
@@ -190,29 +190,29 @@ impl<'w> Workloads<'w> {
                 worker.irecv(envelope(slot), unsafe { Raw::host(at.as_mut_ptr(), DEEP_LEN) })
             }));
             let began = Instant::now();
-            ring.signal_from(0)?;
+            comm.signal_from(0)?;
             wait_all(&mut self.requests)?;
             time += began.elapsed();
         }
         if rank == 0 {
-            verify(bytes, ring.seed_from(peer))?;
+            verify(bytes, comm.seed_from(peer))?;
         }
         Ok(time)
     }
 
     /// Every rank sends to the `reach` ranks ahead of it, and receives from as many behind.
     fn exchange(&mut self, len: usize, reach: u32, iterations: u64) -> Result<Duration> {
-        let ring @ Ring { worker, .. } = self.ring;
+        let comm @ Comm { worker, .. } = self.comm;
         let span = reach as usize * len;
         let (out, into) = (self.outgoing.reserve(span)?, self.incoming.reserve(span)?);
-        let partners = || (1..=reach).map(|distance| ring.neighbours(distance));
+        let partners = || (1..=reach).map(|distance| comm.neighbours(distance));
         for (bytes, (to, _)) in out.chunks_exact_mut(len).zip(partners()) {
-            fill(bytes, ring.seed_to(to));
+            fill(bytes, comm.seed_to(to));
         }
         // SAFETY: we leave both buffers alone until every request has finished or the job has
         // ended.
         let raw = |bytes: &mut [u8]| unsafe { Raw::host(bytes.as_mut_ptr(), len) };
-        let began = ring.start()?;
+        let began = comm.start()?;
         for _ in 0..iterations {
             for (bytes, (_, from)) in into.chunks_exact_mut(len).zip(partners()) {
                 self.requests.push(worker.irecv((from, DATA), raw(bytes)));
@@ -224,7 +224,7 @@ impl<'w> Workloads<'w> {
         }
         let time = began.elapsed();
         for (bytes, (_, from)) in into.chunks_exact(len).zip(partners()) {
-            verify(bytes, ring.seed_from(from))?;
+            verify(bytes, comm.seed_from(from))?;
         }
         Ok(time)
     }
@@ -233,38 +233,38 @@ impl<'w> Workloads<'w> {
 /// Times `trips` round trips from rank 0. Each step is told the trip's number.
 #[inline]
 fn time_round_trips(
-    ring: Ring<'_>,
+    comm: Comm<'_>,
     trips: u64,
     mut send: impl FnMut(u64) -> Result<()>,
     mut recv: impl FnMut(u64) -> Result<()>,
 ) -> Result<Duration> {
-    let began = ring.start()?;
+    let began = comm.start()?;
     for turn in 0..2 * trips {
-        if turn % 2 == u64::from(ring.rank) { send(turn / 2) } else { recv(turn / 2) }?;
+        if turn % 2 == u64::from(comm.rank) { send(turn / 2) } else { recv(turn / 2) }?;
     }
     Ok(began.elapsed())
 }
 
 fn ping_pong(
-    ring @ Ring { worker, peer, .. }: Ring<'_>,
+    comm @ Comm { worker, peer, .. }: Comm<'_>,
     out: &(impl Source + ?Sized),
     into: &mut (impl Sink + ?Sized),
     trips: u64,
 ) -> Result<Duration> {
     let send = |_| Ok(worker.send((peer, DATA), out)?);
-    time_round_trips(ring, trips, send, |_| Ok(worker.recv((peer, DATA), into).map(drop)?))
+    time_round_trips(comm, trips, send, |_| Ok(worker.recv((peer, DATA), into).map(drop)?))
 }
 
 #[inline]
-fn send_written(ring: Ring<'_>, out: &mut [u8], trip: u64) -> Result<()> {
-    out.fill((ring.run + trip) as u8);
-    Ok(ring.worker.send((ring.peer, DATA), out)?)
+fn send_written(comm: Comm<'_>, out: &mut [u8], trip: u64) -> Result<()> {
+    out.fill((comm.run + trip) as u8);
+    Ok(comm.worker.send((comm.peer, DATA), out)?)
 }
 
 #[inline]
-fn recv_and_read(ring: Ring<'_>, into: &mut [u8], trip: u64) -> Result<()> {
-    ring.worker.recv((ring.peer, DATA), into)?;
-    verify_lines(into, (ring.run + trip) as u8)
+fn recv_and_read(comm: Comm<'_>, into: &mut [u8], trip: u64) -> Result<()> {
+    comm.worker.recv((comm.peer, DATA), into)?;
+    verify_lines(into, (comm.run + trip) as u8)
 }
 
 #[inline]

@@ -86,7 +86,7 @@ fn whichever_call_fails_the_buffer_is_staged_and_the_next_uses_ipc() {
             assert_eq!((sim.count("queued"), sim.count("objects")), (0, objects), "{call}");
         }
         sim.fail("cuIpcGetMemHandle", 2, 1);
-        // This one is a courtesy, whose failure stops nothing.
+        // This call is optional, so its failure stops nothing.
         sim.fail("cuPointerSetAttribute", 801, u64::MAX);
         let routes = Side::new(me).ship_often(Buffer::new(&gpu, Kind::Plain, 5000), 2);
         assert_eq!(routes, [Route::Staged, Route::Ipc]);

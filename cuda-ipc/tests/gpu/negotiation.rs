@@ -10,7 +10,7 @@ const OTHER: Peer = Peer(0);
 
 /// What stays fixed during one exploration.
 #[derive(Debug, Clone, Copy)]
-struct Scene {
+struct Scenario {
     same_host: bool,
     /// Side 1 has IPC turned off.
     unwilling: bool,
@@ -48,7 +48,7 @@ fn device(side: usize, number: usize) -> DeviceId {
     DeviceId([(side * 8 + number) as u8; 16])
 }
 
-impl Scene {
+impl Scenario {
     fn gpus(&self, side: usize) -> usize {
         [1, self.gpus][side]
     }
@@ -180,21 +180,21 @@ impl Scene {
 
 #[test]
 fn every_interleaving_completes_every_transfer_by_a_route_that_exists() {
-    let plain = Scene { same_host: true, unwilling: false, reach: 1, gpus: 1, buffers: [3, 3] };
+    let plain = Scenario { same_host: true, unwilling: false, reach: 1, gpus: 1, buffers: [3, 3] };
     // Whoever initialises CUDA first can find the other not ready. The second never can.
     assert_eq!(plain.explore(), (3..=6).collect());
-    assert_eq!(Scene { buffers: [5, 0], ..plain }.explore(), (0..=5).collect());
-    let two_gpus = Scene { gpus: 2, buffers: [2, 2], ..plain };
+    assert_eq!(Scenario { buffers: [5, 0], ..plain }.explore(), (0..=5).collect());
+    let two_gpus = Scenario { gpus: 2, buffers: [2, 2], ..plain };
     assert_eq!(two_gpus.explore(), (0..=4).collect());
 
-    let hopeless = [
-        Scene { reach: 0, ..plain },
-        Scene { reach: 0, ..two_gpus },
-        Scene { same_host: false, ..plain },
-        Scene { unwilling: true, ..plain },
+    let without_ipc = [
+        Scenario { reach: 0, ..plain },
+        Scenario { reach: 0, ..two_gpus },
+        Scenario { same_host: false, ..plain },
+        Scenario { unwilling: true, ..plain },
     ];
-    for scene in hopeless {
-        assert_eq!(scene.explore(), [0].into(), "{scene:?}");
+    for scenario in without_ipc {
+        assert_eq!(scenario.explore(), [0].into(), "{scenario:?}");
     }
 }
 

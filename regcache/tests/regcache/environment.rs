@@ -126,7 +126,7 @@ fn a_child_forked_during_a_miss_neither_waits_for_it_nor_releases_anything() {
             inner.get(at(1..2)).unwrap();
             assert_eq!(inner.registrar().live(), [1]);
         };
-        mock.books().during_register = Some(Box::new(|| in_child(child, || ())));
+        mock.records().during_register = Some(Box::new(|| in_child(child, || ())));
         cache.get(at(2..3)).unwrap();
     });
 }

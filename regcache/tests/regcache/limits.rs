@@ -38,7 +38,7 @@ fn a_limit_that_cannot_be_met_is_named() {
 fn a_hopeless_request_evicts_nothing() {
     let (cache, mock) = mocked(EXPLICIT.max_bytes(pages(4)));
     cache.get(at(0..1)).unwrap();
-    mock.books().forbidden = Some(pages(9));
+    mock.records().forbidden = Some(pages(9));
     assert!(matches!(cache.get(at(2..7)), Err(Error::MaxBytes { .. })));
     assert!(matches!(cache.get(at(9..10)), Err(Error::Registrar(Refusal::Forbidden))));
     assert_eq!(mock.live(), [1]);
@@ -47,7 +47,7 @@ fn a_hopeless_request_evicts_nothing() {
 #[test]
 fn an_exhausted_registrar_gets_room_and_another_try() {
     let (cache, mock) = mocked(EXPLICIT);
-    mock.books().capacity = Some(pages(4));
+    mock.records().capacity = Some(pages(4));
     (0..4).for_each(|page| drop(cache.get(at(page..page + 1)).unwrap()));
     let _held = cache.get(at(8..10)).unwrap();
     assert_eq!(mock.live(), [3, 4, 5]);
@@ -62,10 +62,10 @@ fn a_miss_waits_for_the_room_that_another_thread_is_making() {
     for (config, capacity) in [(limits[0], None), (limits[1], None), (EXPLICIT, Some(pages(1)))] {
         let (cache, mock) = mocked(config);
         let cache = Arc::new(cache);
-        mock.books().capacity = capacity;
+        mock.records().capacity = capacity;
         cache.get(at(1..2)).unwrap();
         let (inner, (entered, has_entered)) = (Arc::clone(&cache), mpsc::channel());
-        mock.books().during_deregister = Some(Box::new(move || {
+        mock.records().during_deregister = Some(Box::new(move || {
             entered.send(()).unwrap();
             // Until the miss has begun, and has had a chance to give up.
             while inner.stats().misses < 2 {
@@ -86,7 +86,7 @@ fn a_release_that_panics_uses_up_no_limit() {
     let _watchdog = watchdog();
     let (cache, mock) = mocked(EXPLICIT.max_registrations(1).max_bytes(pages(1)));
     cache.get(at(1..2)).unwrap();
-    mock.books().during_deregister = Some(Box::new(|| panic!("in the registrar")));
+    mock.records().during_deregister = Some(Box::new(|| panic!("in the registrar")));
     catch_unwind(AssertUnwindSafe(|| cache.clear())).unwrap_err();
     let _held = cache.get(at(2..3)).unwrap();
     cache.get(at(3..4)).unwrap_err();

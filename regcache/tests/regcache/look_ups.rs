@@ -85,7 +85,7 @@ fn memory_invalidated_while_being_registered_is_not_cached() {
     let (cache, mock) = mocked(EXPLICIT);
     let cache = Arc::new(cache);
     let inner = Arc::clone(&cache);
-    mock.books().during_register = Some(Box::new(move || inner.invalidate(pages(2), 1)));
+    mock.records().during_register = Some(Box::new(move || inner.invalidate(pages(2), 1)));
     cache.get(at(1..3)).unwrap();
     assert_eq!(mock.live(), []);
 }
@@ -96,7 +96,7 @@ fn hits_go_on_during_a_miss_and_threads_share_its_result() {
     let (cache, mock) = mocked(EXPLICIT);
     cache.get(at(1..2)).unwrap();
     let ((entered, has_entered), (resume, may_resume)) = (mpsc::channel(), mpsc::channel());
-    mock.books().during_register = Some(Box::new(move || {
+    mock.records().during_register = Some(Box::new(move || {
         entered.send(()).unwrap();
         may_resume.recv().unwrap()
     }));
@@ -121,8 +121,8 @@ fn threads_that_evict_and_invalidate_never_lose_a_held_registration() {
             if random.u8(..8) == 0 {
                 cache.invalidate(pages(random.usize(..64)), 1);
             }
-            let books = mock.books();
-            assert!(books.live[&guard].contains(&pages(first)) && books.live.len() <= 16);
+            let records = mock.records();
+            assert!(records.live[&guard].contains(&pages(first)) && records.live.len() <= 16);
         }
     };
     thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || work(seed)))));
@@ -141,7 +141,7 @@ fn hits_and_guards_are_undisturbed_while_the_cache_grows() {
             let first = 2 * random.usize(..=step / 8);
             let guard = cache.get(at(first..first + 1)).unwrap();
             held.extend((random.u8(..) == 0).then(|| (first, guard.clone())));
-            assert_eq!(mock.books().live[&guard].start, pages(first));
+            assert_eq!(mock.records().live[&guard].start, pages(first));
         }
         held
     };
@@ -152,7 +152,7 @@ fn hits_and_guards_are_undisturbed_while_the_cache_grows() {
     assert_eq!((stats.hits + stats.misses, stats.misses), (60_000, mock.live().len() as u64));
     drop(cache);
     for (first, guard) in held.into_iter().flatten() {
-        assert_eq!(mock.books().live[&guard].start, pages(first));
+        assert_eq!(mock.records().live[&guard].start, pages(first));
     }
     assert_eq!(mock.live(), []);
 }
@@ -160,12 +160,12 @@ fn hits_and_guards_are_undisturbed_while_the_cache_grows() {
 #[test]
 fn a_registrar_that_panics_leaves_the_cache_usable() {
     let (cache, mock) = mocked(EXPLICIT);
-    mock.books().during_register = Some(Box::new(|| panic!("in the registrar")));
+    mock.records().during_register = Some(Box::new(|| panic!("in the registrar")));
     catch_unwind(AssertUnwindSafe(|| cache.get(at(1..2)))).unwrap_err();
     assert_eq!([(); 2].map(|()| *cache.get(at(1..2)).unwrap()), [1, 1]);
 }
 
-/// Opens handles, in the manner of CUDA IPC, and keeps a diary.
+/// Opens handles, in the manner of CUDA IPC, and logs each call.
 #[derive(Default)]
 struct Mapper(RefCell<Vec<String>>);
 
@@ -194,8 +194,8 @@ fn a_new_id_closes_the_stale_mapping_before_opening_its_own() {
     for (address, id, handle) in [(512, 1, "a"), (1024, 2, "b"), (512, 1, "hit"), (256, 3, "c")] {
         cache.get_with(Request::new(address, 512, Access::empty()).id(id), handle).unwrap();
     }
-    let diary = ["open a 512..1024", "open b 1024..1536", "close a", "open c 256..768"];
-    assert_eq!(*cache.registrar().0.borrow(), diary);
+    let calls = ["open a 512..1024", "open b 1024..1536", "close a", "open c 256..768"];
+    assert_eq!(*cache.registrar().0.borrow(), calls);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A registrar that only keeps books.
+//! A registrar that only records its calls.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -19,7 +19,7 @@ pub(crate) enum Refusal {
 type Hook = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
-pub(crate) struct Books {
+pub(crate) struct Records {
     /// By serial number.
     pub(crate) live: BTreeMap<u64, Range<usize>>,
     pub(crate) made: u64,
@@ -34,15 +34,15 @@ pub(crate) struct Books {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Mock(Arc<Mutex<Books>>);
+pub(crate) struct Mock(Arc<Mutex<Records>>);
 
 impl Mock {
-    pub(crate) fn books(&self) -> MutexGuard<'_, Books> {
+    pub(crate) fn records(&self) -> MutexGuard<'_, Records> {
         self.0.lock().unwrap()
     }
 
     pub(crate) fn live(&self) -> Vec<u64> {
-        self.books().live.keys().copied().collect()
+        self.records().live.keys().copied().collect()
     }
 }
 
@@ -53,25 +53,25 @@ impl Registrar for Mock {
     type Error = Refusal;
 
     fn register(&self, range: Range<usize>, _: Access, _: &()) -> Result<u64, Refusal> {
-        let hook = self.books().during_register.take();
+        let hook = self.records().during_register.take();
         hook.into_iter().for_each(|hook| hook());
 
-        let books = &mut *self.books();
-        let bytes = || books.live.values().map(Range::len).sum::<usize>();
-        if books.forbidden.is_some_and(|address| range.contains(&address)) {
+        let records = &mut *self.records();
+        let bytes = || records.live.values().map(Range::len).sum::<usize>();
+        if records.forbidden.is_some_and(|address| range.contains(&address)) {
             return Err(Refusal::Forbidden);
-        } else if books.capacity.is_some_and(|capacity| bytes() + range.len() > capacity) {
+        } else if records.capacity.is_some_and(|capacity| bytes() + range.len() > capacity) {
             return Err(Refusal::Full);
         }
-        books.made += 1;
-        books.live.insert(books.made, range);
-        Ok(books.made)
+        records.made += 1;
+        records.live.insert(records.made, range);
+        Ok(records.made)
     }
 
     fn deregister(&self, serial: u64) {
-        let hook = self.books().during_deregister.take();
+        let hook = self.records().during_deregister.take();
         hook.into_iter().for_each(|hook| hook());
-        self.books().live.remove(&serial).expect("released once");
+        self.records().live.remove(&serial).expect("released once");
     }
 
     fn is_exhausted(&self, refusal: &Refusal) -> bool {

@@ -1,7 +1,7 @@
 //! Every way to change what is mapped at an address, against really pinned pages.
 //!
-//! Each test runs a blind cache beside the watching one. That it goes stale shows that the
-//! operation did change the pages, and that the check can tell.
+//! Each test runs a cache with invalidation off beside the watching one. That it goes stale shows
+//! that the operation did change the pages, and that the check can tell.
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -14,7 +14,7 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use crate::alone;
 use crate::environment::in_child;
 use crate::support::{
-    Area, READ_WRITE, blind, is_fresh, look_up, pages, pointer, ring, succeed, watching,
+    Area, READ_WRITE, is_fresh, look_up, pages, pointer, ring, succeed, unwatched, watching,
 };
 
 const MADV_GUARD_INSTALL: c_int = 102;
@@ -35,19 +35,19 @@ enum Outcome {
 }
 
 fn check(expected: Outcome, address: usize, len: usize, operation: impl FnOnce()) {
-    let (caches, blind) = ([watching(ring()), watching(ring())], blind());
+    let (caches, unwatched) = ([watching(ring()), watching(ring())], unwatched());
     let uncached = (expected == Outcome::Uncached).then_some(Reason::Unwatchable);
     for cache in &caches {
         assert_eq!(look_up(cache, address, len).uncached(), uncached);
         assert!(is_fresh(cache, address, len));
         assert_eq!(cache.stats().hits, u64::from(uncached.is_none()));
     }
-    assert!(is_fresh(&blind, address, len));
+    assert!(is_fresh(&unwatched, address, len));
 
     operation();
 
     let pages_stay = matches!(expected, Outcome::Hit | Outcome::NeedlessMiss);
-    assert_eq!(is_fresh(&blind, address, len), pages_stay);
+    assert_eq!(is_fresh(&unwatched, address, len), pages_stay);
     for cache in &caches {
         if expected == Outcome::NotGuaranteed {
             cache.invalidate(address, len);

@@ -70,10 +70,11 @@ fn sweep(cache: &Cache<Device>, area: &Area) -> usize {
     steps.filter(|&page| is_stale(cache, area.start + pages(page), len(page))).count()
 }
 
-/// Adds up `rounds` rounds, each of which starts `rival` on another thread and sees it finish.
-fn with_rival(
+/// Adds up `rounds` rounds, each of which starts `other_thread` on another thread and sees it
+/// finish.
+fn against_thread(
     rounds: usize,
-    rival: impl Fn() + Send,
+    other_thread: impl Fn() + Send,
     round: impl Fn(&Sender<()>, &Receiver<()>) -> usize,
 ) -> usize {
     let ((start, started), (finish, finished)) = (mpsc::channel(), mpsc::channel());
@@ -82,7 +83,7 @@ fn with_rival(
             // By now this thread has mapped its arena, so it takes no address that a round frees.
             finish.send(()).unwrap();
             for () in started {
-                rival();
+                other_thread();
                 finish.send(()).unwrap();
             }
         });
@@ -111,7 +112,7 @@ fn reused_during_munmap(cache: &Cache<Device>, rounds: usize) -> usize {
         let mapped = unsafe { libc::mmap(pointer(area.start), area.len, READ_WRITE, flags, -1, 0) };
         mapped.addr() == area.start
     };
-    with_rival(rounds, unmap, |start, finished| {
+    against_thread(rounds, unmap, |start, finished| {
         get(cache, area.start, area.len);
         start.send(()).unwrap();
         while !reuse() {
@@ -126,21 +127,22 @@ fn reused_during_munmap(cache: &Cache<Device>, rounds: usize) -> usize {
 /// A discard is reported before it drops pages, so a neighbour that widens over them in between
 /// pins pages that are about to go.
 fn widened_during_discard(cache: &Cache<Device>, rounds: usize) -> usize {
-    let (area, bait) = (Area::new(pages(PAGES + 48)), Area::new(pages(1)));
+    let (area, invalidated) = (Area::new(pages(PAGES + 48)), Area::new(pages(1)));
     // Inside a cell of the grid, so that widening reaches below it.
     let neighbour = (area.start + pages(PAGES)).next_multiple_of(pages(32)) + pages(4);
     let discard = || area.advise(0, neighbour - area.start, libc::MADV_DONTNEED);
     let witness = Rc::new(watching(Mock::default()));
-    with_rival(rounds, discard, |start, finished| {
+    against_thread(rounds, discard, |start, finished| {
         // Unmapping makes the pages eligible for widening again.
         area.replace(0, area.len);
         witness.get(area.request(0, 1)).unwrap();
         get(cache, area.start, pages(PAGES));
         get(cache, neighbour, pages(7));
-        get(cache, bait.start, 1);
-        bait.replace(0, bait.len);
+        get(cache, invalidated.start, 1);
+        invalidated.replace(0, invalidated.len);
 
-        // The next look-up probes, releases the bait, and goes on just as the discard is reported.
+        // The next look-up asks the kernel, is held up releasing `invalidated`, and goes on just as
+        // the discard is reported.
         let (start, witness) = (start.clone(), Rc::clone(&witness));
         cache.registrar().during_deregister.set(Some(Box::new(move || {
             start.send(()).unwrap();

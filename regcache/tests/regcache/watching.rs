@@ -122,7 +122,7 @@ fn a_registrar_may_unmap_watched_memory_even_what_it_is_registering() {
     alone(|| {
         let (cache, area) = (watching(Mock::default()), Arc::new(Area::new(pages(4))));
         let inner = Arc::clone(&area);
-        cache.registrar().books().during_register =
+        cache.registrar().records().during_register =
             Some(Box::new(move || inner.replace(0, pages(1))));
         assert_eq!([(); 3].map(|()| *cache.get(area.request(0, area.len)).unwrap()), [1, 2, 2]);
     });

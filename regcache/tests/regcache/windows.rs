@@ -66,7 +66,7 @@ fn without_the_kernel_a_window_widens_only_within_its_allocation() {
     let stats = visit(&cache, sliding(area.len), |at| request(at).within(allocation.clone()));
     assert_mostly_hits_and_is_linear(stats, area.len);
     let inside = |address| allocation.contains(&address);
-    assert!(mock.books().live.values().all(|range| inside(range.start) && inside(range.end - 1)));
+    assert!(mock.records().live.values().all(|range| inside(range.start) && inside(range.end - 1)));
 
     let stats = visit(&mocked(EXPLICIT).0, sliding(area.len), request);
     assert!(stats.total_bytes <= stats.misses * (window() + pages(1)) as u64, "{stats:?}");
@@ -78,7 +78,7 @@ fn a_window_between_two_registrations_joins_them() {
     for numbers in [16..20, 20..24, 18..22, 17..21, 19..23] {
         cache.get(at(numbers)).unwrap();
     }
-    assert_eq!(mock.books().live, [(3, pages(16)..pages(24))].into());
+    assert_eq!(mock.records().live, [(3, pages(16)..pages(24))].into());
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn buffers_that_only_share_a_page_are_not_widened() {
 #[test]
 fn a_refused_widening_falls_back_to_the_window() {
     let (cache, mock) = mocked(EXPLICIT);
-    mock.books().forbidden = Some(pages(22));
+    mock.records().forbidden = Some(pages(22));
     cache.get(at(16..20)).unwrap();
     assert_eq!(cache.get(at(17..21).within(0..GIB)).unwrap().range(), pages(17)..pages(21));
 }

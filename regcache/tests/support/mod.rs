@@ -117,7 +117,7 @@ pub(crate) fn watching<R: Registrar>(registrar: R) -> Cache<R> {
 }
 
 /// A cache with invalidation off, to show that a test can see a stale hit.
-pub(crate) fn blind() -> Cache<Ring> {
+pub(crate) fn unwatched() -> Cache<Ring> {
     Cache::new(ring(), Config::new(Policy::Explicit))
 }
 

@@ -38,7 +38,7 @@ fn a_path_for_small_datagrams_only_is_unreachable_and_blames_the_mtu() {
 
     // The passive side was told nothing, so it is owed an answer when it asks.
     world.pass(SECOND);
-    assert!(world.link(1, 0).error.is_none());
+    assert!(world.record(1, 0).error.is_none());
     world.connect(1, 0);
     assert!(world.error(1, 0).0.to_string().contains("MTU"));
 }
@@ -106,8 +106,8 @@ fn a_partitioned_peer_fails_after_the_timeout_and_no_other() {
     assert!(counters.timeout_retransmits < 60 && counters.send_buffers == 0, "{counters:?}");
 
     world.send(0, 2, [100_000]);
-    world.until(|world| world.link(2, 0).received.len() == 1);
-    assert!(world.link(0, 2).error.is_none());
+    world.until(|world| world.record(2, 0).received.len() == 1);
+    assert!(world.record(0, 2).error.is_none());
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn a_peer_that_computes_for_ten_minutes_is_not_declared_dead() {
     world.send(0, 1, [100_000; 50]);
     world.pass(600 * SECOND);
     assert!(world.counters(1).receive_window <= Config::default().window as u64);
-    assert!(!world.link(0, 1).to_send.is_empty());
+    assert!(!world.record(0, 1).to_send.is_empty());
     world.nodes[1].condition = Condition::Running;
     world.deliver();
 }

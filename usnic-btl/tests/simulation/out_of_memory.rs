@@ -8,7 +8,7 @@ use usnic_btl::reassembly::{Buffers, Chunk, Reassembler, Refusal};
 use crate::for_seeds;
 use crate::world::{Condition, Faults, MILLISECOND, SECOND, World, ethernet};
 
-/// Lets errors have their words.
+/// Spares the short allocations that error messages need.
 const LISTS: OutOfMemory = OutOfMemory::of_at_least(256);
 
 #[test]
@@ -50,7 +50,7 @@ fn callers_get_in_once_there_is_memory_and_then_need_none_to_be_served() {
     assert!(world.counters(0).out_of_memory >= SIZE as u64);
 
     world.nodes[0].out_of_memory_odds = 0.5;
-    world.until(|world| (1..SIZE).all(|leaf| world.link(0, leaf).connected));
+    world.until(|world| (1..SIZE).all(|leaf| world.record(0, leaf).connected));
     // One at a time, so that no queue of peers has grown by use.
     world.nodes[0].out_of_memory_odds = 0.0;
     for leaf in 1..SIZE {
@@ -73,8 +73,8 @@ fn callers_get_in_once_there_is_memory_and_then_need_none_to_be_served() {
         assert!(hub.close().is_pending());
     });
     world.nodes[0].out_of_memory_odds = 0.0;
-    world.until(|world| (1..SIZE - 1).all(|leaf| world.link(leaf, 0).error.is_some()));
-    assert!(world.link(SIZE - 1, 0).closed);
+    world.until(|world| (1..SIZE - 1).all(|leaf| world.record(leaf, 0).error.is_some()));
+    assert!(world.record(SIZE - 1, 0).closed);
 }
 
 #[test]

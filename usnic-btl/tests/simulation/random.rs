@@ -71,18 +71,18 @@ fn every_message_arrives_once_in_order_and_intact_across_the_wrap() {
         // Node 0 leaves as soon as it may. What it has sent by then must survive that.
         world.until(|world| {
             (1..size).all(|leaf| {
-                let (out, back) = (world.link(0, leaf), world.link(leaf, 0));
+                let (out, back) = (world.record(0, leaf), world.record(leaf, 0));
                 let heard_all = back.to_send.is_empty() && back.sent.len() == out.received.len();
                 out.connected && out.to_send.is_empty() && heard_all
             })
         });
-        // The end of a connection is put into words, which takes memory.
+        // The error that ends a connection has a message, which takes memory.
         world.nodes.iter_mut().for_each(|node| node.out_of_memory_odds = 0.0);
         world.until(|world| world.nodes[0].endpoint.close().is_ready());
         world.nodes[0].condition = Condition::Dead;
         world.deliver();
         for leaf in 1..size {
-            assert!(world.link(leaf, 0).closed, "{:?}", world.link(leaf, 0).error);
+            assert!(world.record(leaf, 0).closed, "{:?}", world.record(leaf, 0).error);
             assert_eq!(world.counters(leaf).send_buffers, 0);
         }
         for counters in (0..size).map(|node| world.counters(node)) {

@@ -38,7 +38,7 @@ pub(crate) enum Condition {
 
 /// What a node has seen of one peer.
 #[derive(Debug, Default)]
-pub(crate) struct Network {
+pub(crate) struct PeerRecord {
     pub(crate) connected: bool,
     pub(crate) closed: bool,
     pub(crate) error: Option<Error>,
@@ -53,7 +53,7 @@ pub(crate) struct Node {
     pub(crate) endpoint: Endpoint<usize>,
     pub(crate) secret: Secret,
     pub(crate) condition: Condition,
-    pub(crate) links: Vec<Network>,
+    pub(crate) records: Vec<PeerRecord>,
     /// The probability that every allocation fails during a step, and whether they do in this one.
     pub(crate) out_of_memory_odds: f64,
     out_of_memory: bool,
@@ -104,7 +104,7 @@ impl World {
                 endpoint: Endpoint::new(identity, secret, medium, config).unwrap(),
                 secret,
                 condition: Condition::Running,
-                links: media.iter().map(|_| Network::default()).collect(),
+                records: media.iter().map(|_| PeerRecord::default()).collect(),
                 out_of_memory_odds: 0.0,
                 out_of_memory: false,
                 free_at: Duration::ZERO,
@@ -130,8 +130,8 @@ impl World {
         world
     }
 
-    pub(crate) fn link(&self, me: usize, peer: usize) -> &Network {
-        &self.nodes[me].links[peer]
+    pub(crate) fn record(&self, me: usize, peer: usize) -> &PeerRecord {
+        &self.nodes[me].records[peer]
     }
 
     pub(crate) fn counters(&self, me: usize) -> Counters {
@@ -145,13 +145,14 @@ impl World {
 
     /// Has `me` send messages of these lengths, as soon as it can.
     pub(crate) fn send(&mut self, me: usize, peer: usize, lens: impl IntoIterator<Item = usize>) {
-        self.nodes[me].links[peer].to_send.extend(lens);
+        self.nodes[me].records[peer].to_send.extend(lens);
     }
 
     pub(crate) fn all_delivered(&self) -> bool {
         self.nodes.iter().enumerate().all(|(me, node)| {
-            node.links.iter().enumerate().all(|(peer, link)| {
-                link.to_send.is_empty() && link.sent.len() == self.link(peer, me).received.len()
+            node.records.iter().enumerate().all(|(peer, record)| {
+                record.to_send.is_empty()
+                    && record.sent.len() == self.record(peer, me).received.len()
             })
         })
     }
@@ -160,8 +161,8 @@ impl World {
     pub(crate) fn deliver(&mut self) -> Duration {
         let time = self.until(|world| world.all_delivered());
         for (me, node) in self.nodes.iter().enumerate() {
-            for (peer, link) in node.links.iter().enumerate() {
-                assert_eq!(link.sent, self.link(peer, me).received);
+            for (peer, record) in node.records.iter().enumerate() {
+                assert_eq!(record.sent, self.record(peer, me).received);
             }
         }
         time
@@ -169,8 +170,8 @@ impl World {
 
     /// Runs until `me` has an error for `peer`, and returns it with how long that took.
     pub(crate) fn error(&mut self, me: usize, peer: usize) -> (Error, Duration) {
-        let time = self.until(|world| world.link(me, peer).error.is_some());
-        (self.link(me, peer).error.clone().unwrap(), time)
+        let time = self.until(|world| world.record(me, peer).error.is_some());
+        (self.record(me, peer).error.clone().unwrap(), time)
     }
 
     /// Runs until `done`, and returns how long that took.
@@ -196,7 +197,9 @@ impl World {
         let mut text = String::new();
         for node in &self.nodes {
             node.endpoint.dump(&mut text).unwrap();
-            text.extend(node.links.iter().flat_map(|link| &link.error).map(|e| format!("{e}\n")));
+            text.extend(
+                node.records.iter().flat_map(|record| &record.error).map(|e| format!("{e}\n")),
+            );
         }
         text
     }
@@ -301,28 +304,28 @@ impl Node {
             else {
                 panic!("{event:?} is new");
             };
-            let link = &mut self.links[peer.0 as usize];
+            let record = &mut self.records[peer.0 as usize];
             let opening = matches!(event, Event::Connected { .. } | Event::Unreachable { .. });
-            assert!(link.connected != opening && !link.closed, "{event:?} after {link:?}");
+            assert!(record.connected != opening && !record.closed, "{event:?} after {record:?}");
             match event {
                 Event::Message { kind, data, .. } => {
-                    assert_eq!(kind, Kind(link.received.len() as u8));
+                    assert_eq!(kind, Kind(record.received.len() as u8));
                     testkit::assert_pattern(
-                        seed_of(peer.0 as usize, me, link.received.len()),
+                        seed_of(peer.0 as usize, me, record.received.len()),
                         data,
                     );
-                    link.received.push(data.len());
+                    record.received.push(data.len());
                 }
-                Event::Connected { .. } => link.connected = true,
+                Event::Connected { .. } => record.connected = true,
                 Event::Unreachable { error, .. } | Event::Failed { error, .. } => {
-                    link.error = Some(error);
+                    record.error = Some(error);
                 }
-                _ => link.closed = true,
+                _ => record.closed = true,
             }
         }
-        for (peer, link) in self.links.iter_mut().enumerate() {
-            while let Some(&len) = link.to_send.front() {
-                let number = link.sent.len();
+        for (peer, record) in self.records.iter_mut().enumerate() {
+            while let Some(&len) = record.to_send.front() {
+                let number = record.sent.len();
                 let fill = |message: &mut [u8]| {
                     message.copy_from_slice(&without_failures(|| {
                         testkit::pattern(seed_of(me, peer, number), len)
@@ -330,7 +333,7 @@ impl Node {
                 };
                 let (to, kind) = (Peer(peer as u32), Kind(number as u8));
                 match suffer(self.out_of_memory, || self.endpoint.send(now, to, kind, len, fill)) {
-                    Ok(()) => link.sent.extend(link.to_send.pop_front()),
+                    Ok(()) => record.sent.extend(record.to_send.pop_front()),
                     Err(SendError::Busy | SendError::NotConnected) => break,
                     Err(error) => panic!("{error}"),
                 }

@@ -1,4 +1,4 @@
-//! Driving an endpoint as a patient program would.
+//! Blocking calls on an endpoint.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Instant;

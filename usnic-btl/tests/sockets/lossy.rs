@@ -16,9 +16,9 @@ const DATAGRAM: usize = 1472;
 
 pub(crate) struct Lossy {
     udp: Udp,
-    dice: Rng,
+    random: Rng,
     loss: f64,
-    mischief: f64,
+    fault_odds: f64,
     /// An arrival that waits until another takes its place.
     delayed: Option<(SocketAddr, Vec<u8>)>,
     /// Gets a copy of each arrival that is not lost.
@@ -27,9 +27,9 @@ pub(crate) struct Lossy {
 
 impl Lossy {
     /// An arrival is lost with probability `loss`, and else repeated, delayed or corrupted with
-    /// probability `mischief`.
-    pub(crate) fn new(udp: Udp, seed: u64, loss: f64, mischief: f64) -> Self {
-        Self { udp, dice: Rng::with_seed(seed), loss, mischief, delayed: None, copies: None }
+    /// probability `fault_odds`.
+    pub(crate) fn new(udp: Udp, seed: u64, loss: f64, fault_odds: f64) -> Self {
+        Self { udp, random: Rng::with_seed(seed), loss, fault_odds, delayed: None, copies: None }
     }
 }
 
@@ -58,12 +58,12 @@ unsafe impl Carrier for Lossy {
     fn receive(&mut self, mut sink: impl FnMut(Arrival<'_, SocketAddr>)) {
         self.udp.receive(|arrival| {
             let Arrival::Datagrams(from, bytes) = arrival else { return sink(arrival) };
-            if self.dice.f64() < self.loss {
+            if self.random.f64() < self.loss {
                 return;
             }
             let copy = || without_failures(|| bytes.to_vec());
             self.copies.iter().for_each(|copies| _ = copies.send(copy()));
-            match (self.dice.f64() < self.mischief).then(|| self.dice.u8(..3)) {
+            match (self.random.f64() < self.fault_odds).then(|| self.random.u8(..3)) {
                 None => sink(arrival),
                 Some(0) => (0..2).for_each(|_| sink(Arrival::Datagrams(from, bytes))),
                 Some(1) => {
@@ -72,7 +72,7 @@ unsafe impl Carrier for Lossy {
                 }
                 Some(_) => {
                     let mut bytes = copy();
-                    self.dice.choice(&mut bytes).into_iter().for_each(|byte| *byte ^= 0x10);
+                    self.random.choice(&mut bytes).into_iter().for_each(|byte| *byte ^= 0x10);
                     sink(Arrival::Datagrams(from, &bytes));
                 }
             }

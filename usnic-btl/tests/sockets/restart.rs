@@ -48,7 +48,7 @@ fn a_second_life_is_turned_down_whatever_became_of_the_first() {
             connected(&mut btl);
             receive(&mut btl, 1, 100);
             me.barrier();
-            // The first life has now met its fate, but no event has told of it.
+            // The first endpoint is now as `fate` says, but no event has reported that.
             me.barrier();
             if fate == Fate::CutOff {
                 btl.disconnect(Peer(1));

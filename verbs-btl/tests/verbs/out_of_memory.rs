@@ -5,7 +5,7 @@ use testkit::{OutOfMemory, assert_pattern, pattern};
 
 use crate::rig::*;
 
-/// Spares the words of errors, and the registration cache's records.
+/// Spares error messages, and the registration cache's records.
 const LISTS: OutOfMemory = OutOfMemory::of_at_least(400);
 
 #[test]

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "link.h"
+#include "comm.h"
 
 enum { LINE = 64, ALIGN = 4096 };
 static const char WRONG[] = "received wrong data";

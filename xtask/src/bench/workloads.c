@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 #include "data.h"
-#include "link.h"
+#include "comm.h"
 
 enum { WINDOW = 64, DEEP_LEN = 8, SHORT_BLOCK = 8, LONG_BLOCK = 1024 };
 

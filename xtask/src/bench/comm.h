@@ -1,6 +1,6 @@
 /* One rank's place among the others, and the signals that keep them in step.
  *
- * cli/src/perf/link.rs is the same for Tagwire's Rust interface. */
+ * cli/src/perf/comm.rs is the same for Tagwire's Rust interface. */
 
 #pragma once
 

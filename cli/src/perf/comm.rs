@@ -1,6 +1,6 @@
 //! One rank's place among the others, and the signals that keep them in step.
 //!
-//! `xtask/src/bench/ring.h` is the same for any MPI.
+//! `xtask/src/bench/comm.h` is the same for any MPI.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ const SIGNAL: Tag = Tag(1);
 pub(super) const FIRST_DEEP: u32 = 2;
 
 #[derive(Clone, Copy)]
-pub(super) struct Ring<'w> {
+pub(super) struct Comm<'w> {
     pub(super) worker: &'w Worker,
     pub(super) rank: u32,
     /// The next rank round the ring: in a job of two, the other.
@@ -21,7 +21,7 @@ pub(super) struct Ring<'w> {
     pub(super) run: u64,
 }
 
-impl<'w> Ring<'w> {
+impl<'w> Comm<'w> {
     pub(super) fn new(worker: &'w Worker) -> Self {
         let Rank(rank) = worker.rank();
         Self { worker, rank, peer: Rank((rank + 1) % worker.size()), run: 0 }
