@@ -1,6 +1,7 @@
 //! What each protocol provides to [`Client`](crate::Client).
 
 use std::fmt;
+use std::panic::RefUnwindSafe;
 
 use crate::Result;
 
@@ -17,7 +18,7 @@ pub(crate) trait Manager: fmt::Debug + Send {
 }
 
 /// The requests that any thread or signal handler may make, while the conversation goes on.
-pub(crate) trait Notices: Send + Sync {
+pub(crate) trait Notices: Send + Sync + RefUnwindSafe {
     /// Returns whether the manager was told.
     fn abort(&self, status: i32, message: &str) -> bool;
     fn leaving(&self, _panicking: bool) {}
