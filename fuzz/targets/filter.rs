@@ -7,11 +7,14 @@ use std::net::IpAddr;
 use btl::HostId;
 use btl::net::{Filter, Selector, Site};
 
-type Network = (bool, IpAddr, u8);
+type RawSite = (bool, IpAddr, u8);
 
-libfuzzer_sys::fuzz_target!(|input: (Network, Network, &str)| {
-    let site =
-        |(host, address, prefix): Network| Site { host: HostId([host.into(); 16]), address, prefix };
+libfuzzer_sys::fuzz_target!(|input: (RawSite, RawSite, &str)| {
+    let site = |(host, address, prefix): RawSite| Site {
+        host: HostId([host.into(); 16]),
+        address,
+        prefix,
+    };
     let (here, there, text) = (site(input.0), site(input.1), input.2);
     assert_eq!(here.affinity(&there), there.affinity(&here));
 

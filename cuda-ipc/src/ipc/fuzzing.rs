@@ -1,7 +1,7 @@
 //! What must hold of whatever is accepted as a key, for a fuzz target to try.
 
 use super::key::IpcKey;
-use super::mappings::{SPACE, place};
+use super::mappings::{SPACE, cache_range};
 use crate::negotiation::Offer;
 
 /// Reads `bytes` as a get of `len` bytes at `offset` does, up to the first call of the driver.
@@ -19,7 +19,7 @@ pub fn key(bytes: &[u8], offset: u64, len: usize) -> bool {
 
     // No exporter may name the cache's addresses for another.
     let extents = [key.allocation, key.frees.latest].into_iter();
-    for (address, len) in extents.filter_map(|extent| place(SPACE, extent)) {
+    for (address, len) in extents.filter_map(|extent| cache_range(SPACE, extent)) {
         assert!(address as u64 >= SPACE && address as u128 + len as u128 <= 2 * wide(SPACE));
     }
     true

@@ -1,4 +1,4 @@
-//! The thread that runs the engine while its owner does not.
+//! The progress thread, which runs the engine in the background while its owner does not.
 //!
 //! The owner is the thread that calls the transport. It holds a lease on the engine, which its
 //! polls renew by postponing the progress thread's timer. If the timer fires, the owner is busy
