@@ -73,8 +73,11 @@ impl<H: Holder> Message<H> {
 
 impl<H: Holder> Drop for Message<H> {
     fn drop(&mut self) {
-        if self.holder.worker().driver.with(|engine| engine.discard(self.entry)).is_none() {
-            self.holder.worker().common.drop_queue.push(Dropped::Message(self.entry));
+        let worker = self.holder.worker();
+        match worker.driver.with(|engine| engine.discard(self.entry)) {
+            Some(true) => worker.driver.keep_moving(),
+            Some(false) => {}
+            None => worker.common.drop_queue.push(Dropped::Message(self.entry)),
         }
     }
 }

@@ -53,24 +53,26 @@ fn close(engine: &mut Engine) {
     if !engine.begin_close() {
         return;
     }
-    let mut unreceived = None;
+    let mut last_line = None;
     while engine.closed().is_none() {
         let seen = engine.requests().completions();
         let has_moved =
             |it: &mut Engine| it.closed().is_some() || it.requests().completions() > seen;
-        if wait::block(engine, GRACE.into(), |engine| has_moved(engine).then_some(())).is_none() {
-            unreceived = unreceived.or(engine.give_up_abandoned());
+        if wait::block(engine, GRACE.into(), |engine| has_moved(engine).then_some(())).is_none()
+            && let Some(line) = engine.give_up_abandoned()
+            && last_line.replace(line.clone()).is_none_or(|last| last != line)
+        {
+            engine.warn(format_args!("the worker was dropped, and {line}"));
         }
     }
-    let failure = engine.requests().unseen_failure().filter(|&it| *it != Error::Closed).cloned();
-    match (unreceived, failure) {
-        (Some(what), _) => engine.warn(format_args!(
-            "the worker was dropped, and gave up after {GRACE:?} on {what}; to deliver it, wait for \
-             its request or call `close`"
-        )),
-        (None, Some(error)) => engine.warn(format_args!(
-            "the worker was dropped, and a send that nothing waited for had failed: {error}"
-        )),
-        (None, None) => {}
+    // A send that this rank gave up itself ends in one of these, and has been reported above.
+    let is_news = |error: &&Error| match error {
+        Error::PeerFailed { transport: "pml", .. } => last_line.is_none(),
+        _ => **error != Error::Closed,
+    };
+    if let Some(error) = engine.requests().unseen_failure().filter(is_news) {
+        let line =
+            format!("the worker was dropped, and a send that nothing waited for failed: {error}");
+        engine.warn(line);
     }
 }

@@ -5,12 +5,9 @@ use std::mem;
 use super::Engine;
 use crate::peers::{Directory, Outgoing, Peer};
 use crate::protocol::Stage;
-use crate::rails::{LinkId, Rails};
+use crate::rails::Rails;
 use crate::requests::{Op, Role};
 use crate::{Error, Rank, Result};
-
-/// The "few calls" in which a transport that is seldom polled must report a peer's death.
-const LAST_POLLS: usize = 8;
 
 #[derive(Debug)]
 pub(super) enum Phase {
@@ -85,14 +82,7 @@ impl Engine {
         // Short sends do not poll, so a peer that they went to may have died long ago unnoticed. A
         // transport that has been told to close need not say so any more.
         if self.core.peers.has_sent() {
-            self.drain_rails();
-            // After this a poll looks at everything, however recently it last did.
-            for rail in self.rails.order().in_use() {
-                self.rails
-                    .btl(LinkId { rail, ..LinkId::LOOPBACK })
-                    .map(|transport| transport.arm());
-            }
-            (0..LAST_POLLS).for_each(|_| self.drain_rails());
+            self.drain_thoroughly();
         }
     }
 
@@ -135,32 +125,43 @@ impl Engine {
         }
     }
 
-    /// Gives up, if all that holds up the close of a dropped worker are receives, and sends that were
-    /// neither matched nor reported complete. Describes any such sends.
+    /// Deals with the close of a dropped worker that is being held up, and returns a line for the
+    /// user. It gives up receives, and sends that were neither matched nor reported complete.
     pub(crate) fn give_up_abandoned(&mut self) -> Option<String> {
-        let requests = &self.core.requests;
-        let active = || requests.unfinished(0).filter_map(|(_, op)| Some((op, op.stage()?)));
-        let is_promised = |(op, stage): (&Op<Stage>, _)| {
-            op.role() == Role::Buffered
-                || matches!(stage, Stage::Putting { .. } | Stage::Streaming { .. })
-        };
-        if !matches!(self.phase, Phase::Finishing(_))
-            || active().next().is_none()
-            || active().any(is_promised)
-        {
+        if !matches!(self.phase, Phase::Finishing(_)) {
             return None;
         }
-        let mut sends = active().filter(|(_, stage)| stage.is_unmatched_send());
-        let description = sends.next().map(|(op, _)| {
-            let (len, tag, rank) = (op.len(), op.envelope().tag, op.rank());
-            let more = match sends.count() {
-                0 => String::new(),
-                count => format!(", and {count} more"),
-            };
-            format!("a send of {len} bytes with tag {tag} that {rank} had not received{more}")
+        let requests = &self.core.requests;
+        let active = || requests.unfinished(0).filter_map(|(_, op)| Some((op, op.stage()?)));
+        let describe = |op: &Op<Stage>| {
+            format!(
+                "a send of {} bytes with tag {} that {}",
+                op.len(),
+                op.envelope().tag,
+                op.rank()
+            )
+        };
+        let is_promised = |&(op, stage): &(&Op<Stage>, Stage)| {
+            op.role() == Role::Buffered || op.role() == Role::Send && !stage.is_unmatched_send()
+        };
+        if let Some((op, _)) = active().find(is_promised) {
+            return Some(format!(
+                "must deliver {} has yet to receive; it waits until that rank makes a call, and \
+                 posts the receive or has room within TAGWIRE_UNEXPECTED_LIMIT",
+                describe(op)
+            ));
+        }
+        active().next()?;
+        let line = active().find(|(op, _)| op.role() == Role::Send).map(|(op, _)| {
+            let count = active().filter(|(op, _)| op.role() == Role::Send).count();
+            format!(
+                "gave up on {} had not received (sends given up: {count}); to deliver it, wait for \
+                 its request or call `close`",
+                describe(op)
+            )
         });
         self.give_up();
-        description
+        line
     }
 
     /// Whether this is a copy in a forked child.

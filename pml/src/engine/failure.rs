@@ -86,7 +86,10 @@ impl Engine {
 
     /// Says whether there were any.
     fn fail_operations_with(&mut self, rank: Rank, error: &Error) -> bool {
-        let is_with = |stage, peer| stage != Stage::PostedAny && peer == rank;
+        // A receive that inherits its message ends with its source, which may have all of it.
+        let is_with = |stage, peer| {
+            peer == rank && !matches!(stage, Stage::PostedAny | Stage::Inheriting { .. })
+        };
         self.receiver.fail_all(&mut self.core, error, is_with)
     }
 

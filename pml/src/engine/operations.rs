@@ -180,8 +180,12 @@ impl Engine {
         if !self.core.peers.is_open() {
             return Err(Error::Closed);
         }
-        if self.core.peers.is_alone() {
+        // The message may be one of this rank's own, or come from a peer that has been restarted.
+        if self.core.peers.has_departed(pattern.source()) && self.receiver.find(pattern)?.is_none()
+        {
+            self.drain_thoroughly();
             self.drain_loopback();
+            self.run_any_deferred();
         }
         match self.receiver.find(pattern)? {
             None => self.core.peers.watch(&mut self.rails, pattern.source()).map(|()| None),
@@ -199,10 +203,11 @@ impl Engine {
         self.receiver.set_aside(entry);
     }
 
-    /// Drops such a message, and lets its sender go on.
-    pub(crate) fn discard(&mut self, entry: Entry) {
+    /// Drops such a message, and lets its sender go on. Says whether that has yet to be sent.
+    pub(crate) fn discard(&mut self, entry: Entry) -> bool {
         self.receiver.discard(&mut self.core, entry, Verdict::Received);
         self.run_any_deferred();
+        self.has_backlog()
     }
 
     /// The result, if there is one yet. That ends the operation, and consumes a receive's message.

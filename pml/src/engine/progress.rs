@@ -22,6 +22,9 @@ const BATCH: u32 = 64;
 /// The most events taken from a rail to drain it.
 const DRAIN: usize = 1 << 16;
 
+/// The calls in which a transport that is seldom polled must report a new or dead peer.
+const FEW_CALLS: usize = 8;
+
 /// What a poll of a rail has come to.
 enum Polled {
     Nothing,
@@ -137,6 +140,14 @@ impl Engine {
         self.rails.order().all().for_each(|rail| _ = (0..DRAIN).all(|_| self.poll(rail)));
     }
 
+    /// The same, with what a transport looks for only now and then, such as new and dead peers.
+    pub(super) fn drain_thoroughly(&mut self) {
+        self.drain_rails();
+        // After this a poll looks at everything, however recently it last did.
+        self.rails.arm_each().for_each(drop);
+        (0..FEW_CALLS).for_each(|_| self.drain_rails());
+    }
+
     /// Takes in what this worker has sent to itself.
     pub(super) fn drain_loopback(&mut self) {
         let me = self.core.peers.me();
@@ -222,7 +233,9 @@ impl Engine {
             worked |= self.pump(rank);
             at += usize::from(!self.core.peers.leave_backlog(at));
         }
-        worked | self.advance_close()
+        worked |= self.advance_close();
+        // A search for a route that has just ended may be all that keeps a reply from leaving.
+        if self.core.peers.has_changes() { self.run_deferred() } else { worked }
     }
 
     fn pump(&mut self, rank: crate::Rank) -> bool {

@@ -61,6 +61,12 @@ impl Peers {
         Ok(())
     }
 
+    /// Whether `source` is gone or leaving; for any source, whether all the others are.
+    pub(crate) fn has_departed(&self, source: Option<Rank>) -> bool {
+        let has_departed = |rank| self.get(rank).is_some_and(|peer| peer.life.has_departed());
+        source.map_or(self.is_alone(), has_departed)
+    }
+
     /// Whether every other rank is gone or leaving.
     #[inline]
     pub(crate) fn is_alone(&self) -> bool {

@@ -177,15 +177,15 @@ impl Rails {
     /// Gets ready to sleep on the descriptors, and says for how long that is safe.
     pub(crate) fn arm(&mut self) -> Deadline {
         self.order.poll_all_next();
-        let mut until = Deadline::Never;
-        for rail in &mut self.rails {
-            match rail.transport.get_mut().arm() {
-                Armed::Ready => return Deadline::Now,
-                Armed::Until(time) => until = until.earlier(time.into()),
-                Armed::Idle => {}
-            }
-        }
-        until
+        self.arm_each().fold(Deadline::Never, Deadline::earlier)
+    }
+
+    pub(crate) fn arm_each(&mut self) -> impl Iterator<Item = Deadline> {
+        self.rails.iter_mut().map(|rail| match rail.transport.get_mut().arm() {
+            Armed::Ready => Deadline::Now,
+            Armed::Until(time) => time.into(),
+            Armed::Idle => Deadline::Never,
+        })
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {

@@ -93,10 +93,6 @@ impl Order {
         RailSet(self.all)
     }
 
-    pub(crate) fn in_use(&self) -> RailSet {
-        RailSet(self.in_use)
-    }
-
     pub(crate) fn unused(&self) -> RailSet {
         RailSet(self.all & !self.in_use)
     }

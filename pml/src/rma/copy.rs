@@ -143,16 +143,16 @@ impl Rma {
     }
 
     /// Puts `data` at `offset` in the buffer of an active receive, as far as it fits. After an error,
-    /// which the receive keeps, the rest is dropped.
+    /// which the receive keeps, the rest is dropped. Returns `false` if this call met that error.
     pub(crate) fn write<S: Copy>(
         &mut self,
         (id, op): (Id, &mut Op<S>),
         offset: usize,
         data: &[u8],
-    ) {
+    ) -> bool {
         let data = &data[..data.len().min(op.buf().len.saturating_sub(offset))];
         if data.is_empty() || op.error().is_some() {
-            return;
+            return true;
         }
         let outcome = match op.buf().place {
             Place::Host(base) => {
@@ -171,9 +171,7 @@ impl Rma {
             Place::Foreign(base) => self.write_staged(id, base.wrapping_add(offset), data),
             _ => unreachable!("the buffer was located when the receive started"),
         };
-        if let Err(error) = outcome {
-            op.set_error(error);
-        }
+        outcome.map_err(|error| op.set_error(error)).is_ok()
     }
 
     fn write_staged(&mut self, id: Id, to: *mut u8, data: &[u8]) -> Result<()> {

@@ -47,7 +47,7 @@ fn drop_at_each_stage<B: Sink + Owned>(worker: &Worker, buffer: impl Fn() -> B) 
 }
 
 fn the_message_comes_back_whole_from_every_kind_of_buffer(stack: Stack) {
-    const KINDS: u32 = 7;
+    const KINDS: u32 = 8;
     let cases = || LENGTHS.into_iter().flat_map(|len| (0..KINDS).map(move |kind| (len, kind)));
     for way in ["auto", "put", "copy"].into_iter().take(if stack.slow { 1 } else { 3 }) {
         stack.with("rendezvous", way).run(2, |worker, _| {
@@ -67,6 +67,7 @@ fn the_message_comes_back_whole_from_every_kind_of_buffer(stack: Stack) {
                     3 => drop_at_each_stage(worker, pieces)?,
                     4 => drop_at_each_stage(worker, || Box::new(Convert(Drain { fails: false })))?,
                     5 => drop_at_each_stage(worker, || Box::new(Convert(Drain { fails: true })))?,
+                    6 => drop_at_each_stage(worker, || Box::new(Convert(Choosy(Vec::new()))))?,
                     _ => drop(worker.mprobe((peer, Any), Deadline::Never)?.irecv(vec![0_u8; len])),
                 }
                 let (status, bytes) = worker.recv_vec((peer, Any))?;
@@ -77,6 +78,32 @@ fn the_message_comes_back_whole_from_every_kind_of_buffer(stack: Stack) {
             assert_eq!(counter(worker, "pml_unexpected"), 0);
             Ok(())
         });
+    }
+}
+
+/// Takes the first fragment of a message, which it can give back, and fails at the next.
+struct Choosy(Vec<u8>);
+
+impl Unpack for Choosy {
+    fn capacity(&self) -> usize {
+        1 << 20
+    }
+
+    fn unpack(&mut self, offset: usize, data: &[u8]) -> Result<(), ConvertError> {
+        if offset > 1000 {
+            return Err("that is enough".into());
+        }
+        self.0.extend(data);
+        Ok(())
+    }
+
+    fn can_repack(&self) -> bool {
+        true
+    }
+
+    fn repack(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
+        out.copy_from_slice(&self.0[offset..][..out.len()]);
+        Ok(())
     }
 }
 
@@ -203,6 +230,28 @@ fn the_news_of_a_death_is_not_lost_with_a_dropped_receive(stack: Stack) {
             assert_eq!(worker.probe((Any, Any), Duration::ZERO), Err(Error::TimedOut));
         }
         me.barrier();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_message_that_has_all_arrived_outlives_its_sender_between_two_receives() {
+    Stack::new("sm").with("rendezvous", "put").start(2, |worker, me| {
+        let (peer, len) = ((other(&worker), Tag(0)), 1 << 20);
+        worker.barrier()?;
+        if worker.rank() == Rank(0) {
+            let send = worker.isend(peer, pattern(1, len));
+            me.barrier();
+            send.wait()?;
+            me.barrier();
+            return Ok(());
+        }
+        worker.probe(peer, Deadline::Never)?;
+        drop(worker.irecv(peer, vec![0_u8; len]));
+        let second = worker.irecv(peer, vec![0_u8; len]);
+        (0..2).for_each(|_| me.barrier());
+        worker.disconnect(peer.0)?;
+        assert_pattern(1, &second.wait()?.1);
         Ok(())
     });
 }

@@ -24,9 +24,8 @@ fn server(stack: &Stack) -> (Worker, impl Fn(&Stack) -> Worker + use<>) {
 /// The next message of the client, whose earlier lives end the receives that wait meanwhile.
 fn next_message(server: &Worker) -> Vec<u8> {
     loop {
-        match server.recv_vec(CLIENT) {
-            Ok((_, bytes)) => return bytes,
-            Err(_) => _ = server.progress(),
+        if let Ok((_, bytes)) = server.recv_vec(CLIENT) {
+            return bytes;
         }
     }
 }
@@ -45,6 +44,21 @@ fn every_life_is_heard_on_shared_memory_whenever_the_server_polls() {
             lives.for_each(|life| assert_pattern(life, &next_message(&server)));
         }
     }
+}
+
+#[test]
+fn a_server_with_no_directory_answers_before_its_receive_returns() {
+    let (_watchdog, stack) = (testkit::watchdog(), Stack::new("sm"));
+    let (server, start) = server(&stack);
+    let client = start(&stack);
+    let send = client.isend(SERVER, pattern(1, 1 << 20));
+    let receiver = std::thread::spawn(move || {
+        while server.probe(CLIENT, Deadline::Now).is_err() {}
+        (server.recv_vec(CLIENT).unwrap().1, server)
+    });
+    // The server makes no further call while this waits.
+    send.wait().unwrap();
+    assert_pattern(1, &receiver.join().unwrap().0);
 }
 
 #[test]

@@ -74,6 +74,30 @@ fn a_drop_cuts_off_a_peer_that_has_no_room_for_an_abandoned_send(stack: Stack) {
     });
 }
 
+#[test]
+fn a_drop_that_must_wait_for_a_buffered_send_says_so() {
+    Stack::new("sm").with("unexpected_limit", "64k").start(2, |worker, me| {
+        let peer = (other(&worker), Tag(0));
+        if worker.rank() == Rank(1) {
+            me.barrier();
+            assert_pattern(1, &worker.recv_vec(peer)?.1);
+            return worker.close();
+        }
+        worker.attach_buffer(vec![0; LONG])?;
+        worker.send(Dest::from(peer).buffered(), &pattern(1, LONG))?;
+        let text = standard_error(|log| {
+            let dropper = std::thread::spawn(move || drop(worker));
+            while log.metadata().unwrap().len() == 0 {
+                std::thread::sleep(NAP);
+            }
+            me.barrier();
+            dropper.join().unwrap();
+        });
+        assert!(text.contains("must deliver a send of 1048576 bytes") && text.lines().count() == 1);
+        Ok(())
+    });
+}
+
 /// Long enough for a send that has room to leave. Nothing fails if it does not.
 const NAP: Duration = Duration::from_millis(200);
 

@@ -252,7 +252,7 @@ fn a_message_that_cannot_be_put_back_is_never_passed_over_in_silence() {
         drive(&workers, || {
             crate::network::values(&workers[1], "pml_unexpected")[0] == u64::from(later)
         });
-        testkit::Famine::of_at_least(4096).during(|| drop(first));
+        testkit::OutOfMemory::of_at_least(4096).during(|| drop(first));
         match workers[1].recv_vec::<u8>(from) {
             Ok((_, serial)) => assert_eq!(serial, [0], "with {later} behind it"),
             Err(error) => return matches!(error, Error::PeerFailed { .. }),

@@ -9,6 +9,7 @@ use matching::{Entry, Envelope};
 
 use super::Receiver;
 use super::unexpected::{Content, Fetched, FetchedData};
+use crate::buffer::Place;
 use crate::protocol::{Core, Stage};
 use crate::requests::{Id, Role};
 use crate::{Error, Rank, Result};
@@ -62,7 +63,27 @@ impl Receiver {
         if let Some(copy) = self.backups.get_mut(&id).and_then(|backup| backup.copy.as_mut()) {
             copy[offset..][..data.len()].copy_from_slice(data);
         }
-        core.rma.write((id, &mut core.requests[id]), offset, data);
+        if !core.rma.write((id, &mut core.requests[id]), offset, data) {
+            self.rescue(core, id, offset, data);
+        }
+    }
+
+    /// Starts a copy for a receive whose convertor has just refused `data`, and so cannot give it back.
+    #[cold]
+    fn rescue(&mut self, core: &mut Core, id: Id, offset: usize, data: &[u8]) {
+        let op = &core.requests[id];
+        let is_needed =
+            self.backups.get(&id).map_or(op.role() == Role::Returnable, |it| it.copy.is_none());
+        if is_needed
+            && op.buf().can_give_back(op.len())
+            && matches!(op.buf().place, Place::Unpack { in_order: true, .. })
+            && let Ok(mut copy) = bytemuck::try_zeroed_vec(op.len())
+            // SAFETY: the receive is active, and its convertor has taken these bytes.
+            && unsafe { core.rma.read_all(op.buf(), &mut copy[..offset]) }.is_ok()
+        {
+            copy[offset..][..data.len()].copy_from_slice(data);
+            self.keep_copy(core, id, copy);
+        }
     }
 
     /// Makes a non-blocking receive as if it had never been posted. It must still be seen through,

@@ -34,10 +34,11 @@ impl StallWatch {
         match *self {
             Self::Reported => return None,
             Self::Idle(seen) if seen == stalls => return None,
-            Self::Timing(_, due) if !due.has_passed() => return None,
-            Self::Timing(id, _) if is_stalled(core.requests.stage(id)) => {
-                *self = Self::Reported;
-                return Some(core.requests[id].rank());
+            Self::Timing(id, due) if is_stalled(core.requests.stage(id)) => {
+                return due.has_passed().then(|| {
+                    *self = Self::Reported;
+                    core.requests[id].rank()
+                });
             }
             _ => {}
         }
