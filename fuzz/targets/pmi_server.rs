@@ -60,13 +60,14 @@ impl Job {
         Self { server, ranks }
     }
 
-    fn say(&mut self, rank: usize, bytes: &[u8]) -> Option<Event> {
+    fn say(&mut self, rank: usize, bytes: &[u8]) -> Vec<Event> {
         // This fails once the rank has been cut off.
         let _ = self.ranks[rank].write_all(bytes);
-        let event = self.server.serve(rank);
+        let events = self.server.serve(rank);
         let is_heard = self.server.sockets().any(|(other, _)| other == rank);
-        assert!(!(is_heard && matches!(event, Some(Event::Violation(_)))), "{event:?}");
-        event
+        let violated = events.iter().any(|event| matches!(event, Event::Violation(_)));
+        assert!(!(is_heard && violated), "{events:?}");
+        events
     }
 
     fn replies(&mut self, rank: usize) -> String {
@@ -99,7 +100,7 @@ libfuzzer_sys::fuzz_target!(|steps: Steps<(bool, Step)>| {
             }
             Step::HonestRankEntersBarrier if !is_waiting => {
                 is_waiting = true;
-                assert!(job.say(HONEST, b"cmd=barrier_in\n").is_none());
+                assert!(job.say(HONEST, b"cmd=barrier_in\n").is_empty());
             }
             _ => {}
         }
@@ -114,6 +115,6 @@ libfuzzer_sys::fuzz_target!(|steps: Steps<(bool, Step)>| {
 
     (0..2).filter(|&rank| !exited[rank]).for_each(|rank| job.server.exited(rank));
     assert_eq!(job.replies(HONEST).is_empty(), !is_waiting, "a barrier waits for the dead");
-    assert!(job.say(HONEST, b"cmd=put key=own value=z01\ncmd=get key=own\n").is_none());
+    assert!(job.say(HONEST, b"cmd=put key=own value=z01\ncmd=get key=own\n").is_empty());
     assert!(job.replies(HONEST).ends_with(" value=z01\n"));
 });
