@@ -25,9 +25,6 @@ const RELEASE: &str = "052aa4fa5841493b61d8d6db13dec03073995b88";
 /// How long a program may take before it counts as hung.
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
-/// The folder, within Cargo's output folder, for all that only this lane builds.
-const FOLDER: &str = "compatibility";
-
 type Names = BTreeSet<String>;
 
 pub(super) fn run() -> Result<()> {
@@ -105,8 +102,15 @@ fn output_of(command: &Command) -> Result<(String, String)> {
     Ok((out, err))
 }
 
+/// The folder, within Cargo's output folder, for all that only this lane builds. Each release has
+/// its own, since Cargo goes by the dates of files and could take one release's build for
+/// another's.
+fn lane_folder() -> String {
+    format!("compatibility/{RELEASE:.7}")
+}
+
 fn empty_folder(name: &str) -> Result<PathBuf> {
-    let folder = shell::target_dir().join(FOLDER).join(name);
+    let folder = shell::target_dir().join(lane_folder()).join(name);
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }

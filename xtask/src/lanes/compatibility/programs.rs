@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Drivers, FOLDER, Tree, empty_folder, output_of};
+use super::{Drivers, Tree, empty_folder, lane_folder, output_of};
 use crate::artifacts::Artifacts;
 use crate::shell;
 
@@ -33,7 +33,7 @@ pub(super) fn check(released: &Tree, current: &Tree, drivers: &Drivers) -> Resul
     let project = new_project(released, current)?;
     let cargo = || {
         let mut cargo = shell::cargo();
-        shell::unoptimised(&mut cargo, FOLDER).current_dir(&project);
+        shell::unoptimised(&mut cargo, &lane_folder()).current_dir(&project);
         cargo
     };
     let built = Artifacts::build_with(cargo(), ["--quiet", "--examples"])

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{FOLDER, Names, RELEASE, empty_folder};
+use super::{Names, RELEASE, empty_folder, lane_folder};
 use crate::artifacts::Artifacts;
 use crate::crates::{self, Crate};
 use crate::shell;
@@ -75,7 +75,7 @@ impl Tree {
     /// Where `cargo doc` writes this tree's pages.
     pub(super) fn doc_folder(&self) -> PathBuf {
         match self.version {
-            Version::Released => shell::target_dir().join(FOLDER).join("doc"),
+            Version::Released => shell::target_dir().join(lane_folder()).join("doc"),
             Version::Current => shell::target_dir().join("doc"),
         }
     }
@@ -95,7 +95,7 @@ impl Version {
         let mut cargo = shell::cargo();
         cargo.current_dir(root);
         if let Self::Released = self {
-            shell::unoptimised(&mut cargo, FOLDER);
+            shell::unoptimised(&mut cargo, &lane_folder());
         }
         cargo
     }
