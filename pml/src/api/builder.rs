@@ -1,6 +1,7 @@
 //! Making a worker, under a launcher or from addresses that the caller exchanges.
 
 use std::io::Write;
+use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
@@ -217,7 +218,7 @@ impl Unconnected {
 
     fn start(self, directory: Directory) -> Result<Worker> {
         let Self { rank, size, settings, stack, .. } = self;
-        let (memory, drop_queue) = (stack.memory.clone(), Arc::default());
+        let (memory, drop_queue) = (AssertUnwindSafe(stack.memory.clone()), Arc::default());
         let launcher = directory.launcher().map(pmi::Client::notifier);
         let engine =
             Engine::new((rank, size), settings, stack, directory, Arc::clone(&drop_queue))?;

@@ -4,12 +4,13 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
+use matching::Entry;
 
+use crate::buffer::Loan;
 use crate::driver::Driver;
 use crate::engine::Dropped;
 use crate::requests::Role;
 use crate::{Deadline, Error, Holder, Owned, Pattern, Request, Result, Sink, Status};
-use matching::Entry;
 
 /// A message that only this value can receive; see [`Worker::mprobe`](crate::Worker::mprobe).
 /// Dropping it discards the message, and its sender takes it as received.
@@ -22,12 +23,9 @@ pub struct Message<H: Holder> {
 
 impl<H: Holder> Message<H> {
     pub(super) fn probe(holder: H, from: Pattern, until: Deadline) -> Result<Self> {
-        let (entry, status) = holder.worker().driver.block(until, |engine| {
-            Some(engine.find(from).transpose()?.map(|entry| {
-                engine.set_aside(entry);
-                (entry, engine.status_of(entry))
-            }))
-        })??;
+        let (entry, status) = holder
+            .driver()
+            .probe(from, until, |engine, entry| Ok((entry, engine.set_aside(entry))))?;
         Ok(Self { holder, entry, status })
     }
 
@@ -42,26 +40,18 @@ impl<H: Holder> Message<H> {
         let buf = buffer.writable();
         let (holder, entry) = self.into_parts();
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        holder.worker().driver.finish(
-            holder
-                .worker()
-                .driver
-                .start(|engine| unsafe { engine.receive_probed(entry, buf, Role::Receive) }),
-        )
+        holder.driver().finish(unsafe { holder.driver().start_probed(entry, buf, Role::Receive) })
     }
 
     /// Starts receiving the message into `buffer`. Dropping the request puts the message back for
     /// any receive to take.
     #[must_use = "dropping the request cancels the receive"]
     pub fn irecv<B: Sink + Owned>(self, buffer: B) -> Request<H, B> {
-        let (holder, entry) = self.into_parts();
+        let mut loan = Loan::new(buffer);
+        let (buf, (holder, entry)) = (loan.get_mut().writable(), self.into_parts());
         // SAFETY: the request keeps the buffer until the receive is over.
-        Request::owning(holder, buffer, B::writable, |holder, buf| unsafe {
-            holder
-                .worker()
-                .driver
-                .start(|engine| engine.receive_probed(entry, buf, Role::Returnable))
-        })
+        let ticket = unsafe { holder.driver().start_probed(entry, buf, Role::Returnable) };
+        Request::owning(holder, ticket, loan)
     }
 
     fn into_parts(self) -> (H, Entry) {

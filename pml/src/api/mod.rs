@@ -40,6 +40,11 @@ impl Holder for Handle {}
 
 trait HasWorker {
     fn worker(&self) -> &Worker<impl Sharing>;
+
+    #[inline(always)]
+    fn driver(&self) -> &impl Driver {
+        &self.worker().driver
+    }
 }
 
 impl<M: Sharing> HasWorker for &Worker<M> {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 
-use crate::buffer::{Buf, Loan};
+use crate::buffer::Loan;
 use crate::driver::Driver;
 use crate::engine::Dropped;
 use crate::requests::{Id, Role, Ticket};
@@ -29,24 +29,12 @@ pub struct Request<H: Holder, B> {
 type Park<B> = fn(Loan<B>) -> Box<dyn Send>;
 
 impl<H: Holder, B: Owned> Request<H, B> {
-    /// `start` may use the buffer's data until its operation is over.
+    /// The request for an operation that has just started on the data of `loan`.
     #[inline(always)]
-    pub(super) fn owning(
-        holder: H,
-        buffer: B,
-        describe: impl FnOnce(&mut B) -> Buf,
-        start: impl FnOnce(&H, Buf) -> Ticket,
-    ) -> Self {
-        let mut loan = Loan::new(buffer);
-        let ticket = start(&holder, describe(loan.get_mut()));
+    pub(super) fn owning(holder: H, ticket: Ticket, loan: Loan<B>) -> Self {
         if ticket.id().is_some() {
-            holder.worker().driver.keep_moving();
+            holder.driver().keep_moving();
         }
-        Self::started(holder, ticket, loan)
-    }
-
-    #[inline(always)]
-    pub(super) fn started(holder: H, ticket: Ticket, loan: Loan<B>) -> Self {
         Self { holder, ticket, loan: Some(loan), park: Some(|loan| Box::new(loan)) }
     }
 
@@ -55,15 +43,11 @@ impl<H: Holder, B: Owned> Request<H, B> {
     where
         B: Source,
     {
+        let mut loan = Loan::new(data);
         // SAFETY: the data does not move with `B`, which is handed back, dropped or leaked only as
         // `wait` and `drop` below allow.
-        Self::owning(
-            holder,
-            data,
-            |data| (*data).readable(),
-            #[inline(always)]
-            |holder, buf| unsafe { holder.worker().driver.start_send(dest, buf) },
-        )
+        let ticket = unsafe { holder.driver().start_isend(dest, (*loan.get_mut()).readable()) };
+        Self::owning(holder, ticket, loan)
     }
 
     #[inline(always)]
@@ -71,19 +55,11 @@ impl<H: Holder, B: Owned> Request<H, B> {
     where
         B: Sink,
     {
+        let mut loan = Loan::new(buffer);
+        let buf = loan.get_mut().writable();
         // SAFETY: as in `send`.
-        Self::owning(
-            holder,
-            buffer,
-            B::writable,
-            #[inline(always)]
-            |holder, buf| unsafe {
-                holder.worker().driver.start(
-                    #[inline(always)]
-                    |engine| engine.receive(from, buf, Role::Returnable),
-                )
-            },
-        )
+        let ticket = unsafe { holder.driver().start_receive(from, buf, Role::Returnable) };
+        Self::owning(holder, ticket, loan)
     }
 }
 
@@ -109,13 +85,10 @@ impl<H: Holder, B> Request<H, B> {
         let (holder, ticket) = (unsafe { std::ptr::read(&this.holder) }, this.ticket);
         let loan = ManuallyDrop::new(this.loan.take());
         let Some(id) = ticket.id() else { return hand_back(loan, ticket.outcome()) };
-        match holder.worker().driver.wait_for_success(id) {
-            Some(status) => hand_back(loan, Ok(status)),
-            None => hand_back(
-                loan,
-                holder.worker().driver.take_result(id).expect("a convertor waited for a request"),
-            ),
+        if let Some(status) = holder.driver().wait_for_success(id) {
+            return hand_back(loan, Ok(status));
         }
+        hand_back(loan, holder.driver().take_result(id).expect("a convertor waited for a request"))
     }
 
     /// Makes progress until the operation is over, well or not. The request stays as it is, and
@@ -125,7 +98,7 @@ impl<H: Holder, B> Request<H, B> {
     ///
     /// [`Error::TimedOut`] if the deadline passes first, and [`Error::Reentered`] in a convertor.
     pub fn wait_until(&self, until: impl Into<Deadline>) -> Result<()> {
-        self.holder.worker().driver.wait_for(self.ticket, until.into())
+        self.holder.driver().wait_for(self.ticket, until.into())
     }
 
     /// Makes some progress, and says whether the operation is over.
@@ -147,7 +120,7 @@ impl<H: Holder, B> Request<H, B> {
     #[inline(always)]
     pub fn outcome(&self) -> Option<Result<Status>> {
         match self.ticket.id() {
-            Some(id) => self.holder.worker().driver.with(|engine| engine.requests().peek(id))?,
+            Some(id) => self.holder.driver().with(|engine| engine.requests().peek(id))?,
             None => self.has_buffer().then(|| self.ticket.outcome()),
         }
     }
@@ -155,14 +128,14 @@ impl<H: Holder, B> Request<H, B> {
     /// Ends a receive with [`Error::Cancelled`] unless a message has matched it, and says whether
     /// it did. For a send, see [`retract`](Self::retract).
     pub fn cancel(&self) -> bool {
-        self.holder.worker().driver.with(|engine| engine.cancel(self.ticket)) == Some(true)
+        self.holder.driver().with(|engine| engine.cancel(self.ticket)) == Some(true)
     }
 
     /// Asks for a send back. It ends with [`Error::Cancelled`] unless a receive has matched it or
     /// it has left without a handshake. Finding that out needs the receiver to make a call, or to be
     /// [disconnected](crate::Worker::disconnect).
     pub fn retract(&self) {
-        self.holder.worker().driver.with(|engine| engine.retract(self.ticket));
+        self.holder.driver().with(|engine| engine.retract(self.ticket));
     }
 
     pub(super) fn has_buffer(&self) -> bool {

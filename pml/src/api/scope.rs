@@ -6,7 +6,6 @@ use std::marker::PhantomData;
 
 use crate::buffer::Loan;
 use crate::driver::GRACE;
-use crate::engine::Engine;
 use crate::requests::{Role, Ticket};
 use crate::{Dest, Error, Exclusive, Pattern, Request, Result, Sharing, Sink, Source, Worker};
 
@@ -146,7 +145,7 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
     ) -> Request<&'scope Worker<M>, &'scope S> {
         let (dest, buf) = (dest.into(), data.readable());
         // SAFETY: `data` is borrowed for the whole scope, which does not end before the send.
-        let ticket = self.track(unsafe { self.worker.driver.start_send(dest, buf) });
+        let ticket = self.track(unsafe { self.worker.driver.start_isend(dest, buf) });
         Request::scoped(self.worker, ticket, Loan::new(data))
     }
 
@@ -161,9 +160,8 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
         let (from, buf) = (from.into(), (**loan.get_mut()).writable());
         // SAFETY: `buffer` is borrowed for the whole scope, which does not end before the receive,
         // and the request gives the borrow back only after it.
-        let start = |engine: &mut Engine| unsafe { engine.receive(from, buf, Role::Returnable) };
-        let ticket = self.track(self.worker.driver.start(start));
-        Request::scoped(self.worker, ticket, loan)
+        let ticket = unsafe { self.worker.driver.start_receive(from, buf, Role::Returnable) };
+        Request::scoped(self.worker, self.track(ticket), loan)
     }
 
     #[inline(always)]

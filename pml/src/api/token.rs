@@ -63,12 +63,8 @@ impl Worker {
     #[inline(always)]
     #[must_use]
     pub fn try_send<S: Source + ?Sized>(&self, dest: impl Into<Dest>, data: &S) -> bool {
-        let (dest, buf) = (dest.into(), Readable::readable(data));
         // SAFETY: `data` is borrowed during the call, after which it is not used.
-        self.driver.without_lock(
-            #[inline(always)]
-            |engine| Some(unsafe { engine.try_send(dest, buf) }),
-        ) == Some(true)
+        unsafe { self.driver.try_send(dest.into(), Readable::readable(data)) }
     }
 
     /// Posts a receive if that is all there is to do: the source has been dealt with before, the
@@ -96,10 +92,7 @@ impl Worker {
     #[inline(always)]
     #[must_use]
     pub unsafe fn try_finish(&self, token: ReceiveToken) -> Option<Status> {
-        self.driver.without_lock(
-            #[inline(always)]
-            |engine| engine.requests().take_success(token.0),
-        )
+        self.driver.try_finish(token.0)
     }
 
     /// The receive as a request, unless it has ended. Forgetting the request leaves the token good.
@@ -115,7 +108,7 @@ impl Worker {
         let Buf { len, place: Place::Host(address) } = buf else { return None };
         // SAFETY: these are the bytes that `try_post` was given, with the same promise.
         let loan = Loan::new(unsafe { Raw::host(address, len) });
-        Some(Request::started(self, Ticket::in_flight(token.0), loan))
+        Some(Request::owning(self, Ticket::in_flight(token.0), loan))
     }
 
     /// As [`resume`](Self::resume), but the token ends here, for a request that outlives its handle.

@@ -56,9 +56,8 @@ impl<M: Sharing> Worker<M> {
         }
         let mut seen = None;
         self.driver.block(until.into(), |engine| {
-            if seen.replace(engine.requests().completions())
-                == Some(engine.requests().completions())
-            {
+            let completions = engine.requests().completions();
+            if seen.replace(completions) == Some(completions) {
                 return None;
             }
             requests.iter().position(|request| request.is_done_in(engine) == Some(true)).map(Some)
@@ -93,10 +92,7 @@ impl<M: Sharing> Worker<M> {
     fn has_any(&self, requests: &[impl Waitable]) -> Result<bool> {
         let mut owners = requests.iter().filter_map(|request| request.parts()).peekable();
         let any = owners.peek().is_some();
-        if owners.all(|(owner, _)| owner == Arc::as_ptr(&self.common).cast()) {
-            Ok(any)
-        } else {
-            Err(Error::ForeignRequest)
-        }
+        let are_ours = owners.all(|(owner, _)| owner == Arc::as_ptr(&self.common).cast());
+        if are_ours { Ok(any) } else { Err(Error::ForeignRequest) }
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -47,7 +48,8 @@ pub struct Worker<M: Sharing = Exclusive> {
 /// What a worker and its clones keep outside the engine, where it can be had while that is in use.
 pub(super) struct Common {
     pub(super) launcher: Option<pmi::Notifier>,
-    pub(super) memory: Option<Arc<dyn Memory>>,
+    /// Only ever lent out, so no panic can leave it half changed.
+    pub(super) memory: AssertUnwindSafe<Option<Arc<dyn Memory>>>,
     pub(super) drop_queue: Arc<DropQueue>,
     /// Why a barrier has failed, if one has.
     pub(super) broken_barrier: OnceLock<Error>,
@@ -160,14 +162,7 @@ impl<M: Sharing> Worker<M> {
             self.wait_for_buffer_space(buf.len);
         }
         // SAFETY: `data` is borrowed until the send has finished.
-        let ticket = self.driver.start(
-            #[inline(always)]
-            |engine| unsafe { engine.send(dest, buf) },
-        );
-        if dest.mode == Mode::Buffered {
-            self.driver.keep_moving();
-        }
-        self.driver.finish(ticket).map(drop)
+        self.driver.finish(unsafe { self.driver.start_send(dest, buf) }).map(drop)
     }
 
     /// Waits until the attached buffer has room for `len` bytes, as long as its sends keep ending.
@@ -192,10 +187,7 @@ impl<M: Sharing> Worker<M> {
     ) -> Result<Status> {
         let (from, buf) = (from.into(), buffer.writable());
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        self.driver.finish(self.driver.start(
-            #[inline(always)]
-            |engine| unsafe { engine.receive(from, buf, Role::Receive) },
-        ))
+        self.driver.finish(unsafe { self.driver.start_receive(from, buf, Role::Receive) })
     }
 
     /// Like [`recv`](Self::recv), but gives up with [`Error::TimedOut`] if nothing has matched by
@@ -208,8 +200,7 @@ impl<M: Sharing> Worker<M> {
     ) -> Result<Status> {
         let (from, until, buf) = (from.into(), until.into(), buffer.writable());
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        let ticket =
-            self.driver.start(|engine| unsafe { engine.receive(from, buf, Role::Receive) });
+        let ticket = unsafe { self.driver.start_receive(from, buf, Role::Receive) };
         let late = self.driver.wait_for(ticket, until).is_err();
         let cancelled = late && self.driver.with(|engine| engine.cancel(ticket)) == Some(true);
         self.driver.finish(ticket).map_err(|error| if cancelled { Error::TimedOut } else { error })
@@ -218,18 +209,14 @@ impl<M: Sharing> Worker<M> {
     /// Receives a message of any length into a new vector. If the vector cannot be made, the
     /// message stays where it is.
     pub fn recv_vec<T: Pod>(&self, from: impl Into<Pattern>) -> Result<(Status, Vec<T>)> {
-        let from = from.into();
         // Out here, so that after a panic inside the engine it outlives the transfer.
         let mut vec = Vec::new();
-        let mut start = |engine: &mut Engine, entry| -> Result<Ticket> {
+        let ticket = self.driver.probe(from.into(), Deadline::Never, |engine, entry| {
             vec = vec_for(engine.status_of(entry))?;
             engine.set_aside(entry);
             // SAFETY: the vector is left alone until the receive has finished.
             Ok(unsafe { engine.receive_probed(entry, vec.writable(), Role::Receive) })
-        };
-        let ticket = self.driver.block(Deadline::Never, |engine| {
-            Some(engine.find(from).transpose()?.and_then(|entry| start(engine, entry)))
-        })??;
+        })?;
         self.driver.finish(ticket).map(|status| (status, vec))
     }
 
@@ -245,11 +232,9 @@ impl<M: Sharing> Worker<M> {
         let (dest, from, out, into) =
             (dest.into(), from.into(), data.readable(), buffer.writable());
         // SAFETY: both are borrowed until both operations have finished.
-        let start = |engine: &mut Engine| unsafe {
+        let (receive, send) = self.driver.try_with(|engine| unsafe {
             (engine.receive(from, into, Role::Returnable), engine.send(dest, out))
-        };
-        let (receive, send) =
-            self.driver.with(start).unwrap_or((Ticket::REENTERED, Ticket::REENTERED));
+        })?;
         let sent = self.driver.finish(send);
         if sent.is_err() {
             self.driver.with(|engine| engine.recall(receive));
@@ -263,10 +248,7 @@ impl<M: Sharing> Worker<M> {
     ///
     /// [`Error::TimedOut`] if there is none by the deadline, and whatever a receive would get.
     pub fn probe(&self, from: impl Into<Pattern>, until: impl Into<Deadline>) -> Result<Status> {
-        let from = from.into();
-        self.driver.block(until.into(), |engine| {
-            Some(engine.find(from).transpose()?.map(|entry| engine.status_of(entry)))
-        })?
+        self.driver.probe(from.into(), until.into(), |engine, entry| Ok(engine.status_of(entry)))
     }
 
     /// Moves messages along without waiting, and says whether there was anything to do.
@@ -319,11 +301,8 @@ impl<M: Sharing> Worker<M> {
     /// [`Error::Buffer`] if one is attached already.
     pub fn attach_buffer(&self, buffer: Vec<u8>) -> Result<(), Failed<Vec<u8>>> {
         let mut offered = Some(buffer);
-        let entered = self.driver.try_with(|engine| {
-            offered = offered
-                .take()
-                .and_then(|it| engine.with_attached(|attached, _| attached.attach(it)))
-        });
+        let attach = |it: &mut Attached, _: &_| offered = offered.take().and_then(|b| it.attach(b));
+        let entered = self.driver.try_with(|engine| engine.with_attached(attach));
         let Some(buffer) = offered else { return Ok(()) };
         let error = entered.err().unwrap_or_else(|| Error::buffer("one is attached already"));
         Err(Failed { error, buffer })

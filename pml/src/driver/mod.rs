@@ -10,6 +10,7 @@ mod wait;
 
 pub use debugger::tagwire_dump;
 pub use exclusive::Exclusive;
+use matching::Entry;
 pub(crate) use owned::GRACE;
 pub use shared::Shared;
 
@@ -17,8 +18,8 @@ use self::owned::OwnedEngine;
 use crate::buffer::Buf;
 use crate::engine::Engine;
 use crate::envelope::Mode;
-use crate::requests::{Id, Ticket};
-use crate::{Deadline, Dest, Error, Result, Status};
+use crate::requests::{Id, Role, Ticket};
+use crate::{Deadline, Dest, Error, Pattern, Result, Status};
 
 /// The owner of an engine, which decides who may run it.
 pub(crate) trait Driver {
@@ -43,15 +44,20 @@ pub(crate) trait Driver {
     #[inline(always)]
     fn keep_moving(&self) {}
 
+    /// Takes the result of an operation if that is a plain success, and needs no lock.
+    #[inline(always)]
+    fn try_finish(&self, id: Id) -> Option<Status> {
+        self.without_lock(
+            #[inline(always)]
+            |engine| engine.requests().take_success(id),
+        )
+    }
+
     /// Waits for an operation, and takes its result if that is a plain success. If not, go on with
     /// [`take_result`](Self::take_result); keeping errors out of here keeps the status in registers.
     #[inline(always)]
     fn wait_for_success(&self, id: Id) -> Option<Status> {
-        let ready = self.without_lock(
-            #[inline(always)]
-            |engine| engine.requests().take_success(id),
-        );
-        if ready.is_some() {
+        if let ready @ Some(_) = self.try_finish(id) {
             return ready;
         }
         let over = move |engine: &mut Engine| engine.requests()[id].is_done().then_some(());
@@ -77,18 +83,33 @@ pub(crate) trait Driver {
     /// the engine has started none.
     #[inline(always)]
     fn finish(&self, ticket: Ticket) -> Result<Status> {
-        match ticket.id() {
-            Some(id) => match self.wait_for_success(id) {
-                Some(status) => Ok(status),
-                None => self.take_result(id).unwrap_or(Err(Error::Reentered)),
-            },
-            None => ticket.outcome(),
+        let Some(id) = ticket.id() else { return ticket.outcome() };
+        match self.wait_for_success(id) {
+            Some(status) => Ok(status),
+            None => self.take_result(id).unwrap_or(Err(Error::Reentered)),
         }
     }
 
     #[inline(always)]
     fn start(&self, start: impl FnOnce(&mut Engine) -> Ticket) -> Ticket {
         self.with(start).unwrap_or(Ticket::REENTERED)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Engine::send`].
+    #[inline(always)]
+    unsafe fn start_send(&self, dest: Dest, buf: Buf) -> Ticket {
+        // SAFETY: as the caller promises.
+        let ticket = self.start(
+            #[inline(always)]
+            |engine| unsafe { engine.send(dest, buf) },
+        );
+        // A buffered send goes on behind a ticket that says it is over.
+        if dest.mode == Mode::Buffered {
+            self.keep_moving();
+        }
+        ticket
     }
 
     /// Starts a send that the caller will not wait for at once. Such sends come in runs, where the
@@ -98,27 +119,56 @@ pub(crate) trait Driver {
     ///
     /// As for [`Engine::send`].
     #[inline(always)]
-    unsafe fn start_send(&self, dest: Dest, buf: Buf) -> Ticket {
+    unsafe fn start_isend(&self, dest: Dest, buf: Buf) -> Ticket {
         // SAFETY: as the caller promises.
         unsafe {
-            match self.without_lock(
-                #[inline(always)]
-                |engine| engine.try_send(dest, buf).then_some(()),
-            ) {
-                Some(()) => Ticket::sent(dest.envelope, buf.len),
-                None => {
-                    let ticket = self.start(
-                        #[inline(always)]
-                        |engine| engine.send(dest, buf),
-                    );
-                    // A buffered send goes on behind a ticket that says it is over.
-                    if dest.mode == Mode::Buffered {
-                        self.keep_moving();
-                    }
-                    ticket
-                }
+            match self.try_send(dest, buf) {
+                true => Ticket::sent(dest.envelope, buf.len),
+                false => self.start_send(dest, buf),
             }
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Engine::try_send`].
+    #[inline(always)]
+    unsafe fn try_send(&self, dest: Dest, buf: Buf) -> bool {
+        // SAFETY: as the caller promises.
+        self.without_lock(
+            #[inline(always)]
+            |engine| unsafe { engine.try_send(dest, buf) }.then_some(()),
+        ) == Some(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Engine::receive`].
+    #[inline(always)]
+    unsafe fn start_receive(&self, from: Pattern, buf: Buf, role: Role) -> Ticket {
+        // SAFETY: as the caller promises.
+        self.start(
+            #[inline(always)]
+            |engine| unsafe { engine.receive(from, buf, role) },
+        )
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Engine::receive_probed`].
+    unsafe fn start_probed(&self, entry: Entry, buf: Buf, role: Role) -> Ticket {
+        // SAFETY: as the caller promises.
+        self.start(|engine| unsafe { engine.receive_probed(entry, buf, role) })
+    }
+
+    /// Waits for a message that `from` accepts, and passes it to `found`.
+    fn probe<R>(
+        &self,
+        from: Pattern,
+        until: Deadline,
+        mut found: impl FnMut(&mut Engine, Entry) -> Result<R>,
+    ) -> Result<R> {
+        self.block(until, |it| Some(it.find(from).transpose()?.and_then(|entry| found(it, entry))))?
     }
 
     fn try_with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Result<R> {

@@ -134,12 +134,8 @@ impl Engine {
         let requests = &self.core.requests;
         let active = || requests.unfinished(0).filter_map(|(_, op)| Some((op, op.stage()?)));
         let describe = |op: &Op<Stage>| {
-            format!(
-                "a send of {} bytes with tag {} that {}",
-                op.len(),
-                op.envelope().tag,
-                op.rank()
-            )
+            let (len, tag, rank) = (op.len(), op.envelope().tag, op.rank());
+            format!("a send of {len} bytes with tag {tag} that {rank}")
         };
         let is_promised = |&(op, stage): &(&Op<Stage>, Stage)| {
             op.role() == Role::Buffered || op.role() == Role::Send && !stage.is_unmatched_send()

@@ -3,6 +3,7 @@
 use super::Engine;
 use super::close::Phase;
 use super::progress::LinkEvent;
+use crate::error::{OutOfMemory, exhausted};
 use crate::peers::{Change, Outgoing};
 use crate::protocol::Stage;
 use crate::rails::LinkId;
@@ -110,6 +111,11 @@ impl Engine {
     /// Drops a peer that has done nothing wrong, so that nothing here waits for it any more.
     pub(super) fn cut_off_for(&mut self, rank: Rank, why: &'static str) {
         self.cut_off(rank, "pml", btl::Error::new(btl::ErrorKind::Lost, why));
+    }
+
+    /// Drops a peer one of whose messages there was no memory to put back.
+    pub(super) fn shed(&mut self, rank: Rank) {
+        self.cut_off(rank, "pml", exhausted(OutOfMemory));
     }
 
     /// Drops a peer at the user's request. What it has sent so far can still be received.

@@ -8,7 +8,6 @@ use matching::Entry;
 use super::Engine;
 use crate::buffer::Buf;
 use crate::envelope::Mode;
-use crate::error::{OutOfMemory, exhausted};
 use crate::peers::{Flush, Verdict};
 use crate::protocol::wire::INLINE;
 use crate::protocol::{Core, Stage, send};
@@ -132,9 +131,8 @@ impl Engine {
     /// As for [`receive`](Self::receive).
     #[inline(never)]
     unsafe fn receive_slowly(&mut self, pattern: Pattern, buf: Buf, role: Role) -> Ticket {
-        let (rank, context, tag) =
-            (pattern.0.source(), pattern.0.envelope().context, pattern.0.tag());
-        tracing::debug!(rank, context, tag, capacity = buf.len, "receive");
+        let (rank, context) = (pattern.0.source(), pattern.0.envelope().context);
+        tracing::debug!(rank, context, tag = pattern.0.tag(), capacity = buf.len, "receive");
         let started =
             self.core.rma.check(buf).and_then(|()| self.find(pattern)).and_then(|found| {
                 // SAFETY: as the caller promises.
@@ -158,10 +156,7 @@ impl Engine {
             usable.and_then(|()| Ok(unsafe { receiver.receive(core, entry, buf, role) }?));
         match started {
             Ok(_) => {}
-            Err(_) if is_open => {
-                let outcome = receiver.restore(core, entry);
-                outcome.unwrap_or_else(|rank| self.cut_off(rank, "pml", exhausted(OutOfMemory)));
-            }
+            Err(_) if is_open => receiver.restore(core, entry).unwrap_or_else(|it| self.shed(it)),
             Err(_) => receiver.discard(core, entry, Verdict::Closing),
         }
         self.ticket_for_receive(started, role, false)
@@ -199,8 +194,9 @@ impl Engine {
 
     /// Keeps a message that has been found from every receive but
     /// [`receive_probed`](Self::receive_probed).
-    pub(crate) fn set_aside(&mut self, entry: Entry) {
+    pub(crate) fn set_aside(&mut self, entry: Entry) -> Status {
         self.receiver.set_aside(entry);
+        self.status_of(entry)
     }
 
     /// Drops such a message, and lets its sender go on. Says whether that has yet to be sent.
@@ -252,8 +248,7 @@ impl Engine {
         };
         // A forked child must not read a device's memory back, and has no use for the message.
         if !(self.core.requests.get(id).is_some_and(has_message) && self.is_inherited()) {
-            let outcome = self.receiver.put_back(&mut self.core, id);
-            outcome.unwrap_or_else(|rank| self.cut_off(rank, "pml", exhausted(OutOfMemory)));
+            self.receiver.put_back(&mut self.core, id).unwrap_or_else(|rank| self.shed(rank));
         }
     }
 

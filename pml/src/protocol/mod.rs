@@ -167,12 +167,8 @@ impl Core {
         if self.may(access) {
             let op = &self.requests[id];
             let (me, links) = (self.peers.me(), self.peers[op.rank()].links_up());
-            self.rma.expose(
-                rails,
-                (id, op),
-                (len, access),
-                Paths { me, links, stripe: self.stripe },
-            );
+            let paths = Paths { me, links, stripe: self.stripe };
+            self.rma.expose(rails, (id, op), (len, access), paths);
         }
     }
 

@@ -7,7 +7,7 @@ use super::DATA_HEADER;
 use crate::bytes::split;
 use crate::error::OutOfMemory;
 
-/// Small enough that a piece is still in the cache when it is copied out.
+/// Small enough that a fragment is still in the cache when it is copied out.
 const WINDOW: usize = 16 << 10;
 
 #[derive(Debug, Default)]
@@ -68,7 +68,7 @@ impl Loopback {
         Ok(())
     }
 
-    /// Drops what is queued, as any transport would. A message whose first piece came out after
+    /// Drops what is queued, as any transport would. A message whose first fragment came out after
     /// this would never get its rest.
     pub(crate) fn disconnect(&mut self) {
         self.read = self.bytes.len();

@@ -57,6 +57,12 @@ impl<S: Copy> Requests<S> {
         unsafe { self.try_insert(buf, envelope, role, stage) }.ok_or(OutOfMemory)
     }
 
+    /// Adds an operation that has no buffer.
+    pub(crate) fn insert_empty(&mut self, role: Role, stage: S) -> Result<Id, OutOfMemory> {
+        // SAFETY: the buffer has no bytes.
+        unsafe { self.insert(Buf::EMPTY, Envelope::default(), role, stage) }
+    }
+
     /// Adds an operation if there is a free slot, and makes no call.
     ///
     /// # Safety
@@ -97,9 +103,7 @@ impl<S: Copy> Requests<S> {
     /// A ticket for an operation that could not start.
     #[cold]
     pub(crate) fn refuse(&mut self, role: Role, stage: S, error: Error) -> Ticket {
-        // SAFETY: the buffer has no bytes.
-        let inserted = unsafe { self.insert(Buf::EMPTY, Envelope::default(), role, stage) };
-        let Ok(id) = inserted else { return Ticket::OUT_OF_MEMORY };
+        let Ok(id) = self.insert_empty(role, stage) else { return Ticket::OUT_OF_MEMORY };
         self[id].set_error(error);
         self.complete(id);
         Ticket::in_flight(id)
@@ -317,8 +321,7 @@ mod tests {
     use super::*;
 
     fn start(requests: &mut Requests<()>, role: Role) -> Id {
-        // SAFETY: the buffer has no bytes.
-        unsafe { requests.insert(Buf::EMPTY, Envelope::default(), role, ()) }.unwrap()
+        requests.insert_empty(role, ()).unwrap()
     }
 
     #[test]

@@ -105,9 +105,8 @@ impl Rma {
         let polled = reads[0].1.poll();
         self.waits_for_device |= polled.is_pending();
         let bytes = ready!(polled).map_err(Error::buffer)?;
-        Poll::Ready(
-            bytes.get(offset % piece..).filter(|it| !it.is_empty()).ok_or_else(came_up_short),
-        )
+        let rest = bytes.get(offset % piece..).filter(|it| !it.is_empty());
+        Poll::Ready(rest.ok_or_else(came_up_short))
     }
 
     /// Copies the start of a buffer into `out`, and waits until that is done.

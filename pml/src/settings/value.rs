@@ -152,6 +152,10 @@ impl Value for Vec<Selector> {
     }
 }
 
+fn one_of<T: Value>(all: impl IntoIterator<Item = T>, text: &str) -> Result<T, String> {
+    all.into_iter().find(|it| text.eq_ignore_ascii_case(&it.show())).ok_or("no such choice".into())
+}
+
 /// How data moves after a handshake.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Rendezvous {
@@ -163,8 +167,7 @@ pub(crate) enum Rendezvous {
 
 impl Value for Rendezvous {
     fn parse(text: &str) -> Result<Self, String> {
-        let mut all = [Self::Auto, Self::Get, Self::Put, Self::Copy].into_iter();
-        all.find(|way| text.eq_ignore_ascii_case(&way.show())).ok_or("no such protocol".into())
+        one_of([Self::Auto, Self::Get, Self::Put, Self::Copy], text)
     }
 
     fn show(&self) -> String {
@@ -178,10 +181,7 @@ impl Value for Rendezvous {
 
 impl Value for Stores {
     fn parse(text: &str) -> Result<Self, String> {
-        [Self::Auto, Self::Plain, Self::Reserving, Self::Claiming, Self::Streaming]
-            .into_iter()
-            .find(|way| text.eq_ignore_ascii_case(&way.show()))
-            .ok_or("no such way".into())
+        one_of([Self::Auto, Self::Plain, Self::Reserving, Self::Claiming, Self::Streaming], text)
     }
 
     fn show(&self) -> String {

@@ -44,9 +44,9 @@ impl Receiver {
         data: &[u8],
     ) -> btl::Result<()> {
         let Envelope { context, tag, rank } = envelope;
-        let label = u64::from(tag) << 32 | u64::from(context);
+        let word = u64::from(tag) << 32 | u64::from(context);
         let Some(id) = self.match_arrival(core, envelope, data.len())? else {
-            return self.keep_whole(core, label, rank, data);
+            return self.keep_whole(core, word, rank, data);
         };
         if !core.requests.complete_with(id.index(), envelope, self.arrivals, data) {
             self.deliver_whole(core, id, std::hint::black_box(envelope), data);

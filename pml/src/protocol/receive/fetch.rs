@@ -6,7 +6,6 @@ use matching::Entry;
 use super::Receiver;
 use super::unexpected::{Fetched, FetchedData};
 use crate::Rank;
-use crate::buffer::Buf;
 use crate::protocol::wire::OVERHEAD;
 use crate::protocol::{Core, Stage};
 use crate::requests::Role;
@@ -22,11 +21,7 @@ impl Receiver {
         }
         // A receive with no buffer and no request, whose private copy becomes the message.
         let started = bytemuck::try_zeroed_vec(len).ok().and_then(|copy| {
-            // SAFETY: the buffer has no bytes.
-            let id = unsafe {
-                core.requests.insert(Buf::EMPTY, envelope, Role::Receive, Stage::Filling)
-            };
-            Some((id.ok()?, copy))
+            Some((core.requests.insert_empty(Role::Receive, Stage::Filling).ok()?, copy))
         });
         core.peers.discharge(rank, if started.is_some() { keys_cost } else { cost });
         let Some((id, copy)) = started else { return false };

@@ -77,11 +77,8 @@ impl Receiver {
         if zero_copy && core.may(Access::Get) {
             core.rma.set_remote_keys(id, keys);
         }
-        core.requests[id].set_stage(Stage::Getting {
-            send,
-            wanted,
-            can_put: zero_copy && rts.can_put,
-        });
+        let can_put = zero_copy && rts.can_put;
+        core.requests[id].set_stage(Stage::Getting { send, wanted, can_put });
         core.make_ready(id);
     }
 
