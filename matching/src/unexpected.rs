@@ -13,6 +13,8 @@ const CHUNK: usize = 64;
 /// In [`Node::indexed`]: the node is among the restored ones, and not in the queue's own lists.
 const RESTORED: u8 = 1 << 4;
 
+const STALE: &str = "the entry has been freed";
+
 /// Names a message from [`Unexpected::push`] until [`Unexpected::free`]. Using one outside that
 /// time, or with another queue, is a bug that may panic or mix up messages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,7 +38,7 @@ pub struct Unexpected<T> {
 #[derive(Debug)]
 struct Arena<T>(Vec<Box<[Node<T>; CHUNK]>>);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Node<T> {
     key: Envelope,
     /// A bit for each shape whose index holds this node.
@@ -45,10 +47,11 @@ struct Node<T> {
     /// In order of arrival, ending in `NONE`. A free node's `newer` is the next free one.
     queue: Neighbours,
     by_shape: [Links; 4],
-    payload: T,
+    /// `None` in a free node.
+    payload: Option<T>,
 }
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy)]
 struct Neighbours {
     older: u32,
     newer: u32,
@@ -95,7 +98,7 @@ impl<T> Default for Unexpected<T> {
     }
 }
 
-impl<T: Default> Unexpected<T> {
+impl<T> Unexpected<T> {
     /// The bytes that a message takes at worst: its node, and two buckets in each index.
     pub const BYTES_PER_ENTRY: usize = size_of::<Node<T>>() + 4 * 2 * size_of::<u32>();
 
@@ -125,7 +128,9 @@ impl<T: Default> Unexpected<T> {
         let at = self.free;
         let node = self.arena.get_mut(at);
         self.free = node.queue.newer;
-        (node.key, node.arrival, node.payload) = (key, arrival, payload);
+        (node.key, node.arrival) = (key, arrival);
+        // It was `None`, but dropping it could take a call.
+        mem::forget(node.payload.replace(payload));
         Ok(Entry(at))
     }
 
@@ -157,11 +162,11 @@ impl<T: Default> Unexpected<T> {
         let first = end - CHUNK as u32;
         let mut chunk = Vec::new();
         chunk.try_reserve_exact(CHUNK)?;
-        chunk.extend(
-            (first + 1..end)
-                .chain([NONE])
-                .map(|newer| Node { queue: Neighbours { older: NONE, newer }, ..Node::default() }),
-        );
+        chunk.extend((first + 1..end).chain([NONE]).map(|newer| {
+            let (key, indexed, arrival, by_shape, payload) = Default::default();
+            let queue = Neighbours { older: NONE, newer };
+            Node { key, indexed, arrival, queue, by_shape, payload }
+        }));
         self.arena.0.try_reserve(1)?;
         self.arena.0.push(chunk.try_into().map_err(|_| OutOfMemory)?);
         self.free = first;
@@ -213,7 +218,7 @@ impl<T: Default> Unexpected<T> {
     pub fn next_for(&self, pattern: Pattern) -> Option<(Entry, Envelope, &T)> {
         let is_plain = self.len > 0 && self.restored.is_empty();
         let Node { key, payload, .. } = is_plain.then(|| self.arena.get(self.oldest))?;
-        pattern.accepts(*key).then_some((Entry(self.oldest), *key, payload))
+        pattern.accepts(*key).then_some((Entry(self.oldest), *key, payload.as_ref()?))
     }
 
     /// Takes a queued message out of the queue, so that nothing matches it. Its entry stays valid.
@@ -254,13 +259,13 @@ impl<T: Default> Unexpected<T> {
     pub fn free(&mut self, Entry(at): Entry) -> (Envelope, T) {
         let node = self.arena.get_mut(at);
         node.queue.newer = mem::replace(&mut self.free, at);
-        (node.key, mem::take(&mut node.payload))
+        (node.key, node.payload.take().expect(STALE))
     }
 
     /// The envelope and the payload of a message.
     pub fn get(&self, Entry(at): Entry) -> (Envelope, &T) {
         let node = self.arena.get(at);
-        (node.key, &node.payload)
+        (node.key, node.payload.as_ref().expect(STALE))
     }
 
     /// The number that a message arrived with.
@@ -268,9 +273,10 @@ impl<T: Default> Unexpected<T> {
         self.arena.get(at).arrival
     }
 
-    /// The payload of a message.
-    pub fn payload_mut(&mut self, Entry(at): Entry) -> &mut T {
-        &mut self.arena.get_mut(at).payload
+    /// The payload of a message. For an entry that has been freed it is `None`, or that of a later
+    /// message.
+    pub fn payload_mut(&mut self, Entry(at): Entry) -> Option<&mut T> {
+        self.arena.get_mut(at).payload.as_mut()
     }
 
     /// The queued messages: those that were restored, and then the others, oldest first.

@@ -80,7 +80,7 @@ impl Receiver {
         // Filled in place, since moving bytes that have just been stored piecemeal stalls.
         let blank = Content::Inline { len: data.len() as u8, bytes: [0; INLINE] };
         let entry = self.keep(core, envelope, blank)?;
-        if let Content::Inline { bytes, .. } = self.unexpected.content_mut(entry) {
+        if let Some(Content::Inline { bytes, .. }) = self.unexpected.content_mut(entry) {
             btl::copy(&mut bytes[..data.len()], data);
         }
         Ok(())
@@ -162,7 +162,7 @@ impl Receiver {
                 }
             }
             Target::Unexpected(entry) => {
-                if let Content::Eager(payload) = self.unexpected.content_mut(entry) {
+                if let Some(Content::Eager(payload)) = self.unexpected.content_mut(entry) {
                     payload.append(filled, data);
                 }
             }

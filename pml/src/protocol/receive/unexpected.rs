@@ -214,7 +214,7 @@ impl UnexpectedQueue {
 
     /// The content, to add data to. To change its kind, [`replace`](Self::replace) it.
     #[inline(always)]
-    pub(super) fn content_mut(&mut self, entry: Entry) -> &mut Content {
+    pub(super) fn content_mut(&mut self, entry: Entry) -> Option<&mut Content> {
         self.queue.payload_mut(entry)
     }
 
@@ -227,12 +227,12 @@ impl UnexpectedQueue {
                 self.by_send.remove(&(Rank(envelope.rank), rts.send));
             }
         }
-        mem::replace(self.queue.payload_mut(entry), content)
+        mem::replace(self.queue.payload_mut(entry).expect("it has just been read"), content)
     }
 
     /// Gives `data` to `entry`, if that is still the message that `source` was taking in.
     pub(super) fn end_fetch(&mut self, entry: Entry, source: Id, data: FetchedData) {
-        if let Content::Fetched(fetched) = self.queue.payload_mut(entry)
+        if let Some(Content::Fetched(fetched)) = self.queue.payload_mut(entry)
             && matches!(fetched.data, FetchedData::Arriving(id) if id == source)
         {
             fetched.data = data;
