@@ -12,7 +12,7 @@ use crate::shell;
 const MESSAGES: u32 = 16_000;
 
 /// The most instructions for sending and receiving one 8-byte message over shared memory, on
-/// x86-64. Each is about a sixth above what was measured, for the sake of other compilers.
+/// x86-64. Each is a tenth or so above what was measured, for the sake of other compilers.
 const BUDGETS: &[(&str, f64)] = &[
     ("blocking", 585.0),
     ("non-blocking", 390.0),
