@@ -26,6 +26,14 @@ const MEMBERS: [&str; 7] = [
 /// Traits that rustdoc lists, but that a stable compiler lets nobody name.
 const UNSTABLE: [&str; 3] = ["Freeze", "StructuralPartialEq", "UnsafeUnpin"];
 
+/// The release implements these sealed traits for any `S` that has a private trait, which says
+/// nothing that a program could rely on. Today's pages list each type instead.
+const PRIVATE_BLANKETS: [&str; 3] = [
+    "pml::Owned: impl Owned for S",
+    "pml::Sink: impl Sink for S",
+    "pml::Source: impl Source for S",
+];
+
 /// Every item and member by its path, and each trait that a type implements as `path: Trait`.
 pub(super) fn items(tree: &Tree) -> Result<Names> {
     let mut doc = tree.cargo();
@@ -35,6 +43,7 @@ pub(super) fn items(tree: &Tree) -> Result<Names> {
     for name in tree.libraries.iter().filter_map(|it| it.library_name()) {
         add_module(name, &tree.doc_folder().join(name), &mut names)?;
     }
+    names.retain(|name| !PRIVATE_BLANKETS.contains(&name.as_str()));
     Ok(names)
 }
 
