@@ -117,17 +117,29 @@ impl Row {
     /// As for [`copy_to`](Self::copy_to), and `len` is from `N` to `2 * N`.
     #[inline]
     unsafe fn copy_by<const N: usize>(self, to: Self) {
-        let runs = self.starts().zip(to.starts());
         // SAFETY: both moves lie within a run.
         unsafe {
             match self.len - N {
-                0 => runs.for_each(|(from, to)| copy(from, to, 0, N)),
-                back => runs.for_each(|(from, to)| {
+                0 => self.pair_with(to, |from, to| copy(from, to, 0, N)),
+                back => self.pair_with(to, |from, to| {
                     copy(from, to, 0, N);
                     copy(from, to, back, N);
                 }),
             }
         }
+    }
+
+    /// Visits the start of each run with that of its counterpart. The loop takes four runs a turn,
+    /// because with one it is bound by its own branch, and its speed depends on where it is linked.
+    #[inline(always)]
+    fn pair_with(self, to: Self, mut visit: impl FnMut(Address, Address)) {
+        let (mut source, mut target) = (self.start, to.start);
+        let mut next = || {
+            visit(source, target);
+            (source, target) = (source.offset(self.stride), target.offset(to.stride));
+        };
+        (0..self.count / 4).for_each(|_| (0..4).for_each(|_| next()));
+        (0..self.count % 4).for_each(|_| next());
     }
 }
 

@@ -123,7 +123,11 @@ impl Engine {
     #[inline(always)]
     pub(crate) unsafe fn try_post(&mut self, pattern: Pattern, buf: Buf, role: Role) -> Option<Id> {
         // SAFETY: as the caller promises.
-        unsafe { self.receiver.try_post(&mut self.core, pattern, buf, role) }
+        let id = unsafe { self.receiver.try_post(&mut self.core, pattern, buf, role) }?;
+        if buf.len > INLINE && self.has_backlog() {
+            self.run_any_deferred();
+        }
+        Some(id)
     }
 
     /// # Safety

@@ -182,7 +182,9 @@ impl Peers {
         let result = work(&mut self.pool, account);
         let most = &mut self.counters.most_unexpected_bytes;
         *most = ((account.held + account.borrowed) as u64).max(*most);
-        self.return_credit(rank, 0);
+        if let Some(due) = account.take_due().filter(|_| self.is_open) {
+            self.enqueue(rank, Outgoing::Credit(due));
+        }
         result
     }
 

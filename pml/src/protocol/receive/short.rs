@@ -1,23 +1,23 @@
-//! Fast paths for receiving messages of up to [`INLINE`] bytes, where every instruction shows.
+//! Fast paths for receiving short messages, where every instruction shows.
 //!
-//! Each does what the general path would do in one common case, and nothing in any other. They make
-//! no calls, and so keep their state in registers.
+//! Each does what the general path would do in one common case, and nothing in any other.
 
 use btl::Peer;
 use tracing::{Level, level_enabled};
 
 use super::Receiver;
 use super::unexpected::Content;
-use crate::Pattern;
-use crate::buffer::Buf;
+use crate::buffer::{Buf, Place};
 use crate::bytes::split;
 use crate::compose::Inlined;
 use crate::protocol::wire::{self, INLINE, MatchHeader};
 use crate::protocol::{Core, Stage};
 use crate::requests::{Id, Role};
+use crate::{Pattern, Rank};
 
 impl Receiver {
-    /// Posts a receive, or gives it a few words that wait, if that is all there is to do.
+    /// Posts a receive, or gives it the eager message that waits, if that is all there is to do.
+    /// The latter may queue a return of credit.
     ///
     /// # Safety
     ///
@@ -30,48 +30,51 @@ impl Receiver {
         buf: Buf,
         role: Role,
     ) -> Option<Id> {
-        let buf = core.rma.on_host(buf)?;
+        let Place::Host(address) = core.rma.on_host(buf)?.place else { return None };
         if !core.peers.is_watched(pattern.source()) || level_enabled!(Level::DEBUG) {
             return None;
         }
         // SAFETY: as the caller promises.
         unsafe {
-            if self.unexpected.is_empty() {
-                return self.try_append(core, pattern, buf, role);
+            match self.unexpected.is_empty() {
+                true => self.try_append(core, pattern, Buf::host(address, buf.len), role),
+                false => self.try_take(core, pattern, address, buf.len, role).map(Id::from_bits),
             }
-            // A copy, since passing the original by address would keep it in memory above too.
-            let (pattern, buf) = std::hint::black_box((pattern, buf));
-            self.try_take_inline(core, &pattern, &buf, role).map(Id::from_bits)
         }
     }
 
-    /// Starts and ends a receive if the oldest unexpected message is for it, and is short. The id
-    /// goes as bits, so that it is in a register.
+    /// Starts and ends a receive if the oldest unexpected message is for it, and is all here. The
+    /// buffer comes in pieces and the id goes as bits, so that they are in registers.
     ///
     /// # Safety
     ///
-    /// As for [`post`](Self::post), and `buf` is in host memory.
+    /// As for [`post`](Self::post), with a buffer of `capacity` bytes in host memory.
     #[cold]
     #[inline(never)]
-    unsafe fn try_take_inline(
+    unsafe fn try_take(
         &mut self,
         core: &mut Core,
-        pattern: &Pattern,
-        buf: &Buf,
+        pattern: Pattern,
+        address: *mut u8,
+        capacity: usize,
         role: Role,
     ) -> Option<u64> {
-        let (entry, envelope, Content::Inline { len, bytes }) =
-            self.unexpected.next_for(pattern.0)?
-        else {
-            return None;
+        let (entry, envelope, content) = self.unexpected.next_for(pattern.0)?;
+        let (buf, arrival) = (Buf::host(address, capacity), self.unexpected.arrival(entry));
+        let data = match content {
+            Content::Inline { len, bytes } => bytes.get(..usize::from(*len))?,
+            Content::Eager(payload) if self.inflows.is_empty() => payload.bytes(content.len()),
+            _ => return None,
         };
-        let data = bytes.get(..usize::from(*len)).filter(|data| data.len() <= buf.len)?;
+        let len = Some(data.len()).filter(|&len| len <= capacity)?;
         // SAFETY: as the caller promises.
-        let id = unsafe { core.requests.try_insert(*buf, envelope, role, Stage::Filling) }?;
-        let arrival = self.unexpected.arrival(entry);
+        let id = unsafe { core.requests.try_insert(buf, envelope, role, Stage::Filling) }?;
         let completed = core.requests.complete_with(id.index(), envelope, arrival, data);
         debug_assert!(completed);
-        self.unexpected.remove_inline(entry);
+        self.unexpected.remove_eager(entry);
+        if len > INLINE {
+            core.peers.discharge(Rank(envelope.rank), wire::cost(len));
+        }
         Some(id.to_bits())
     }
 

@@ -270,12 +270,15 @@ impl UnexpectedQueue {
         (self.queue.free(entry).0, content)
     }
 
-    /// Ends a queued entry that is [inline](Content::Inline), and makes no call.
+    /// Ends a queued entry whose message is eager.
     #[inline(always)]
-    pub(super) fn remove_inline(&mut self, entry: Entry) {
+    pub(super) fn remove_eager(&mut self, entry: Entry) {
         self.queue.unlink(entry);
-        // It owns nothing, and dropping it would take a call.
-        mem::forget(self.queue.free(entry));
+        match self.queue.free(entry).1 {
+            // It owns nothing, and dropping it would take a call.
+            inline @ Content::Inline { .. } => mem::forget(inline),
+            content => self.recycle(content),
+        }
     }
 
     /// Each RTS, whether it is queued or has been set aside.
