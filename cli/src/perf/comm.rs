@@ -4,16 +4,63 @@
 
 use std::time::Instant;
 
-use pml::{Rank, Result, Tag, Worker};
+use pml::{
+    Dest, Exclusive, Handle, Holder, Pattern, Rank, Raw, Request, Result, Shared, Sharing, Tag,
+    Worker,
+};
 
 pub(super) const DATA: Tag = Tag(0);
 const SIGNAL: Tag = Tag(1);
-/// `deep` takes tags from here up.
+/// `deep` and `threads` take tags from here up.
 pub(super) const FIRST_DEEP: u32 = 2;
 
-#[derive(Clone, Copy)]
-pub(super) struct Comm<'w> {
-    pub(super) worker: &'w Worker,
+/// What differs between a worker and a handle.
+pub(super) trait Mode: Sharing + Sized + 'static {
+    type Holder<'w>: Holder;
+
+    fn isend(worker: &Worker<Self>, dest: Dest, data: Raw) -> Request<Self::Holder<'_>, Raw>;
+    fn irecv(worker: &Worker<Self>, from: Pattern, into: Raw) -> Request<Self::Holder<'_>, Raw>;
+    fn as_handle(worker: &Worker<Self>) -> Option<&Handle>;
+}
+
+impl Mode for Exclusive {
+    type Holder<'w> = &'w Worker;
+
+    #[inline(always)]
+    fn isend(worker: &Worker, dest: Dest, data: Raw) -> Request<&Worker, Raw> {
+        worker.isend(dest, data)
+    }
+
+    #[inline(always)]
+    fn irecv(worker: &Worker, from: Pattern, into: Raw) -> Request<&Worker, Raw> {
+        worker.irecv(from, into)
+    }
+
+    fn as_handle(_: &Worker) -> Option<&Handle> {
+        None
+    }
+}
+
+impl Mode for Shared {
+    type Holder<'w> = Handle;
+
+    #[inline(always)]
+    fn isend(handle: &Handle, dest: Dest, data: Raw) -> Request<Handle, Raw> {
+        handle.isend(dest, data)
+    }
+
+    #[inline(always)]
+    fn irecv(handle: &Handle, from: Pattern, into: Raw) -> Request<Handle, Raw> {
+        handle.irecv(from, into)
+    }
+
+    fn as_handle(handle: &Handle) -> Option<&Handle> {
+        Some(handle)
+    }
+}
+
+pub(super) struct Comm<'w, M: Mode = Exclusive> {
+    pub(super) worker: &'w Worker<M>,
     pub(super) rank: u32,
     /// The next rank round the ring: in a job of two, the other.
     pub(super) peer: Rank,
@@ -21,8 +68,16 @@ pub(super) struct Comm<'w> {
     pub(super) run: u64,
 }
 
-impl<'w> Comm<'w> {
-    pub(super) fn new(worker: &'w Worker) -> Self {
+impl<M: Mode> Clone for Comm<'_, M> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<M: Mode> Copy for Comm<'_, M> {}
+
+impl<'w, M: Mode> Comm<'w, M> {
+    pub(super) fn new(worker: &'w Worker<M>) -> Self {
         let Rank(rank) = worker.rank();
         Self { worker, rank, peer: Rank((rank + 1) % worker.size()), run: 0 }
     }
@@ -70,7 +125,7 @@ impl<'w> Comm<'w> {
         self.seed(sender, Rank(self.rank))
     }
 
-    fn seed(self, sender: Rank, receiver: Rank) -> u64 {
+    pub(super) fn seed(self, sender: Rank, receiver: Rank) -> u64 {
         let ranks = u64::from(self.worker.size());
         (self.run * ranks + u64::from(sender.0)) * ranks + u64::from(receiver.0)
     }

@@ -8,7 +8,9 @@ use std::{ptr, slice};
 use anyhow::{Context, Result, ensure};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-const LINE: usize = 64;
+use super::row::FACE_BLOCK;
+
+pub(super) const LINE: usize = 64;
 const ALIGN: usize = 4096;
 const WRONG: &str = "received wrong data";
 
@@ -37,6 +39,12 @@ pub(super) fn verify(bytes: &[u8], seed: u64) -> Result<()> {
 pub(super) fn verify_lines(bytes: &[u8], stamp: u8) -> Result<()> {
     ensure!(bytes.iter().step_by(LINE).fold(0, |wrong, byte| wrong | (byte ^ stamp)) == 0, WRONG);
     Ok(())
+}
+
+/// Writes the blocks of a face, and leaves the gaps between them alone.
+#[inline]
+pub(super) fn stamp_face(bytes: &mut [u8], stamp: u8) {
+    bytes.as_chunks_mut::<LINE>().0.iter_mut().for_each(|line| line[..FACE_BLOCK].fill(stamp));
 }
 
 /// Heap memory that only grows, so that samples after the first take no page faults.

@@ -18,7 +18,8 @@ use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use pml::{Rank, Worker};
 
-use self::results::Results;
+use self::comm::Mode;
+use self::results::{Results, Sampler};
 use self::row::{Kind, Row};
 use self::workloads::Workloads;
 
@@ -39,6 +40,9 @@ pub(crate) struct Perf {
     /// Where the buffers are
     #[arg(long, value_enum, default_value = "host", conflicts_with = "serve")]
     memory: Memory,
+    /// Use a worker that threads can share, as any `threads` row does
+    #[arg(long, conflicts_with = "memory")]
+    threads: bool,
     /// Draw no progress bar on the terminal
     #[arg(long)]
     no_progress: bool,
@@ -70,31 +74,39 @@ fn rows_help() -> String {
 impl Perf {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let worker = Worker::join()?;
-        let (first, size) = (worker.rank() == Rank(0), worker.size());
-        if size == 1 && !self.launched {
+        if worker.size() == 1 && !self.launched {
             worker.close()?;
             return self.launch();
         }
-
-        if let Some(socket) = &self.serve {
-            serve::serve(&worker, socket)?;
-        } else {
-            let (rows, progress) = (&self.rows, first && !self.no_progress);
-            if let Some(row) = rows.iter().find(|row| !row.kind.runs_on(size)) {
-                bail!("{row} runs between two ranks, and this job has {size}");
-            }
-            let results = match self.memory {
-                Memory::Host => Results::take(&worker, Workloads::new(&worker), rows, progress)?,
-                Memory::Cuda => {
-                    Results::take(&worker, cuda::Workloads::new(&worker, rows)?, rows, progress)?
-                }
-            };
-            if first {
-                results.print(self.json).context("cannot print the results")?;
-            }
+        if let Some(row) = self.rows.iter().find(|row| !row.kind.runs_on(worker.size()))
+            && self.serve.is_none()
+        {
+            bail!("{row} runs between two ranks, and this job has {}", worker.size());
         }
-        worker.close()?;
+        let has_threads = self.threads || self.rows.iter().any(|row| row.kind == Kind::Threads);
+        match self.memory {
+            Memory::Cuda => {
+                self.measure(&worker, cuda::Workloads::new(&worker, &self.rows)?)?;
+                worker.close()?;
+            }
+            Memory::Host if has_threads => self.on_host(worker.into_handle()?)?,
+            Memory::Host => self.on_host(worker)?,
+        }
         Ok(ExitCode::SUCCESS)
+    }
+
+    fn on_host(&self, worker: Worker<impl Mode>) -> Result<()> {
+        match &self.serve {
+            Some(socket) => serve::serve(&worker, socket)?,
+            None => self.measure(&worker, Workloads::new(&worker))?,
+        }
+        Ok(worker.close()?)
+    }
+
+    fn measure(&self, worker: &Worker<impl Mode>, workloads: impl Sampler) -> Result<()> {
+        let first = worker.rank() == Rank(0);
+        let results = Results::take(worker, workloads, &self.rows, first && !self.no_progress)?;
+        if first { results.print(self.json).context("cannot print the results") } else { Ok(()) }
     }
 
     /// Becomes `tagwire run`, with two ranks of this same command.

@@ -9,6 +9,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use pml::{Rank, Tag, Worker};
 use serde::Serialize;
 
+use super::comm::Mode;
 use super::row::{Row, calibrate, median, rounded};
 use super::workloads::Workloads;
 
@@ -37,7 +38,7 @@ pub(super) trait Sampler {
     }
 }
 
-impl Sampler for Workloads<'_> {
+impl<M: Mode> Sampler for Workloads<'_, M> {
     fn sample_way(&mut self, row: Row, _: usize, iterations: u64) -> Duration {
         self.sample(row, iterations)
     }
@@ -65,7 +66,7 @@ struct Figures {
 impl Results {
     /// Measures `rows` with the other ranks, which pass the same ones.
     pub(super) fn take<S: Sampler>(
-        worker: &Worker,
+        worker: &Worker<impl Mode>,
         mut workloads: S,
         rows: &[Row],
         show_progress: bool,
@@ -130,7 +131,7 @@ impl Figures {
 }
 
 /// Gives all ranks rank 0's `time`, so that they decide alike what to run next.
-fn agree(worker: &Worker, time: Duration) -> Result<Duration> {
+fn agree(worker: &Worker<impl Mode>, time: Duration) -> Result<Duration> {
     let mut nanos = [time.as_nanos() as u64];
     match worker.rank() {
         Rank(0) => (1..worker.size()).try_for_each(|to| worker.send((Rank(to), TIME), &nanos))?,

@@ -14,6 +14,10 @@ pub(crate) const WINDOW: usize = 64;
 pub(crate) const SHORT_BLOCK: usize = 8;
 /// The bytes in each block of `blocks`.
 pub(crate) const LONG_BLOCK: usize = 1024;
+/// The bytes in each block of `face`.
+pub(crate) const FACE_BLOCK: usize = 16;
+/// The most threads that a rank has in `threads`.
+pub(crate) const MOST_THREADS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub(crate) enum Kind {
@@ -27,6 +31,16 @@ pub(crate) enum Kind {
     Bw,
     /// A short message among as many posted receives as the size, matched in reverse order.
     Deep,
+    /// `rate` on a duplicated communicator.
+    Dup,
+    /// `rate-8` in as many threads a rank as the size, each with a tag of its own, in total.
+    Threads,
+    /// Both ranks write a buffer, send and receive in one call, and read every line.
+    Exchange,
+    /// `exchange` of 16-byte blocks that lie 64 bytes apart.
+    Face,
+    /// As many short messages as the size, each taken by a wait for any of their receives.
+    Waitany,
     /// `rate` in both directions at once.
     Birate,
     /// `bw` in both directions at once.
@@ -47,6 +61,8 @@ pub(crate) enum Kind {
     Ring,
     /// Each of any number of ranks sends to, and receives from, every other.
     Alltoall,
+    /// A barrier among any number of ranks. It has no size.
+    Barrier,
 }
 
 impl Kind {
@@ -61,22 +77,29 @@ impl Kind {
     pub(crate) fn unit(self) -> &'static str {
         match self {
             Kind::Rate | Kind::Birate | Kind::Unexpected | Kind::Wildcard => "M/s",
+            Kind::Dup | Kind::Threads => "M/s",
             Kind::Bw | Kind::Bibw => "GB/s",
             _ => "µs",
         }
     }
 
     pub(crate) fn runs_on(self, ranks: u32) -> bool {
-        ranks == 2 || ranks > 2 && matches!(self, Kind::Ring | Kind::Alltoall)
+        ranks == 2 || ranks > 2 && matches!(self, Kind::Ring | Kind::Alltoall | Kind::Barrier)
     }
 
     /// The least size, which divides every other, and the greatest.
     fn sizes(self) -> (usize, usize) {
         match self {
             Kind::Lat | Kind::Touch | Kind::Unaligned => (0, 1 << 30),
-            Kind::Rate | Kind::Birate | Kind::Unexpected | Kind::Wildcard => (0, 16 << 20),
+            Kind::Rate | Kind::Birate | Kind::Unexpected | Kind::Wildcard | Kind::Dup => {
+                (0, 16 << 20)
+            }
             Kind::Bw | Kind::Bibw | Kind::Fresh | Kind::Ring | Kind::Alltoall => (1, 1 << 30),
-            Kind::Deep => (1, 1 << 20),
+            Kind::Exchange => (1, 1 << 30),
+            Kind::Face => (FACE_BLOCK, 256 << 20),
+            Kind::Deep | Kind::Waitany => (1, 1 << 20),
+            Kind::Threads => (1, MOST_THREADS),
+            Kind::Barrier => (0, 0),
             Kind::Strided => (SHORT_BLOCK, 512 << 20),
             Kind::Blocks => (LONG_BLOCK, 512 << 20),
         }
@@ -86,7 +109,7 @@ impl Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Row {
     pub(crate) kind: Kind,
-    /// The bytes in a message; for `deep`, the number of posted receives.
+    /// The bytes in a message; or the number of posted receives, or of threads.
     pub(crate) size: usize,
 }
 
@@ -98,19 +121,24 @@ impl Row {
         match self.kind {
             Kind::Lat | Kind::Unaligned | Kind::Strided | Kind::Blocks => micros / 2.0,
             Kind::Touch | Kind::Fresh => micros / 2.0,
-            Kind::Rate | Kind::Unexpected | Kind::Wildcard => rate,
+            Kind::Rate | Kind::Unexpected | Kind::Wildcard | Kind::Dup => rate,
+            Kind::Threads => rate * size,
             Kind::Birate => 2.0 * rate,
             Kind::Bw => rate * size / 1e3,
             Kind::Bibw => 2.0 * rate * size / 1e3,
-            Kind::Deep => micros / size,
-            Kind::Ring | Kind::Alltoall => micros,
+            Kind::Deep | Kind::Waitany => micros / size,
+            Kind::Ring | Kind::Alltoall | Kind::Barrier | Kind::Exchange | Kind::Face => micros,
         }
     }
 }
 
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let size = if self.kind == Kind::Deep { self.size.to_string() } else { short(self.size) };
+        let size = match self.kind {
+            Kind::Barrier => return f.pad(&self.kind.name()),
+            Kind::Deep | Kind::Waitany => self.size.to_string(),
+            _ => short(self.size),
+        };
         f.pad(&format!("{}-{size}", self.kind.name()))
     }
 }
@@ -126,6 +154,11 @@ impl FromStr for Row {
                 Vec::from_iter(Kind::value_variants().iter().map(|it| it.name())).join(", ");
             return Err(format!("`{name}` is no workload; the kinds are {kinds}, as in lat-8"));
         };
+        if kind == Kind::Barrier {
+            let has_no_size = matches!(size, "" | "0").then_some(Row { kind, size: 0 });
+            return has_no_size
+                .ok_or_else(|| format!("`{name}` has a size, and a barrier has none"));
+        }
         let (digits, scale) = match (size.strip_suffix('k'), size.strip_suffix('m')) {
             (Some(digits), _) => (digits, 1 << 10),
             (_, Some(digits)) => (digits, 1 << 20),
@@ -192,7 +225,7 @@ mod tests {
 
     #[test]
     fn names_read_back_as_they_print() {
-        for name in ["lat-0", "lat-1500", "touch-64K", "rate-8", "bw-4M", "deep-4096"] {
+        for name in ["lat-0", "lat-1500", "touch-64K", "rate-8", "bw-4M", "deep-4096", "barrier"] {
             assert_eq!(row(name).to_string(), name);
         }
         assert_eq!(row(" BW-4096k"), Row { kind: Kind::Bw, size: 4 << 20 });
@@ -210,6 +243,7 @@ mod tests {
         assert_eq!(figure("rate-8"), "16.0");
         assert_eq!(figure("bw-1000"), "16.0");
         assert_eq!(figure("bibw-1000"), "32.0");
+        assert_eq!(figure("threads-2"), "32.0");
         assert_eq!(figure("ring-8"), "4.00");
         assert_eq!(figure("deep-40"), "0.100");
     }

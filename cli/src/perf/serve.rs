@@ -10,11 +10,12 @@ use std::path::Path;
 use anyhow::{Context, Error, Result, ensure};
 use pml::Worker;
 
+use super::comm::Mode;
 use super::row::Row;
 use super::switches;
 use super::workloads::Workloads;
 
-pub(super) fn serve(worker: &Worker, socket: &Path) -> Result<()> {
+pub(super) fn serve(worker: &Worker<impl Mode>, socket: &Path) -> Result<()> {
     let driver = UnixStream::connect(socket)
         .with_context(|| format!("cannot connect to {}", socket.display()))?;
     let say = |line: String| (&driver).write_all((line + "\n").as_bytes());

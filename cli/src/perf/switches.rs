@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use pml::{Any, Worker};
 
-use super::comm::{Comm, DATA};
+use super::comm::{Comm, DATA, Mode};
 use super::data::Buffer;
 
 const LONGEST: usize = 64 << 20;
@@ -12,7 +12,7 @@ const LONGEST: usize = 64 << 20;
 const PROTOCOL_COUNTERS: [&str; 2] = ["pml_completions", "pml_rendezvous_sends"];
 
 /// The last size before each switch, in order. Both ranks call this, and rank 0 gets the answer.
-pub(super) fn find(worker: &Worker) -> Result<Vec<usize>> {
+pub(super) fn find(worker: &Worker<impl Mode>) -> Result<Vec<usize>> {
     let (comm, mut buffer) = (Comm::new(worker), Buffer::default());
     let bytes = buffer.reserve(LONGEST)?;
     comm.barrier()?;

@@ -2,14 +2,18 @@
 //!
 //! `xtask/src/bench/workloads.c` is the same program for any MPI. Change both or neither.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use pml::{Any, Pattern, Raw, Request, Sink, Source, Stride, Strided, Tag, Worker};
+use anyhow::{Context as _, Result};
+use pml::{
+    Any, Context, Deadline, Dest, Handle, Holder, Pattern, Rank, Raw, Request, Sink, Source,
+    Stride, Strided, Tag, Worker,
+};
 
-use super::comm::{Comm, DATA, FIRST_DEEP};
-use super::data::{Buffer, Mapping, fill, verify, verify_lines};
-use super::row::{Kind, LONG_BLOCK, Row, SHORT_BLOCK, WINDOW};
+use super::comm::{Comm, DATA, FIRST_DEEP, Mode};
+use super::data::{Buffer, LINE, Mapping, fill, stamp_face, verify, verify_lines};
+use super::row::{FACE_BLOCK, Kind, LONG_BLOCK, MOST_THREADS, Row, SHORT_BLOCK, WINDOW};
 
 const DEEP_LEN: usize = 8;
 
@@ -24,17 +28,19 @@ enum Flow {
 }
 
 /// One rank's part of the workloads.
-pub(super) struct Workloads<'w> {
-    comm: Comm<'w>,
+pub(super) struct Workloads<'w, M: Mode> {
+    comm: Comm<'w, M>,
+    /// Where the windows of `stream` go.
+    channel: Context,
     outgoing: Buffer,
     incoming: Buffer,
-    requests: Vec<Request<&'w Worker, Raw>>,
+    requests: Vec<Request<M::Holder<'w>, Raw>>,
 }
 
-impl<'w> Workloads<'w> {
-    pub(super) fn new(worker: &'w Worker) -> Self {
-        let (outgoing, incoming) = Default::default();
-        Self { comm: Comm::new(worker), outgoing, incoming, requests: Vec::new() }
+impl<'w, M: Mode> Workloads<'w, M> {
+    pub(super) fn new(worker: &'w Worker<M>) -> Self {
+        let (channel, outgoing, incoming) = Default::default();
+        Self { comm: Comm::new(worker), channel, outgoing, incoming, requests: Vec::new() }
     }
 
     /// Runs `iterations` of `row` with the other ranks. Only rank 0's time means anything.
@@ -55,7 +61,8 @@ impl<'w> Workloads<'w> {
 
     fn run_once(&mut self, Row { kind, size }: Row, iterations: u64) -> Result<Duration> {
         self.comm.run += 1;
-        let from_peer = (self.comm.peer, DATA);
+        let (from_peer, from_any) = (Pattern::from((self.comm.peer, DATA)), (Any, Any).into());
+        self.channel = Context::new(u32::from(kind == Kind::Dup)).context("no such context")?;
         match kind {
             Kind::Lat => self.lat(size, 0, 0, iterations),
             Kind::Unaligned => self.lat(size, 1, 3, iterations),
@@ -63,17 +70,22 @@ impl<'w> Workloads<'w> {
             Kind::Blocks => self.strided(size, LONG_BLOCK, iterations),
             Kind::Touch => self.touch(size, iterations),
             Kind::Fresh => self.fresh(size, iterations),
-            Kind::Rate => self.stream(size, size, Flow::OneWay, from_peer, iterations),
+            Kind::Rate | Kind::Dup => self.stream(size, size, Flow::OneWay, from_peer, iterations),
             Kind::Birate => self.stream(size, size, Flow::BothWays, from_peer, iterations),
             Kind::Unexpected => self.stream(size, size, Flow::Early, from_peer, iterations),
-            Kind::Wildcard => self.stream(size, size, Flow::OneWay, (Any, Any), iterations),
+            Kind::Wildcard => self.stream(size, size, Flow::OneWay, from_any, iterations),
             // One buffer for the whole window, as in osu_bw: 64 large ones would measure main
             // memory.
             Kind::Bw => self.stream(size, 0, Flow::OneWay, from_peer, iterations),
             Kind::Bibw => self.stream(size, 0, Flow::BothWays, from_peer, iterations),
-            Kind::Deep => self.deep(size, iterations),
-            Kind::Ring => self.exchange(size, 1, iterations),
-            Kind::Alltoall => self.exchange(size, self.comm.worker.size() - 1, iterations),
+            Kind::Deep => self.deep(size, false, iterations),
+            Kind::Waitany => self.deep(size, true, iterations),
+            Kind::Threads => self.threads(size, iterations),
+            Kind::Exchange => self.exchange(size, iterations),
+            Kind::Face => self.face(size, iterations),
+            Kind::Barrier => self.barriers(iterations),
+            Kind::Ring => self.neighbours(size, 1, iterations),
+            Kind::Alltoall => self.neighbours(size, self.comm.worker.size() - 1, iterations),
         }
     }
 
@@ -127,10 +139,11 @@ impl<'w> Workloads<'w> {
         len: usize,
         stride: usize,
         flow: Flow,
-        from: impl Into<Pattern> + Copy,
+        from: Pattern,
         windows: u64,
     ) -> Result<Duration> {
         let comm @ Comm { worker, rank, peer, .. } = self.comm;
+        let (to, from) = (Dest::new(peer, DATA).context(self.channel), from.context(self.channel));
         let [sends, receives] = [0, 1].map(|side| rank == side || flow == Flow::BothWays);
         let span = |used| if used { stride * (WINDOW - 1) + len } else { 0 };
         let out = self.outgoing.reserve(span(sends))?;
@@ -148,10 +161,10 @@ impl<'w> Workloads<'w> {
                 if flow == Flow::Early {
                     comm.signal_from(0)?;
                 }
-                self.requests.extend(window(in_base).map(|at| worker.irecv(from, at)));
+                self.requests.extend(window(in_base).map(|at| M::irecv(worker, from, at)));
             }
             if sends {
-                self.requests.extend(window(out_base).map(|at| worker.isend((peer, DATA), at)));
+                self.requests.extend(window(out_base).map(|at| M::isend(worker, to, at)));
                 if flow == Flow::Early {
                     comm.signal_from(0)?;
                 }
@@ -165,8 +178,22 @@ impl<'w> Workloads<'w> {
         verify(into, comm.seed_from(peer)).map(|()| time)
     }
 
+    fn threads(&mut self, count: usize, windows: u64) -> Result<Duration> {
+        let handle = M::as_handle(self.comm.worker).context("it needs --threads")?;
+        let (seed, peer) = (self.comm.seed(Rank(0), Rank(1)), self.comm.peer);
+        let began = self.comm.start()?;
+        thread::scope(|scope| {
+            let tags = (FIRST_DEEP..).take(count).map(Tag);
+            let spawn =
+                |tag| scope.spawn(move || stream_in_thread(handle, (peer, tag), seed, windows));
+            let threads = Vec::from_iter(tags.map(spawn));
+            threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
+        })?;
+        Ok(began.elapsed())
+    }
+
     /// Rank 0 receives, and times the messages but not the posting.
-    fn deep(&mut self, depth: usize, iterations: u64) -> Result<Duration> {
+    fn deep(&mut self, depth: usize, one_by_one: bool, iterations: u64) -> Result<Duration> {
         let comm @ Comm { worker, rank, peer, .. } = self.comm;
         let buffer = if rank == 1 { &mut self.outgoing } else { &mut self.incoming };
         let bytes = buffer.reserve(depth * DEEP_LEN)?;
@@ -179,18 +206,28 @@ impl<'w> Workloads<'w> {
         for _ in 0..iterations {
             if rank == 1 {
                 comm.signal_from(0)?;
-                for (slot, message) in bytes.chunks_exact(DEEP_LEN).enumerate().rev() {
-                    worker.send(envelope(slot), message)?;
+                for sent in 0..depth {
+                    let slot = if one_by_one { sent } else { depth - 1 - sent };
+                    worker.send(envelope(slot), &bytes[slot * DEEP_LEN..][..DEEP_LEN])?;
                 }
                 continue;
             }
             self.requests.extend(bytes.chunks_exact_mut(DEEP_LEN).enumerate().map(|(slot, at)| {
                 // SAFETY: we leave `bytes` alone until every request has finished or the job has
                 // ended.
-                worker.irecv(envelope(slot), unsafe { Raw::host(at.as_mut_ptr(), DEEP_LEN) })
+                M::irecv(worker, envelope(slot).into(), unsafe {
+                    Raw::host(at.as_mut_ptr(), DEEP_LEN)
+                })
             }));
+            let mut open = Vec::new();
+            if one_by_one {
+                open.extend(self.requests.drain(..).map(Some));
+            }
             let began = Instant::now();
             comm.signal_from(0)?;
+            while let Some(done) = worker.wait_any(&open, Deadline::Never)? {
+                open[done].take().map(Request::wait).transpose().map_err(pml::Error::from)?;
+            }
             wait_all(&mut self.requests)?;
             time += began.elapsed();
         }
@@ -201,7 +238,7 @@ impl<'w> Workloads<'w> {
     }
 
     /// Every rank sends to the `reach` ranks ahead of it, and receives from as many behind.
-    fn exchange(&mut self, len: usize, reach: u32, iterations: u64) -> Result<Duration> {
+    fn neighbours(&mut self, len: usize, reach: u32, iterations: u64) -> Result<Duration> {
         let comm @ Comm { worker, .. } = self.comm;
         let span = reach as usize * len;
         let (out, into) = (self.outgoing.reserve(span)?, self.incoming.reserve(span)?);
@@ -215,10 +252,10 @@ impl<'w> Workloads<'w> {
         let began = comm.start()?;
         for _ in 0..iterations {
             for (bytes, (_, from)) in into.chunks_exact_mut(len).zip(partners()) {
-                self.requests.push(worker.irecv((from, DATA), raw(bytes)));
+                self.requests.push(M::irecv(worker, (from, DATA).into(), raw(bytes)));
             }
             for (bytes, (to, _)) in out.chunks_exact_mut(len).zip(partners()) {
-                self.requests.push(worker.isend((to, DATA), raw(bytes)));
+                self.requests.push(M::isend(worker, (to, DATA).into(), raw(bytes)));
             }
             wait_all(&mut self.requests)?;
         }
@@ -228,12 +265,78 @@ impl<'w> Workloads<'w> {
         }
         Ok(time)
     }
+
+    /// Both ranks send and receive at once.
+    fn exchange(&mut self, len: usize, steps: u64) -> Result<Duration> {
+        let (comm, peer) = (self.comm, (self.comm.peer, DATA));
+        let (out, into) = (self.outgoing.reserve(len)?, self.incoming.reserve(len)?);
+        time_steps(comm, steps, |ours, theirs| {
+            out.fill(ours);
+            comm.worker.send_recv(peer, out, peer, into)?;
+            verify_lines(into, theirs)
+        })
+    }
+
+    /// The same with one short block in each line.
+    fn face(&mut self, len: usize, steps: u64) -> Result<Duration> {
+        let (comm, peer, count) = (self.comm, (self.comm.peer, DATA), len / FACE_BLOCK);
+        let (out, into) =
+            (self.outgoing.reserve(count * LINE)?, self.incoming.reserve(count * LINE)?);
+        let face = Stride { start: 0, block: FACE_BLOCK, step: LINE, count };
+        time_steps(comm, steps, |ours, theirs| {
+            stamp_face(out, ours);
+            let (sent, mut received) =
+                (Strided::new(&*out, face)?, Strided::new(&mut *into, face)?);
+            comm.worker.send_recv(peer, &sent, peer, &mut received)?;
+            verify_lines(into, theirs)
+        })
+    }
+
+    fn barriers(&mut self, iterations: u64) -> Result<Duration> {
+        let began = self.comm.start()?;
+        (0..iterations).try_for_each(|_| self.comm.worker.barrier())?;
+        Ok(began.elapsed())
+    }
+}
+
+/// `rate-8` under a tag of the thread's own.
+fn stream_in_thread(handle: &Handle, peer: (Rank, Tag), seed: u64, windows: u64) -> Result<()> {
+    let (mut bytes, sends) = ([0; WINDOW * DEEP_LEN], handle.rank() == Rank(0));
+    let seed = seed * MOST_THREADS as u64 + u64::from(peer.1.0);
+    if sends {
+        fill(&mut bytes, seed);
+    }
+    for _ in 0..windows {
+        handle.scope(|scope| {
+            for message in bytes.chunks_exact_mut(DEEP_LEN) {
+                if sends { _ = scope.isend(peer, message) } else { _ = scope.irecv(peer, message) }
+            }
+            Ok(())
+        })?;
+        if sends { _ = handle.recv(peer, &mut [0_u8])? } else { handle.send(peer, &[0_u8])? }
+    }
+    verify(&bytes, seed)
+}
+
+/// Times `steps` steps, each of which is told this rank's stamp and its peer's.
+#[inline]
+fn time_steps(
+    comm: Comm<'_, impl Mode>,
+    steps: u64,
+    mut step: impl FnMut(u8, u8) -> Result<()>,
+) -> Result<Duration> {
+    let began = comm.start()?;
+    for number in 0..steps {
+        let stamp = |rank| (comm.run + 2 * number + u64::from(rank)) as u8;
+        step(stamp(comm.rank), stamp(comm.peer.0))?;
+    }
+    Ok(began.elapsed())
 }
 
 /// Times `trips` round trips from rank 0. Each step is told the trip's number.
 #[inline]
 fn time_round_trips(
-    comm: Comm<'_>,
+    comm: Comm<'_, impl Mode>,
     trips: u64,
     mut send: impl FnMut(u64) -> Result<()>,
     mut recv: impl FnMut(u64) -> Result<()>,
@@ -246,7 +349,7 @@ fn time_round_trips(
 }
 
 fn ping_pong(
-    comm @ Comm { worker, peer, .. }: Comm<'_>,
+    comm @ Comm { worker, peer, .. }: Comm<'_, impl Mode>,
     out: &(impl Source + ?Sized),
     into: &mut (impl Sink + ?Sized),
     trips: u64,
@@ -256,19 +359,19 @@ fn ping_pong(
 }
 
 #[inline]
-fn send_written(comm: Comm<'_>, out: &mut [u8], trip: u64) -> Result<()> {
+fn send_written(comm: Comm<'_, impl Mode>, out: &mut [u8], trip: u64) -> Result<()> {
     out.fill((comm.run + trip) as u8);
     Ok(comm.worker.send((comm.peer, DATA), out)?)
 }
 
 #[inline]
-fn recv_and_read(comm: Comm<'_>, into: &mut [u8], trip: u64) -> Result<()> {
+fn recv_and_read(comm: Comm<'_, impl Mode>, into: &mut [u8], trip: u64) -> Result<()> {
     comm.worker.recv((comm.peer, DATA), into)?;
     verify_lines(into, (comm.run + trip) as u8)
 }
 
 #[inline]
-fn wait_all(requests: &mut Vec<Request<&Worker, Raw>>) -> pml::Result<()> {
+fn wait_all(requests: &mut Vec<Request<impl Holder, Raw>>) -> pml::Result<()> {
     for request in requests.drain(..) {
         request.wait()?;
     }

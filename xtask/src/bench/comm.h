@@ -16,6 +16,8 @@ enum { DATA, SIGNAL, FIRST_DEEP };
 static int rank, ranks, peer;
 /* Counts runs, so that no run's data can pass for another's. */
 static uint64_t run;
+/* Where non-blocking messages go: the world, or in `dup` a duplicate of it. */
+static MPI_Comm channel;
 
 static void require(int condition, const char *failure) {
     if (condition) return;
@@ -42,11 +44,11 @@ static void recv_bytes(uint8_t *bytes, size_t len, int from, int tag) {
 }
 
 static void isend_bytes(const uint8_t *bytes, size_t len, int to, MPI_Request *request) {
-    MPI_Isend(bytes, (int)len, MPI_BYTE, to, DATA, MPI_COMM_WORLD, request);
+    MPI_Isend(bytes, (int)len, MPI_BYTE, to, DATA, channel, request);
 }
 
 static void irecv_bytes(uint8_t *bytes, size_t len, int from, int tag, MPI_Request *request) {
-    MPI_Irecv(bytes, (int)len, MPI_BYTE, from, tag, MPI_COMM_WORLD, request);
+    MPI_Irecv(bytes, (int)len, MPI_BYTE, from, tag, channel, request);
 }
 
 /* One byte from rank `from` to the other of two. */

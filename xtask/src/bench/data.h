@@ -9,7 +9,7 @@
 
 #include "comm.h"
 
-enum { LINE = 64, ALIGN = 4096 };
+enum { LINE = 64, FACE_BLOCK = 16, ALIGN = 4096 };
 static const char WRONG[] = "received wrong data";
 
 /* Word number `index` of the data made from `seed`. */
@@ -35,6 +35,11 @@ static void verify_lines(const uint8_t *bytes, size_t len, uint8_t stamp) {
     uint8_t wrong = 0;
     for (size_t at = 0; at < len; at += LINE) wrong |= bytes[at] ^ stamp;
     require(!wrong, WRONG);
+}
+
+/* Writes the blocks of a face, and leaves the gaps between them alone. */
+static void stamp_face(uint8_t *bytes, size_t len, uint8_t stamp) {
+    for (size_t at = 0; at < len; at += LINE) memset(bytes + at, stamp, FACE_BLOCK);
 }
 
 /* Heap memory that only grows, so that samples after the first take no page faults. */

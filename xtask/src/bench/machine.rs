@@ -1,7 +1,7 @@
 //! The two cores that everything runs on, and what they can do with no library in the way.
 
 use std::hint::black_box;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -34,6 +34,19 @@ impl Cores {
     /// Binds `thread`, or else the calling one, to the core of `rank`.
     pub(super) fn bind(self, thread: Option<Pid>, rank: usize) -> Result<()> {
         confine(thread, &[self.0[rank % 2]])
+    }
+
+    /// Runs `work` while a thread on each core computes, and never yields.
+    pub(super) fn while_busy<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let done = &AtomicBool::new(false);
+        let compute = |rank| self.bind(None, rank).map(|()| while !done.load(Ordering::Relaxed) {});
+        thread::scope(|scope| {
+            let threads = [0, 1].map(|rank| scope.spawn(move || compute(rank)));
+            let outcome = work();
+            done.store(true, Ordering::Relaxed);
+            threads.into_iter().try_for_each(|it| it.join().expect("it does not panic"))?;
+            outcome
+        })
     }
 
     /// The time in µs that a cache line takes, just now, from one core to the other.

@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::suites::Suite;
+use crate::artifacts::Artifacts;
 use crate::dist::Dist;
 use crate::peers::{Family, Peer};
 use crate::shell;
@@ -21,11 +22,15 @@ pub(super) enum Program {
     Baseline,
     /// `workloads.c` on a peer.
     Peer(Family),
+    /// A ping-pong between two tokio tasks, which await Tagwire's requests.
+    Tasks,
+    /// The same on tokio's Unix sockets.
+    TasksOnSockets,
 }
 
 impl Program {
     pub(super) fn is_peer(self) -> bool {
-        matches!(self, Program::Peer(_) | Program::Baseline)
+        matches!(self, Program::Peer(_) | Program::Baseline | Program::TasksOnSockets)
     }
 }
 
@@ -34,6 +39,7 @@ pub(super) struct Programs {
     /// `tagwire` and the MPI library, with the binary for the library if a contestant needs it.
     dist: Dist,
     on_dist: Option<PathBuf>,
+    tasks: Option<PathBuf>,
     /// Each peer in use, with `workloads.c` built against it.
     peers: Vec<(Peer, Result<PathBuf>)>,
 }
@@ -58,7 +64,9 @@ impl Programs {
             None if needs_mpi => Some(compile(dist.compiler(), "tagwire", out)?),
             lent => lent.cloned(),
         };
-        Ok(Programs { dist, on_dist, peers })
+        let needs_tasks =
+            needed.iter().any(|it| matches!(it, Program::Tasks | Program::TasksOnSockets));
+        Ok(Programs { dist, on_dist, tasks: needs_tasks.then(build_tasks).transpose()?, peers })
     }
 
     /// The command that starts the ranks of `program`, but for its last argument: the socket.
@@ -68,6 +76,9 @@ impl Programs {
             Program::Perf => (self.dist.launcher(), &*tagwire),
             Program::Mpi | Program::Baseline => {
                 (self.dist.launcher(), self.on_dist.as_deref().context("it was not built")?)
+            }
+            Program::Tasks | Program::TasksOnSockets => {
+                (self.dist.launcher(), self.tasks.as_deref().context("it was not built")?)
             }
             Program::Peer(family) => {
                 self.built_for(family).map(|(peer, binary)| (peer.launcher(), binary))?
@@ -79,9 +90,13 @@ impl Programs {
         // The driver binds the ranks, so that everyone gets the same cores.
         command.args(["-n", &suite.ranks.to_string(), "--bind-to", "none"]);
         command.args(suite.rank_wrapper).arg(binary);
-        if program == Program::Perf {
-            command.args(["perf", "--serve"]);
-        }
+        command.args((program == Program::Perf).then_some("perf"));
+        command.args(suite.threaded.then_some("--threads"));
+        command.args(match program {
+            Program::Perf => Some("--serve"),
+            Program::TasksOnSockets => Some("--unix"),
+            _ => None,
+        });
         Ok(command)
     }
 
@@ -92,10 +107,15 @@ impl Programs {
     }
 }
 
+fn build_tasks() -> Result<PathBuf> {
+    let built = Artifacts::build(["--release", "--package", "tagwire-tasks"])?;
+    Ok(built.program("tagwire-tasks", "tasks")?.to_owned())
+}
+
 fn compile(mut compiler: Command, library: &str, out: &Path) -> Result<PathBuf> {
     let binary = out.join(format!("workloads-{library}"));
     let wrapper = PathBuf::from(compiler.get_program());
-    compiler.args(["-std=c11", "-O2", "-o"]).arg(&binary);
+    compiler.args(["-std=c11", "-O2", "-pthread", "-o"]).arg(&binary);
     compiler.arg(shell::root().join("xtask/src/bench/workloads.c"));
     let failure = || format!("cannot compile C with {}", wrapper.display());
     let output = compiler.output().with_context(failure)?;

@@ -15,9 +15,6 @@ use super::report::{Participant, Skipped};
 use super::row::{Row, calibrate};
 use super::suites::{Contestant, Suite};
 
-/// Far shorter than a placement lasts, and far longer than reading the clock.
-const SAMPLE: Duration = Duration::from_millis(3);
-
 /// One figure, with the cache-line crossing times just before and after it.
 pub(super) struct Sample {
     pub(super) row: Row,
@@ -69,10 +66,14 @@ pub(super) fn run(
 
     let mut outcome = Outcome::default();
     let mut jobs = start(suite_run, programs, cores, out, &mut outcome)?;
-    let mut rows = Vec::new();
+    let (mut rows, suite) = (Vec::new(), suite_run.suite);
+    let sample = |job: &mut Job, row, iterations| match suite.busy {
+        true => cores.while_busy(|| job.sample(row, iterations)),
+        false => job.sample(row, iterations),
+    };
     for &row in &suite_run.rows {
         let iterations = jobs.iter_mut().map(|(name, job)| {
-            calibrate(SAMPLE, |iterations| job.sample(row, iterations)).context(*name)
+            calibrate(suite.sample, |iterations| sample(job, row, iterations)).context(*name)
         });
         let iterations = iterations.collect::<Result<_>>()?;
         rows.push(RowProgress { row, iterations, rounds: 0, spent: Duration::ZERO });
@@ -93,12 +94,12 @@ pub(super) fn run(
             let index = (row_progress.rounds + turn) % jobs.len();
             let ((contestant, job), iterations) =
                 (&mut jobs[index], row_progress.iterations[index]);
-            let time = job.sample(row_progress.row, iterations).context(*contestant)?;
+            let time = sample(job, row_progress.row, iterations).context(*contestant)?;
             let after = cores.crossing()?;
             let (row, figure) = (row_progress.row, row_progress.row.figure(iterations, time));
             outcome.samples.push(Sample { row, contestant, figure, crossings: [before, after] });
             before = after;
-            if time < SAMPLE / 2 {
+            if time < suite.sample / 2 {
                 // The calibration was disturbed, or ran in a slower placement.
                 row_progress.iterations[index] *= 2;
             }

@@ -1,6 +1,9 @@
 //! The suites for shared memory.
 
+use std::time::Duration;
+
 use super::programs::Program;
+use super::row::Kind;
 use super::suites::{Contestant, Suite, Target};
 use crate::peers::Family;
 
@@ -56,6 +59,11 @@ pub(super) const PAIR: Suite = Suite {
         Target { rows: &["bw-64K"], ratio: 1.3 },
         Target { rows: &["bw-4M"], ratio: 1.5 },
         Target { rows: &["deep-4096"], ratio: 0.8 },
+        Target { rows: &["dup-8"], ratio: 2.2 },
+        Target { rows: &["exchange-64K"], ratio: 0.9 },
+        Target { rows: &["exchange-4M"], ratio: 0.9 },
+        Target { rows: &["face-4K"], ratio: 0.9 },
+        Target { rows: &["face-1M"], ratio: 0.8 },
     ],
     other_rows: &["lat-128", "lat-512K", "lat-4M", "bw-128", "bw-1K", "bw-8K", "bw-512K"],
     #[rustfmt::skip]
@@ -63,7 +71,7 @@ pub(super) const PAIR: Suite = Suite {
         "birate-8", "bibw-8K", "bibw-64K", "bibw-4M",
         "unexpected-8", "unexpected-1K", "unexpected-64K", "wildcard-8", "wildcard-1K",
         "unaligned-1K", "unaligned-64K", "unaligned-1M", "fresh-64K", "fresh-1M", "fresh-16M",
-        "strided-1K", "strided-64K", "strided-1M", "blocks-64K", "blocks-1M",
+        "strided-1K", "strided-64K", "strided-1M", "blocks-64K", "blocks-1M", "waitany-10000",
     ],
     // The most that fits half a line of the ring, and a whole line; the longest that Zen 3 and 4
     // leave to `memcpy`, and that they never stream; the longest get that leaves a sleeping sender
@@ -72,17 +80,71 @@ pub(super) const PAIR: Suite = Suite {
     ..Suite::PLAIN
 };
 
+pub(super) const MULTIPLE: Suite = Suite {
+    name: "sm-multiple",
+    title: "Shared memory under MPI_THREAD_MULTIPLE, with one thread",
+    threaded: true,
+    contestants: PAIR.contestants,
+    targets: &[Target { rows: &["lat-8"], ratio: 0.9 }, Target { rows: &["rate-8"], ratio: 2.5 }],
+    ..Suite::PLAIN
+};
+
+/// The peers have to be told to give way while they wait. Tagwire finds out.
+const YIELDING: &[(&str, &str)] = &[
+    ("OMPI_MCA_mpi_yield_when_idle", "1"),
+    ("OMPI_MCA_pml_ucx_progress_iterations", "1"),
+    ("MPIR_CVAR_POLLS_BEFORE_YIELD", "1"),
+];
+
+pub(super) const THREADS: Suite = Suite {
+    name: "sm-threads",
+    title: "Shared memory with several threads on each rank's core",
+    threaded: true,
+    // Long enough that starting the threads does not count.
+    sample: Duration::from_millis(12),
+    only: Some(Kind::Threads),
+    env: YIELDING,
+    contestants: PAIR.contestants,
+    targets: &[
+        Target { rows: &["threads-2"], ratio: 1.0 },
+        Target { rows: &["threads-8"], ratio: 1.0 },
+    ],
+    other_rows: &["threads-1"],
+    ..Suite::PLAIN
+};
+
+pub(super) const ASYNC: Suite = Suite {
+    name: "sm-async",
+    title: "Shared memory between two tokio tasks",
+    only: Some(Kind::Lat),
+    contestants: &[
+        Contestant { name: "tagwire", program: Program::Tasks, env: &[SM] },
+        Contestant { name: "unix", program: Program::TasksOnSockets, env: &[SM] },
+    ],
+    targets: &[Target { rows: &["lat-8"], ratio: 0.5 }],
+    extra_rows: &["lat-64K"],
+    ..Suite::PLAIN
+};
+
 pub(super) const CROWDED: Suite = Suite {
     name: "sm-crowded",
     title: "Shared memory with four ranks on two cores",
     ranks: 4,
-    // The peers have to be told to give way while they wait. Tagwire finds out.
-    env: &[
-        ("OMPI_MCA_mpi_yield_when_idle", "1"),
-        ("OMPI_MCA_pml_ucx_progress_iterations", "1"),
-        ("MPIR_CVAR_POLLS_BEFORE_YIELD", "1"),
-    ],
+    env: YIELDING,
     contestants: PAIR.contestants,
-    extra_rows: &["ring-8", "ring-64K", "ring-1M", "alltoall-8", "alltoall-8K", "alltoall-1M"],
+    #[rustfmt::skip]
+    extra_rows: &[
+        "ring-8", "ring-64K", "ring-1M", "alltoall-8", "alltoall-8K", "alltoall-1M", "barrier",
+    ],
     ..Suite::PLAIN
+};
+
+pub(super) const BUSY: Suite = Suite {
+    name: "sm-busy",
+    title: "Shared memory with four ranks on two cores that other programs keep busy",
+    busy: true,
+    // Many of the scheduler's time slices.
+    sample: Duration::from_millis(80),
+    extra_rows: &["ring-8", "barrier"],
+    ..CROWDED
 };

@@ -1,13 +1,25 @@
 //! The suites: their rows, the libraries that they compare, and their targets.
 
+use std::time::Duration;
+
 use anyhow::{Error, Result};
 
 use super::programs::Program;
 use super::row::{Kind, Row};
 use super::{sm, udp};
 
-pub(super) const SUITES: &[Suite] =
-    &[sm::PAIR, sm::CROWDED, udp::LOOPBACK, udp::BATCH_LOSS, udp::DATAGRAM_LOSS, udp::RAILS];
+pub(super) const SUITES: &[Suite] = &[
+    sm::PAIR,
+    sm::MULTIPLE,
+    sm::THREADS,
+    sm::ASYNC,
+    sm::CROWDED,
+    sm::BUSY,
+    udp::LOOPBACK,
+    udp::BATCH_LOSS,
+    udp::DATAGRAM_LOSS,
+    udp::RAILS,
+];
 
 /// One kind of link, and everyone who can use it.
 pub(super) struct Suite {
@@ -15,6 +27,14 @@ pub(super) struct Suite {
     pub(super) title: &'static str,
     /// They take the two cores in turn.
     pub(super) ranks: u32,
+    /// Whether the ranks ask for `MPI_THREAD_MULTIPLE`, or use a `Handle`.
+    pub(super) threaded: bool,
+    /// Whether another program keeps each core busy during the samples.
+    pub(super) busy: bool,
+    /// How long a sample lasts.
+    pub(super) sample: Duration,
+    /// The only kind of row that its contestants know, unless they know all.
+    pub(super) only: Option<Kind>,
     /// Settings for every contestant.
     pub(super) env: &'static [(&'static str, &'static str)],
     /// A command that runs its arguments in the suite's environment, such as a network namespace.
@@ -52,6 +72,11 @@ impl Suite {
         name: "",
         title: "",
         ranks: 2,
+        threaded: false,
+        busy: false,
+        // Far shorter than a placement lasts, and far longer than reading the clock.
+        sample: Duration::from_millis(3),
+        only: None,
         env: &[],
         wrapper: &[],
         rank_wrapper: &[],
@@ -80,7 +105,11 @@ impl Suite {
                 _ => rows.push(parse(name)?),
             }
         }
-        rows.retain(|row| row.kind.runs_on(self.ranks));
+        rows.retain(|&Row { kind, .. }| {
+            kind.runs_on(self.ranks)
+                && self.only.is_none_or(|only| only == kind)
+                && (self.threaded || kind != Kind::Threads)
+        });
         rows.sort();
         rows.dedup();
         Ok(rows)

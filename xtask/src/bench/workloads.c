@@ -1,15 +1,16 @@
 /* The benchmark's workloads for any MPI.
  *
- * Each rank connects to the Unix socket named by its one argument and says
+ * Each rank connects to the Unix socket named by its last argument and says
  * "RANK PID LIBRARY". For each line "KIND SIZE ITERATIONS" that it then reads, it runs that
  * workload and answers with the seconds that it took. In between it sleeps in read(2), so other
- * contestants have the cores to themselves.
+ * contestants have the cores to themselves. With --threads it asks for MPI_THREAD_MULTIPLE.
  *
  * cli/src/perf/workloads.rs is the same program for Tagwire's Rust interface. Change both or
  * neither. */
 
 #define _DEFAULT_SOURCE
 
+#include <pthread.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -17,7 +18,7 @@
 #include "data.h"
 #include "comm.h"
 
-enum { WINDOW = 64, DEEP_LEN = 8, SHORT_BLOCK = 8, LONG_BLOCK = 1024 };
+enum { WINDOW = 64, DEEP_LEN = 8, MOST_THREADS = 64, SHORT_BLOCK = 8, LONG_BLOCK = 1024 };
 
 /* How the windows of `stream` travel. */
 enum flow {
@@ -28,6 +29,7 @@ enum flow {
 };
 
 static struct buffer outgoing, incoming, requests;
+static MPI_Comm duplicate;
 
 static double ping_pong(const uint8_t *out, uint8_t *in, int count, MPI_Datatype type, long trips) {
     double began = start();
@@ -128,8 +130,53 @@ static double stream(size_t len, size_t stride, enum flow flow, long windows) {
     return seconds;
 }
 
+static double duplicated(size_t len, long windows) {
+    channel = duplicate;
+    double seconds = stream(len, len, ONE_WAY, windows);
+    channel = MPI_COMM_WORLD;
+    return seconds;
+}
+
+struct thread {
+    pthread_t id;
+    int tag;
+    long windows;
+};
+
+/* `rate-8` under a tag of the thread's own. */
+static void *stream_in_thread(void *argument) {
+    const struct thread *self = argument;
+    uint8_t bytes[WINDOW * DEEP_LEN] = {0}, reply = 0;
+    MPI_Request window[WINDOW];
+    uint64_t data = seed(0, 1) * MOST_THREADS + (uint64_t)self->tag;
+    if (rank == 0) fill(bytes, sizeof bytes, data);
+    for (long i = 0; i < self->windows; i++) {
+        for (size_t slot = 0; slot < WINDOW; slot++) {
+            uint8_t *at = bytes + slot * DEEP_LEN;
+            if (rank == 1) irecv_bytes(at, DEEP_LEN, peer, self->tag, &window[slot]);
+            else MPI_Isend(at, DEEP_LEN, MPI_BYTE, peer, self->tag, MPI_COMM_WORLD, &window[slot]);
+        }
+        MPI_Waitall(WINDOW, window, MPI_STATUSES_IGNORE);
+        if (rank == 1) send_bytes(&reply, 1, peer, self->tag);
+        else recv_bytes(&reply, 1, peer, self->tag);
+    }
+    verify(bytes, sizeof bytes, data);
+    return NULL;
+}
+
+static double threads(size_t count, long windows) {
+    struct thread all[MOST_THREADS];
+    double began = start();
+    for (size_t at = 0; at < count; at++) {
+        all[at] = (struct thread){.tag = FIRST_DEEP + (int)at, .windows = windows};
+        require(!pthread_create(&all[at].id, NULL, stream_in_thread, &all[at]), "no more threads");
+    }
+    for (size_t at = 0; at < count; at++) pthread_join(all[at].id, NULL);
+    return now() - began;
+}
+
 /* Rank 0 receives, and times the messages but not the posting. */
-static double deep(size_t depth, long iterations) {
+static double deep(size_t depth, int one_by_one, long iterations) {
     size_t span = depth * DEEP_LEN;
     uint8_t *bytes = reserve(rank == 1 ? &outgoing : &incoming, span);
     if (rank == 1) fill(bytes, span, seed(rank, peer));
@@ -139,8 +186,10 @@ static double deep(size_t depth, long iterations) {
     for (long i = 0; i < iterations; i++) {
         if (rank == 1) {
             signal_from(0);
-            for (size_t slot = depth; slot-- > 0;)
+            for (size_t sent = 0; sent < depth; sent++) {
+                size_t slot = one_by_one ? sent : depth - 1 - sent;
                 send_bytes(bytes + slot * DEEP_LEN, DEEP_LEN, peer, FIRST_DEEP + (int)slot);
+            }
             continue;
         }
         for (size_t slot = 0; slot < depth; slot++)
@@ -148,7 +197,9 @@ static double deep(size_t depth, long iterations) {
                         &posted[slot]);
         double began = now();
         signal_from(0);
-        MPI_Waitall((int)depth, posted, MPI_STATUSES_IGNORE);
+        if (!one_by_one) MPI_Waitall((int)depth, posted, MPI_STATUSES_IGNORE);
+        for (size_t left = one_by_one ? depth : 0; left > 0; left--)
+            MPI_Waitany((int)depth, posted, &(int){0}, MPI_STATUS_IGNORE);
         seconds += now() - began;
     }
     if (rank == 0) verify(bytes, span, seed(peer, rank));
@@ -156,7 +207,7 @@ static double deep(size_t depth, long iterations) {
 }
 
 /* Every rank sends to the `reach` ranks ahead of it, and receives from as many behind. */
-static double exchange(size_t len, int reach, long iterations) {
+static double neighbours(size_t len, int reach, long iterations) {
     uint8_t *out = reserve(&outgoing, reach * len), *in = reserve(&incoming, reach * len);
     MPI_Request *posted = reserve(&requests, 2 * reach * sizeof *posted);
     for (int slot = 0; slot < reach; slot++) fill(out + slot * len, len, seed(rank, ahead(slot + 1)));
@@ -174,6 +225,35 @@ static double exchange(size_t len, int reach, long iterations) {
     return seconds;
 }
 
+/* Both ranks send and receive at once. A face is one short block in each line. */
+static double exchange(size_t len, int is_face, long steps) {
+    size_t span = is_face ? len / FACE_BLOCK * LINE : len;
+    uint8_t *out = reserve(&outgoing, span), *in = reserve(&incoming, span);
+    MPI_Datatype face;
+    MPI_Type_vector((int)(len / FACE_BLOCK), FACE_BLOCK / 8, LINE / 8, MPI_UINT64_T, &face);
+    MPI_Type_commit(&face);
+    MPI_Datatype type = is_face ? face : MPI_BYTE;
+    int count = is_face ? 1 : (int)len;
+    double began = start();
+    for (long step = 0; step < steps; step++) {
+        uint8_t stamp = (uint8_t)(run + 2 * (uint64_t)step);
+        if (is_face) stamp_face(out, span, (uint8_t)(stamp + rank));
+        else memset(out, stamp + rank, span);
+        MPI_Sendrecv(out, count, type, peer, DATA, in, count, type, peer, DATA, MPI_COMM_WORLD,
+                     MPI_STATUS_IGNORE);
+        verify_lines(in, span, (uint8_t)(stamp + peer));
+    }
+    double seconds = now() - began;
+    MPI_Type_free(&face);
+    return seconds;
+}
+
+static double barriers(long iterations) {
+    double began = start();
+    for (long i = 0; i < iterations; i++) MPI_Barrier(MPI_COMM_WORLD);
+    return now() - began;
+}
+
 static double run_once(const char *kind, size_t size, long iterations) {
     run++;
     if (!strcmp(kind, "lat")) return lat(size, 0, 0, iterations);
@@ -189,10 +269,16 @@ static double run_once(const char *kind, size_t size, long iterations) {
     /* One buffer for the whole window, as in osu_bw: 64 large ones would measure main memory. */
     if (!strcmp(kind, "bw")) return stream(size, 0, ONE_WAY, iterations);
     if (!strcmp(kind, "bibw")) return stream(size, 0, BOTH_WAYS, iterations);
-    if (!strcmp(kind, "deep")) return deep(size, iterations);
-    if (!strcmp(kind, "ring")) return exchange(size, 1, iterations);
+    if (!strcmp(kind, "deep")) return deep(size, 0, iterations);
+    if (!strcmp(kind, "waitany")) return deep(size, 1, iterations);
+    if (!strcmp(kind, "dup")) return duplicated(size, iterations);
+    if (!strcmp(kind, "threads")) return threads(size, iterations);
+    if (!strcmp(kind, "exchange")) return exchange(size, 0, iterations);
+    if (!strcmp(kind, "face")) return exchange(size, 1, iterations);
+    if (!strcmp(kind, "barrier")) return barriers(iterations);
+    if (!strcmp(kind, "ring")) return neighbours(size, 1, iterations);
     require(!strcmp(kind, "alltoall"), "unknown workload");
-    return exchange(size, ranks - 1, iterations);
+    return neighbours(size, ranks - 1, iterations);
 }
 
 static double sample(const char *kind, size_t size, long iterations) {
@@ -206,15 +292,21 @@ static double sample(const char *kind, size_t size, long iterations) {
 }
 
 int main(int argc, char **argv) {
-    MPI_Init(&argc, &argv);
+    int threaded = argc == 3 && !strcmp(argv[1], "--threads"), level = MPI_THREAD_SINGLE;
+    if (threaded) MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
+    else MPI_Init(&argc, &argv);
+    require(!threaded || level == MPI_THREAD_MULTIPLE, "there is no MPI_THREAD_MULTIPLE");
+    channel = MPI_COMM_WORLD;
+    MPI_Comm_dup(MPI_COMM_WORLD, &duplicate);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     peer = ahead(1);
-    require(ranks >= 2 && argc == 2, "usage: mpiexec -n 2 workloads SOCKET");
+    require(ranks >= 2 && argc == 2 + threaded, "usage: mpiexec -n 2 workloads [--threads] SOCKET");
+    const char *path = argv[argc - 1];
 
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    require(strlen(argv[1]) < sizeof address.sun_path, "the socket's path is too long");
-    strcpy(address.sun_path, argv[1]);
+    require(strlen(path) < sizeof address.sun_path, "the socket's path is too long");
+    strcpy(address.sun_path, path);
     int driver = socket(AF_UNIX, SOCK_STREAM, 0);
     require(connect(driver, (struct sockaddr *)&address, sizeof address) == 0, "cannot connect");
     FILE *orders = fdopen(driver, "r");
@@ -230,6 +322,7 @@ int main(int argc, char **argv) {
     long iterations;
     while (fscanf(orders, "%15s %zu %ld", kind, &bytes, &iterations) == 3)
         dprintf(driver, "%.9f\n", sample(kind, bytes, iterations));
+    MPI_Comm_free(&duplicate);
     MPI_Finalize();
     return 0;
 }
