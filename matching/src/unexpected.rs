@@ -263,12 +263,14 @@ impl<T> Unexpected<T> {
     }
 
     /// The envelope and the payload of a message.
+    #[inline]
     pub fn get(&self, Entry(at): Entry) -> (Envelope, &T) {
         let node = self.arena.get(at);
         (node.key, node.payload.as_ref().expect(STALE))
     }
 
     /// The number that a message arrived with.
+    #[inline]
     pub fn arrival(&self, Entry(at): Entry) -> u64 {
         self.arena.get(at).arrival
     }

@@ -19,7 +19,7 @@ use crate::group::Group;
 use crate::object::{Object, pooled};
 use crate::pointer::Ptr;
 use crate::threads::{is_threaded, lock};
-use crate::transfer::{Direct, Outcome};
+use crate::transfer::Outcome;
 
 /// A member's two contexts: this even number for point-to-point, and the next for collectives.
 #[derive(Debug, Clone, Copy)]
@@ -195,7 +195,7 @@ impl Comm {
     }
 
     #[inline(always)]
-    fn status(&self, status: Status, len: usize) -> MPI_Status {
+    pub(crate) fn status(&self, status: Status, len: usize) -> MPI_Status {
         MPI_Status::new(self.group.rank_of(status.rank), status.tag.0 as c_int, len)
     }
 
@@ -208,15 +208,6 @@ impl Comm {
             Err(error) => return self.report_error(error, status),
         }
         Ok(())
-    }
-
-    /// Waits for a transfer, and tells the program how it went.
-    #[inline(always)]
-    pub(crate) fn report_wait(&self, transfer: Direct, status: Ptr<MPI_Status>) -> Result<()> {
-        match transfer.wait() {
-            Ok((done, _)) => self.report(Ok(Some(done)), status),
-            Err(failed) => self.report_error(failed.error, status),
-        }
     }
 
     #[cold]
@@ -261,10 +252,10 @@ impl CommRef {
         self.0
     }
 
-    /// Frees the program's handle, and with it the use that it counted for.
-    pub(crate) fn free_handle(&self) {
+    /// Frees the program's handle, and gives the use that it counted for.
+    pub(crate) fn free_handle(&self) -> Self {
         self.0.invalidate();
-        drop(Self(self.0));
+        Self(self.0)
     }
 
     #[cold]

@@ -50,6 +50,10 @@ impl Error {
         Self(Box::new(Details { class, message: message(), handler: None }))
     }
 
+    pub(crate) fn no_request(handle: MPI_Request) -> Self {
+        error!(MPI_ERR_REQUEST, "{:#x} is not a request, or has been freed", handle.0)
+    }
+
     pub(crate) fn out_of_memory(len: usize) -> Self {
         error!(MPI_ERR_NO_MEM, "cannot allocate {len} bytes")
     }

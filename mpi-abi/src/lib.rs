@@ -29,10 +29,11 @@ mod background;
 mod comm;
 mod worker;
 
-// Send modes, reductions, and the state between `MPI_Init` and `MPI_Finalize`.
+// Send modes, reductions, the state between `MPI_Init` and `MPI_Finalize`, and the fast path.
 mod mode;
 mod op;
 mod runtime;
+mod token;
 
 // What runs on that state: collectives, requests and `MPI_T`.
 mod collective;

@@ -6,7 +6,7 @@ use crate::abi::*;
 use crate::collective::Collective;
 use crate::error::{Result, ensure};
 use crate::mode::Attached;
-use crate::{collective, request, runtime, threads, tool};
+use crate::{collective, request, runtime, threads, token, tool};
 
 pub(crate) fn init(thread_level: c_int) -> Result<()> {
     ensure!(!runtime::is_initialized(), MPI_ERR_OTHER, "MPI can be initialized only once");
@@ -32,6 +32,7 @@ pub(crate) fn finalize() -> Result<()> {
     // SAFETY: `enter` found it running, and `worker` is not used again. The standard forbids other
     // calls during this one, except those of tools, which are locked out.
     let closed = tool::save_variables_then(|| unsafe { runtime::stop() }).close();
+    token::release_retired();
     runtime::set_finalized();
     met.and(flushed).and(drained).and(closed).map_err(|error| error.with_handler(myself.handler()))
 }

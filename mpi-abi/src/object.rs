@@ -154,6 +154,17 @@ impl<T: Pooled> Object<T> {
         }
     }
 
+    /// The object that had `handle`, which may have been made invalid since.
+    ///
+    /// # Safety
+    ///
+    /// Its value has not been removed.
+    #[inline(always)]
+    pub(crate) unsafe fn at(handle: usize) -> Self {
+        // SAFETY: slots are never freed, and the caller vouches for the value.
+        Self(unsafe { &*ptr::with_exposed_provenance(handle) })
+    }
+
     /// Every object of this type that a handle names.
     pub(crate) fn all() -> Vec<Self> {
         let batches = lock(&T::pool().batches);

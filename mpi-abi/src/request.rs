@@ -1,27 +1,24 @@
 //! What an `MPI_Request` stands for.
 //!
-//! Most are objects. A plain receive on `MPI_COMM_WORLD`, which needs no count of its users, can be
-//! a bare `pml` token instead, and a send that is over is a constant.
+//! A standard send or a receive of a plain array is a [`Token`], and a send that is over is a
+//! constant. Neither takes a lock or a count of this library's. Any other request is an object.
 
 use std::cell::{Cell, UnsafeCell};
-use std::mem::ManuallyDrop;
-use std::ops::Deref;
-use std::ptr;
 use std::sync::{Mutex, MutexGuard};
 
-use pml::{Deadline, Dest, Pattern, ReceiveToken};
+use pml::{Deadline, Dest, Pattern};
 
 use crate::abi::*;
 use crate::background::Background;
 use crate::comm::CommRef;
 use crate::datatype::Data;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, error};
 use crate::mode::Mode;
 use crate::object::{FIRST_OBJECT, Object, Vacant, pooled};
 use crate::pointer::Ptr;
-use crate::runtime::{self, Runtime};
 use crate::threads::{is_threaded, lock};
-use crate::transfer::{Direction, Transfer};
+use crate::token::Token;
+use crate::transfer::Transfer;
 use crate::worker::AnyWorker;
 
 /// The handle of every send that was over as soon as it started, which needs no object.
@@ -68,49 +65,70 @@ impl RequestSlot<'_> {
     }
 }
 
-/// The request behind a handle. Dropping this leaves the request as it is.
+/// What a handle stands for.
+#[derive(Clone, Copy)]
 pub(crate) enum Found {
+    Null,
+    Sent,
+    Token(Token),
     Object(Object<Request>),
-    Token(ManuallyDrop<Request>),
 }
 
-impl Deref for Found {
-    type Target = Request;
+impl Found {
+    #[inline(always)]
+    pub(crate) fn new(handle: MPI_Request) -> Result<Self> {
+        Ok(match (handle, Token::of(handle)) {
+            (_, Some(token)) => Self::Token(token),
+            (MPI_REQUEST_NULL, _) => Self::Null,
+            (SENT, _) => Self::Sent,
+            _ => Self::Object(Object::find(handle.0).ok_or_else(|| Error::no_request(handle))?),
+        })
+    }
 
-    fn deref(&self) -> &Request {
+    /// Whether completing it would return at once, unless it is inactive. Makes no progress.
+    #[inline]
+    pub(crate) fn is_over(self, worker: &AnyWorker) -> Option<bool> {
         match self {
-            Self::Object(object) => object,
-            Self::Token(request) => request,
+            Self::Null => None,
+            Self::Sent => Some(true),
+            Self::Token(token) => Some(token.is_over(worker)),
+            Self::Object(request) => request.transfer().map(Transfer::is_over),
+        }
+    }
+
+    /// Makes some progress, and says whether completing it would return at once.
+    pub(crate) fn test(self, worker: &AnyWorker) -> bool {
+        match self {
+            Self::Null | Self::Sent => true,
+            Self::Token(token) => token.test(worker),
+            Self::Object(it) => it.transfer().is_none_or(|it| it.wait_until(Deadline::Now)),
+        }
+    }
+
+    /// Fills in `status` if the request is over, without ending it, and says whether it is.
+    pub(crate) fn peek(self, worker: &AnyWorker, status: Ptr<MPI_Status>) -> Result<bool> {
+        match self {
+            Self::Null | Self::Sent => {
+                status.set_unless_null(MPI_Status::EMPTY);
+                Ok(true)
+            }
+            Self::Token(token) => token.peek(worker, status),
+            Self::Object(request) => request.peek(status),
+        }
+    }
+
+    pub(crate) fn cancel(self, worker: &AnyWorker) -> Result<()> {
+        match self {
+            Self::Null => Err(error!(MPI_ERR_REQUEST, "the request is null")),
+            Self::Sent => Ok(()),
+            Self::Token(token) => token.cancel(worker),
+            Self::Object(request) => request.cancel(),
         }
     }
 }
 
 impl Request {
-    /// `None` for the constants.
-    pub(crate) fn find(handle: MPI_Request) -> Result<Option<Found>> {
-        if handle == SENT || handle == MPI_REQUEST_NULL {
-            return Ok(None);
-        }
-        let found = match ReceiveToken::from_bits(handle.0 as u64) {
-            Some(token) => Self::resume(token).map(|it| Found::Token(ManuallyDrop::new(it))),
-            None => Object::find(handle.0).map(Found::Object),
-        };
-        found.map(Some).ok_or_else(|| invalid(handle))
-    }
-
-    fn resume(token: ReceiveToken) -> Option<Self> {
-        let (worker, world) = runtime::direct(MPI_COMM_WORLD)?;
-        // SAFETY: the C caller passes only handles that it was given, and this request is
-        // neither dropped nor used beyond the call that found it.
-        let transfer = Transfer::Direct(Direction::Receive, unsafe { worker.resume(token) }?);
-        Some(Self {
-            transfer: Some(transfer).into(),
-            comm: CommRef::share(world),
-            persistent: None,
-        })
-    }
-
-    pub(crate) fn transfer(&self) -> Option<&Transfer> {
+    fn transfer(&self) -> Option<&Transfer> {
         // SAFETY: it changes only when the request is started, completed or freed, which the
         // standard forbids during any other use but cancelling, which takes `lock_transfers`.
         unsafe { &*self.transfer.get() }.as_ref()
@@ -123,7 +141,7 @@ impl Request {
     }
 
     /// Cancels its transfer, which another thread may be waiting for and about to end.
-    pub(crate) fn cancel(&self) -> Result<()> {
+    fn cancel(&self) -> Result<()> {
         let _guard = lock_transfers();
         if self.transfer().is_none_or(Transfer::try_cancel) {
             return Ok(());
@@ -148,13 +166,11 @@ impl Request {
         Ok(())
     }
 
-    /// Fills in `status` if the request is over, without ending it, and says whether it is.
-    pub(crate) fn peek(&self, status: Ptr<MPI_Status>) -> Result<bool> {
+    fn peek(&self, status: Ptr<MPI_Status>) -> Result<bool> {
         let Some(transfer) = self.transfer() else {
             status.set_unless_null(MPI_Status::EMPTY);
             return Ok(true);
         };
-        transfer.wait_until(Deadline::Now);
         transfer.outcome().map_or(Ok(false), |it| self.comm.report(it, status).map(|()| true))
     }
 }
@@ -165,66 +181,34 @@ fn lock_transfers() -> Option<MutexGuard<'static, ()>> {
     is_threaded().then(|| lock(&LOCK))
 }
 
-fn invalid(handle: MPI_Request) -> Error {
-    error!(MPI_ERR_REQUEST, "{:#x} is not a request, or has been freed", handle.0)
-}
-
 /// Waits for a request, fills in `status`, and frees the request unless it is persistent.
 #[inline(always)]
 pub(crate) fn complete(
-    runtime: &'static Runtime,
+    worker: &AnyWorker,
     handle: &Cell<MPI_Request>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let Some(token) = ReceiveToken::from_bits(handle.get().0 as u64) else {
-        if handle.get() != SENT {
-            return complete_object(handle, status);
-        }
+    if let Some(token) = Token::of(handle.get()) {
+        // The handle stays in place while it waits, where another thread may cancel it.
+        let outcome =
+            if token.try_finish(worker, status) { Ok(()) } else { token.wait(worker, status) };
         handle.set(MPI_REQUEST_NULL);
-        status.fill(|| MPI_Status::EMPTY);
-        return Ok(());
-    };
-    // SAFETY: as in `Request::resume`.
-    let done = runtime.worker.exclusive().and_then(|worker| unsafe { worker.try_finish(token) });
-    let Some(done) = done else { return wait_for_token(token, handle, status) };
+        return outcome;
+    }
+    if handle.get() != SENT {
+        return complete_object(handle, status);
+    }
     handle.set(MPI_REQUEST_NULL);
-    status.fill(|| MPI_Status::new(done.rank.0 as c_int, done.tag.0 as c_int, done.len));
+    status.fill(|| MPI_Status::EMPTY);
     Ok(())
 }
 
 #[inline(never)]
-fn wait_for_token(
-    token: ReceiveToken,
-    handle: &Cell<MPI_Request>,
-    status: Ptr<MPI_Status>,
-) -> Result<()> {
-    if let Some((worker, world)) = runtime::direct(MPI_COMM_WORLD)
-        // SAFETY: as in `Request::resume`.
-        && let Some(receive) = unsafe { worker.resume(token) }
-    {
-        handle.set(MPI_REQUEST_NULL);
-        return world.report_wait(receive, status);
-    }
-    Err(invalid(handle.get()))
-}
-
-#[inline(never)]
 fn complete_object(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
-    let Some(request) = Object::<Request>::find(handle.get().0) else {
+    let Found::Object(request) = Found::new(handle.get())? else {
         status.set_unless_null(MPI_Status::EMPTY);
-        return if handle.get() == MPI_REQUEST_NULL { Ok(()) } else { Err(invalid(handle.get())) };
+        return Ok(());
     };
-    if let (Some(Transfer::Direct(_, direct)), None) = (request.transfer(), &request.persistent) {
-        handle.set(MPI_REQUEST_NULL);
-        // SAFETY: these are all that the request owns, and are not dropped with it. Its handle is
-        // gone. Taking them one by one keeps the rest of it from being copied.
-        let (direct, comm) = unsafe {
-            let parts = (ptr::read(direct), ptr::read(&request.comm));
-            request.forget();
-            parts
-        };
-        return comm.report_wait(direct, status);
-    }
     // It stays in place while it waits, where another thread may cancel it.
     request.transfer().map(|transfer| transfer.wait_until(Deadline::Never));
     let Some(transfer) = request.replace_transfer(None) else {
@@ -244,16 +228,13 @@ fn complete_object(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Resul
 static FREED: Mutex<Option<Background>> = Mutex::new(None);
 
 /// Frees a request. Its transfer goes on.
-pub(crate) fn free(handle: &Cell<MPI_Request>) -> Result<()> {
-    ensure!(handle.get() != MPI_REQUEST_NULL, MPI_ERR_REQUEST, "the request is null");
-    let transfer = match Request::find(handle.get())? {
+pub(crate) fn free(worker: &'static AnyWorker, handle: &Cell<MPI_Request>) -> Result<()> {
+    let transfer = match Found::new(handle.get())? {
+        Found::Null => return Err(error!(MPI_ERR_REQUEST, "the request is null")),
+        Found::Sent => None,
+        Found::Token(token) => Some(token.into_transfer(worker)?),
         // SAFETY: the handle is given up below.
-        Some(Found::Object(object)) => unsafe { object.remove() }.transfer.into_inner(),
-        _ => ReceiveToken::from_bits(handle.get().0 as u64).and_then(|token| {
-            // SAFETY: as in `Request::resume`.
-            let receive = unsafe { runtime::direct(MPI_COMM_WORLD)?.0.take_over(token) }?;
-            Some(Transfer::Direct(Direction::Receive, receive))
-        }),
+        Found::Object(object) => unsafe { object.remove() }.transfer.into_inner(),
     };
     handle.set(MPI_REQUEST_NULL);
     if let Some(transfer) = transfer {

@@ -114,16 +114,16 @@ impl Runtime {
     }
 }
 
-/// Where the fast paths start: the worker without a lock, and a valid communicator. No other thread
-/// and no callback can free the communicator during such a call, so the use is not counted.
+/// Where the fast paths start: the worker, and a valid communicator. The use is not counted, so it
+/// must end before the call waits. An operation that goes on holds the communicator by its token.
 #[inline(always)]
-pub(crate) fn direct(handle: MPI_Comm) -> Option<(&'static Worker, Object<Comm>)> {
+pub(crate) fn direct(handle: MPI_Comm) -> Option<(&'static AnyWorker, Object<Comm>)> {
     let runtime = running()?;
     let comm = match handle {
         MPI_COMM_WORLD => runtime.world.object(),
         _ => Object::find(handle.0)?,
     };
-    Some((runtime.worker.exclusive()?, comm))
+    Some((&runtime.worker, comm))
 }
 
 /// The worker and a communicator, which is where most functions start.

@@ -1,12 +1,12 @@
 //! A send or a receive under way.
 
-use pml::{Deadline, Holder, Raw, Status, Waitable, Worker};
+use pml::{Deadline, Holder, Raw, Status, Worker};
 
 /// How a transfer went. There is no status if its peer was `MPI_PROC_NULL`.
 pub(crate) type Outcome = pml::Result<Option<Status>>;
 
 /// A request for contiguous data on the worker without a lock. It is common, so it is not boxed.
-pub(crate) type Direct = pml::Request<&'static Worker, Raw>;
+type Direct = pml::Request<&'static Worker, Raw>;
 
 pub(crate) enum Transfer {
     Direct(Direction, Direct),
@@ -26,7 +26,6 @@ pub(crate) enum Direction {
 
 /// A `pml` request, whatever its worker and buffer.
 pub(crate) trait Operation {
-    fn pending(&self) -> &dyn Waitable;
     fn wait_until(&self, until: Deadline) -> bool;
     fn outcome(&self) -> Option<pml::Result<Status>>;
     fn cancel(&self);
@@ -35,10 +34,6 @@ pub(crate) trait Operation {
 }
 
 impl<H: Holder, B> Operation for pml::Request<H, B> {
-    fn pending(&self) -> &dyn Waitable {
-        self
-    }
-
     fn wait_until(&self, until: Deadline) -> bool {
         self.wait_until(until).is_ok()
     }
@@ -86,11 +81,6 @@ impl Transfer {
             },
             Self::Null => None,
         }
-    }
-
-    /// What to wait for next. With `None` the transfer is over.
-    pub(crate) fn pending(&self) -> Option<&dyn Waitable> {
-        self.operation().map(Operation::pending)
     }
 
     /// Makes progress until it is over or the deadline passes, and says which.

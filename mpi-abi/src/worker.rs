@@ -4,9 +4,7 @@ use std::convert::identity;
 use std::sync::Arc;
 
 use pml::btl::{Classifier, Memory};
-use pml::{
-    Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Rank, Status, Waitable, Worker,
-};
+use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Rank, Status, Worker};
 
 use crate::datatype::{Data, Packer};
 use crate::error::{Error, Result};
@@ -14,12 +12,12 @@ use crate::transfer::{Direction, Transfer};
 
 /// The worker without a lock, or behind one if threads share the library.
 pub(crate) struct AnyWorker {
-    kind: Kind,
+    pub(crate) kind: Kind,
     classifier: Classifier,
 }
 
 #[repr(u8)]
-enum Kind {
+pub(crate) enum Kind {
     Exclusive(Worker<Exclusive>),
     Shared(Handle),
 }
@@ -35,11 +33,18 @@ pub(crate) fn own_frame<R>(work: impl FnOnce() -> R) -> R {
 macro_rules! with_worker {
     ($kind:expr, $worker:ident => $body:expr) => {
         match $kind {
-            Kind::Exclusive($worker) => own_frame(|| $body),
-            Kind::Shared($worker) => own_frame(|| $body),
+            $crate::worker::Kind::Exclusive($worker) => $crate::worker::own_frame(
+                #[cfg_attr(not(debug_assertions), inline(always))]
+                || $body,
+            ),
+            $crate::worker::Kind::Shared($worker) => $crate::worker::own_frame(
+                #[cfg_attr(not(debug_assertions), inline(always))]
+                || $body,
+            ),
         }
     };
 }
+pub(crate) use with_worker;
 
 /// Evaluates `$body` with `$buffer` as what `pml` takes for `$data`: its bytes, or a convertor.
 /// The convertor is boxed, so that a request can own it, unless `$hold` says otherwise.
@@ -87,9 +92,7 @@ impl AnyWorker {
         Ok(Self { kind, classifier })
     }
 
-    /// The worker without a lock, for the fast paths.
-    #[inline(always)]
-    pub(crate) fn exclusive(&self) -> Option<&Worker> {
+    fn exclusive(&self) -> Option<&Worker> {
         if let Kind::Exclusive(worker) = &self.kind { Some(worker) } else { None }
     }
 
@@ -103,6 +106,18 @@ impl AnyWorker {
         with_buffer!(self, data, identity, mut buffer => {
             with_worker!(&self.kind, it => it.recv(from, &mut buffer))
         })
+    }
+
+    pub(crate) fn send_recv(
+        &self,
+        dest: Dest,
+        out: &Data,
+        from: Pattern,
+        into: &Data,
+    ) -> pml::Result<Status> {
+        with_buffer!(self, out, identity, out => with_buffer!(self, into, identity, mut into => {
+            with_worker!(&self.kind, it => it.send_recv(dest, &out, from, &mut into))
+        }))
     }
 
     pub(crate) fn isend(&'static self, dest: Dest, data: &Data) -> Transfer {
@@ -155,9 +170,14 @@ impl AnyWorker {
         with_worker!(&self.kind, it => it.progress());
     }
 
-    /// Makes progress until one of `pending` is over or the deadline passes.
-    pub(crate) fn wait_any(&self, pending: &[&dyn Waitable], until: Deadline) -> Result<()> {
-        unless_timed_out(with_worker!(&self.kind, it => it.wait_any(pending, until))).map(drop)
+    /// How many operations have ended so far.
+    pub(crate) fn completions(&self) -> Result<u64> {
+        Ok(with_worker!(&self.kind, it => it.completions())?)
+    }
+
+    /// Makes progress until more than `count` have.
+    pub(crate) fn wait_for_completions(&self, count: u64) -> Result<()> {
+        Ok(with_worker!(&self.kind, it => it.wait_for_completions(count, Deadline::Never))?)
     }
 
     /// Waits until every message that has been sent has reached its receiver's queues.

@@ -88,6 +88,33 @@ impl Dest {
     pub const fn buffered(self) -> Self {
         Self { mode: Mode::Buffered, ..self }
     }
+
+    #[inline(always)]
+    pub(crate) fn to_words(self) -> (u64, u64) {
+        to_words(self.envelope, self.mode as u32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_words(words: (u64, u64)) -> Self {
+        let (envelope, mode) = from_words(words);
+        let is = |it: Mode| (mode == it as u32).then_some(it);
+        Self {
+            envelope,
+            mode: is(Mode::Standard).or(is(Mode::Buffered)).unwrap_or(Mode::Synchronous),
+        }
+    }
+}
+
+/// An envelope and some flags in a form that is passed in two registers.
+#[inline(always)]
+fn to_words(Envelope { context, tag, rank }: Envelope, flags: u32) -> (u64, u64) {
+    (u64::from(tag) << 32 | u64::from(context), u64::from(flags) << 32 | u64::from(rank))
+}
+
+#[inline(always)]
+fn from_words((first, second): (u64, u64)) -> (Envelope, u32) {
+    let (context, tag, rank) = (first as u32, (first >> 32) as u32, second as u32);
+    (Envelope { context, tag, rank }, (second >> 32) as u32)
 }
 
 impl From<(Rank, Tag)> for Dest {
@@ -119,6 +146,22 @@ impl Pattern {
     #[inline]
     pub(crate) fn source(&self) -> Option<Rank> {
         self.0.source().map(Rank)
+    }
+
+    #[inline(always)]
+    pub(crate) fn to_words(self) -> (u64, u64) {
+        let wild = u32::from(self.0.source().is_none()) | u32::from(self.0.tag().is_none()) << 1;
+        to_words(self.0.envelope(), wild)
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_words(words: (u64, u64)) -> Self {
+        let (Envelope { context, tag, rank }, wild) = from_words(words);
+        Self(matching::Pattern::new(
+            context,
+            (wild & 1 == 0).then_some(rank),
+            (wild & 2 == 0).then_some(tag),
+        ))
     }
 }
 

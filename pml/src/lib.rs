@@ -25,7 +25,7 @@ pub mod testing;
 mod variables;
 
 pub use api::{
-    Builder, Failed, Handle, Holder, Message, ReceiveToken, Request, Scope, Sharing, Unconnected,
+    Builder, Failed, Handle, Holder, Message, Request, Scope, Sharing, Token, Unconnected,
     Waitable, Worker,
 };
 /// The transport traits, for plugging in a transport or a kind of memory of your own.

@@ -11,6 +11,7 @@ use crate::group::Group;
 use crate::object::Object;
 use crate::pointer::Ptr;
 use crate::runtime;
+use crate::token;
 use crate::worker::zeroed;
 
 fn find(comm: MPI_Comm) -> Result<CommRef> {
@@ -98,7 +99,7 @@ fn split(
     if let Err(error) = coll.finish().and_then(|()| prepare(&parent, &new)) {
         collective::revoke_new(worker, &new, &parent, &error);
         let _ = new.attributes.clear(handle);
-        new.free_handle();
+        drop(new.free_handle());
         return Err(error);
     }
     newcomm.set(handle)
@@ -125,7 +126,7 @@ pub(crate) fn comm_free(handle: Ptr<MPI_Comm>) -> Result<()> {
     }
     comm.attributes.clear(handle.get()?).map_err(|error| error.with_handler(comm.handler()))?;
     collective::revoke_if_failed(worker, &comm);
-    comm.free_handle();
+    token::retire(worker, &comm);
     handle.set(MPI_COMM_NULL)
 }
 

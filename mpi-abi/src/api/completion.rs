@@ -5,16 +5,17 @@ use std::cell::Cell;
 use pml::Deadline;
 
 use crate::abi::*;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result};
 use crate::pointer::Ptr;
-use crate::request::{self, Request, SENT, complete};
+use crate::request::{self, Found, complete};
 use crate::runtime;
+use crate::worker::AnyWorker;
 
 type Handles<'call> = &'call [Cell<MPI_Request>];
 
 #[inline(always)]
 pub(crate) fn wait(request: Ptr<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
-    complete(runtime::get()?, request.cell()?, status)
+    complete(&runtime::get()?.worker, request.cell()?, status)
 }
 
 #[inline(always)]
@@ -29,7 +30,7 @@ pub(crate) fn waitall(
 /// For the calls that are not worth a copy of the fast path.
 #[inline(never)]
 fn complete_one(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
-    complete(runtime::get()?, handle, status)
+    complete(&runtime::get()?.worker, handle, status)
 }
 
 /// Completes requests into consecutive statuses.
@@ -38,9 +39,9 @@ fn complete_each<'call>(
     mut handles: impl Iterator<Item = &'call Cell<MPI_Request>>,
     statuses: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let (runtime, mut done) = (runtime::get()?, 0);
+    let (worker, mut done) = (&runtime::get()?.worker, 0);
     while let Some(handle) = handles.next() {
-        if let Err(error) = complete(runtime, handle, statuses.at(done)) {
+        if let Err(error) = complete(worker, handle, statuses.at(done)) {
             return Err(complete_rest(error, done, handles, statuses));
         }
         done += 1;
@@ -72,20 +73,13 @@ fn complete_rest<'call>(
     error.in_status()
 }
 
-/// Makes progress on a request, and says whether completing it would return at once.
-fn is_over(handle: MPI_Request) -> Result<bool> {
-    let request = Request::find(handle)?;
-    Ok(request.is_none_or(|it| it.transfer().is_none_or(|it| it.wait_until(Deadline::Now))))
-}
-
 pub(crate) fn test(
     request: Ptr<MPI_Request>,
     flag: Ptr<c_int>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    runtime::get()?;
-    let (handle, flag) = (request.cell()?, flag.cell()?);
-    flag.set(is_over(handle.get())?.into());
+    let (worker, handle, flag) = (&runtime::get()?.worker, request.cell()?, flag.cell()?);
+    flag.set(Found::new(handle.get())?.test(worker).into());
     if flag.get() == 0 { Ok(()) } else { complete_one(handle, status) }
 }
 
@@ -95,11 +89,10 @@ pub(crate) fn testall(
     flag: Ptr<c_int>,
     statuses: Ptr<MPI_Status>,
 ) -> Result<()> {
-    runtime::get()?;
-    let (handles, flag) = (requests.array(count)?, flag.cell()?);
+    let (worker, handles, flag) = (&runtime::get()?.worker, requests.array(count)?, flag.cell()?);
     flag.set(0);
     for handle in handles {
-        if !is_over(handle.get())? {
+        if !Found::new(handle.get())?.test(worker) {
             return Ok(());
         }
     }
@@ -107,38 +100,54 @@ pub(crate) fn testall(
     complete_each(handles.iter(), statuses)
 }
 
-/// The positions of up to `most` active requests that are over, once there are any or the deadline
-/// has passed. `None` if no request is active.
-fn finished(handles: Handles<'_>, most: usize, until: Deadline) -> Result<Option<Vec<usize>>> {
+/// Fills `indices` with the positions of active requests that are over, once there are any or the
+/// deadline has passed, and says how many. `None` if no request is active.
+fn find_over(
+    handles: Handles<'_>,
+    indices: &[Cell<c_int>],
+    until: Deadline,
+) -> Result<Option<usize>> {
     let worker = &runtime::get()?.worker;
-    let mut active = Vec::new();
-    for (at, handle) in handles.iter().enumerate() {
-        match Request::find(handle.get())? {
-            Some(request) if request.transfer().is_some() => active.push((at, Some(request))),
-            None if handle.get() == SENT => active.push((at, None)),
-            _ => {}
+    // This comes first, or a caller that always brings a short send along would never see its
+    // receives finish.
+    worker.progress();
+    loop {
+        let completions = worker.completions()?;
+        match scan(worker, handles, indices)? {
+            Some(0) if until == Deadline::Never => worker.wait_for_completions(completions)?,
+            found => return Ok(found),
         }
     }
-    // A wait makes no progress once anything is over, so a caller that always brings a short send
-    // along would never see its receives finish.
-    if active.len() > 1 {
-        worker.progress();
-    }
-    let transfers =
-        || active.iter().map(|(at, it)| (*at, it.as_ref().and_then(|it| it.transfer())));
-    while !active.is_empty() {
-        // A send-receive is two operations, so it may need a second wait.
-        if let Some(pending) = transfers().map(|(_, it)| it?.pending()).collect::<Option<Vec<_>>>()
-        {
-            worker.wait_any(&pending, until)?;
+}
+
+/// The same, without making progress.
+fn scan(
+    worker: &AnyWorker,
+    handles: Handles<'_>,
+    indices: &[Cell<c_int>],
+) -> Result<Option<usize>> {
+    // Most of a set that is being drained is null, which is quicker to see several at a time.
+    const GROUP: usize = 16;
+    let is_used = |group: Handles<'_>| {
+        group.iter().fold(0, |bits, it| bits | (it.get().0 ^ MPI_REQUEST_NULL.0)) != 0
+    };
+    let mut found = None;
+    for (group, first) in
+        handles.chunks(GROUP).zip((0_usize..).step_by(GROUP)).filter(|it| is_used(it.0))
+    {
+        for (handle, at) in group.iter().zip(first..) {
+            let Some(is_over) = Found::new(handle.get())?.is_over(worker) else { continue };
+            let count = found.get_or_insert(0);
+            if is_over {
+                indices[*count].set(at as c_int);
+                *count += 1;
+            }
+            if *count == indices.len() {
+                return Ok(found);
+            }
         }
-        let over = transfers().filter(|(_, it)| it.is_none_or(|it| it.outcome().is_some()));
-        let over: Vec<_> = over.map(|(at, _)| at).take(most).collect();
-        if !over.is_empty() || until == Deadline::Now {
-            return Ok(Some(over));
-        }
     }
-    Ok(None)
+    Ok(found)
 }
 
 /// Completes one request, and says through `flag` whether there is nothing more to wait for.
@@ -149,15 +158,14 @@ fn any(
     flag: &Cell<c_int>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    index.set(MPI_UNDEFINED)?;
-    let finished = finished(handles, 1, until)?;
-    flag.set(finished.as_ref().is_none_or(|over| !over.is_empty()).into());
-    match finished.as_deref() {
+    let index = index.cell()?;
+    index.set(MPI_UNDEFINED);
+    let found = find_over(handles, std::slice::from_ref(index), until)?;
+    flag.set((found != Some(0)).into());
+    match found {
         None => status.set_unless_null(MPI_Status::EMPTY),
-        Some([]) => {}
-        Some(&[at, ..]) => {
-            index.set(at as c_int).and_then(|()| complete_one(&handles[at], status))?
-        }
+        Some(0) => {}
+        Some(_) => complete_one(&handles[index.get() as usize], status)?,
     }
     Ok(())
 }
@@ -190,10 +198,9 @@ fn some(
 ) -> Result<()> {
     let indices = indices.array(handles.len() as c_int)?;
     count.set(MPI_UNDEFINED)?;
-    let Some(over) = finished(handles, handles.len(), until)? else { return Ok(()) };
-    count.set(over.len() as c_int)?;
-    indices.iter().zip(&over).for_each(|(index, &at)| index.set(at as c_int));
-    complete_each(over.iter().map(|&at| &handles[at]), statuses)
+    let Some(found) = find_over(handles, indices, until)? else { return Ok(()) };
+    count.set(found as c_int)?;
+    complete_each(indices[..found].iter().map(|at| &handles[at.get() as usize]), statuses)
 }
 
 pub(crate) fn waitsome(
@@ -221,22 +228,17 @@ pub(crate) fn request_get_status(
     flag: Ptr<c_int>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    runtime::get()?;
+    let worker = &runtime::get()?.worker;
     flag.set(1)?;
-    match Request::find(request)? {
-        Some(request) => flag.set(request.peek(status)?.into()),
-        None => complete_one(&Cell::new(request), status),
-    }
+    let request = Found::new(request)?;
+    flag.set((request.test(worker) && request.peek(worker, status)?).into())
 }
 
 pub(crate) fn cancel(request: Ptr<MPI_Request>) -> Result<()> {
-    runtime::get()?;
-    let handle = request.get()?;
-    ensure!(handle != MPI_REQUEST_NULL, MPI_ERR_REQUEST, "the request is null");
-    Request::find(handle)?.map_or(Ok(()), |request| request.cancel())
+    let worker = &runtime::get()?.worker;
+    Found::new(request.get()?)?.cancel(worker)
 }
 
 pub(crate) fn request_free(request: Ptr<MPI_Request>) -> Result<()> {
-    runtime::get()?;
-    request::free(request.cell()?)
+    request::free(&runtime::get()?.worker, request.cell()?)
 }

@@ -5,7 +5,7 @@ use crate::datatype::Buffer;
 use crate::error::{Result, error};
 use crate::mode::Mode;
 use crate::pointer::Ptr;
-use crate::request::{Persistent, Request, RequestSlot};
+use crate::request::{Found, Persistent, RequestSlot};
 use crate::runtime;
 
 pub(crate) use self::send_init as rsend_init;
@@ -87,10 +87,8 @@ pub(crate) fn start(request: Ptr<MPI_Request>) -> Result<()> {
 
 pub(crate) fn startall(count: c_int, requests: Ptr<MPI_Request>) -> Result<()> {
     let worker = &runtime::get()?.worker;
-    requests.array(count)?.iter().try_for_each(|handle| {
-        let request = Request::find(handle.get())?;
-        request
-            .ok_or_else(|| error!(MPI_ERR_REQUEST, "the request is not persistent"))?
-            .start(worker)
+    requests.array(count)?.iter().try_for_each(|handle| match Found::new(handle.get())? {
+        Found::Object(request) => request.start(worker),
+        _ => Err(error!(MPI_ERR_REQUEST, "the request is not persistent")),
     })
 }

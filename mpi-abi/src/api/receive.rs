@@ -10,7 +10,8 @@ use crate::object::{Object, Vacant, pooled};
 use crate::pointer::Ptr;
 use crate::request::RequestSlot;
 use crate::runtime;
-use crate::transfer::{Direction, Transfer};
+use crate::token::Token;
+use crate::transfer::Transfer;
 use crate::worker::MatchedMessage;
 
 #[inline(always)]
@@ -25,10 +26,10 @@ pub(crate) fn recv(
 ) -> Result<()> {
     let count = count.into();
     if let Some((worker, comm)) = runtime::direct(comm)
-        && let Some(mut bytes) = Buffer::new(buf, count, datatype).plain()
+        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(from) = comm.member_pattern(source, tag)
     {
-        return comm.report(worker.recv(from, &mut bytes).map(Some), status);
+        return Token::receive(worker, comm, from, bytes)?.wait(worker, status);
     }
     recv_any_type(Buffer::new(buf, count, datatype), source, tag, comm, status)
 }
@@ -57,38 +58,12 @@ pub(crate) fn irecv(
     request: Ptr<MPI_Request>,
 ) -> Result<()> {
     let count = count.into();
-    if comm == MPI_COMM_WORLD
-        && let Some((worker, comm)) = runtime::direct(comm)
-        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
-        && let Some(from) = comm.member_pattern(source, tag)
-        && let Some(handle) = request.optional()
-        && let Some(token) = worker.try_post(from, bytes)
-    {
-        handle.set(MPI_Request(token.to_bits() as usize));
-        return Ok(());
-    }
-    irecv_with_object(buf, count, datatype, source, tag, comm, request)
-}
-
-/// For a receive that cannot be a bare token. It is cold so that those get the straightest code.
-#[cold]
-#[inline(never)]
-fn irecv_with_object(
-    buf: Address,
-    count: i64,
-    datatype: MPI_Datatype,
-    source: c_int,
-    tag: c_int,
-    comm: MPI_Comm,
-    request: Ptr<MPI_Request>,
-) -> Result<()> {
     if let Some((worker, comm)) = runtime::direct(comm)
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(from) = comm.member_pattern(source, tag)
+        && let Some(handle) = request.optional()
     {
-        let slot = RequestSlot::new(request)?;
-        let receive = worker.irecv(from, bytes);
-        slot.put(CommRef::share(comm), Transfer::Direct(Direction::Receive, receive));
+        handle.set(Token::receive(worker, comm, from, bytes)?.handle());
         return Ok(());
     }
     irecv_any_type(Buffer::new(buf, count, datatype), source, tag, comm, request)

@@ -1,15 +1,14 @@
 //! Sending.
 
 use crate::abi::*;
-use crate::comm::CommRef;
 use crate::datatype::Buffer;
 use crate::error::Result;
 use crate::mode::{Attached, Mode};
 use crate::pointer::Ptr;
 use crate::request::{RequestSlot, SENT};
 use crate::runtime;
-use crate::transfer::{Direction, Transfer};
-use crate::worker::own_frame;
+use crate::token::Token;
+use crate::worker::with_worker;
 
 pub(crate) use self::{isend as irsend, send as rsend};
 
@@ -27,7 +26,7 @@ pub(crate) fn send(
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(dest) = comm.member_dest(dest, tag)
     {
-        return Ok(worker.send(dest, &bytes)?);
+        return Ok(with_worker!(&worker.kind, it => it.send(dest, &bytes))?);
     }
     send_in_mode(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm)
 }
@@ -47,39 +46,8 @@ pub(crate) fn isend(
         && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
         && let Some(dest) = comm.member_dest(dest, tag)
         && let Some(handle) = request.optional()
-        && worker.try_send(dest, &bytes)
     {
-        handle.set(SENT);
-        return Ok(());
-    }
-    isend_longer(buf, count, datatype, dest, tag, comm, request)
-}
-
-/// This is cold only so that the shortest messages get the straightest code.
-#[cold]
-#[inline(never)]
-fn isend_longer(
-    buf: Address,
-    count: i64,
-    datatype: MPI_Datatype,
-    dest: c_int,
-    tag: c_int,
-    comm: MPI_Comm,
-    request: Ptr<MPI_Request>,
-) -> Result<()> {
-    if let Some((worker, comm)) = runtime::direct(comm)
-        && let Some(bytes) = Buffer::new(buf, count, datatype).plain()
-        && let Some(dest) = comm.member_dest(dest, tag)
-    {
-        let slot = RequestSlot::new(request)?;
-        let send = own_frame(|| worker.isend(dest, bytes));
-        match send.outcome() {
-            // A send that is over at once needs no request.
-            Some(Ok(_)) => {
-                request.set(own_frame(|| send.wait()).map(|_| SENT).map_err(pml::Error::from)?)?
-            }
-            _ => slot.put(CommRef::share(comm), Transfer::Direct(Direction::Send, send)),
-        }
+        handle.set(Token::send(worker, comm, dest, bytes)?.map_or(SENT, Token::handle));
         return Ok(());
     }
     isend_in_mode(Mode::Standard, Buffer::new(buf, count, datatype), dest, tag, comm, request)

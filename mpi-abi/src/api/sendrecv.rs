@@ -11,7 +11,7 @@ use crate::pointer::Ptr;
 use crate::request::RequestSlot;
 use crate::runtime;
 use crate::transfer::Transfer;
-use crate::worker::AnyWorker;
+use crate::worker::{AnyWorker, with_worker};
 
 /// The checked envelopes of both halves.
 struct Exchange {
@@ -63,18 +63,20 @@ pub(crate) fn sendrecv(
         Exchange::new(dest, sendtag, source, recvtag, comm)?;
     let outgoing = Buffer::new(sendbuf, sendcount, sendtype);
     let incoming = Buffer::new(recvbuf, recvcount, recvtype);
-    if let (Some(worker), Some(dest), Some(from)) = (worker.exclusive(), dest, from)
-        && let (Some(outgoing), Some(mut incoming)) = (outgoing.plain(), incoming.plain())
+    if let (Some(dest), Some(from), Some(outgoing), Some(mut incoming)) =
+        (dest, from, outgoing.plain(), incoming.plain())
     {
-        return comm
-            .report(worker.send_recv(dest, &outgoing, from, &mut incoming).map(Some), status);
+        let outcome =
+            with_worker!(&worker.kind, it => it.send_recv(dest, &outgoing, from, &mut incoming));
+        return comm.report(outcome.map(Some), status);
     }
     let (outgoing, incoming) = (outgoing.data()?, incoming.data()?);
-    let receive = worker.irecv(from, &incoming);
-    comm.report(
-        receive.wait_after(dest.map_or(Ok(()), |dest| worker.send(dest, &outgoing))),
-        status,
-    )
+    let outcome = match (dest, from) {
+        (Some(dest), Some(from)) => worker.send_recv(dest, &outgoing, from, &incoming).map(Some),
+        (Some(dest), None) => worker.send(dest, &outgoing).map(|()| None),
+        (None, from) => from.map(|from| worker.recv(from, &incoming)).transpose(),
+    };
+    comm.report(outcome, status)
 }
 
 pub(crate) fn isendrecv(

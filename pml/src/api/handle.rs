@@ -12,9 +12,13 @@ use crate::{
 
 /// A worker behind a lock. Clones are the same rank, and any thread may use them.
 ///
-/// Its requests are futures for any executor, and they move whether or not they are polled. A
-/// thread that starts with the first request makes progress while a future waits, or when no other
-/// thread has for a few milliseconds. It sleeps while there is none to make.
+/// A thread that has it to itself for a few calls in a row pays almost nothing for the lock.
+///
+/// Its requests are futures for any executor, and they move whether or not they are polled. For its
+/// first 50 µs a future has its task polled again, behind the executor's other tasks. After that a
+/// thread of the handle's makes progress for it, as it does for any operation when no other thread
+/// has for a few milliseconds. That thread starts with the first request, and sleeps while there is
+/// no progress to make.
 ///
 /// Closing one clone closes all. So does dropping the last, counting those inside requests.
 ///
@@ -101,10 +105,20 @@ impl<B> Future for Request<Handle, B> {
         assert!(self.has_buffer(), "a request was polled after it had completed");
         let ticket = self.ticket;
         let Some(id) = ticket.id() else { return Poll::Ready(self.hand_back(ticket.outcome())) };
+        // Most replies come sooner than another thread could be woken to report them.
+        let this = &mut *self;
+        match this.holder.driver.poll_in_task(id, &mut this.task_state) {
+            Some(Poll::Ready(outcome)) => return Poll::Ready(self.hand_back(outcome)),
+            Some(Poll::Pending) => {
+                task.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            None => {}
+        }
         // Cloned and, if unused, dropped out here: a waker is someone else's code.
         let mut waker = Some(task.waker().clone());
         let outcome = self.holder.driver.with(|engine| {
-            let outcome = engine.poll_until(|engine| engine.take_result(id));
+            let outcome = engine.take_result(id);
             if let Some(waker) = waker.take_if(|_| outcome.is_none()) {
                 engine.requests().set_waiter(id, Waiter::Task(waker));
             }

@@ -17,11 +17,11 @@ pub use handle::Handle;
 pub use message::Message;
 pub use request::{Failed, Request};
 pub use scope::Scope;
-pub use token::ReceiveToken;
+pub use token::Token;
 pub use wait::Waitable;
 pub use worker::Worker;
 
-use crate::driver::Driver;
+use crate::driver::{Backoff, Driver};
 use crate::{Exclusive, Shared};
 
 /// Who may use a [`Worker`]: [`Exclusive`] or [`Shared`]. Code that serves both takes a
@@ -39,6 +39,9 @@ impl<M: Sharing> Holder for &Worker<M> {}
 impl Holder for Handle {}
 
 trait HasWorker {
+    /// What a request keeps between its polls as a future.
+    type TaskState: Default;
+
     fn worker(&self) -> &Worker<impl Sharing>;
 
     #[inline(always)]
@@ -48,6 +51,8 @@ trait HasWorker {
 }
 
 impl<M: Sharing> HasWorker for &Worker<M> {
+    type TaskState = ();
+
     #[inline(always)]
     fn worker(&self) -> &Worker<impl Sharing> {
         self
@@ -55,6 +60,8 @@ impl<M: Sharing> HasWorker for &Worker<M> {
 }
 
 impl HasWorker for Handle {
+    type TaskState = Backoff;
+
     #[inline(always)]
     fn worker(&self) -> &Worker<impl Sharing> {
         self

@@ -4,7 +4,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 
 use crate::buffer::Loan;
-use crate::driver::Driver;
+use crate::driver::{Driver, start_receive, start_send};
 use crate::engine::Dropped;
 use crate::requests::{Id, Role, Ticket};
 use crate::{Deadline, Dest, Error, Holder, Owned, Pattern, Result, Sink, Source, Status};
@@ -24,6 +24,7 @@ pub struct Request<H: Holder, B> {
     loan: Option<Loan<B>>,
     /// Erases the buffer so that the engine can keep it; `None` in a scope.
     park: Option<Park<B>>,
+    pub(super) task_state: H::TaskState,
 }
 
 type Park<B> = fn(Loan<B>) -> Box<dyn Send>;
@@ -35,7 +36,14 @@ impl<H: Holder, B: Owned> Request<H, B> {
         if ticket.id().is_some() {
             holder.driver().keep_moving();
         }
-        Self { holder, ticket, loan: Some(loan), park: Some(|loan| Box::new(loan)) }
+        Self::resumed(holder, ticket, loan)
+    }
+
+    /// The same for one that started earlier.
+    #[inline(always)]
+    pub(super) fn resumed(holder: H, ticket: Ticket, loan: Loan<B>) -> Self {
+        let (park, task_state): (Park<B>, _) = (|loan| Box::new(loan), Default::default());
+        Self { holder, ticket, loan: Some(loan), park: Some(park), task_state }
     }
 
     #[inline(always)]
@@ -46,7 +54,8 @@ impl<H: Holder, B: Owned> Request<H, B> {
         let mut loan = Loan::new(data);
         // SAFETY: the data does not move with `B`, which is handed back, dropped or leaked only as
         // `wait` and `drop` below allow.
-        let ticket = unsafe { holder.driver().start_isend(dest, (*loan.get_mut()).readable()) };
+        let ticket =
+            unsafe { start_send(holder.driver(), dest, (*loan.get_mut()).readable(), None) };
         Self::owning(holder, ticket, loan)
     }
 
@@ -58,7 +67,7 @@ impl<H: Holder, B: Owned> Request<H, B> {
         let mut loan = Loan::new(buffer);
         let buf = loan.get_mut().writable();
         // SAFETY: as in `send`.
-        let ticket = unsafe { holder.driver().start_receive(from, buf, Role::Returnable) };
+        let ticket = unsafe { start_receive(holder.driver(), (from, buf, Role::Returnable), None) };
         Self::owning(holder, ticket, loan)
     }
 }
@@ -67,7 +76,7 @@ impl<H: Holder, B> Request<H, B> {
     /// A request whose result a scope takes if this does not.
     #[inline]
     pub(super) fn scoped(holder: H, ticket: Ticket, loan: Loan<B>) -> Self {
-        Self { holder, ticket, loan: Some(loan), park: None }
+        Self { holder, ticket, loan: Some(loan), park: None, task_state: Default::default() }
     }
 
     /// Waits until the operation is over, and hands the buffer back, on errors too.

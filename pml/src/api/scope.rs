@@ -5,7 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use crate::buffer::Loan;
-use crate::driver::GRACE;
+use crate::driver::{GRACE, start_receive, start_send};
 use crate::requests::{Role, Ticket};
 use crate::{Dest, Error, Exclusive, Pattern, Request, Result, Sharing, Sink, Source, Worker};
 
@@ -145,7 +145,7 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
     ) -> Request<&'scope Worker<M>, &'scope S> {
         let (dest, buf) = (dest.into(), data.readable());
         // SAFETY: `data` is borrowed for the whole scope, which does not end before the send.
-        let ticket = self.track(unsafe { self.worker.driver.start_isend(dest, buf) });
+        let ticket = self.track(unsafe { start_send(&self.worker.driver, dest, buf, None) });
         Request::scoped(self.worker, ticket, Loan::new(data))
     }
 
@@ -160,7 +160,8 @@ impl<'scope, M: Sharing> Scope<'scope, '_, M> {
         let (from, buf) = (from.into(), (**loan.get_mut()).writable());
         // SAFETY: `buffer` is borrowed for the whole scope, which does not end before the receive,
         // and the request gives the borrow back only after it.
-        let ticket = unsafe { self.worker.driver.start_receive(from, buf, Role::Returnable) };
+        let ticket =
+            unsafe { start_receive(&self.worker.driver, (from, buf, Role::Returnable), None) };
         Request::scoped(self.worker, self.track(ticket), loan)
     }
 

@@ -1,18 +1,23 @@
-//! The common cases alone, for a foreign interface such as the MPI library.
+//! Operations in flight as single words, for a foreign interface such as the MPI library.
 
-use crate::buffer::{Buf, Loan, Place, Readable, Writable};
-use crate::driver::Driver;
+use std::num::NonZeroUsize;
+
+use crate::buffer::{Loan, Place, Readable, Writable};
+use crate::driver::{start_receive, start_send};
+use crate::engine::Engine;
 use crate::requests::{Id, Role, Ticket};
-use crate::{Dest, Pattern, Raw, Request, Source, Status, Worker};
+use crate::{Deadline, Dest, Pattern, Raw, Request, Result, Sharing, Status, Worker};
 
-/// A receive in flight as one word, for a foreign interface's handles.
+/// A send or receive in flight as one word, for a foreign interface's handles.
 ///
 /// Unlike a [`Request`], it does nothing when dropped. It ends in
-/// [`try_finish`](Worker::try_finish) or through [`resume`](Worker::resume), or else lasts until
-/// the worker closes. Its receive always consumes a message that has matched, even if a request for it
-/// is dropped.
+/// [`finish`](Worker::finish) or `try_finish`, or through [`resume`](Worker::resume), or else lasts until
+/// the worker closes. Its receive always consumes a message that has matched. It moves only while
+/// some thread makes progress, and carries a *cookie*, which is a word of the caller's own.
 ///
 /// ```
+/// use std::num::NonZeroUsize;
+///
 /// use pml::{Raw, Tag, Worker};
 ///
 /// let (worker, mut word) = (Worker::join()?, 0_u64);
@@ -20,25 +25,22 @@ use crate::{Dest, Pattern, Raw, Request, Source, Status, Worker};
 /// worker.send(me, &[7_u64])?;
 /// // SAFETY: `word` is left alone until the receive has ended, which the token does only once.
 /// let status = unsafe {
-///     let buffer = Raw::host((&raw mut word).cast(), 8);
-///     match worker.try_post(me, buffer) {
-///         Some(token) => match worker.try_finish(token) {
-///             Some(status) => status,
-///             None => worker.resume(token).unwrap().wait()?.0,
-///         },
-///         None => worker.irecv(me, buffer).wait()?.0,
+///     let token = worker.start_recv(me, Raw::host((&raw mut word).cast(), 8), NonZeroUsize::MIN)?;
+///     match worker.finish(token, |status, _cookie| status) {
+///         Some(status) => status,
+///         None => worker.resume(token).unwrap().0.wait()?.0,
 ///     }
 /// };
 /// assert_eq!((status.len, word), (8, 7));
 /// # Ok::<(), pml::Error>(())
 /// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct ReceiveToken(Id);
+pub struct Token(Id);
 
 /// The half that holds the index, which is never all ones.
 const INVERTED: u64 = u64::MAX << 32;
 
-impl ReceiveToken {
+impl Token {
     /// The token as a number. That is odd and above 2³², so it is neither an aligned pointer nor a
     /// small constant.
     #[inline(always)]
@@ -53,73 +55,145 @@ impl ReceiveToken {
     }
 }
 
-/// # Fast paths for foreign interfaces
+/// # Tokens, for foreign interfaces
 ///
-/// These make no call and need no [`Request`]. Each does its common case and nothing in any other,
-/// which it leaves to the usual methods. Which cases are common may change between releases.
-impl Worker {
-    /// Sends `data` if that takes no more than a few stores, as with a few words to a rank on this
-    /// host that has been sent a message before. On `false` nothing has happened.
+/// These take the same path as the usual methods, but need no [`Request`] and count no reference.
+impl<M: Sharing> Worker<M> {
+    /// Starts a send. There is no token if it is over already.
+    ///
+    /// # Errors
+    ///
+    /// Only [`OutOfMemory`](crate::Error::OutOfMemory) and [`Reentered`](crate::Error::Reentered). Any other is the token's result.
     #[inline(always)]
-    #[must_use]
-    pub fn try_send<S: Source + ?Sized>(&self, dest: impl Into<Dest>, data: &S) -> bool {
-        // SAFETY: `data` is borrowed during the call, after which it is not used.
-        unsafe { self.driver.try_send(dest.into(), Readable::readable(data)) }
+    pub fn start_send(
+        &self,
+        dest: impl Into<Dest>,
+        data: Raw,
+        cookie: NonZeroUsize,
+    ) -> Result<Option<Token>> {
+        // SAFETY: whoever made `data` promised that it lasts.
+        let ticket =
+            unsafe { start_send(&self.driver, dest.into(), data.readable(), Some(cookie)) };
+        match ticket.id() {
+            Some(id) => Ok(Some(Token(id))),
+            None if ticket.is_sent() => Ok(None),
+            None => Err(ticket.refusal()),
+        }
     }
 
-    /// Posts a receive if that is all there is to do: the source has been dealt with before, the
-    /// buffer is known to be in host memory, and no message waits but perhaps a few words that it
-    /// can take at once. On `None` nothing has happened: use [`irecv`](Self::irecv).
+    /// Starts a receive. Its errors are those of [`start_send`](Self::start_send).
     #[inline(always)]
-    #[must_use]
-    pub fn try_post(&self, from: impl Into<Pattern>, mut buffer: Raw) -> Option<ReceiveToken> {
-        let (from, buf) = (from.into(), buffer.writable());
+    pub fn start_recv(
+        &self,
+        from: impl Into<Pattern>,
+        mut buffer: Raw,
+        cookie: NonZeroUsize,
+    ) -> Result<Token> {
+        let receive = (from.into(), buffer.writable(), Role::Receive);
         // SAFETY: whoever made `buffer` promised that it lasts.
-        self.driver.without_lock(
+        let ticket = unsafe { start_receive(&self.driver, receive, Some(cookie)) };
+        ticket.id().map(Token).ok_or_else(|| ticket.refusal())
+    }
+
+    /// Whether the operation is over, well or not, or its token has ended. Makes no progress.
+    #[inline]
+    pub fn is_done(&self, token: Token) -> bool {
+        self.driver.with(|engine| engine.requests().is_done(Ticket::in_flight(token.0)))
+            == Some(true)
+    }
+
+    /// Makes progress until [`is_done`](Self::is_done). Its errors are those of
+    /// [`Request::wait_until`].
+    #[inline]
+    pub fn wait_for(&self, token: Token, until: impl Into<Deadline>) -> Result<()> {
+        self.driver.wait_for(Ticket::in_flight(token.0), until.into())
+    }
+
+    /// Waits for the operation. If it has succeeded, ends it and gives `report` its status and
+    /// cookie. On `None` it has not ended: [`resume`](Self::resume) tells why.
+    ///
+    /// `report` runs inside the worker as a convertor does, so no other thread finds the cookie gone
+    /// from [`cookies`](Self::cookies) before it has returned. If it panics, the worker may close.
+    ///
+    /// # Safety
+    ///
+    /// `token` came from this worker. If it has ended, which gives `None`, fewer than 2³¹ operations
+    /// have started since. Once it has ended, no request that `resume` gave for it is dropped, or
+    /// used except to cancel or retract.
+    #[inline(always)]
+    pub unsafe fn finish<R>(
+        &self,
+        token: Token,
+        report: impl FnOnce(Status, NonZeroUsize) -> R,
+    ) -> Option<R> {
+        self.driver.when_done(
+            token.0,
             #[inline(always)]
-            |engine| unsafe { engine.try_post(from, buf, Role::Token) }.map(ReceiveToken),
+            |engine| end(engine, token, report),
         )
     }
 
-    /// Ends the receive if it has succeeded. Makes no progress. On `None` nothing has happened:
-    /// [`resume`](Self::resume) tells why, or waits.
+    /// As [`finish`](Self::finish), but quick enough to inline, and only in the common case. That is
+    /// an operation that is over, on a worker or on a handle that this thread has had to itself for
+    /// the last few calls.
     ///
     /// # Safety
     ///
-    /// `token` came from this worker's [`try_post`](Self::try_post). If its receive has ended, which
-    /// gives `None`, fewer than 2³¹ operations have started since. Once it has ended, no request
-    /// that `resume` gave for it is used or dropped.
+    /// As for `finish`.
     #[inline(always)]
-    #[must_use]
-    pub unsafe fn try_finish(&self, token: ReceiveToken) -> Option<Status> {
-        self.driver.try_finish(token.0)
+    pub unsafe fn try_finish<R>(
+        &self,
+        token: Token,
+        report: impl FnOnce(Status, NonZeroUsize) -> R,
+    ) -> Option<R> {
+        self.driver.try_quickly(
+            #[inline(always)]
+            |engine| end(engine, token, report),
+        )
     }
 
-    /// The receive as a request, unless it has ended. Forgetting the request leaves the token good.
+    /// The operation as a request, with its cookie, unless the token has ended. Forgetting the
+    /// request leaves the token good.
     ///
     /// # Safety
     ///
-    /// As for [`try_finish`](Self::try_finish).
-    #[inline]
-    pub unsafe fn resume(&self, token: ReceiveToken) -> Option<Request<&Self, Raw>> {
-        let buf = self.driver.without_lock(|engine| {
-            engine.requests().get(token.0).filter(|op| op.role() == Role::Token).map(|op| op.buf())
-        })?;
-        let Buf { len, place: Place::Host(address) } = buf else { return None };
-        // SAFETY: these are the bytes that `try_post` was given, with the same promise.
-        let loan = Loan::new(unsafe { Raw::host(address, len) });
-        Some(Request::owning(self, Ticket::in_flight(token.0), loan))
+    /// As for [`finish`](Self::finish).
+    pub unsafe fn resume(&self, token: Token) -> Option<(Request<&Self, Raw>, NonZeroUsize)> {
+        let (buf, cookie) = self.driver.with(|engine| {
+            let op = engine.requests().get(token.0)?;
+            Some((op.buf(), op.cookie()?))
+        })??;
+        let (Place::Host(address) | Place::Foreign(address)) = buf.place else { return None };
+        // SAFETY: these are the bytes that the operation was started on, with the same promise.
+        let loan = Loan::new(unsafe { Raw::new(address, buf.len) });
+        Some((Request::resumed(self, Ticket::in_flight(token.0), loan), cookie))
     }
 
     /// As [`resume`](Self::resume), but the token ends here, for a request that outlives its handle.
     ///
     /// # Safety
     ///
-    /// As for [`try_finish`](Self::try_finish).
-    pub unsafe fn take_over(&self, token: ReceiveToken) -> Option<Request<&Self, Raw>> {
+    /// As for [`finish`](Self::finish).
+    pub unsafe fn take_over(&self, token: Token) -> Option<(Request<&Self, Raw>, NonZeroUsize)> {
         // SAFETY: as the caller promises.
-        let request = unsafe { self.resume(token) }?;
-        self.driver.with(|engine| engine.requests()[token.0].set_role(Role::Receive));
-        Some(request)
+        let resumed = unsafe { self.resume(token) }?;
+        self.driver.with(|engine| engine.requests()[token.0].set_cookie(None));
+        Some(resumed)
     }
+
+    /// The cookies of the tokens that have not ended, in no order. With it a caller can find out
+    /// now and then what is still in use, instead of counting references in each operation.
+    pub fn cookies<C: FromIterator<NonZeroUsize>>(&self) -> Result<C> {
+        self.driver.try_with(|engine| engine.requests().cookies().collect())
+    }
+}
+
+#[inline(always)]
+fn end<R>(
+    engine: &mut Engine,
+    token: Token,
+    report: impl FnOnce(Status, NonZeroUsize) -> R,
+) -> Option<R> {
+    let (status, cookie) = engine.requests().take_token(token.0)?;
+    Some(report(status, cookie))
 }

@@ -88,6 +88,17 @@ impl<M: Sharing> Worker<M> {
         })
     }
 
+    /// How many operations have ended so far, apart from sends that ended as they started.
+    pub fn completions(&self) -> Result<u64> {
+        self.driver.try_with(|engine| engine.requests().completions())
+    }
+
+    /// Makes progress until [`completions`](Self::completions) is above `count`. To wait for any of
+    /// a set that is no slice of requests, read the count, look at each member, call this, and repeat.
+    pub fn wait_for_completions(&self, count: u64, until: impl Into<Deadline>) -> Result<()> {
+        self.driver.block(until.into(), |it| (it.requests().completions() > count).then_some(()))
+    }
+
     /// Checks that `requests` are this worker's, and says whether there are any.
     fn has_any(&self, requests: &[impl Waitable]) -> Result<bool> {
         let mut owners = requests.iter().filter_map(|request| request.parts()).peekable();

@@ -12,7 +12,7 @@ use bytemuck::Pod;
 
 use super::message::vec_for;
 use crate::buffer::Writable;
-use crate::driver::Driver;
+use crate::driver::{Driver, start_receive, start_send};
 use crate::engine::{DropQueue, Engine};
 use crate::envelope::Mode;
 use crate::protocol::send::Attached;
@@ -162,7 +162,7 @@ impl<M: Sharing> Worker<M> {
             self.wait_for_buffer_space(buf.len);
         }
         // SAFETY: `data` is borrowed until the send has finished.
-        self.driver.finish(unsafe { self.driver.start_send(dest, buf) }).map(drop)
+        self.driver.finish(unsafe { start_send(&self.driver, dest, buf, None) }).map(drop)
     }
 
     /// Waits until the attached buffer has room for `len` bytes, as long as its sends keep ending.
@@ -187,7 +187,7 @@ impl<M: Sharing> Worker<M> {
     ) -> Result<Status> {
         let (from, buf) = (from.into(), buffer.writable());
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        self.driver.finish(unsafe { self.driver.start_receive(from, buf, Role::Receive) })
+        self.driver.finish(unsafe { start_receive(&self.driver, (from, buf, Role::Receive), None) })
     }
 
     /// Like [`recv`](Self::recv), but gives up with [`Error::TimedOut`] if nothing has matched by
@@ -200,7 +200,7 @@ impl<M: Sharing> Worker<M> {
     ) -> Result<Status> {
         let (from, until, buf) = (from.into(), until.into(), buffer.writable());
         // SAFETY: `buffer` is borrowed until the receive has finished.
-        let ticket = unsafe { self.driver.start_receive(from, buf, Role::Receive) };
+        let ticket = unsafe { start_receive(&self.driver, (from, buf, Role::Receive), None) };
         let late = self.driver.wait_for(ticket, until).is_err();
         let cancelled = late && self.driver.with(|engine| engine.cancel(ticket)) == Some(true);
         self.driver.finish(ticket).map_err(|error| if cancelled { Error::TimedOut } else { error })

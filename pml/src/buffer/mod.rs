@@ -152,6 +152,22 @@ impl Buf {
         Self { len, place: Place::Host(address) }
     }
 
+    /// Bytes that are known to be in host memory, or that may be anywhere.
+    #[inline(always)]
+    pub(crate) const fn of_bytes(address: *mut u8, len: usize, is_host: bool) -> Self {
+        Self { len, place: if is_host { Place::Host(address) } else { Place::Unknown(address) } }
+    }
+
+    /// The address and the flag that [`of_bytes`](Self::of_bytes) would make this from.
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> Option<(*mut u8, bool)> {
+        match self.place {
+            Place::Host(address) => Some((address, true)),
+            Place::Unknown(address) => Some((address, false)),
+            _ => None,
+        }
+    }
+
     /// Whether a message of `len` bytes could be read back whole after being received here.
     pub(crate) fn can_give_back(&self, len: usize) -> bool {
         len == 0

@@ -1,6 +1,8 @@
 //! Buffers given by address.
 
-use super::{Buf, Owned, Place, Readable, Sink, Source, Stable, Writable};
+use std::ptr::NonNull;
+
+use super::{Buf, Owned, Readable, Sink, Source, Stable, Writable};
 
 /// A buffer given by its address, for foreign interfaces and device memory. It works wherever a
 /// slice or a `Vec` does, but nothing checks that it outlives its operation.
@@ -61,12 +63,9 @@ impl Raw {
 unsafe impl Readable for Raw {
     #[inline]
     fn readable(&self) -> Buf {
-        match *self {
-            // The address may be null.
-            Self { len: 0, .. } => Buf::EMPTY,
-            Self { address, len, on_host: true } => Buf::host(address, len),
-            Self { address, len, on_host: false } => Buf { len, place: Place::Unknown(address) },
-        }
+        // The address of an empty buffer may be null, which no slice's may.
+        let address = NonNull::new(self.address).unwrap_or(NonNull::dangling());
+        Buf::of_bytes(address.as_ptr(), self.len, self.on_host)
     }
 }
 

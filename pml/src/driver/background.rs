@@ -82,8 +82,8 @@ impl Background {
             return mem::forget(thread);
         }
         thread.thread().unpark();
-        // It may be asleep on the transports instead.
-        common.wake_sleeper();
+        // It may be asleep in a wait instead.
+        common.wake_all();
         // Waking a task can drop it, and with it the last handle, on that very thread.
         if thread.thread().id() != thread::current().id() {
             let _ = thread.join();
@@ -114,7 +114,7 @@ fn serve(common: &Common) {
         });
         if needed {
             let is_done = |engine: &mut Engine| (!is_needed(engine)).then_some(());
-            let _ = common.block(Deadline::Never, Some(PATIENCE), is_done);
+            let _ = common.block((None, Deadline::Never), Some(PATIENCE), is_done);
         } else if idle {
             thread::park();
         }

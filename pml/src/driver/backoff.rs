@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_long;
+use std::ops::RangeInclusive;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,8 @@ const QUICK_YIELDS: u8 = 32;
 const SLICE: Duration = Duration::from_micros(700);
 /// How long to believe that before risking another yield.
 const MEMORY: Duration = Duration::from_millis(50);
+/// The longest that a task has its executor poll it again and again.
+const TASK_PATIENCE: Duration = Duration::from_micros(50);
 
 /// What this thread's last yield found on its core.
 #[derive(Debug, Clone, Copy)]
@@ -67,7 +70,7 @@ thread_local!(static CORE: Cell<Core> = const { Cell::new(Core::Free) });
 
 /// One stretch of waiting in which nothing has happened.
 #[derive(Debug)]
-pub(super) struct Backoff {
+pub(crate) struct Backoff {
     polls_left: u32,
     has_spun: bool,
     since: Option<Instant>,
@@ -83,13 +86,19 @@ impl Default for Backoff {
 impl Backoff {
     /// Lets a moment pass after an idle poll, and says whether it is time to sleep.
     #[inline]
-    pub(super) fn is_spent(&mut self, patience: &Duration) -> bool {
+    pub(super) fn is_spent(&mut self, patience: &Duration, before_yield: impl Fn()) -> bool {
         self.polls_left -= 1;
-        self.polls_left == 0 && self.reconsider(*patience)
+        self.polls_left == 0 && self.reconsider(*patience, &before_yield)
+    }
+
+    /// The same for a task, between whose polls any time may pass.
+    pub(super) fn is_spent_in_task(&mut self, patience: Duration) -> bool {
+        self.has_spun = true;
+        self.reconsider(patience.min(TASK_PATIENCE), &|| ())
     }
 
     #[inline(never)]
-    fn reconsider(&mut self, patience: Duration) -> bool {
+    fn reconsider(&mut self, patience: Duration, before_yield: &dyn Fn()) -> bool {
         let first_time = !std::mem::replace(&mut self.has_spun, true);
         if first_time && matches!(CORE.get(), Core::Free) && !patience.is_zero() {
             self.polls_left = POLLS;
@@ -102,9 +111,43 @@ impl Backoff {
             _ if idle >= patience => return true,
             Core::Free | Core::Hogged(_) if idle < SPIN => self.polls_left = POLLS,
             Core::Hogged(when) if now - when < MEMORY => return true,
-            core => CORE.set(core.after_yield(now)),
+            core => {
+                before_yield();
+                CORE.set(core.after_yield(now));
+            }
         }
         false
+    }
+}
+
+/// Decides when a waiting thread should get out of the way of busier ones.
+#[derive(Debug)]
+pub(super) struct Naps {
+    waits_seen: u64,
+    since: Option<Instant>,
+}
+
+impl Naps {
+    /// How many waits other threads must have begun since the last look.
+    const BUSY: u64 = 16;
+    /// A nap takes an eighth of the time waited so far, if that is in this range or cut to it.
+    const LENGTHS: RangeInclusive<Duration> =
+        Duration::from_micros(50)..=Duration::from_micros(250);
+
+    #[inline]
+    pub(super) fn new(waits: u64) -> Self {
+        Self { waits_seen: waits, since: None }
+    }
+
+    /// The nap to take now, given the count of all `waits` that have begun.
+    #[inline]
+    pub(super) fn due(&mut self, waits: u64) -> Option<Duration> {
+        if waits - self.waits_seen < Self::BUSY {
+            return None;
+        }
+        self.waits_seen = waits;
+        let nap = self.since.get_or_insert_with(Instant::now).elapsed() / 8;
+        (nap >= *Self::LENGTHS.start()).then(|| nap.min(*Self::LENGTHS.end()))
     }
 }
 
@@ -116,6 +159,16 @@ mod tests {
     use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
     use super::*;
+
+    #[test]
+    fn only_a_long_wait_beside_busy_threads_naps() {
+        let mut naps = Naps::new(7);
+        assert_eq!(naps.due(7 + Naps::BUSY - 1), None);
+        naps.since = Some(Instant::now() + Duration::from_secs(3600));
+        assert_eq!(naps.due(100), None);
+        naps.since = Some(Instant::now() - Duration::from_secs(1));
+        assert_eq!([naps.due(101), naps.due(200)], [None, Some(*Naps::LENGTHS.end())]);
+    }
 
     #[test]
     fn a_neighbour_that_yields_at_once_is_noticed_however_quick_the_switch() {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::{Driver, OwnedEngine, wait};
 use crate::engine::Engine;
-use crate::requests::Waiter;
+use crate::requests::{Id, Waiter};
 use crate::{Deadline, Error, Result};
 
 /// The parameter of a plain [`Worker`](crate::Worker), which belongs to one thread at a time.
@@ -46,12 +46,17 @@ impl Driver for Exclusive {
     }
 
     #[inline(always)]
-    fn without_lock<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+    fn try_quickly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
         work(&mut *self.engine.try_borrow_mut().ok()?)
     }
 
     #[inline(always)]
-    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
+    fn block_on<R>(
+        &self,
+        _: Option<Id>,
+        until: Deadline,
+        check: impl FnMut(&mut Engine) -> Option<R>,
+    ) -> Result<R> {
         match self.with(
             #[inline(always)]
             |engine| wait::block(engine, until, check),

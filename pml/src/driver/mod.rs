@@ -4,68 +4,81 @@ mod background;
 mod backoff;
 mod debugger;
 mod exclusive;
+mod lock;
 mod owned;
 mod shared;
+mod start;
 mod wait;
 
+pub(crate) use backoff::Backoff;
 pub use debugger::tagwire_dump;
 pub use exclusive::Exclusive;
 use matching::Entry;
 pub(crate) use owned::GRACE;
 pub use shared::Shared;
+pub(crate) use start::{start_receive, start_send};
 
 use self::owned::OwnedEngine;
 use crate::buffer::Buf;
 use crate::engine::Engine;
-use crate::envelope::Mode;
 use crate::requests::{Id, Role, Ticket};
-use crate::{Deadline, Dest, Error, Pattern, Result, Status};
+use crate::{Deadline, Error, Pattern, Result, Status};
 
 /// The owner of an engine, which decides who may run it.
 pub(crate) trait Driver {
     /// Runs `work` on the engine, unless this thread is inside it already.
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R>;
 
-    /// Runs `work` if the engine can be had without a lock. It must neither panic nor end an
-    /// operation that has a waiter, which spares the checks that [`with`](Self::with) makes.
-    #[inline(always)]
-    fn without_lock<R>(&self, _work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
-        None
-    }
+    /// The fast path's way in: runs `work` if the engine can be had without a call. `work` must not
+    /// panic while it changes the engine, nor end an operation that has a waiter, which spares the
+    /// checks that [`with`](Self::with) makes.
+    fn try_quickly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R>;
 
     /// Makes progress until `check` has an answer.
     ///
     /// # Errors
     ///
     /// Only [`Error::TimedOut`] and [`Error::Reentered`].
-    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R>;
+    #[inline(always)]
+    fn block<R>(&self, until: Deadline, check: impl FnMut(&mut Engine) -> Option<R>) -> Result<R> {
+        self.block_on(None, until, check)
+    }
+
+    /// The same, where the answer comes with the end of the operation `id`, if that is given.
+    fn block_on<R>(
+        &self,
+        id: Option<Id>,
+        until: Deadline,
+        check: impl FnMut(&mut Engine) -> Option<R>,
+    ) -> Result<R>;
 
     /// Sees to it that operations in flight move while the user makes no call, if it can.
     #[inline(always)]
     fn keep_moving(&self) {}
 
-    /// Takes the result of an operation if that is a plain success, and needs no lock.
+    /// Waits for an operation, and takes its result if that is a plain success. If not, go on with
+    /// [`take_result`](Self::take_result); keeping errors out of here keeps the status in registers.
     #[inline(always)]
-    fn try_finish(&self, id: Id) -> Option<Status> {
-        self.without_lock(
+    fn wait_for_success(&self, id: Id) -> Option<Status> {
+        let ready = self.try_quickly(
+            #[inline(always)]
+            |engine| engine.requests().take_success(id),
+        );
+        if ready.is_some() {
+            return ready;
+        }
+        self.when_done(
+            id,
             #[inline(always)]
             |engine| engine.requests().take_success(id),
         )
     }
 
-    /// Waits for an operation, and takes its result if that is a plain success. If not, go on with
-    /// [`take_result`](Self::take_result); keeping errors out of here keeps the status in registers.
+    /// Runs `work` once an operation is over.
     #[inline(always)]
-    fn wait_for_success(&self, id: Id) -> Option<Status> {
-        if let ready @ Some(_) = self.try_finish(id) {
-            return ready;
-        }
-        let over = move |engine: &mut Engine| engine.requests()[id].is_done().then_some(());
-        self.block(Deadline::Never, over).ok()?;
-        self.with(
-            #[inline(always)]
-            |engine| engine.requests().take_success(id),
-        )?
+    fn when_done<R>(&self, id: Id, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        self.wait_for(Ticket::in_flight(id), Deadline::Never).ok()?;
+        self.with(work)?
     }
 
     /// The result of an operation that is over, unless this thread is inside the engine.
@@ -75,8 +88,11 @@ pub(crate) trait Driver {
     }
 
     /// Makes progress until an operation is over, and leaves its result to be taken.
+    #[inline(always)]
     fn wait_for(&self, ticket: Ticket, until: Deadline) -> Result<()> {
-        self.block(until, |engine| engine.requests().is_done(ticket).then_some(()))
+        self.block_on(ticket.id(), until, move |engine| {
+            engine.requests().is_done(ticket).then_some(())
+        })
     }
 
     /// The outcome of an operation that the caller started, which is then over. A caller inside
@@ -90,75 +106,13 @@ pub(crate) trait Driver {
         }
     }
 
-    #[inline(always)]
-    fn start(&self, start: impl FnOnce(&mut Engine) -> Ticket) -> Ticket {
-        self.with(start).unwrap_or(Ticket::REENTERED)
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Engine::send`].
-    #[inline(always)]
-    unsafe fn start_send(&self, dest: Dest, buf: Buf) -> Ticket {
-        // SAFETY: as the caller promises.
-        let ticket = self.start(
-            #[inline(always)]
-            |engine| unsafe { engine.send(dest, buf) },
-        );
-        // A buffered send goes on behind a ticket that says it is over.
-        if dest.mode == Mode::Buffered {
-            self.keep_moving();
-        }
-        ticket
-    }
-
-    /// Starts a send that the caller will not wait for at once. Such sends come in runs, where the
-    /// shortest are a tenth quicker for being tried first.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Engine::send`].
-    #[inline(always)]
-    unsafe fn start_isend(&self, dest: Dest, buf: Buf) -> Ticket {
-        // SAFETY: as the caller promises.
-        unsafe {
-            match self.try_send(dest, buf) {
-                true => Ticket::sent(dest.envelope, buf.len),
-                false => self.start_send(dest, buf),
-            }
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Engine::try_send`].
-    #[inline(always)]
-    unsafe fn try_send(&self, dest: Dest, buf: Buf) -> bool {
-        // SAFETY: as the caller promises.
-        self.without_lock(
-            #[inline(always)]
-            |engine| unsafe { engine.try_send(dest, buf) }.then_some(()),
-        ) == Some(())
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Engine::receive`].
-    #[inline(always)]
-    unsafe fn start_receive(&self, from: Pattern, buf: Buf, role: Role) -> Ticket {
-        // SAFETY: as the caller promises.
-        self.start(
-            #[inline(always)]
-            |engine| unsafe { engine.receive(from, buf, role) },
-        )
-    }
-
     /// # Safety
     ///
     /// As for [`Engine::receive_probed`].
     unsafe fn start_probed(&self, entry: Entry, buf: Buf, role: Role) -> Ticket {
         // SAFETY: as the caller promises.
-        self.start(|engine| unsafe { engine.receive_probed(entry, buf, role) })
+        self.with(|engine| unsafe { engine.receive_probed(entry, buf, role) })
+            .unwrap_or(Ticket::REENTERED)
     }
 
     /// Waits for a message that `from` accepts, and passes it to `found`.

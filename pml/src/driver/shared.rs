@@ -1,26 +1,32 @@
 //! Many threads, one lock.
 //!
 //! Waiters take turns at making progress. When they run out of patience one of them sleeps on the
-//! transports, and the rest on a condition variable until that one wakes. Whoever uses the engine
-//! meanwhile may have ended someone's wait or spent the transports' promise to wake the sleeper,
-//! and so wakes it through an eventfd.
+//! transports, and the rest on a futex until that one wakes. Whoever uses the engine meanwhile may
+//! have ended someone's wait or spent the transports' promise to wake the sleeper, and so wakes it
+//! through an eventfd.
+//!
+//! A thread whose wait drags on while others keep starting theirs would only slow them down, since
+//! they make its progress for it. So it naps, and they wake it when its operation is over.
 
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::task::Poll;
 use std::thread;
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::futex;
 
 use super::background::{Background, BackgroundFlags};
-use super::backoff::Backoff;
+use super::backoff::{Backoff, Naps};
+use super::lock::{BiasedLock, LockGuard};
 use super::wait::{merge_descriptors, sleep_on};
 use super::{Driver, OwnedEngine};
 use crate::engine::Engine;
-use crate::requests::Waiter;
-use crate::{Deadline, Error, Result};
+use crate::requests::{Id, Ticket, Waiter};
+use crate::{Deadline, Error, Result, Status};
 
 /// The parameter of a [`Handle`](crate::Handle), which any number of threads may use at once.
 #[derive(Clone)]
@@ -33,19 +39,24 @@ struct Users {
 }
 
 pub(super) struct Common {
-    state: Mutex<LockedState>,
-    /// The thread that is inside the engine. It is only ever compared with the reader's own mark,
-    /// which no other thread writes, so it needs no ordering.
-    inside: AtomicUsize,
-    sleeper_woke: Condvar,
+    state: BiasedLock<LockedState>,
+    /// The futex of the threads that nap or wait for the sleeper. It changes under the lock.
+    wakes: AtomicU32,
     transports: OwnedFd,
     wake_fd: OwnedFd,
     pub(super) flags: BackgroundFlags,
 }
 
+// After a panic inside, the engine has shut itself down.
+impl std::panic::RefUnwindSafe for Common {}
+
 struct LockedState {
     engine: OwnedEngine,
     sleeper: Sleeper,
+    /// Counts the waits that have begun.
+    waits: u64,
+    /// The operations of the threads that nap.
+    napping: Vec<Id>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,156 +66,227 @@ enum Sleeper {
     Woken,
 }
 
-/// Tells this thread from all others that are alive.
-fn thread_mark() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
-}
-
 /// The lock, held. Dropping it wakes the sleeper, and then releases what the engine has let go of.
 struct Guard<'a> {
     common: &'a Common,
-    state: Option<MutexGuard<'a, LockedState>>,
+    state: Option<LockGuard<'a, LockedState>>,
 }
 
 impl<'a> Guard<'a> {
+    #[inline(always)]
     fn state(&mut self) -> &mut LockedState {
         self.state.as_mut().expect("the lock is held until the guard ends")
     }
 
+    #[inline(always)]
     fn engine<R>(&mut self, work: impl FnOnce(&mut Engine) -> R) -> R {
         self.state().engine.enter(work)
     }
 
-    /// Keeps the lock for something that the sleeper need not know about.
-    fn into_lock(mut self) -> MutexGuard<'a, LockedState> {
-        self.common.inside.store(0, Ordering::Relaxed);
-        self.state.take().expect("the lock is held until the guard ends")
+    /// Lets go of the lock after something that the sleeper need not know about.
+    fn leave_quietly(mut self) {
+        self.state = None;
     }
 }
 
 impl Drop for Guard<'_> {
+    #[inline(always)]
     fn drop(&mut self) {
-        let Some(mut state) = self.state.take() else { return };
-        self.common.inside.store(0, Ordering::Relaxed);
-        if state.sleeper == Sleeper::Asleep {
-            state.sleeper = Sleeper::Woken;
-            // It fails only when the count is full, and then it is readable already.
-            let _ = rustix::io::write(&self.common.wake_fd, &1_u64.to_ne_bytes());
-        }
-        if let Some(waiters) = state.engine.requests().take_released() {
-            drop(state);
-            Waiter::release(waiters);
+        if let Some(mut state) = self.state.take()
+            && (state.sleeper == Sleeper::Asleep || state.engine.requests().has_released())
+        {
+            self.common.wake_and_release(state);
         }
     }
 }
 
 impl Common {
-    /// After a panic inside, the engine has shut itself down, so poison means nothing more.
-    fn lock(&self) -> MutexGuard<'_, LockedState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
+    /// Takes the lock, unless this thread is inside the engine.
+    #[inline(always)]
     fn enter(&self) -> Option<Guard<'_>> {
-        let me = thread_mark();
-        if self.inside.load(Ordering::Relaxed) == me {
-            return None;
-        }
-        let state = Some(self.lock());
-        self.inside.store(me, Ordering::Relaxed);
-        Some(Guard { common: self, state })
+        Some(Guard { common: self, state: Some(self.state.lock()?) })
     }
 
-    /// Has the sleeper, if there is one, look at the engine again.
-    pub(super) fn wake_sleeper(&self) {
-        drop(self.enter());
+    #[inline(always)]
+    fn enter_again(&self) -> Guard<'_> {
+        self.enter().expect("this thread has left the engine")
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake_and_release(&self, mut state: LockGuard<'_, LockedState>) {
+        if state.sleeper == Sleeper::Asleep {
+            state.sleeper = Sleeper::Woken;
+            // It fails only when the count is full, and then it is readable already.
+            let _ = rustix::io::write(&self.wake_fd, &1_u64.to_ne_bytes());
+        }
+        let released = state.engine.requests().take_released();
+        drop(state);
+        released.into_iter().for_each(Waiter::release);
+    }
+
+    /// Has the threads that sleep or nap look at the engine again.
+    pub(super) fn wake_all(&self) {
+        let _guard = self.enter();
+        self.wake_followers();
     }
 
     /// Looks at the engine without waking anyone, once no other thread is asleep on the transports.
     pub(super) fn when_awake<R>(&self, look: impl FnOnce(&mut Engine) -> R) -> R {
-        let mut state = self.lock();
-        if state.sleeper != Sleeper::Nobody {
-            state = self.sleeper_woke.wait(state).unwrap_or_else(PoisonError::into_inner);
+        let mut guard = self.enter_again();
+        if guard.state().sleeper != Sleeper::Nobody {
+            self.follow(guard, Deadline::Never);
+            guard = self.enter_again();
         }
-        look(&mut state.engine)
+        let seen = look(&mut guard.state().engine);
+        guard.leave_quietly();
+        seen
     }
 
-    /// Waits with the `patience` given, or else with that of the settings.
+    /// Waits with the `patience` given, or else with that of the settings. `check` is about the
+    /// operation `id`, if there is one.
+    #[inline(always)]
     pub(super) fn block<R>(
         &self,
-        until: Deadline,
+        (id, until): (Option<Id>, Deadline),
         patience: Option<Duration>,
         mut check: impl FnMut(&mut Engine) -> Option<R>,
     ) -> Result<R> {
-        let (mut backoff, mut spent, mut first) = (Backoff::default(), false, true);
-        loop {
-            let mut guard = self.enter().ok_or(Error::Reentered)?;
-            if let Some(answer) = guard.engine(&mut check) {
-                return Ok(answer);
+        let mut guard = self.enter().ok_or(Error::Reentered)?;
+        guard.state().waits += 1;
+        let patience = patience.unwrap_or(guard.state().engine.settings().spin);
+        let (mut backoff, mut naps) = (Backoff::default(), Naps::new(guard.state().waits));
+        let (mut spent, mut first) = (false, true);
+        let answer = loop {
+            if let answer @ Some(_) = guard.engine(&mut check) {
+                break answer;
             }
             if until.has_passed() {
-                return guard.engine(|engine| engine.poll_until(check)).ok_or(Error::TimedOut);
+                self.give_way();
+                break guard.engine(|engine| engine.poll_until(check));
             }
-            let sleeper = guard.state().sleeper;
-            match sleeper {
+            let nap = naps.due(guard.state().waits);
+            match (guard.state().sleeper, nap) {
                 // The first check may have started a connection, which the sleeper must see through.
-                _ if std::mem::take(&mut first) => drop(guard),
-                Sleeper::Asleep => self.wait_for_sleeper(guard, until),
-                Sleeper::Woken if spent => self.wait_for_sleeper(guard, until),
-                Sleeper::Nobody if spent => {
+                (Sleeper::Asleep, _) if first => drop(guard),
+                (Sleeper::Asleep, _) => self.follow(guard, until),
+                (Sleeper::Woken, _) if spent => self.follow(guard, until),
+                (_, Some(nap)) => {
+                    self.nap(guard, id, until.earlier(nap.into()));
+                    (backoff, spent) = (Backoff::default(), false);
+                }
+                (Sleeper::Nobody, _) if spent => {
                     self.sleep(guard, until);
                     spent = false;
                 }
-                _ if guard.engine(Engine::progress) => backoff = Backoff::default(),
-                _ => {
-                    let patience = patience.unwrap_or(guard.state().engine.settings().spin);
+                _ if guard.engine(Engine::progress) => {
+                    backoff = Backoff::default();
+                    if let answer @ Some(_) = guard.engine(&mut check) {
+                        break answer;
+                    }
                     drop(guard);
-                    spent = backoff.is_spent(&patience);
+                }
+                _ => {
+                    drop(guard);
+                    self.give_way();
+                    spent = backoff.is_spent(&patience, || self.state.give_up_bias());
                 }
             }
+            (guard, first) = (self.enter_again(), false);
+        };
+        if !guard.state().napping.is_empty() {
+            self.end_naps(guard.state());
+        }
+        answer.ok_or(Error::TimedOut)
+    }
+
+    /// Lets another thread have the lock at once, since this one has nothing to do with it.
+    #[inline]
+    fn give_way(&self) {
+        if self.state.is_wanted() {
+            self.state.give_up_bias();
         }
     }
 
-    fn wait_for_sleeper(&self, guard: Guard<'_>, until: Deadline) {
-        let state = guard.into_lock();
-        match until.left() {
-            Some(left) => drop(self.sleeper_woke.wait_timeout(state, left)),
-            None => drop(self.sleeper_woke.wait(state)),
+    /// Lets go of the lock without waking the sleeper, and waits until the followers are woken.
+    fn follow(&self, guard: Guard<'_>, until: Deadline) {
+        let seen = self.wakes.load(Relaxed);
+        self.state.give_up_bias();
+        guard.leave_quietly();
+        let timeout = until.left().and_then(|left| left.try_into().ok());
+        let _ = futex::wait(&self.wakes, futex::Flags::PRIVATE, seen, timeout.as_ref());
+    }
+
+    fn wake_followers(&self) {
+        self.wakes.fetch_add(1, Relaxed);
+        let _ = futex::wake(&self.wakes, futex::Flags::PRIVATE, i32::MAX as u32);
+    }
+
+    #[cold]
+    fn nap(&self, mut guard: Guard<'_>, id: Option<Id>, until: Deadline) {
+        let napping = &mut guard.state().napping;
+        napping.extend(id.filter(|id| !napping.contains(id)));
+        self.follow(guard, until);
+    }
+
+    #[cold]
+    fn end_naps(&self, LockedState { engine, napping, .. }: &mut LockedState) {
+        let before = napping.len();
+        napping.retain(|&id| !engine.requests().is_done(Ticket::in_flight(id)));
+        if napping.len() < before {
+            self.wake_followers();
         }
     }
 
+    #[cold]
     fn sleep(&self, mut guard: Guard<'_>, until: Deadline) {
+        self.state.give_up_bias();
         let safe = guard.engine(Engine::arm);
         if safe == Deadline::Now {
             drop(guard);
             return thread::yield_now();
         }
         guard.state().sleeper = Sleeper::Asleep;
-        drop(guard.into_lock());
+        guard.leave_quietly();
 
         sleep_on([self.transports.as_fd(), self.wake_fd.as_fd()].into_iter(), safe.earlier(until));
 
-        let mut state = self.lock();
-        if std::mem::replace(&mut state.sleeper, Sleeper::Nobody) == Sleeper::Woken {
+        let mut guard = self.enter_again();
+        if std::mem::replace(&mut guard.state().sleeper, Sleeper::Nobody) == Sleeper::Woken {
             let _ = rustix::io::read(&self.wake_fd, &mut [0; 8]);
         }
-        self.sleeper_woke.notify_all();
+        self.wake_followers();
+        guard.leave_quietly();
     }
 }
 
 impl Shared {
     pub(crate) fn new(engine: OwnedEngine) -> Result<Self> {
-        let wake_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let common = Common {
-            wake_fd: wake_fd
-                .map_err(|error| Error::setup(btl::Error::os("making an eventfd", error)))?,
-            transports: merge_descriptors(&engine)?,
-            state: Mutex::new(LockedState { engine, sleeper: Sleeper::Nobody }),
-            inside: AtomicUsize::new(0),
-            sleeper_woke: Condvar::new(),
-            flags: BackgroundFlags::default(),
-        };
-        Ok(Self(Arc::new(Users { common: Arc::new(common), background: Background::default() })))
+        let wake_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|error| Error::setup(btl::Error::os("making an eventfd", error)))?;
+        let transports = merge_descriptors(&engine)?;
+        let state = LockedState { engine, sleeper: Sleeper::Nobody, waits: 0, napping: Vec::new() };
+        let (state, wakes, flags) = (BiasedLock::new(state), 0.into(), BackgroundFlags::default());
+        let common = Arc::new(Common { state, wakes, transports, wake_fd, flags });
+        Ok(Self(Arc::new(Users { common, background: Background::default() })))
+    }
+
+    /// Makes progress for a task, and takes the result of its operation. `None` if that is not over,
+    /// and the task has polled for long enough.
+    pub(crate) fn poll_in_task(
+        &self,
+        id: Id,
+        backoff: &mut Backoff,
+    ) -> Option<Poll<Result<Status>>> {
+        let mut patience = Duration::ZERO;
+        let outcome = self.block_on(Some(id), Deadline::Now, |engine| {
+            patience = engine.settings().spin;
+            engine.take_result(id)
+        });
+        match outcome {
+            Ok(outcome) => Some(Poll::Ready(outcome)),
+            Err(_) => (!backoff.is_spent_in_task(patience)).then_some(Poll::Pending),
+        }
     }
 
     /// Has the background thread make progress, now that a future waits. Says whether it exists.
@@ -230,17 +312,26 @@ impl Drop for Users {
 }
 
 impl Driver for Shared {
+    #[inline(always)]
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
         Some(self.0.common.enter()?.engine(work))
     }
 
-    fn block<R>(
+    #[inline(always)]
+    fn try_quickly<R>(&self, work: impl FnOnce(&mut Engine) -> Option<R>) -> Option<R> {
+        let mut state = self.0.common.state.lock_with_bias()?;
+        if state.sleeper == Sleeper::Asleep { None } else { work(&mut state.engine) }
+    }
+
+    #[inline(never)]
+    fn block_on<R>(
         &self,
+        id: Option<Id>,
         until: Deadline,
         mut check: impl FnMut(&mut Engine) -> Option<R>,
     ) -> Result<R> {
         let (common, mut backlog) = (&self.0.common, false);
-        let outcome = common.block(until, None, |engine| {
+        let outcome = common.block((id, until), None, |engine| {
             common.flags.note_poll();
             let answer = check(engine);
             backlog = engine.has_backlog();

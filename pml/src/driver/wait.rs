@@ -33,7 +33,7 @@ fn keep_checking<R>(
         }
         if engine.progress() {
             backoff = Backoff::default();
-        } else if backoff.is_spent(&engine.settings().spin) {
+        } else if backoff.is_spent(&engine.settings().spin, || ()) {
             sleep(engine, deadline);
         }
         if let Some(answer) = check(engine) {

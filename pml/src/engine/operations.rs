@@ -6,7 +6,7 @@ use std::hint::black_box;
 use matching::Entry;
 
 use super::Engine;
-use crate::buffer::Buf;
+use crate::buffer::{Buf, Place};
 use crate::envelope::Mode;
 use crate::peers::{Flush, Verdict};
 use crate::protocol::wire::INLINE;
@@ -38,14 +38,19 @@ impl Engine {
     ///
     /// # Safety
     ///
-    /// `buf` is readable.
+    /// The `len` bytes at `address` are readable, and if `is_host`, in host memory.
     #[inline(always)]
-    pub(crate) unsafe fn try_send(&mut self, dest: Dest, buf: Buf) -> bool {
-        let Some(buf) = self.core.rma.on_host(buf).filter(|buf| buf.len <= INLINE) else {
-            return false;
-        };
-        // SAFETY: as the caller promises.
-        unsafe { send::direct::<true>(&mut self.core, &mut self.rails, dest, buf) }
+    pub(crate) unsafe fn try_send(
+        &mut self,
+        dest: Dest,
+        address: *mut u8,
+        len: usize,
+        is_host: bool,
+    ) -> bool {
+        len <= INLINE
+            && (is_host || self.core.rma.is_all_host())
+            // SAFETY: as the caller promises.
+            && unsafe { send::direct::<true>(&mut self.core, &mut self.rails, dest, Buf::host(address, len)) }
     }
 
     /// # Safety
@@ -108,26 +113,42 @@ impl Engine {
         let buf = self.core.rma.locate(buf);
         // SAFETY: as the caller promises.
         unsafe {
-            match self.try_post(pattern, buf, role) {
-                Some(id) => Ticket::in_flight(id),
-                None => self.receive_slowly(black_box(pattern), black_box(buf), role),
+            if let Place::Host(address) = buf.place {
+                if let Some(id) = self.try_post(pattern, (address, buf.len, true), role) {
+                    return Ticket::in_flight(id);
+                }
+                if let Some(id) = self.receiver.try_take(
+                    &mut self.core,
+                    pattern,
+                    Buf::host(address, buf.len),
+                    role,
+                ) {
+                    if self.has_backlog() {
+                        self.run_any_deferred();
+                    }
+                    return Ticket::in_flight(id);
+                }
             }
+            self.receive_slowly(black_box(pattern), black_box(buf), role)
         }
     }
 
-    /// Starts a receive if that takes no call.
+    /// Posts a receive if that takes no call.
     ///
     /// # Safety
     ///
-    /// As for [`receive`](Self::receive).
+    /// As for [`receive`](Self::receive), with `len` bytes at `address` that, if `is_host`, are in
+    /// host memory.
     #[inline(always)]
-    pub(crate) unsafe fn try_post(&mut self, pattern: Pattern, buf: Buf, role: Role) -> Option<Id> {
+    pub(crate) unsafe fn try_post(
+        &mut self,
+        pattern: Pattern,
+        (address, len, is_host): (*mut u8, usize, bool),
+        role: Role,
+    ) -> Option<Id> {
+        let buf = (is_host || self.core.rma.is_all_host()).then_some(Buf::host(address, len))?;
         // SAFETY: as the caller promises.
-        let id = unsafe { self.receiver.try_post(&mut self.core, pattern, buf, role) }?;
-        if buf.len > INLINE && self.has_backlog() {
-            self.run_any_deferred();
-        }
-        Some(id)
+        unsafe { self.receiver.try_post(&mut self.core, pattern, buf, role) }
     }
 
     /// # Safety

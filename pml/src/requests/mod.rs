@@ -5,6 +5,7 @@ mod ticket;
 
 use std::collections::LinkedList;
 use std::mem;
+use std::num::NonZeroUsize;
 use std::ops::{Index, IndexMut};
 
 use matching::Envelope;
@@ -81,7 +82,7 @@ impl<S: Copy> Requests<S> {
         self.free = op.moved;
         self.started += 1;
         (op.buf, op.envelope, op.len, op.moved) = (buf, envelope, buf.len, 0);
-        (op.life, op.role) = (Life::Active(stage), role);
+        (op.life, op.role, op.cookie) = (Life::Active(stage), role, None);
         Some(Id { index: index as u32, generation: op.generation })
     }
 
@@ -95,8 +96,19 @@ impl<S: Copy> Requests<S> {
         let moved = u32::try_from(self.slots.len() + 1).map_err(|_| OutOfMemory)? as usize;
         self.slots.try_reserve(1)?;
         let (buf, life, role, generation) = (Buf::EMPTY, Life::Free, Role::Send, 1);
-        let (envelope, len, arrival, notes) = Default::default();
-        self.slots.push(Op { buf, envelope, generation, life, role, len, moved, arrival, notes });
+        let (envelope, len, arrival, cookie, notes) = Default::default();
+        self.slots.push(Op {
+            buf,
+            envelope,
+            generation,
+            life,
+            role,
+            len,
+            moved,
+            arrival,
+            cookie,
+            notes,
+        });
         Ok(())
     }
 
@@ -208,6 +220,13 @@ impl<S: Copy> Requests<S> {
         Some(status)
     }
 
+    /// The same for an operation with a cookie.
+    #[inline(always)]
+    pub(crate) fn take_token(&mut self, id: Id) -> Option<(Status, NonZeroUsize)> {
+        let cookie = self.slots.get(id.index as usize)?.cookie?;
+        Some((self.take_success(id)?, cookie))
+    }
+
     #[inline(always)]
     fn remove(&mut self, id: Id) {
         let op = &mut self.slots[id.index as usize];
@@ -269,10 +288,20 @@ impl<S: Copy> Requests<S> {
         self.released.push_back(Waiter::Nobody(value));
     }
 
+    /// The cookies of the operations whose results have not been taken.
+    pub(crate) fn cookies(&self) -> impl Iterator<Item = NonZeroUsize> {
+        self.slots.iter().filter(|op| !matches!(op.life, Life::Free)).filter_map(Op::cookie)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_released(&self) -> bool {
+        !self.released.is_empty()
+    }
+
     /// What the caller must [release](Waiter::release) once it has let go of the engine.
     #[inline]
     pub(crate) fn take_released(&mut self) -> Option<LinkedList<Waiter>> {
-        (!self.released.is_empty()).then(|| mem::take(&mut self.released))
+        self.has_released().then(|| mem::take(&mut self.released))
     }
 
     /// Changes whenever an operation ends.

@@ -1,5 +1,6 @@
 //! One send or receive.
 
+use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
 
@@ -16,8 +17,6 @@ pub(crate) enum Role {
     Buffered,
     /// A receive that consumes its message whatever happens.
     Receive,
-    /// The same, while a [`ReceiveToken`](crate::ReceiveToken) stands for it.
-    Token,
     /// A receive that has to put its message back if nobody waits for it.
     Returnable,
     /// A receive from any source that was ended by the news of a peer's failure.
@@ -60,6 +59,8 @@ pub(crate) struct Op<S> {
     pub(super) moved: usize,
     /// The number of a matched message among all that have arrived.
     pub(super) arrival: u64,
+    /// The user's word, while a [`Token`](crate::Token) stands for it.
+    pub(super) cookie: Option<NonZeroUsize>,
     /// `None` for an operation that goes well and is simply waited for.
     pub(super) notes: Option<Box<Notes>>,
 }
@@ -130,6 +131,16 @@ impl<S: Copy> Op<S> {
 
     pub(crate) fn set_role(&mut self, role: Role) {
         self.role = role;
+    }
+
+    #[inline(always)]
+    pub(crate) fn cookie(&self) -> Option<NonZeroUsize> {
+        self.cookie
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_cookie(&mut self, cookie: Option<NonZeroUsize>) {
+        self.cookie = cookie;
     }
 
     /// The protocol's state, while the result is still open.

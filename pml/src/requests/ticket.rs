@@ -78,12 +78,15 @@ impl Ticket {
     #[inline]
     pub(crate) fn outcome(self) -> Result<Status> {
         let Self { len, word } = self;
-        match len {
-            _ if self.is_sent() => {
-                Ok(Status { rank: Rank((word >> 32) as u32), tag: Tag(word as u32), len })
-            }
-            OUT_OF_MEMORY => Err(Error::OutOfMemory),
-            _ => Err(Error::Reentered),
+        match self.is_sent() {
+            true => Ok(Status { rank: Rank((word >> 32) as u32), tag: Tag(word as u32), len }),
+            false => Err(self.refusal()),
         }
+    }
+
+    /// Why an operation that is neither sent nor in flight has not started.
+    #[inline]
+    pub(crate) fn refusal(self) -> Error {
+        if self.len == OUT_OF_MEMORY { Error::OutOfMemory } else { Error::Reentered }
     }
 }

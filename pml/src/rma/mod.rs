@@ -98,20 +98,14 @@ impl Rma {
     #[inline(always)]
     pub(crate) fn locate(&self, buf: Buf) -> Buf {
         let Place::Unknown(address) = buf.place else { return buf };
-        let foreign = self.classifier.is_foreign(address);
+        let foreign = buf.len > 0 && self.classifier.is_foreign(address);
         Buf { place: if foreign { Place::Foreign(address) } else { Place::Host(address) }, ..buf }
     }
 
-    /// The buffer, if it is known to be in host memory without asking a driver.
+    /// Whether every buffer is known to be in host memory, without asking a driver.
     #[inline(always)]
-    pub(crate) fn on_host(&self, buf: Buf) -> Option<Buf> {
-        match buf.place {
-            Place::Host(address) => Some(Buf::host(address, buf.len)),
-            Place::Unknown(address) if self.classifier.is_idle() => {
-                Some(Buf::host(address, buf.len))
-            }
-            _ => None,
-        }
+    pub(crate) fn is_all_host(&self) -> bool {
+        self.classifier.is_idle()
     }
 
     /// Checks that a buffer in device memory can be used from end to end.

@@ -7,7 +7,7 @@ use tracing::{Level, level_enabled};
 
 use super::Receiver;
 use super::unexpected::Content;
-use crate::buffer::{Buf, Place};
+use crate::buffer::Buf;
 use crate::bytes::split;
 use crate::compose::Inlined;
 use crate::protocol::wire::{self, INLINE, MatchHeader};
@@ -15,9 +15,14 @@ use crate::protocol::{Core, Stage};
 use crate::requests::{Id, Role};
 use crate::{Pattern, Rank};
 
+/// Whether a receive needs no connection, error or trace.
+#[inline(always)]
+fn is_plain(core: &Core, pattern: Pattern) -> bool {
+    core.peers.is_watched(pattern.source()) && !level_enabled!(Level::DEBUG)
+}
+
 impl Receiver {
-    /// Posts a receive, or gives it the eager message that waits, if that is all there is to do.
-    /// The latter may queue a return of credit.
+    /// Posts a receive, if that is all there is to do.
     ///
     /// # Safety
     ///
@@ -30,43 +35,36 @@ impl Receiver {
         buf: Buf,
         role: Role,
     ) -> Option<Id> {
-        let Place::Host(address) = core.rma.on_host(buf)?.place else { return None };
-        if !core.peers.is_watched(pattern.source()) || level_enabled!(Level::DEBUG) {
+        if !(self.unexpected.is_empty() && is_plain(core, pattern)) {
             return None;
         }
         // SAFETY: as the caller promises.
-        unsafe {
-            match self.unexpected.is_empty() {
-                true => self.try_append(core, pattern, Buf::host(address, buf.len), role),
-                false => self.try_take(core, pattern, address, buf.len, role).map(Id::from_bits),
-            }
-        }
+        unsafe { self.try_append(core, pattern, buf, role) }
     }
 
-    /// Starts and ends a receive if the oldest unexpected message is for it, and is all here. The
-    /// buffer comes in pieces and the id goes as bits, so that they are in registers.
+    /// Starts and ends a receive if the oldest unexpected message is for it, and is eager and all
+    /// here. That may queue a return of credit.
     ///
     /// # Safety
     ///
-    /// As for [`post`](Self::post), with a buffer of `capacity` bytes in host memory.
-    #[cold]
-    #[inline(never)]
-    unsafe fn try_take(
+    /// As for [`post`](Self::post), and `buf` is in host memory.
+    #[inline(always)]
+    pub(crate) unsafe fn try_take(
         &mut self,
         core: &mut Core,
         pattern: Pattern,
-        address: *mut u8,
-        capacity: usize,
+        buf: Buf,
         role: Role,
-    ) -> Option<u64> {
-        let (entry, envelope, content) = self.unexpected.next_for(pattern.0)?;
-        let (buf, arrival) = (Buf::host(address, capacity), self.unexpected.arrival(entry));
+    ) -> Option<Id> {
+        let (entry, envelope, content) =
+            self.unexpected.next_for(pattern.0).filter(|_| is_plain(core, pattern))?;
+        let arrival = self.unexpected.arrival(entry);
         let data = match content {
             Content::Inline { len, bytes } => bytes.get(..usize::from(*len))?,
             Content::Eager(payload) if self.inflows.is_empty() => payload.bytes(content.len()),
             _ => return None,
         };
-        let len = Some(data.len()).filter(|&len| len <= capacity)?;
+        let len = Some(data.len()).filter(|&len| len <= buf.len)?;
         // SAFETY: as the caller promises.
         let id = unsafe { core.requests.try_insert(buf, envelope, role, Stage::Filling) }?;
         let completed = core.requests.complete_with(id.index(), envelope, arrival, data);
@@ -75,7 +73,7 @@ impl Receiver {
         if len > INLINE {
             core.peers.discharge(Rank(envelope.rank), wire::cost(len));
         }
-        Some(id.to_bits())
+        Some(id)
     }
 
     /// Takes messages from `peer` for as long as each is for the oldest receive.
