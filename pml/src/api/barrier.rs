@@ -13,7 +13,8 @@ impl<M: Sharing> Worker<M> {
     pub fn barrier(&self) -> Result<()> {
         let (me, size) = (self.rank.0, self.size);
         // A failed barrier can leave a message behind, which must not let a later one pass.
-        let mut failure = self.driver.try_with(|_| self.common.broken_barrier.get().cloned())?;
+        let mut failure =
+            self.driver.try_with(|_| self.driver.outside().broken_barrier.get().cloned())?;
         // A rank that knows of a failure goes through the remaining rounds all the same, and passes
         // the culprit on: others are waiting for it, and may have no way to find out themselves.
         for distance in (0..u32::BITS).map(|round| 1 << round).take_while(|&step| step < size) {
@@ -40,7 +41,8 @@ impl<M: Sharing> Worker<M> {
                 Err(error) => Some(error),
             });
         }
-        failure
-            .map_or(Ok(()), |error| Err(self.common.broken_barrier.get_or_init(|| error).clone()))
+        failure.map_or(Ok(()), |error| {
+            Err(self.driver.outside().broken_barrier.get_or_init(|| error).clone())
+        })
     }
 }

@@ -8,8 +8,8 @@ use std::{fmt, io};
 
 use btl::{Btl, Identity, Memory, Rma};
 
-use super::worker::Common;
 use crate::compose::{MAX_RAILS, Site, Stack, Transport};
+use crate::driver::Outside;
 use crate::engine::Engine;
 use crate::peers::{Directory, Endpoint, WorkerAddress, initial_credit};
 use crate::rails::Family;
@@ -222,8 +222,8 @@ impl Unconnected {
         let launcher = directory.launcher().map(pmi::Client::notifier);
         let engine =
             Engine::new((rank, size), settings, stack, directory, Arc::clone(&drop_queue))?;
-        let common = Common { launcher, memory, drop_queue, broken_barrier: OnceLock::new() };
-        Ok(Worker { common: Arc::new(common), driver: Exclusive::new(engine), rank, size })
+        let outside = Outside { launcher, memory, drop_queue, broken_barrier: OnceLock::new() };
+        Ok(Worker { driver: Exclusive::new(outside, engine), rank, size })
     }
 }
 

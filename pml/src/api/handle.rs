@@ -60,25 +60,28 @@ impl Worker {
     ///
     /// Descriptors ran out. The worker has then been closed.
     pub fn into_handle(self) -> Result<Handle> {
-        let Self { common, driver, rank, size } = self;
-        Ok(Handle { common, driver: Shared::new(driver.into_engine())?, rank, size })
+        let Self { driver, rank, size } = self;
+        Ok(Handle { driver: driver.into_shared()?, rank, size })
     }
 }
 
 impl Clone for Handle {
+    #[inline]
     fn clone(&self) -> Self {
-        Self { common: self.common.clone(), driver: self.driver.clone(), ..*self }
+        Self { driver: self.driver.clone(), ..*self }
     }
 }
 
 impl Handle {
     /// Starts a send, to `wait` for or to await.
+    #[inline(always)]
     #[must_use = "dropping the request hides how the send went"]
     pub fn isend<B: Source + Owned>(&self, dest: impl Into<Dest>, data: B) -> Request<Self, B> {
         Request::send(self.clone(), dest.into(), data)
     }
 
     /// Starts a receive, to `wait` for or to await.
+    #[inline(always)]
     #[must_use = "dropping the request cancels the receive"]
     pub fn irecv<B: Sink + Owned>(&self, from: impl Into<Pattern>, buffer: B) -> Request<Self, B> {
         Request::receive(self.clone(), from.into(), buffer)

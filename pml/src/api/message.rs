@@ -67,7 +67,7 @@ impl<H: Holder> Drop for Message<H> {
         match worker.driver.with(|engine| engine.discard(self.entry)) {
             Some(true) => worker.driver.keep_moving(),
             Some(false) => {}
-            None => worker.common.drop_queue.push(Dropped::Message(self.entry)),
+            None => worker.driver.outside().drop_queue.push(Dropped::Message(self.entry)),
         }
     }
 }

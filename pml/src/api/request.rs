@@ -178,7 +178,11 @@ fn abandon<B>(holder: &impl Holder, id: Id, loan: Loan<B>, park: Park<B>) {
     let (worker, mut loan) = (holder.worker(), Some(loan));
     let mut parked = || park(loan.take().expect("parked only once"));
     if worker.driver.with(|engine| engine.abandon(id, &mut parked)).is_none() {
-        worker.common.drop_queue.push(Dropped::Request(id, ManuallyDrop::new(Some(parked()))));
+        worker
+            .driver
+            .outside()
+            .drop_queue
+            .push(Dropped::Request(id, ManuallyDrop::new(Some(parked()))));
     }
 }
 

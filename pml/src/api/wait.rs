@@ -1,7 +1,8 @@
 //! Waiting for several requests at once.
 
-use std::sync::Arc;
+use std::ptr;
 
+use crate::driver::Driver;
 use crate::engine::Engine;
 use crate::requests::Ticket;
 use crate::{Deadline, Error, Holder, Request, Result, Sharing, Worker};
@@ -25,7 +26,7 @@ pub(crate) trait Ticketed {
 impl<H: Holder, B> Ticketed for Request<H, B> {
     #[inline]
     fn parts(&self) -> Option<(*const (), Ticket)> {
-        Some((Arc::as_ptr(&self.holder.worker().common).cast(), self.ticket))
+        Some((ptr::from_ref(self.holder.driver().outside()).cast(), self.ticket))
     }
 }
 
@@ -103,7 +104,8 @@ impl<M: Sharing> Worker<M> {
     fn has_any(&self, requests: &[impl Waitable]) -> Result<bool> {
         let mut owners = requests.iter().filter_map(|request| request.parts()).peekable();
         let any = owners.peek().is_some();
-        let are_ours = owners.all(|(owner, _)| owner == Arc::as_ptr(&self.common).cast());
+        let are_ours =
+            owners.all(|(owner, _)| owner == ptr::from_ref(self.driver.outside()).cast());
         if are_ours { Ok(any) } else { Err(Error::ForeignRequest) }
     }
 }

@@ -3,8 +3,7 @@
 use std::fmt;
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
-use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use btl::Memory;
@@ -13,7 +12,7 @@ use bytemuck::Pod;
 use super::message::vec_for;
 use crate::buffer::Writable;
 use crate::driver::{Driver, start_receive, start_send};
-use crate::engine::{DropQueue, Engine};
+use crate::engine::Engine;
 use crate::envelope::Mode;
 use crate::protocol::send::Attached;
 use crate::requests::{Role, Ticket};
@@ -38,30 +37,9 @@ const BUFFER_PATIENCE: Duration = Duration::from_secs(1);
 /// for nothing, and peers see it fail. A forked child may drop its copy, which leaves the parent's
 /// as it is.
 pub struct Worker<M: Sharing = Exclusive> {
-    /// It comes first, so that it is dropped before any peer can see this worker go.
-    pub(super) common: Arc<Common>,
     pub(super) driver: M,
     pub(super) rank: Rank,
     pub(super) size: u32,
-}
-
-/// What a worker and its clones keep outside the engine, where it can be had while that is in use.
-pub(super) struct Common {
-    pub(super) launcher: Option<pmi::Notifier>,
-    /// Only ever lent out, so no panic can leave it half changed.
-    pub(super) memory: AssertUnwindSafe<Option<Arc<dyn Memory>>>,
-    pub(super) drop_queue: Arc<DropQueue>,
-    /// Why a barrier has failed, if one has.
-    pub(super) broken_barrier: OnceLock<Error>,
-}
-
-impl Drop for Common {
-    /// An error or a panic may be what drops the worker, and peers may fail before it is reported.
-    fn drop(&mut self) {
-        if let Some(launcher) = &self.launcher {
-            launcher.leaving();
-        }
-    }
 }
 
 impl<M: Sharing> fmt::Debug for Worker<M> {
@@ -326,7 +304,7 @@ impl<M: Sharing> Worker<M> {
     /// The kind of device memory that [`Raw`](crate::Raw) buffers may be in, if there is one. A
     /// convertor of your own can use it to tell such an address, and to copy to and from it.
     pub fn device_memory(&self) -> Option<&Arc<dyn Memory>> {
-        self.common.memory.as_ref()
+        self.driver.outside().memory.as_ref()
     }
 
     /// The settings in force.
@@ -349,7 +327,8 @@ impl<M: Sharing> Worker<M> {
     pub fn abort(&self, status: i32, message: &str) -> ! {
         // Only the low byte reaches the shell, and a failure must not turn into success.
         let status = if status != 0 && status as u8 == 0 { 1 } else { status };
-        let passed_on = self.common.launcher.as_ref().is_some_and(|it| it.abort(status, message));
+        let passed_on =
+            self.driver.outside().launcher.as_ref().is_some_and(|it| it.abort(status, message));
         if !passed_on && !message.is_empty() {
             let line = format!("tagwire: {} aborted with status {status}: {message}\n", self.rank);
             let _ = io::stderr().write_all(line.as_bytes());

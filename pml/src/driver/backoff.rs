@@ -91,7 +91,16 @@ impl Backoff {
         self.polls_left == 0 && self.reconsider(*patience, &before_yield)
     }
 
-    /// The same for a task, between whose polls any time may pass.
+    /// Notes that other threads have used the worker since the last poll. If one of them has kept this
+    /// core for a whole slice, that was no loss, since it made this thread's progress too.
+    #[inline]
+    pub(super) fn note_other_users() {
+        if let Core::Hogged(_) = CORE.get() {
+            CORE.set(Core::Shared(switches(), QUICK_YIELDS));
+        }
+    }
+
+    /// As [`is_spent`](Self::is_spent) for a task, between whose polls any time may pass.
     pub(super) fn is_spent_in_task(&mut self, patience: Duration) -> bool {
         self.has_spun = true;
         self.reconsider(patience.min(TASK_PATIENCE), &|| ())

@@ -4,24 +4,29 @@ use std::cell::{OnceCell, RefCell};
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use super::{Driver, OwnedEngine, wait};
+use super::{Driver, Outside, OwnedEngine, Shared, wait};
 use crate::engine::Engine;
 use crate::requests::{Id, Waiter};
 use crate::{Deadline, Error, Result};
 
 /// The parameter of a plain [`Worker`](crate::Worker), which belongs to one thread at a time.
 pub struct Exclusive {
+    outside: Box<Outside>,
     engine: RefCell<OwnedEngine>,
     descriptor: OnceCell<OwnedFd>,
 }
 
 impl Exclusive {
-    pub(crate) fn new(engine: Engine) -> Self {
-        Self { engine: RefCell::new(OwnedEngine::new(engine)), descriptor: OnceCell::new() }
+    pub(crate) fn new(outside: Outside, engine: Engine) -> Self {
+        Self {
+            outside: Box::new(outside),
+            engine: RefCell::new(OwnedEngine::new(engine)),
+            descriptor: OnceCell::new(),
+        }
     }
 
-    pub(crate) fn into_engine(self) -> OwnedEngine {
-        self.engine.into_inner()
+    pub(crate) fn into_shared(self) -> Result<Shared> {
+        Shared::new(self.engine.into_inner(), self.outside)
     }
 
     pub(crate) fn descriptor(&self) -> Result<BorrowedFd<'_>> {
@@ -34,6 +39,11 @@ impl Exclusive {
 }
 
 impl Driver for Exclusive {
+    #[inline]
+    fn outside(&self) -> &Outside {
+        &self.outside
+    }
+
     #[inline(always)]
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
         let mut engine = self.engine.try_borrow_mut().ok()?;

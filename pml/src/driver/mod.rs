@@ -5,6 +5,7 @@ mod backoff;
 mod debugger;
 mod exclusive;
 mod lock;
+mod outside;
 mod owned;
 mod shared;
 mod start;
@@ -14,6 +15,7 @@ pub(crate) use backoff::Backoff;
 pub use debugger::tagwire_dump;
 pub use exclusive::Exclusive;
 use matching::Entry;
+pub(crate) use outside::Outside;
 pub(crate) use owned::GRACE;
 pub use shared::Shared;
 pub(crate) use start::{start_receive, start_send};
@@ -26,6 +28,8 @@ use crate::{Deadline, Error, Pattern, Result, Status};
 
 /// The owner of an engine, which decides who may run it.
 pub(crate) trait Driver {
+    fn outside(&self) -> &Outside;
+
     /// Runs `work` on the engine, unless this thread is inside it already.
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R>;
 

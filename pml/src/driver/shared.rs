@@ -23,10 +23,13 @@ use super::background::{Background, BackgroundFlags};
 use super::backoff::{Backoff, Naps};
 use super::lock::{BiasedLock, LockGuard};
 use super::wait::{merge_descriptors, sleep_on};
-use super::{Driver, OwnedEngine};
+use super::{Driver, Outside, OwnedEngine};
 use crate::engine::Engine;
 use crate::requests::{Id, Ticket, Waiter};
 use crate::{Deadline, Error, Result, Status};
+
+/// The idle polls that a waiter makes before it lets go of the lock.
+const POLLS: u32 = 4;
 
 /// The parameter of a [`Handle`](crate::Handle), which any number of threads may use at once.
 #[derive(Clone)]
@@ -34,13 +37,15 @@ pub struct Shared(Arc<Users>);
 
 /// Lives as long as a handle, request or message does. The background thread holds only `common`.
 struct Users {
+    outside: Box<Outside>,
     common: Arc<Common>,
     background: Background,
 }
 
 pub(super) struct Common {
     state: BiasedLock<LockedState>,
-    /// The futex of the threads that nap or wait for the sleeper. It changes under the lock.
+    /// The futex of the threads that nap or wait for the sleeper. They read it under the lock,
+    /// and it changes after whatever they wait for has.
     wakes: AtomicU32,
     transports: OwnedFd,
     wake_fd: OwnedFd,
@@ -127,7 +132,7 @@ impl Common {
 
     /// Has the threads that sleep or nap look at the engine again.
     pub(super) fn wake_all(&self) {
-        let _guard = self.enter();
+        drop(self.enter());
         self.wake_followers();
     }
 
@@ -165,7 +170,8 @@ impl Common {
                 self.give_way();
                 break guard.engine(|engine| engine.poll_until(check));
             }
-            let nap = naps.due(guard.state().waits);
+            let waits = guard.state().waits;
+            let nap = naps.due(waits);
             match (guard.state().sleeper, nap) {
                 // The first check may have started a connection, which the sleeper must see through.
                 (Sleeper::Asleep, _) if first => drop(guard),
@@ -179,7 +185,7 @@ impl Common {
                     self.sleep(guard, until);
                     spent = false;
                 }
-                _ if guard.engine(Engine::progress) => {
+                _ if guard.engine(|engine| (0..POLLS).any(|_| engine.progress())) => {
                     backoff = Backoff::default();
                     if let answer @ Some(_) = guard.engine(&mut check) {
                         break answer;
@@ -193,9 +199,12 @@ impl Common {
                 }
             }
             (guard, first) = (self.enter_again(), false);
+            if guard.state().waits != waits {
+                Backoff::note_other_users();
+            }
         };
         if !guard.state().napping.is_empty() {
-            self.end_naps(guard.state());
+            self.end_naps(guard);
         }
         answer.ok_or(Error::TimedOut)
     }
@@ -217,7 +226,9 @@ impl Common {
         let _ = futex::wait(&self.wakes, futex::Flags::PRIVATE, seen, timeout.as_ref());
     }
 
+    /// The caller has let go of the lock, or a follower could take its core and find that held.
     fn wake_followers(&self) {
+        self.state.give_up_bias();
         self.wakes.fetch_add(1, Relaxed);
         let _ = futex::wake(&self.wakes, futex::Flags::PRIVATE, i32::MAX as u32);
     }
@@ -230,10 +241,12 @@ impl Common {
     }
 
     #[cold]
-    fn end_naps(&self, LockedState { engine, napping, .. }: &mut LockedState) {
+    fn end_naps(&self, mut guard: Guard<'_>) {
+        let LockedState { engine, napping, .. } = guard.state();
         let before = napping.len();
         napping.retain(|&id| !engine.requests().is_done(Ticket::in_flight(id)));
         if napping.len() < before {
+            drop(guard);
             self.wake_followers();
         }
     }
@@ -255,20 +268,20 @@ impl Common {
         if std::mem::replace(&mut guard.state().sleeper, Sleeper::Nobody) == Sleeper::Woken {
             let _ = rustix::io::read(&self.wake_fd, &mut [0; 8]);
         }
-        self.wake_followers();
         guard.leave_quietly();
+        self.wake_followers();
     }
 }
 
 impl Shared {
-    pub(crate) fn new(engine: OwnedEngine) -> Result<Self> {
+    pub(super) fn new(engine: OwnedEngine, outside: Box<Outside>) -> Result<Self> {
         let wake_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|error| Error::setup(btl::Error::os("making an eventfd", error)))?;
         let transports = merge_descriptors(&engine)?;
         let state = LockedState { engine, sleeper: Sleeper::Nobody, waits: 0, napping: Vec::new() };
         let (state, wakes, flags) = (BiasedLock::new(state), 0.into(), BackgroundFlags::default());
         let common = Arc::new(Common { state, wakes, transports, wake_fd, flags });
-        Ok(Self(Arc::new(Users { common, background: Background::default() })))
+        Ok(Self(Arc::new(Users { outside, common, background: Background::default() })))
     }
 
     /// Makes progress for a task, and takes the result of its operation. `None` if that is not over,
@@ -312,6 +325,11 @@ impl Drop for Users {
 }
 
 impl Driver for Shared {
+    #[inline]
+    fn outside(&self) -> &Outside {
+        &self.0.outside
+    }
+
     #[inline(always)]
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
         Some(self.0.common.enter()?.engine(work))

@@ -14,6 +14,12 @@ impl Policy {
 
     pub(crate) fn wait_for_turn(&mut self, _: impl Fn() -> bool, _: impl Fn() -> bool) {}
 
+    pub(crate) fn wait_while(&self, is_inside: impl Fn() -> bool) {
+        while is_inside() {
+            loom::thread::yield_now();
+        }
+    }
+
     pub(crate) fn heavy_fence(&mut self) {
         loom::sync::atomic::fence(super::FENCE);
     }

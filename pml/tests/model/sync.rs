@@ -31,9 +31,3 @@ loom::thread_local!(pub(crate) static THREAD: std::cell::Cell<usize> = 0.into())
 pub(crate) fn thread_id() -> usize {
     THREAD.with(std::cell::Cell::get)
 }
-
-pub(crate) fn wait_while(is_held: impl Fn() -> bool) {
-    while is_held() {
-        loom::thread::yield_now();
-    }
-}

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use super::policy::Policy;
 use super::sync::Ordering::{Acquire, Relaxed, Release};
-use super::sync::{AtomicBool, AtomicPtr, Mutex, light_fence, thread_id, wait_while};
+use super::sync::{AtomicBool, AtomicPtr, Mutex, light_fence, thread_id};
 
 pub(crate) struct BiasedLock<T> {
     /// The slot of the last thread to take the lock. It changes only under `queue`.
@@ -126,7 +126,7 @@ impl<T> BiasedLock<T> {
             }
             self.wanted.store(false, Relaxed);
         }
-        wait_while(is_inside);
+        policy.wait_while(is_inside);
     }
 
     /// Whether another thread is waiting for the bias to be given up.

@@ -5,7 +5,7 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::thread::{MembarrierCommand, membarrier};
+use rustix::thread::{MembarrierCommand, membarrier, sched_getcpu};
 
 /// A thread gets the bias when it has taken the lock this many times in a row.
 const STREAK: u32 = 4;
@@ -24,13 +24,15 @@ pub(super) struct Policy {
     /// Whether the kernel fences other threads on request. Without that nobody gets the bias.
     has_membarrier: bool,
     streak: u32,
+    /// Where the thread that last got the bias was running then.
+    owners_cpu: usize,
     paused_until: Option<Instant>,
 }
 
 impl Policy {
     pub(super) fn new() -> Self {
         let has_membarrier = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
-        Self { has_membarrier, streak: 0, paused_until: None }
+        Self { has_membarrier, streak: 0, owners_cpu: 0, paused_until: None }
     }
 
     /// Whether the thread that has just come through the queue, `again` or not, gets the bias.
@@ -40,6 +42,7 @@ impl Policy {
             return false;
         }
         self.paused_until.take_if(|until| *until <= Instant::now());
+        self.owners_cpu = sched_getcpu();
         self.paused_until.is_none()
     }
 
@@ -49,6 +52,10 @@ impl Policy {
         is_biased: impl Fn() -> bool,
         is_inside: impl Fn() -> bool,
     ) {
+        // An owner that shares this core is not running, so waiting would change nothing.
+        if self.owners_cpu == sched_getcpu() {
+            return;
+        }
         let (began, mut absent) = (Instant::now(), 0);
         let mut now = began;
         while is_biased() && now - began < TURN {
@@ -61,6 +68,17 @@ impl Policy {
             while now < next {
                 spin_loop();
                 now = Instant::now();
+            }
+        }
+    }
+
+    /// Waits for the owner to leave. It may need this core for that, or be in a long copy.
+    pub(super) fn wait_while(&self, is_inside: impl Fn() -> bool) {
+        for look in (0_u64..).take_while(|_| is_inside()) {
+            match look {
+                ..64 if self.owners_cpu != sched_getcpu() => spin_loop(),
+                ..320 => thread::yield_now(),
+                _ => thread::sleep(Duration::from_micros(50)),
             }
         }
     }
@@ -81,7 +99,7 @@ mod tests {
     use super::*;
 
     fn policy() -> Policy {
-        Policy { has_membarrier: true, streak: 0, paused_until: None }
+        Policy { has_membarrier: true, streak: 0, owners_cpu: usize::MAX, paused_until: None }
     }
 
     #[test]

@@ -2,8 +2,6 @@
 
 use std::sync::atomic::compiler_fence;
 pub(super) use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::thread;
-use std::time::Duration;
 
 // Unlike the standard one, it lets no waiter starve while two others take turns.
 pub(super) use parking_lot::Mutex;
@@ -33,16 +31,5 @@ pub(super) fn thread_id() -> usize {
     {
         thread_local!(static MARK: u8 = const { 0 });
         MARK.with(|mark| std::ptr::from_ref(mark).addr())
-    }
-}
-
-/// Waits for the holder of the lock, which may need this core, or be in a long copy.
-pub(super) fn wait_while(is_held: impl Fn() -> bool) {
-    for look in (0_u64..).take_while(|_| is_held()) {
-        match look {
-            ..64 => std::hint::spin_loop(),
-            64..320 => thread::yield_now(),
-            _ => thread::sleep(Duration::from_micros(50)),
-        }
     }
 }
