@@ -97,6 +97,60 @@ static void long_datatypes(void) {
     free(lens), free(places);
 }
 
+/* The library's allocations come through here. */
+static _Thread_local long allocations;
+void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
+void *malloc(size_t len) { return allocations++, __libc_malloc(len); }
+void *calloc(size_t count, size_t len) { return allocations++, __libc_calloc(count, len); }
+void *realloc(void *old, size_t len) { return allocations++, __libc_realloc(old, len); }
+
+/* Once warm, no way of completing one of many requests allocates. */
+static void completions(void) {
+    enum { REQUESTS = 500, WAYS = 4 };
+    MPI_Request requests[REQUESTS];
+    int words[REQUESTS], indices[REQUESTS];
+    CHECK(allocations > 0);
+    FOR(round, 2 * WAYS) {
+        FOR(i, REQUESTS) MPI_Irecv(words + i, 1, MPI_INT, rank, i, WORLD, requests + i);
+        long before = allocations;
+        FOR(i, REQUESTS) {
+            int tag = i * 7 % REQUESTS, done = 0;
+            MPI_Send(&i, 1, MPI_INT, rank, tag, WORLD);
+            while (!done) switch (round % WAYS) {
+                case 0: done = !MPI_Waitany(REQUESTS, requests, indices, IGNORE); break;
+                case 1: MPI_Testany(REQUESTS, requests, indices, &done, IGNORE); break;
+                case 2: MPI_Waitsome(REQUESTS, requests, &done, indices, MPI_STATUSES_IGNORE); break;
+                default: MPI_Testsome(REQUESTS, requests, &done, indices, MPI_STATUSES_IGNORE);
+            }
+            CHECK(done == 1 && indices[0] == tag && words[tag] == i);
+        }
+        if (round >= WAYS) EQ(allocations - before, 0);
+    }
+}
+
+/* A communicator goes some time after it is freed, whatever requests are pending meanwhile. */
+static void freed_communicators(void) {
+    MPI_Request pending, request;
+    MPI_Comm kept, comm;
+    int word = 0;
+    MPI_Comm_dup(WORLD, &kept);
+    MPI_Comm_set_errhandler(kept, MPI_ERRORS_RETURN);
+    MPI_Irecv(NULL, 0, MPI_INT, rank, 0, kept, &pending);
+    MPI_Send(&word, 1, MPI_INT, rank, 0, kept);
+    MPI_Comm_free(&kept);
+    long before = peak_bytes();
+    FOR(i, 200000) {
+        MPI_Comm_dup(WORLD, &comm);
+        MPI_Irecv(&word, 1, MPI_INT, rank, 0, comm, &request);
+        MPI_Send(&i, 1, MPI_INT, rank, 0, comm);
+        MPI_Comm_free(&comm);
+        MPI_Wait(&request, IGNORE);
+        EQ(word, i);
+    }
+    CHECK(peak_bytes() - before < 2 << 20);
+    FAILS(MPI_Wait(&pending, IGNORE), MPI_ERR_TRUNCATE);
+}
+
 int main(int argc, char **argv) {
     int known = 0;
     CHECK(argc == 3);
@@ -104,6 +158,8 @@ int main(int argc, char **argv) {
 #define CASE(name) if (!strcmp(argv[2], name) && (known = 1))
     CASE("deep-datatypes") on_small_stack(deep_datatypes), on_small_stack(bushy_datatypes);
     CASE("long-datatypes") long_datatypes();
+    CASE("completions") completions();
+    CASE("freed-communicators") freed_communicators();
     MPI_Finalize();
     return !known;
 }

@@ -1,12 +1,15 @@
 //! Fixed work for `cargo xtask test counts`, which counts what `counted` does under callgrind.
 //!
-//! Usage: `counts CASE MESSAGES`. One thread plays both ranks, so no wait depends on timing.
+//! Usage: `counts MESSAGES CASE [handle] [context] [cuda]`. One thread plays both ranks, so no wait
+//! depends on timing. It prints how often the counted work asked the CUDA driver about an address.
 
 use std::array;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use btl::local::{Config, Network};
-use pml::{Builder, Rank, Raw, Tag, Unconnected, Worker};
+use cuda_rig::Simulator;
+use pml::{Builder, Context, Dest, Pattern, Rank, Raw, Sharing, Tag, Token, Unconnected, Worker};
 
 const WINDOW: usize = 16;
 
@@ -34,9 +37,65 @@ fn counted(work: &mut dyn FnMut()) {
     std::hint::black_box(());
 }
 
+/// The work of sending and receiving [`WINDOW`] messages. Only a macro can call `isend` and `irecv`
+/// on both workers and handles.
+macro_rules! window {
+    ($case:expr, $context:expr, $workers:expr) => {{
+        let (case, context, receiver, sender) =
+            ($case.as_str(), $context, &$workers[0], &$workers[1]);
+        let to = move |tag| Dest::from((Rank(0), Tag(tag))).context(context);
+        let from = move |tag| Pattern::from((Rank(1), Tag(tag))).context(context);
+        let mut buffers: Vec<&'static mut [u64; 1]> =
+            (0..WINDOW).map(|_| Box::leak(Box::new([0]))).collect();
+        let mut receives = Vec::with_capacity(WINDOW);
+        move || match case {
+            "blocking" | "2-peers" | "4096-peers" => {
+                for _ in 0..WINDOW {
+                    sender.send(to(0), &[1_u64]).unwrap();
+                    receiver.recv(from(0), &mut [0_u64]).unwrap();
+                }
+            }
+            "non-blocking" | "out-of-order" => {
+                let flip = if case == "out-of-order" { WINDOW as u32 - 1 } else { 0 };
+                receives.extend(
+                    (0..).zip(buffers.drain(..)).map(|(tag, it)| receiver.irecv(from(tag), it)),
+                );
+                (0..WINDOW as u32)
+                    .for_each(|tag| _ = sender.isend(to(tag ^ flip), &[1_u64]).wait().unwrap());
+                buffers.extend(receives.drain(..).map(|receive| receive.wait().unwrap().1));
+            }
+            // As the MPI library does it.
+            "tokens" => {
+                // SAFETY: the words outlive their operations, each of which ends below.
+                let raw = |word: &mut [u64; 1]| unsafe { Raw::new(word.as_mut_ptr().cast(), 8) };
+                let (cookie, mut word) = (NonZeroUsize::MIN, [1]);
+                let tokens: [_; WINDOW] = array::from_fn(|at| {
+                    receiver.start_recv(from(0), raw(buffers[at]), cookie).unwrap()
+                });
+                for _ in 0..WINDOW {
+                    let token = sender.start_send(to(0), raw(&mut word), cookie).unwrap();
+                    token.into_iter().for_each(|token| finish(sender, token));
+                }
+                tokens.into_iter().for_each(|token| finish(receiver, token));
+            }
+            "unexpected" => {
+                (0..WINDOW as u32).for_each(|tag| sender.send(to(tag), &[1_u64]).unwrap());
+                for tag in (0..WINDOW as u32).cycle().skip(WINDOW - 1).take(WINDOW) {
+                    receiver.recv(from(tag), &mut [0_u64]).unwrap();
+                }
+            }
+            _ => panic!("there is no case {case}"),
+        }
+    }};
+}
+
 fn main() {
     let arguments: Vec<_> = std::env::args().collect();
-    let [_, case, messages] = &arguments[..] else { panic!("usage: counts CASE MESSAGES") };
+    let [_, messages, case, options @ ..] = &arguments[..] else { panic!("too few arguments") };
+    let has = |option: &str| options.iter().any(|it| it == option);
+    let driver = has("cuda").then(|| (Simulator::load(), cuda_rig::gpu(0)));
+    let questions = || driver.as_ref().map_or(0, |(sim, _)| sim.count("cuPointerGetAttributes"));
+
     let (only, network) = (
         |btl| Builder::default().set("btl", btl).unwrap(),
         Network::new(Config::default()).unwrap(),
@@ -50,60 +109,25 @@ fn main() {
         "4096-peers" => job(4097, simulated),
         _ => job(2, || only("sm")),
     };
-    let (receiver, sender) = (&workers[0], &workers[1]);
-    let (to, from) = (|tag| (Rank(0), Tag(tag)), |tag| (Rank(1), Tag(tag)));
-
-    let mut buffers: Vec<&'static mut [u64; 1]> =
-        (0..WINDOW).map(|_| Box::leak(Box::new([0]))).collect();
-    // Makes room for a window of receives.
-    drop([(); WINDOW].map(|()| receiver.irecv(from(0), Vec::<u8>::new())));
-    let mut receives = Vec::with_capacity(WINDOW);
-    let mut window = || match case.as_str() {
-        "blocking" | "2-peers" | "4096-peers" => {
-            for _ in 0..WINDOW {
-                sender.send(to(0), &[1_u64]).unwrap();
-                receiver.recv(from(0), &mut [0_u64]).unwrap();
-            }
-        }
-        "non-blocking" | "out-of-order" => {
-            let flip = if case == "out-of-order" { WINDOW as u32 - 1 } else { 0 };
-            receives.extend(
-                (0..).zip(buffers.drain(..)).map(|(tag, it)| receiver.irecv(from(tag), it)),
-            );
-            (0..WINDOW as u32)
-                .for_each(|tag| _ = sender.isend(to(tag ^ flip), &[1_u64]).wait().unwrap());
-            buffers.extend(receives.drain(..).map(|receive| receive.wait().unwrap().1));
-        }
-        // As the MPI library does it.
-        "tokens" => {
-            // SAFETY: the buffers are leaked, and each receive ends below.
-            let raw =
-                |buffer: &mut &mut [u64; 1]| unsafe { Raw::host(buffer.as_mut_ptr().cast(), 8) };
-            let tokens: [_; WINDOW] =
-                array::from_fn(|at| receiver.try_post(from(0), raw(&mut buffers[at])).unwrap());
-            (0..WINDOW).for_each(|_| {
-                if !sender.try_send(to(0), &[1_u64]) {
-                    sender.send(to(0), &[1_u64]).unwrap();
-                }
-            });
-            for token in tokens {
-                // SAFETY: the token is this worker's, and ends in one of the two calls.
-                unsafe {
-                    if receiver.try_finish(token).is_none() {
-                        receiver.resume(token).unwrap().wait().unwrap();
-                    }
-                }
-            }
-        }
-        "unexpected" => {
-            (0..WINDOW as u32).for_each(|tag| sender.send(to(tag), &[1_u64]).unwrap());
-            for tag in (0..WINDOW as u32).cycle().skip(WINDOW - 1).take(WINDOW) {
-                receiver.recv(from(tag), &mut [0_u64]).unwrap();
-            }
-        }
-        _ => panic!("there is no case {case}"),
-    };
     let windows = messages.parse::<usize>().unwrap() / WINDOW;
-    (0..windows / 10).for_each(|_| window());
-    counted(&mut || (0..windows).for_each(|_| window()));
+    let measure = |window: &mut dyn FnMut()| {
+        (0..windows / 10).for_each(|_| window());
+        let before = questions();
+        counted(&mut || (0..windows).for_each(|_| window()));
+        println!("{}", questions() - before);
+    };
+    let context = Context::new(has("context").into()).unwrap();
+    if has("handle") {
+        let handles: Vec<_> = workers.into_iter().map(|it| it.into_handle().unwrap()).collect();
+        measure(&mut window!(case, context, handles));
+    } else {
+        measure(&mut window!(case, context, workers));
+    }
+}
+
+#[inline(always)]
+fn finish(worker: &Worker<impl Sharing>, token: Token) {
+    // SAFETY: the token is this worker's, and ends in one of the two calls.
+    unsafe { worker.try_finish(token, |_, _| ()).or_else(|| worker.finish(token, |_, _| ())) }
+        .unwrap();
 }

@@ -86,7 +86,7 @@ impl Stack {
 }
 
 /// The rank that is not `worker`'s in a job of two.
-pub(crate) fn other(worker: &Worker) -> pml::Rank {
+pub(crate) fn other(worker: &Worker<impl pml::Sharing>) -> pml::Rank {
     pml::Rank(1 - worker.rank().0)
 }
 

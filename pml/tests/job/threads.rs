@@ -1,5 +1,6 @@
 //! The shareable handle, futures, foreign event loops and several workers in a process.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ fn runtime() -> tokio::runtime::Runtime {
 on_every_stack!(
     threads_share_a_handle,
     threads_that_probe_and_receive_get_each_message_once,
+    blocked_busy_and_rare_threads_all_get_their_turn,
     requests_are_futures_that_any_executor_can_spawn,
     an_idle_wait_sleeps_instead_of_polling,
     closing_a_handle_ends_other_threads_waits,
@@ -64,6 +66,36 @@ fn threads_that_probe_and_receive_get_each_message_once(stack: Stack) {
         lens.sort_unstable();
         assert!(lens.into_iter().eq(0..300));
         Ok(())
+    });
+}
+
+/// The busy threads stop only when the others have finished, so one that starves hangs the test.
+fn blocked_busy_and_rare_threads_all_get_their_turn(stack: Stack) {
+    stack.start(2, |worker, _| {
+        let (peer, handle, done) = (other(&worker), worker.into_handle()?, AtomicBool::new(false));
+        let swap = |tag, word: u64| {
+            let (with, mut heard) = ((peer, Tag(tag)), [0_u64]);
+            handle.send_recv(with, &[word], with, &mut heard).unwrap();
+            heard[0]
+        };
+        let keep_busy = |tag| loop {
+            let mine = done.load(Relaxed).into();
+            if swap(tag, mine) & mine == 1 {
+                break;
+            }
+        };
+        thread::scope(|scope| {
+            let blocked = scope.spawn(|| handle.recv_vec::<u8>((peer, Tag(0))).unwrap().1);
+            [1, 2].into_iter().for_each(|tag| _ = scope.spawn(move || keep_busy(tag)));
+            for round in 0..20 {
+                thread::sleep(Duration::from_millis(round % 3));
+                assert_eq!(swap(3, round), round);
+            }
+            handle.send((peer, Tag(0)), &pattern(1, 300_000)).unwrap();
+            assert_pattern(1, &blocked.join().unwrap());
+            done.store(true, Relaxed);
+        });
+        handle.close()
     });
 }
 
@@ -205,6 +237,28 @@ fn the_background_thread_takes_none_of_the_programs_signals() {
         assert!(
             [libc::SIGINT, libc::SIGALRM].iter().all(|signal| blocked >> (signal - 1) & 1 == 1)
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_future_that_waits_lets_other_tasks_run_and_soon_stops_being_polled() {
+    Stack::new("sm").start(1, |worker, _| {
+        let (handle, me) = (worker.into_handle()?, (Rank(0), Tag(0)));
+        let (mut receive, mut polls) = (handle.irecv(me, vec![0_u8; 4]), 0);
+        let counted = std::future::poll_fn(|context| {
+            polls += 1;
+            std::pin::Pin::new(&mut receive).poll(context)
+        });
+        let one_thread = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let sender = handle.clone();
+        one_thread.spawn(async move {
+            tokio::task::spawn_blocking(|| thread::sleep(2 * NAP)).await.unwrap();
+            sender.isend(me, "late").await
+        });
+        assert_eq!(one_thread.block_on(counted)?.1, b"late");
+        // No poll is quicker than 10 ns, and a future asks for more of them for 50 µs.
+        assert!(polls < 5_000, "{polls}");
         Ok(())
     });
 }

@@ -13,10 +13,17 @@ const MESSAGES: u32 = 16_000;
 
 /// The most instructions for sending and receiving one 8-byte message over shared memory, on
 /// x86-64. Each is a tenth or so above what was measured, for the sake of other compilers.
+/// Those of the simulated CUDA driver are left out.
 const BUDGETS: &[(&str, f64)] = &[
     ("blocking", 585.0),
     ("non-blocking", 390.0),
     ("tokens", 335.0),
+    ("tokens context", 335.0),
+    ("tokens handle", 335.0),
+    ("tokens cuda", 335.0),
+    ("tokens handle context cuda", 335.0),
+    ("blocking handle", 335.0),
+    ("non-blocking handle", 335.0),
     ("out-of-order", 640.0),
     ("unexpected", 720.0),
 ];
@@ -24,45 +31,62 @@ const BUDGETS: &[(&str, f64)] = &[
 /// Sockets are looked at once in a tick of the clock, which under valgrind is not many messages.
 const SYSTEM_CALLS: f64 = 0.1;
 
+/// One question about the sender's buffer, and one about the receiver's.
+const DRIVER_CALLS: f64 = 2.0;
+
 /// How much more a message may cost beside 4,096 idle peers than beside two.
 const CROWD: f64 = 1.1;
 
 pub(super) fn run() -> Result<()> {
     shell::require(&[("valgrind", "valgrind")])?;
-    let built = Artifacts::build(["--quiet", "--release", "--package", "tagwire-counts"])?;
+    let built =
+        Artifacts::build(["--quiet", "--release", "-ptagwire-counts", "-ptagwire-cuda-sim"])?;
     let program = built.program("tagwire-counts", "counts")?;
 
-    let mut failed = 0;
+    let (mut judged, mut failed) = (0, 0);
     let mut judge = |what: &str, value: f64, most: f64| {
         let verdict = if value <= most { "ok" } else { "OVER" };
-        println!("{what:<50} {value:>8.2}  at most {most:>6.1}  {verdict}");
+        println!("{what:<56} {value:>8.2}  at most {most:>6.1}  {verdict}");
+        judged += 1;
         failed += usize::from(value > most);
     };
     for &(case, budget) in BUDGETS {
-        let (instructions, system_calls) = count(program, case)?;
+        let Counts { instructions, system_calls, driver_calls } = count(program, case)?;
         judge(&format!("{case}: instructions a message"), instructions, budget);
         judge(&format!("{case}: system calls a message"), system_calls, SYSTEM_CALLS);
+        if case.contains("cuda") {
+            ensure!(driver_calls > 0.0, "{case} never reached the driver");
+            judge(&format!("{case}: driver calls a message"), driver_calls, DRIVER_CALLS);
+        }
     }
-    let growth = count(program, "4096-peers")?.0 / count(program, "2-peers")?.0;
+    let growth =
+        count(program, "4096-peers")?.instructions / count(program, "2-peers")?.instructions;
     judge("instructions beside 4,096 idle peers, over two", growth, CROWD);
 
-    println!("counts: {} passed, {failed} failed", 2 * BUDGETS.len() + 1 - failed);
+    println!("counts: {} passed, {failed} failed", judged - failed);
     ensure!(failed == 0, "the fast path is over its budget");
     Ok(())
 }
 
-/// Instructions and system calls for each message of a case.
-fn count(program: &Path, case: &str) -> Result<(f64, f64)> {
-    let profile = shell::target_dir().join(format!("callgrind.{case}"));
+/// What each message costs.
+struct Counts {
+    instructions: f64,
+    system_calls: f64,
+    driver_calls: f64,
+}
+
+fn count(program: &Path, case: &str) -> Result<Counts> {
+    let profile = shell::target_dir().join(format!("callgrind.{}", case.replace(' ', "-")));
     let mut valgrind = Command::new("valgrind");
     valgrind.args([
         "--quiet",
         "--tool=callgrind",
         "--collect-systime=yes",
         "--toggle-collect=counted",
+        "--toggle-collect=cuPointerGetAttributes",
     ]);
     valgrind.arg(format!("--callgrind-out-file={}", profile.display()));
-    shell::run(valgrind.arg(program).args([case, &MESSAGES.to_string()]))?;
+    let calls = shell::read(valgrind.arg(program).arg(MESSAGES.to_string()).args(case.split(' ')))?;
 
     let profile = std::fs::read_to_string(&profile)?;
     let totals =
@@ -71,5 +95,6 @@ fn count(program: &Path, case: &str) -> Result<(f64, f64)> {
     let totals = totals.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
     let each = |event: usize| totals.get(event).unwrap_or(&0.0) / f64::from(MESSAGES);
     ensure!(each(0) >= 1.0, "callgrind counted nothing in {case}");
-    Ok((each(0), each(1)))
+    let driver_calls = calls.trim().parse::<f64>()? / f64::from(MESSAGES);
+    Ok(Counts { instructions: each(0), system_calls: each(1), driver_calls })
 }

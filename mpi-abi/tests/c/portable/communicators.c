@@ -65,6 +65,29 @@ TEST(a_duplicate_has_its_own_messages_and_outlives_its_handle) {
     if (rank == 0) MPI_Comm_free(&uneven);
 }
 
+TEST(requests_outlive_many_freed_communicators) {
+    enum { COMMS = 100 };
+    MPI_Request receives[COMMS], sends[COMMS];
+    MPI_Status status;
+    int got[COMMS], words[COMMS];
+    FOR(i, COMMS) {
+        MPI_Comm comm;
+        int me, sign = i % 2 ? -1 : 1;
+        MPI_Comm_split(WORLD, 0, sign * rank, &comm);
+        MPI_Comm_rank(comm, &me);
+        words[i] = me;
+        MPI_Irecv(got + i, 1, MPI_INT, MPI_ANY_SOURCE, i, comm, receives + i);
+        MPI_Issend(words + i, 1, MPI_INT, (me + 1) % size, i, comm, sends + i);
+        MPI_Comm_free(&comm);
+        if (i % 3 == 0) MPI_Wait(receives + i, IGNORE), MPI_Wait(sends + i, IGNORE);
+    }
+    FOR(i, COMMS) if (i % 3) {
+        MPI_Wait(receives + i, &status);
+        CHECK(status.MPI_SOURCE == got[i] && got[i] == (words[i] + size - 1) % size);
+    }
+    MPI_Waitall(COMMS, sends, MPI_STATUSES_IGNORE);
+}
+
 static int copy_next(MPI_Comm comm, int key, void *state, void *in, void *out, int *flag) {
     (void)comm, (void)key;
     SHOW("copy %s for %s", (char *)in, (char *)state);

@@ -204,6 +204,12 @@ impl Lane<'_> {
         let program = self.compile(self.mpich.compiler(), "resources")?;
         shell::run(self.on_tagwire(1, "sm", &program).args(["single", "long-datatypes"]))?;
         println!("ok: a datatype of ten million blocks");
+        for case in ["completions", "freed-communicators"] {
+            for threads in ["single", "multiple"] {
+                shell::run(self.on_tagwire(1, "sm", &program).args([threads, case]))?;
+            }
+            println!("ok: the memory of {case}");
+        }
 
         let (built, debug) =
             (Artifacts::build(["--package", LIBRARY])?, self.scratch.join("debug"));
