@@ -77,3 +77,10 @@ impl Artifacts {
         found.with_context(|| format!("Cargo built no {what} for {package}"))
     }
 }
+
+/// Puts the simulated CUDA driver into `folder`, under both names that programs look for.
+pub(crate) fn install_cuda_simulator(folder: &Path) -> Result<()> {
+    let built = Artifacts::build(["--quiet", "--release", "--package", "tagwire-cuda-sim"])?;
+    std::fs::copy(built.shared_library("tagwire-cuda-sim")?, folder.join("libcuda.so.1"))?;
+    Ok(std::os::unix::fs::symlink("libcuda.so.1", folder.join("libcuda.so"))?)
+}

@@ -4,11 +4,12 @@
 //! depends on timing. It prints how often the counted work asked the CUDA driver about an address.
 
 use std::array;
+use std::ffi::c_char;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use btl::local::{Config, Network};
-use cuda_rig::Simulator;
+use libloading::Library;
 use pml::{Builder, Context, Dest, Pattern, Rank, Raw, Sharing, Tag, Token, Unconnected, Worker};
 
 const WINDOW: usize = 16;
@@ -93,13 +94,14 @@ fn main() {
     let arguments: Vec<_> = std::env::args().collect();
     let [_, messages, case, options @ ..] = &arguments[..] else { panic!("too few arguments") };
     let has = |option: &str| options.iter().any(|it| it == option);
-    let driver = has("cuda").then(|| (Simulator::load(), cuda_rig::gpu(0)));
-    let questions = || driver.as_ref().map_or(0, |(sim, _)| sim.count("cuPointerGetAttributes"));
+    let driver = has("cuda").then(load_driver);
+    let questions = || driver.as_ref().map_or(0, |count| count());
 
-    let (only, network) = (
-        |btl| Builder::default().set("btl", btl).unwrap(),
-        Network::new(Config::default()).unwrap(),
-    );
+    let only = |btl| {
+        let builder = Builder::default().set("btl", btl).unwrap();
+        if has("cuda") { builder } else { builder.set("cuda", "off").unwrap() }
+    };
+    let network = Network::new(Config::default()).unwrap();
     let simulated = || {
         let network = network.clone();
         only("self").transport(move |identity| network.open(identity))
@@ -128,6 +130,32 @@ fn main() {
 #[inline(always)]
 fn finish(worker: &Worker<impl Sharing>, token: Token) {
     // SAFETY: the token is this worker's, and ends in one of the two calls.
-    unsafe { worker.try_finish(token, |_, _| ()).or_else(|| worker.finish(token, |_, _| ())) }
-        .unwrap();
+    unsafe {
+        if worker.try_finish(token, |_, _| ()).is_none() {
+            wait(worker, token);
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for `Worker::finish`.
+#[inline(never)]
+unsafe fn wait(worker: &Worker<impl Sharing>, token: Token) {
+    // SAFETY: as the caller promises.
+    unsafe { worker.finish(token, |_, _| ()) }.unwrap();
+}
+
+/// Initialises the simulated driver, which the lane has put on the library path. The result counts
+/// the questions that it has been asked about addresses.
+fn load_driver() -> impl Fn() -> u64 {
+    // SAFETY: these are the types of the simulator's functions, and the closure keeps it loaded.
+    unsafe {
+        let library = Library::new("libcuda.so.1").unwrap();
+        assert_eq!(library.get::<extern "C" fn(u32) -> u32>("cuInit").unwrap()(0), 0);
+        move || {
+            let count = library.get::<unsafe extern "C" fn(*const c_char) -> u64>("cuSimCount");
+            count.unwrap()(c"cuPointerGetAttributes".as_ptr())
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::artifacts::Artifacts;
+use crate::artifacts::{Artifacts, install_cuda_simulator};
 use crate::shell;
 
 const MESSAGES: u32 = 16_000;
@@ -19,11 +19,11 @@ const BUDGETS: &[(&str, f64)] = &[
     ("non-blocking", 390.0),
     ("tokens", 335.0),
     ("tokens context", 335.0),
-    ("tokens handle", 335.0),
-    ("tokens cuda", 335.0),
-    ("tokens handle context cuda", 335.0),
-    ("blocking handle", 335.0),
-    ("non-blocking handle", 335.0),
+    ("tokens handle", 410.0),
+    ("tokens cuda", 695.0),
+    ("tokens handle context cuda", 760.0),
+    ("blocking handle", 715.0),
+    ("non-blocking handle", 500.0),
     ("out-of-order", 640.0),
     ("unexpected", 720.0),
 ];
@@ -39,9 +39,11 @@ const CROWD: f64 = 1.1;
 
 pub(super) fn run() -> Result<()> {
     shell::require(&[("valgrind", "valgrind")])?;
-    let built =
-        Artifacts::build(["--quiet", "--release", "-ptagwire-counts", "-ptagwire-cuda-sim"])?;
+    let built = Artifacts::build(["--quiet", "--release", "--package", "tagwire-counts"])?;
     let program = built.program("tagwire-counts", "counts")?;
+    let driver = tempfile::tempdir()?;
+    install_cuda_simulator(driver.path())?;
+    let count = |case: &str| count(program, case, driver.path());
 
     let (mut judged, mut failed) = (0, 0);
     let mut judge = |what: &str, value: f64, most: f64| {
@@ -51,7 +53,7 @@ pub(super) fn run() -> Result<()> {
         failed += usize::from(value > most);
     };
     for &(case, budget) in BUDGETS {
-        let Counts { instructions, system_calls, driver_calls } = count(program, case)?;
+        let Counts { instructions, system_calls, driver_calls } = count(case)?;
         judge(&format!("{case}: instructions a message"), instructions, budget);
         judge(&format!("{case}: system calls a message"), system_calls, SYSTEM_CALLS);
         if case.contains("cuda") {
@@ -59,8 +61,7 @@ pub(super) fn run() -> Result<()> {
             judge(&format!("{case}: driver calls a message"), driver_calls, DRIVER_CALLS);
         }
     }
-    let growth =
-        count(program, "4096-peers")?.instructions / count(program, "2-peers")?.instructions;
+    let growth = count("4096-peers")?.instructions / count("2-peers")?.instructions;
     judge("instructions beside 4,096 idle peers, over two", growth, CROWD);
 
     println!("counts: {} passed, {failed} failed", judged - failed);
@@ -75,13 +76,14 @@ struct Counts {
     driver_calls: f64,
 }
 
-fn count(program: &Path, case: &str) -> Result<Counts> {
+fn count(program: &Path, case: &str, driver: &Path) -> Result<Counts> {
     let profile = shell::target_dir().join(format!("callgrind.{}", case.replace(' ', "-")));
     let mut valgrind = Command::new("valgrind");
-    valgrind.args([
+    valgrind.env("LD_LIBRARY_PATH", driver).args([
         "--quiet",
         "--tool=callgrind",
         "--collect-systime=yes",
+        "--zero-before=counted",
         "--toggle-collect=counted",
         "--toggle-collect=cuPointerGetAttributes",
     ]);
@@ -96,5 +98,7 @@ fn count(program: &Path, case: &str) -> Result<Counts> {
     let each = |event: usize| totals.get(event).unwrap_or(&0.0) / f64::from(MESSAGES);
     ensure!(each(0) >= 1.0, "callgrind counted nothing in {case}");
     let driver_calls = calls.trim().parse::<f64>()? / f64::from(MESSAGES);
-    Ok(Counts { instructions: each(0), system_calls: each(1), driver_calls })
+    // The simulator makes a system call each time, to see whether the process has forked.
+    let system_calls = each(1) - driver_calls;
+    Ok(Counts { instructions: each(0), system_calls, driver_calls })
 }

@@ -10,7 +10,7 @@ use std::process::{Command, Output};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::artifacts::Artifacts;
+use crate::artifacts::{Artifacts, install_cuda_simulator};
 use crate::dist::Dist;
 use crate::peers::Peer;
 use crate::shell;
@@ -233,10 +233,7 @@ impl Lane<'_> {
 
     /// On the simulated driver, whose device addresses fault if the host touches them.
     fn device_memory(&self) -> Result<()> {
-        let built = Artifacts::build(["--release", "--package", "tagwire-cuda-sim"])?;
-        let library = self.dist.0.join("lib");
-        fs::copy(built.shared_library("tagwire-cuda-sim")?, library.join("libcuda.so.1"))?;
-        std::os::unix::fs::symlink("libcuda.so.1", library.join("libcuda.so"))?;
+        install_cuda_simulator(&self.dist.0.join("lib"))?;
         let program = self.compile(self.mpich.compiler(), "device")?;
         for (ranks, transport) in [(4, "sm"), (2, "usnic")] {
             shell::run(&mut self.on_tagwire(ranks, transport, &program))?;
