@@ -5,7 +5,8 @@ use pml::{Deadline, Holder, Raw, Status, Worker};
 /// How a transfer went. There is no status if its peer was `MPI_PROC_NULL`.
 pub(crate) type Outcome = pml::Result<Option<Status>>;
 
-/// A request for contiguous data on the worker without a lock. It is common, so it is not boxed.
+/// A request for contiguous data on the worker without a lock. A persistent request starts one of
+/// these again and again, so it is not boxed.
 type Direct = pml::Request<&'static Worker, Raw>;
 
 pub(crate) enum Transfer {

@@ -12,8 +12,8 @@ use crate::{Deadline, Dest, Pattern, Raw, Request, Result, Sharing, Status, Work
 ///
 /// Unlike a [`Request`], it does nothing when dropped. It ends in
 /// [`finish`](Worker::finish) or `try_finish`, or through [`resume`](Worker::resume), or else lasts until
-/// the worker closes. Its receive always consumes a message that has matched. It moves only while
-/// some thread makes progress, and carries a *cookie*, which is a word of the caller's own.
+/// the worker closes. Its receive always consumes a message that has matched. It carries a *cookie*,
+/// which is a word of the caller's own.
 ///
 /// ```
 /// use std::num::NonZeroUsize;
@@ -75,7 +75,7 @@ impl<M: Sharing> Worker<M> {
         let ticket =
             unsafe { start_send(&self.driver, dest.into(), data.readable(), Some(cookie)) };
         match ticket.id() {
-            Some(id) => Ok(Some(Token(id))),
+            Some(id) => Ok(Some(self.token(id))),
             None if ticket.is_sent() => Ok(None),
             None => Err(ticket.refusal()),
         }
@@ -92,7 +92,13 @@ impl<M: Sharing> Worker<M> {
         let receive = (from.into(), buffer.writable(), Role::Receive);
         // SAFETY: whoever made `buffer` promised that it lasts.
         let ticket = unsafe { start_receive(&self.driver, receive, Some(cookie)) };
-        ticket.id().map(Token).ok_or_else(|| ticket.refusal())
+        ticket.id().map(|id| self.token(id)).ok_or_else(|| ticket.refusal())
+    }
+
+    #[inline(always)]
+    fn token(&self, id: Id) -> Token {
+        self.driver.keep_moving();
+        Token(id)
     }
 
     /// Whether the operation is over, well or not, or its token has ended. Makes no progress.
@@ -159,14 +165,8 @@ impl<M: Sharing> Worker<M> {
     ///
     /// As for [`finish`](Self::finish).
     pub unsafe fn resume(&self, token: Token) -> Option<(Request<&Self, Raw>, NonZeroUsize)> {
-        let (buf, cookie) = self.driver.with(|engine| {
-            let op = engine.requests().get(token.0)?;
-            Some((op.buf(), op.cookie()?))
-        })??;
-        let (Place::Host(address) | Place::Foreign(address)) = buf.place else { return None };
-        // SAFETY: these are the bytes that the operation was started on, with the same promise.
-        let loan = Loan::new(unsafe { Raw::new(address, buf.len) });
-        Some((Request::resumed(self, Ticket::in_flight(token.0), loan), cookie))
+        // SAFETY: as the caller promises.
+        unsafe { self.request_for(token, false) }
     }
 
     /// As [`resume`](Self::resume), but the token ends here, for a request that outlives its handle.
@@ -176,13 +176,34 @@ impl<M: Sharing> Worker<M> {
     /// As for [`finish`](Self::finish).
     pub unsafe fn take_over(&self, token: Token) -> Option<(Request<&Self, Raw>, NonZeroUsize)> {
         // SAFETY: as the caller promises.
-        let resumed = unsafe { self.resume(token) }?;
-        self.driver.with(|engine| engine.requests()[token.0].set_cookie(None));
-        Some(resumed)
+        unsafe { self.request_for(token, true) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`finish`](Self::finish).
+    unsafe fn request_for(
+        &self,
+        Token(id): Token,
+        ends_token: bool,
+    ) -> Option<(Request<&Self, Raw>, NonZeroUsize)> {
+        let (buf, cookie) = self.driver.with(|engine| {
+            let op = engine.requests().get(id)?;
+            let found = (op.buf(), op.cookie()?);
+            if ends_token {
+                engine.requests()[id].set_cookie(None);
+            }
+            Some(found)
+        })??;
+        let (Place::Host(address) | Place::Foreign(address)) = buf.place else { return None };
+        // SAFETY: these are the bytes that the operation was started on, with the same promise.
+        let loan = Loan::new(unsafe { Raw::new(address, buf.len) });
+        Some((Request::resumed(self, Ticket::in_flight(id), loan), cookie))
     }
 
     /// The cookies of the tokens that have not ended, in no order. With it a caller can find out
     /// now and then what is still in use, instead of counting references in each operation.
+    /// The collection is built inside the worker, as `finish` runs its `report`.
     pub fn cookies<C: FromIterator<NonZeroUsize>>(&self) -> Result<C> {
         self.driver.try_with(|engine| engine.requests().cookies().collect())
     }

@@ -6,7 +6,8 @@
 //! through an eventfd.
 //!
 //! A thread whose wait drags on while others keep starting theirs would only slow them down, since
-//! they make its progress for it. So it naps, and they wake it when its operation is over.
+//! they make its progress for it. So it naps, for a small part of the time that it has waited. If it
+//! waits for one operation, the first of them to find that over wakes it early.
 
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
@@ -58,7 +59,7 @@ impl std::panic::RefUnwindSafe for Common {}
 struct LockedState {
     engine: OwnedEngine,
     sleeper: Sleeper,
-    /// Counts the waits that have begun.
+    /// Counts the waits that were not answered at once, and so have made progress.
     waits: u64,
     /// The operations of the threads that nap.
     napping: Vec<Id>,
@@ -158,7 +159,6 @@ impl Common {
         mut check: impl FnMut(&mut Engine) -> Option<R>,
     ) -> Result<R> {
         let mut guard = self.enter().ok_or(Error::Reentered)?;
-        guard.state().waits += 1;
         let patience = patience.unwrap_or(guard.state().engine.settings().spin);
         let (mut backoff, mut naps) = (Backoff::default(), Naps::new(guard.state().waits));
         let (mut spent, mut first) = (false, true);
@@ -166,6 +166,7 @@ impl Common {
             if let answer @ Some(_) = guard.engine(&mut check) {
                 break answer;
             }
+            guard.state().waits += u64::from(first);
             if until.has_passed() {
                 self.give_way();
                 break guard.engine(|engine| engine.poll_until(check));
@@ -311,8 +312,8 @@ impl Shared {
     #[cold]
     fn wake_background(&self) -> bool {
         let exists = self.0.background.wake(&self.0.common);
-        if !exists {
-            self.with(Engine::count_thread_failure);
+        if !exists && let Some(mut guard) = self.0.common.enter() {
+            guard.engine(Engine::count_thread_failure);
         }
         exists
     }
@@ -332,7 +333,15 @@ impl Driver for Shared {
 
     #[inline(always)]
     fn with<R>(&self, work: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        Some(self.0.common.enter()?.engine(work))
+        let (answer, backlog) = self.0.common.enter()?.engine(
+            #[inline(always)]
+            |engine| (work(engine), engine.has_backlog()),
+        );
+        // As after a wait, a reply may be left that no request stands for.
+        if backlog {
+            self.keep_moving();
+        }
+        Some(answer)
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Starting a send or a receive: the fast path, and the way from it to the general one.
 //!
-//! Every call comes through here, with or without a lock, for a request or for a token. The fast path
+//! The path is the same with or without a lock, and for a request or a token. The fast path
 //! is inlined into the caller and makes no call. What it cannot do goes out of line as plain words,
 //! since a structure would be passed in memory, and so be kept there on the fast path too.
 

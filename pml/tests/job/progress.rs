@@ -29,13 +29,26 @@ fn a_handles_operations_move_while_it_is_not_called(stack: Stack) {
             let receive = handle.irecv(peer, vec![0_u8; 4 * LONG]);
             me.barrier();
             assert_pattern(1, &receive.wait()?.1);
+            // Long enough for the background thread to find nothing to do, and to stop looking.
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            let mut into = vec![0_u8; 4 * LONG];
+            // SAFETY: the vector is left alone until the token has ended, which it does once.
+            unsafe {
+                let raw = pml::Raw::host(into.as_mut_ptr(), into.len());
+                let token = handle.start_recv(peer, raw, std::num::NonZeroUsize::MIN)?;
+                me.barrier();
+                handle.finish(token, |_, _| ()).unwrap();
+            }
+            assert_pattern(1, &into);
         } else {
             for _ in 0..2 {
                 assert_pattern(1, &handle.recv_vec(peer)?.1);
                 me.barrier();
             }
-            handle.send(peer, &data)?;
-            me.barrier();
+            for _ in 0..2 {
+                handle.send(peer, &data)?;
+                me.barrier();
+            }
         }
         handle.close()
     });

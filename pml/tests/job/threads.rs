@@ -311,3 +311,28 @@ fn handles_that_close_while_holding_each_others_offers_do_not_wait_for_ever() {
         Ok(())
     });
 }
+
+#[test]
+fn waits_that_end_at_once_do_not_keep_another_thread_from_making_progress() {
+    Stack::new("sm").start(1, |worker, _| {
+        let (handle, [awaited, there]) = (worker.into_handle()?, [0, 1].map(|t| (Rank(0), Tag(t))));
+        handle.send(there, "")?;
+        handle.probe(there, Deadline::Never)?;
+        // A starved thread gets its chance now and then, but not this often within the watchdog's time.
+        for _ in 0..300 {
+            thread::scope(|scope| {
+                let waiter = scope.spawn(|| handle.recv(awaited, &mut [0_u8; 0]).unwrap());
+                let probe = || _ = handle.probe(there, Deadline::Now).unwrap();
+                let began = std::time::Instant::now();
+                while began.elapsed() < Duration::from_millis(2) {
+                    probe();
+                }
+                handle.send(awaited, "").unwrap();
+                while !waiter.is_finished() {
+                    probe();
+                }
+            });
+        }
+        Ok(())
+    });
+}

@@ -107,21 +107,41 @@ fn a_worker_refuses_to_wait_for_another_workers_request() {
 }
 
 #[test]
-fn a_reply_that_a_finished_future_owes_leaves_with_no_further_call() {
+fn a_reply_that_a_finished_receive_owes_leaves_with_no_further_call() {
+    const FROM: (Rank, Tag) = (Rank(0), Tag(0));
+    const LEN: usize = 100_000;
     let _watchdog = testkit::watchdog();
-    let (net, (keep, controls)) = (network(|_| {}), mpsc::channel());
-    let mut workers = job(2, |_| {
-        let keep = keep.clone();
-        faulty(bare(), &net, (0, Faults::default()), move |it| keep.send(it).unwrap())
-    });
-    let (receiver, control) =
-        (workers.remove(1).into_handle().unwrap(), controls.iter().nth(1).unwrap());
+    let awaited = |handle: &pml::Handle| {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        runtime.block_on(handle.irecv(FROM, vec![0_u8; LEN])).unwrap();
+    };
+    let ways: [fn(&pml::Handle); 4] = [
+        awaited,
+        |handle| _ = handle.recv(FROM, &mut vec![0_u8; LEN][..]).unwrap(),
+        |handle| _ = handle.recv_vec::<u8>(FROM).unwrap(),
+        |handle| {
+            handle.send_recv((Rank(1), Tag(0)), "x", FROM, &mut vec![0_u8; LEN][..]).unwrap();
+        },
+    ];
+    for (receive, is_early) in ways.into_iter().flat_map(|way| [(way, false), (way, true)]) {
+        let (net, (keep, controls)) = (network(|_| {}), mpsc::channel());
+        let mut workers = job(2, |_| {
+            let keep = keep.clone();
+            faulty(bare(), &net, (0, Faults::default()), move |it| keep.send(it).unwrap())
+        });
+        let (receiver, control) =
+            (workers.remove(1).into_handle().unwrap(), controls.iter().nth(1).unwrap());
 
-    control.hold();
-    let send = workers[0].isend((Rank(1), Tag(0)), pattern(1, 100_000));
-    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    runtime.block_on(receiver.irecv((Rank(0), Tag(0)), vec![0_u8; 100_000])).unwrap();
-    assert!(!send.test());
-    control.release();
-    send.wait().unwrap();
+        control.hold();
+        let send = workers[0].isend((Rank(1), Tag(0)), pattern(1, LEN));
+        if is_early {
+            // With the message here and the lock's bias, the receive ends without a wait.
+            receiver.probe(FROM, pml::Deadline::Never).unwrap();
+            (0..8).for_each(|_| _ = receiver.completions());
+        }
+        receive(&receiver);
+        assert!(!send.test());
+        control.release();
+        send.wait().unwrap();
+    }
 }
