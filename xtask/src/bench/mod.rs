@@ -122,7 +122,8 @@ impl Bench {
             (false, true) => (1500, 4 * LEAST_SAMPLES),
             (false, false) => (3000, 2 * LEAST_SAMPLES),
         };
-        Effort { time: self.seconds.unwrap_or(Duration::from_millis(millis)), rounds }
+        let time = self.seconds.unwrap_or(Duration::from_millis(millis));
+        Effort { time, rounds, persists: !self.quick }
     }
 
     fn rows(&self, suite: &Suite) -> Result<Vec<row::Row>> {

@@ -10,8 +10,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::SuiteRun;
 use super::job::Job;
 use super::machine::Cores;
+use super::placement::Placement;
 use super::programs::{Program, Programs};
-use super::report::{Participant, Skipped};
+use super::report::{LEAST_SAMPLES, Participant, Skipped};
 use super::row::{Row, calibrate};
 use super::suites::{Contestant, Suite};
 
@@ -29,6 +30,22 @@ pub(super) struct Outcome {
     pub(super) skipped: Vec<Skipped>,
     pub(super) samples: Vec<Sample>,
 }
+
+impl Outcome {
+    /// Whether every contestant has enough samples of `row` in one and the same placement.
+    fn can_compare(&self, row: Row) -> bool {
+        let placements = Placement::find(self.samples.iter().flat_map(|s| s.crossings).collect());
+        placements.iter().any(|placement| {
+            let placed =
+                self.samples.iter().filter(|s| s.row == row && placement.holds(s.crossings));
+            let count = |name| placed.clone().filter(|sample| sample.contestant == name).count();
+            self.participants.iter().all(|participant| count(participant.name) >= LEAST_SAMPLES)
+        })
+    }
+}
+
+/// A row whose samples are so long that the cores often move meanwhile gets up to this many rounds.
+const MOST_ROUNDS: usize = 40;
 
 /// How far one row has got.
 struct RowProgress {
@@ -51,6 +68,8 @@ impl RowProgress {
 pub(super) struct Effort {
     pub(super) time: Duration,
     pub(super) rounds: usize,
+    /// Whether a row that has no ratio after that gets more rounds.
+    pub(super) persists: bool,
 }
 
 pub(super) fn run(
@@ -84,7 +103,15 @@ pub(super) fn run(
     let behind = |a: &&mut RowProgress, b: &&mut RowProgress| {
         a.progress(effort).total_cmp(&b.progress(effort))
     };
-    while let Some(row_progress) = rows.iter_mut().filter(unfinished).min_by(behind) {
+    loop {
+        let lacks_figures = |it: &&mut RowProgress| {
+            effort.persists && it.rounds < MOST_ROUNDS && !outcome.can_compare(it.row)
+        };
+        let next = match rows.iter_mut().filter(unfinished).min_by(behind) {
+            None => rows.iter_mut().find(lacks_figures),
+            next => next,
+        };
+        let Some(row_progress) = next else { break };
         bar.set_position((1000.0 * row_progress.progress(effort)) as u64);
         bar.set_message(row_progress.row.to_string());
         let began = Instant::now();
