@@ -259,7 +259,10 @@ impl<'w, M: Mode> Workloads<'w, M> {
             }
             wait_all(&mut self.requests)?;
         }
+        comm.barrier()?;
         let time = began.elapsed();
+        // A rank that checked its data sooner would take the core from one that is still timed.
+        comm.barrier()?;
         for (bytes, (_, from)) in into.chunks_exact(len).zip(partners()) {
             verify(bytes, comm.seed_from(from))?;
         }

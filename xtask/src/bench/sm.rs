@@ -130,6 +130,8 @@ pub(super) const CROWDED: Suite = Suite {
     name: "sm-crowded",
     title: "Shared memory with four ranks on two cores",
     ranks: 4,
+    // Long enough for many exchanges of the longest row, of which the first and last are not typical.
+    sample: Duration::from_millis(20),
     env: YIELDING,
     contestants: PAIR.contestants,
     #[rustfmt::skip]

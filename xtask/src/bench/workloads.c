@@ -219,7 +219,10 @@ static double neighbours(size_t len, int reach, long iterations) {
             isend_bytes(out + slot * len, len, ahead(slot + 1), &posted[reach + slot]);
         MPI_Waitall(2 * reach, posted, MPI_STATUSES_IGNORE);
     }
+    meet();
     double seconds = now() - began;
+    /* A rank that checked its data sooner would take the core from one that is still timed. */
+    meet();
     for (int slot = 0; slot < reach; slot++)
         verify(in + slot * len, len, seed(behind(slot + 1), rank));
     return seconds;
