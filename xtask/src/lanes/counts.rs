@@ -13,7 +13,7 @@ const MESSAGES: u32 = 16_000;
 
 /// The most instructions for sending and receiving one 8-byte message over shared memory, on
 /// x86-64. Each is a tenth or so above what was measured, for the sake of other compilers.
-/// Those of the simulated CUDA driver are left out.
+/// Those of the simulated CUDA driver are left out, as are its system calls.
 const BUDGETS: &[(&str, f64)] = &[
     ("blocking", 585.0),
     ("non-blocking", 390.0),
@@ -98,7 +98,5 @@ fn count(program: &Path, case: &str, driver: &Path) -> Result<Counts> {
     let each = |event: usize| totals.get(event).unwrap_or(&0.0) / f64::from(MESSAGES);
     ensure!(each(0) >= 1.0, "callgrind counted nothing in {case}");
     let driver_calls = calls.trim().parse::<f64>()? / f64::from(MESSAGES);
-    // The simulator makes a system call each time, to see whether the process has forked.
-    let system_calls = each(1) - driver_calls;
-    Ok(Counts { instructions: each(0), system_calls, driver_calls })
+    Ok(Counts { instructions: each(0), system_calls: each(1), driver_calls })
 }

@@ -21,7 +21,8 @@ const PLANTED: [(&str, &str); 2] = [("read-beyond", "uninitialised"), ("leak", "
 
 pub(super) fn check() -> Result<()> {
     println!("== the soak under valgrind");
-    let stage = Stage::new(&[])?;
+    // Half-optimised code compares a `Result` together with its padding, which valgrind reports.
+    let stage = Stage::new(&["--release"])?;
     // A killed rank closes nothing, and the model of a network card never frees its objects.
     for (scenarios, leaks) in [
         ("host-sm-steady host-sm-starved host-udp-steady", "full"),
