@@ -15,6 +15,9 @@ use nix::sys::resource::{UsageWho, getrusage};
 const FIRST_POLLS: u32 = 3;
 /// Polls between readings of the clock, which would delay a message that arrived meanwhile.
 const POLLS: u32 = 256;
+/// Polls before a thread yields to the other users of its worker. The thread that it talks to may be
+/// running too, and then the two go on with no context switch until a time slice ends.
+const POLLS_AMONG_USERS: u32 = 128;
 /// How long to spin before trying a yield: several round trips on any fast link.
 const SPIN: Duration = Duration::from_micros(20);
 /// A yield that takes longer than this has run another thread. A quicker one may have too.
@@ -66,7 +69,11 @@ fn switches() -> c_long {
     getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.involuntary_context_switches())
 }
 
-thread_local!(static CORE: Cell<Core> = const { Cell::new(Core::Free) });
+thread_local! {
+    static CORE: Cell<Core> = const { Cell::new(Core::Free) };
+    /// Whether other threads have used the worker since this one last spun in vain.
+    static HAS_MET_USERS: Cell<bool> = const { Cell::new(false) };
+}
 
 /// One stretch of waiting in which nothing has happened.
 #[derive(Debug)]
@@ -95,6 +102,7 @@ impl Backoff {
     /// core for a whole slice, that was no loss, since it made this thread's progress too.
     #[inline]
     pub(super) fn note_other_users() {
+        HAS_MET_USERS.set(true);
         if let Core::Hogged(_) = CORE.get() {
             CORE.set(Core::Shared(switches(), QUICK_YIELDS));
         }
@@ -109,10 +117,12 @@ impl Backoff {
     #[inline(never)]
     fn reconsider(&mut self, patience: Duration, before_yield: &dyn Fn()) -> bool {
         let first_time = !std::mem::replace(&mut self.has_spun, true);
-        if first_time && matches!(CORE.get(), Core::Free) && !patience.is_zero() {
-            self.polls_left = POLLS;
+        let is_free = matches!(CORE.get(), Core::Free);
+        if first_time && (is_free || HAS_MET_USERS.get()) && !patience.is_zero() {
+            self.polls_left = if is_free { POLLS } else { POLLS_AMONG_USERS };
             return false;
         }
+        HAS_MET_USERS.set(false);
         let now = Instant::now();
         let idle = now - *self.since.get_or_insert(now);
         self.polls_left = 1;
