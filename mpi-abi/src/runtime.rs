@@ -3,10 +3,11 @@
 use std::fmt::Display;
 use std::io::{Cursor, Write};
 use std::ptr;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
-use pml::Worker;
+use pml::{Rank, Worker};
 
 use crate::abi::*;
 use crate::comm::{Comm, CommRef};
@@ -24,11 +25,12 @@ pub(crate) struct Runtime {
 
 /// Null outside `MPI_Init` and `MPI_Finalize`.
 static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
-static INITIALIZED: AtomicBool = AtomicBool::new(false);
+/// Set by `MPI_Init`. It outlasts the runtime, for the errors of `MPI_Finalize` and later calls.
+static RANK: OnceLock<Rank> = OnceLock::new();
 static FINALIZED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn is_initialized() -> bool {
-    INITIALIZED.load(Acquire)
+    RANK.get().is_some()
 }
 
 pub(crate) fn is_finalized() -> bool {
@@ -59,11 +61,12 @@ pub(crate) fn thread_level(required: c_int) -> c_int {
 
 /// Makes the runtime, and lets every function reach it.
 pub(crate) fn start(worker: Worker, thread_level: c_int) -> Result<()> {
-    let (world, myself) = Comm::predefined(worker.rank(), worker.size())?;
+    let rank = worker.rank();
+    let (world, myself) = Comm::predefined(rank, worker.size())?;
     let runtime =
         Runtime { worker: AnyWorker::new(worker, is_threaded())?, thread_level, world, myself };
     RUNTIME.store(Box::into_raw(Box::new(runtime)), Release);
-    INITIALIZED.store(true, Release);
+    RANK.get_or_init(|| rank);
     Ok(())
 }
 
@@ -87,8 +90,8 @@ pub(crate) fn abort(status: c_int, message: &dyn Display) -> ! {
     // SAFETY: null stands for every stream.
     unsafe { libc::fflush(ptr::null_mut()) };
     let runtime = get().ok();
-    let compose = |line: &mut dyn Write| match runtime {
-        Some(runtime) => writeln!(line, "tagwire: rank {}: {message}", runtime.world.rank()),
+    let compose = |line: &mut dyn Write| match RANK.get() {
+        Some(Rank(rank)) => writeln!(line, "tagwire: rank {rank}: {message}"),
         None => writeln!(line, "tagwire: {message}"),
     };
     let (mut short, mut long) = (Cursor::new([0; 256]), Vec::new());

@@ -268,6 +268,6 @@ int main(int argc, char **argv) {
     CASE("fatal-waitall") if (rank == 1) fatal_waitall();
     CASE("fatal-unsupported") if (rank == 1) MPI_Win_fence(0, MPI_WIN_NULL);
     MPI_Finalize();
-    CASE("after-finalize") MPI_Barrier(WORLD);
+    CASE("after-finalize") if (rank == 0) MPI_Barrier(WORLD);
     return !known;
 }

@@ -57,7 +57,7 @@ const ENDINGS: &[(&str, i32, &str)] = &[
     ("fatal-unsupported", 55, "MPI_Win_fence: Tagwire does not implement this function"),
     ("dead-peer", 9, "the survivor got MPI_ERR_PROC_ABORTED"),
     ("before-init", 16, "MPI_Barrier: called before MPI_Init"),
-    ("after-finalize", 16, "MPI_Barrier: called after MPI_Finalize"),
+    ("after-finalize", 16, "rank 0: MPI_Barrier: called after MPI_Finalize"),
 ];
 
 #[derive(Debug, clap::Args)]
