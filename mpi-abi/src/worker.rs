@@ -1,5 +1,6 @@
 //! One interface to both kinds of `pml` worker, which takes data of any datatype.
 
+use std::convert::identity;
 use std::sync::Arc;
 
 use pml::btl::{Classifier, Memory};
@@ -49,7 +50,7 @@ pub(crate) use with_worker;
 /// The convertor is boxed, so that a request can own it, unless `$hold` says otherwise.
 macro_rules! with_buffer {
     ($worker:expr, $data:expr, $buffer:pat => $body:expr) => {
-        with_buffer!($worker, $data, Packer::boxed, $buffer => $body)
+        with_buffer!($worker, $data, Box::new, $buffer => $body)
     };
     ($worker:expr, $data:expr, $hold:expr, $buffer:pat => $body:expr) => {
         match $data.as_raw() {
@@ -58,7 +59,7 @@ macro_rules! with_buffer {
                 $body
             }
             None => {
-                let $buffer = $hold($worker.packer($data));
+                let $buffer = $hold(Convert($worker.packer($data)));
                 $body
             }
         }
@@ -96,13 +97,13 @@ impl AnyWorker {
     }
 
     pub(crate) fn send(&self, dest: Dest, data: &Data) -> pml::Result<()> {
-        with_buffer!(self, data, Convert, buffer => {
+        with_buffer!(self, data, identity, buffer => {
             with_worker!(&self.kind, it => it.send(dest, &buffer))
         })
     }
 
     pub(crate) fn recv(&self, from: Pattern, data: &Data) -> pml::Result<Status> {
-        with_buffer!(self, data, Convert, mut buffer => {
+        with_buffer!(self, data, identity, mut buffer => {
             with_worker!(&self.kind, it => it.recv(from, &mut buffer))
         })
     }
@@ -114,7 +115,7 @@ impl AnyWorker {
         from: Pattern,
         into: &Data,
     ) -> pml::Result<Status> {
-        with_buffer!(self, out, Convert, out => with_buffer!(self, into, Convert, mut into => {
+        with_buffer!(self, out, identity, out => with_buffer!(self, into, identity, mut into => {
             with_worker!(&self.kind, it => it.send_recv(dest, &out, from, &mut into))
         }))
     }
@@ -220,8 +221,8 @@ impl AnyWorker {
         self.classifier.memory().filter(|_| on_device)
     }
 
-    fn packer<'a>(&self, data: &'a Data) -> Packer<'a> {
-        Packer::new(data, self.device_of(data).cloned())
+    fn packer(&self, data: &Data) -> Packer {
+        Packer::new(data.clone(), self.device_of(data).cloned())
     }
 
     /// Copies within this process, as a message to itself would.

@@ -74,18 +74,19 @@ impl Datatype {
 
     /// The `count` elements of a program's `buffer` that start at element number `first`.
     pub(crate) fn elements(&self, buffer: Address, first: i64, count: i64) -> Result<Data> {
-        elements(self.layout(), buffer, first, count)
+        let layout = self.layout();
+        let offset = (first as isize).checked_mul(layout.extent());
+        let elements = Data::new(layout, buffer.offset(offset.unwrap_or(0)), non_negative(count)?)?;
+        // At `MPI_BOTTOM`, the datatype itself must hold addresses.
+        let is_null = buffer == MPI_BOTTOM && layout.true_bounds().start == 0;
+        let usable = elements.len() == 0 || !(is_null || buffer == MPI_IN_PLACE);
+        ensure!(
+            usable,
+            MPI_ERR_BUFFER,
+            "a buffer is null, or MPI_IN_PLACE where that is not allowed"
+        );
+        offset.map(|_| elements).ok_or_else(too_large)
     }
-}
-
-fn elements(layout: &Layout, buffer: Address, first: i64, count: i64) -> Result<Data> {
-    let offset = (first as isize).checked_mul(layout.extent());
-    let elements = Data::new(layout, buffer.offset(offset.unwrap_or(0)), non_negative(count)?)?;
-    // At `MPI_BOTTOM`, the datatype itself must hold addresses.
-    let is_null = buffer == MPI_BOTTOM && layout.true_bounds().start == 0;
-    let usable = elements.len() == 0 || !(is_null || buffer == MPI_IN_PLACE);
-    ensure!(usable, MPI_ERR_BUFFER, "a buffer is null, or MPI_IN_PLACE where that is not allowed");
-    offset.map(|_| elements).ok_or_else(too_large)
 }
 
 impl Borrow<Layout> for Datatype {
@@ -131,13 +132,7 @@ impl Buffer {
     }
 
     pub(crate) fn data(self) -> Result<Data> {
-        match Object::<Derived>::find(self.datatype.0) {
-            // Looking at the type in place spares two atomic operations on its count of users.
-            Some(derived) if derived.0.committed.load(Relaxed) => {
-                elements(&derived.0.layout, self.address, 0, self.count)
-            }
-            _ => Datatype::committed(self.datatype)?.elements(self.address, 0, self.count),
-        }
+        Datatype::committed(self.datatype)?.elements(self.address, 0, self.count)
     }
 
     /// `None` for `MPI_IN_PLACE`, whose count and datatype mean nothing.

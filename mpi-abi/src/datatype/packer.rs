@@ -1,12 +1,11 @@
 //! Gathering and scattering typed data, on the host or on a device.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::task::Poll;
 use std::{ptr, slice};
 
 use pml::btl::{self, Memory, Staged};
-use pml::{Convert, ConvertError, Pack, Unpack};
+use pml::{ConvertError, Pack, Unpack};
 
 use super::data::Data;
 use crate::abi::*;
@@ -16,19 +15,14 @@ use crate::error::{Error, Result, ensure, error};
 const STEP: usize = 64 << 10;
 
 /// `pml`'s convertor for a buffer of any datatype.
-pub(crate) struct Packer<'a> {
-    data: Cow<'a, Data>,
+pub(crate) struct Packer {
+    data: Data,
     device: Option<Arc<dyn Memory>>,
 }
 
-impl<'a> Packer<'a> {
-    pub(crate) fn new(data: &'a Data, device: Option<Arc<dyn Memory>>) -> Self {
-        Self { data: Cow::Borrowed(data), device }
-    }
-
-    /// The convertor for a request, which outlives the call that starts it.
-    pub(crate) fn boxed(self) -> Box<Convert<Packer<'static>>> {
-        Box::new(Convert(Packer { data: Cow::Owned(self.data.into_owned()), device: self.device }))
+impl Packer {
+    pub(crate) fn new(data: Data, device: Option<Arc<dyn Memory>>) -> Self {
+        Self { data, device }
     }
 
     /// Fills `out` with the message's bytes from `offset` on.
@@ -123,7 +117,7 @@ fn finish(staged: &mut dyn Staged, take: impl FnOnce(&[u8])) -> btl::Result<()> 
     }
 }
 
-impl Pack for Packer<'_> {
+impl Pack for Packer {
     fn packed_len(&self) -> usize {
         self.data.len()
     }
@@ -133,7 +127,7 @@ impl Pack for Packer<'_> {
     }
 }
 
-impl Unpack for Packer<'_> {
+impl Unpack for Packer {
     fn capacity(&self) -> usize {
         self.data.len()
     }
