@@ -64,10 +64,8 @@ impl<H: Holder> Message<H> {
 impl<H: Holder> Drop for Message<H> {
     fn drop(&mut self) {
         let worker = self.holder.worker();
-        match worker.driver.with(|engine| engine.discard(self.entry)) {
-            Some(true) => worker.driver.keep_moving(),
-            Some(false) => {}
-            None => worker.driver.outside().drop_queue.push(Dropped::Message(self.entry)),
+        if worker.driver.with(|engine| engine.discard(self.entry)).is_none() {
+            worker.driver.outside().drop_queue.push(Dropped::Message(self.entry));
         }
     }
 }

@@ -95,6 +95,7 @@ impl<M: Sharing> Worker<M> {
         ticket.id().map(|id| self.token(id)).ok_or_else(|| ticket.refusal())
     }
 
+    /// The token for an operation that has just started, which then moves as a request's does.
     #[inline(always)]
     fn token(&self, id: Id) -> Token {
         self.driver.keep_moving();

@@ -337,7 +337,7 @@ impl Driver for Shared {
             #[inline(always)]
             |engine| (work(engine), engine.has_backlog()),
         );
-        // As after a wait, a reply may be left that no request stands for.
+        // A receive can end with its reply still in the backlog, and then nobody waits for that.
         if backlog {
             self.keep_moving();
         }

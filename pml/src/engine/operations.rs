@@ -224,11 +224,10 @@ impl Engine {
         self.status_of(entry)
     }
 
-    /// Drops such a message, and lets its sender go on. Says whether that has yet to be sent.
-    pub(crate) fn discard(&mut self, entry: Entry) -> bool {
+    /// Drops such a message, and lets its sender go on.
+    pub(crate) fn discard(&mut self, entry: Entry) {
         self.receiver.discard(&mut self.core, entry, Verdict::Received);
         self.run_any_deferred();
-        self.has_backlog()
     }
 
     /// The result, if there is one yet. That ends the operation, and consumes a receive's message.
