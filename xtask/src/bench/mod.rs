@@ -123,7 +123,7 @@ impl Bench {
             (false, false) => (3000, 2 * LEAST_SAMPLES),
         };
         let time = self.seconds.unwrap_or(Duration::from_millis(millis));
-        Effort { time, rounds, persists: !self.quick }
+        Effort { time, rounds, most_rounds: if self.quick { rounds } else { 40 } }
     }
 
     fn rows(&self, suite: &Suite) -> Result<Vec<row::Row>> {

@@ -92,9 +92,9 @@ pub(super) struct Verdict {
 
 impl SuiteReport {
     pub(super) fn new(suite_run: &SuiteRun, outcome: Outcome, swept: bool) -> SuiteReport {
+        let placements = outcome.placements();
         let Outcome { participants, skipped, samples } = outcome;
         let judged = suite_run.suite.contestants[0].name;
-        let placements = Placement::find(samples.iter().flat_map(|s| s.crossings).collect());
         let placed = |sample: &&Sample| placements.iter().any(|p| p.holds(sample.crossings));
         let report = |placement: &Placement| {
             let own: Vec<_> = samples.iter().filter(|s| placement.holds(s.crossings)).collect();

@@ -32,9 +32,8 @@ pub(super) struct Outcome {
 }
 
 impl Outcome {
-    /// Whether every contestant has enough samples of `row` in one and the same placement.
-    fn can_compare(&self, row: Row) -> bool {
-        let placements = Placement::find(self.samples.iter().flat_map(|s| s.crossings).collect());
+    /// Whether every contestant has enough samples of `row` in one and the same of `placements`.
+    fn can_compare(&self, row: Row, placements: &[Placement]) -> bool {
         placements.iter().any(|placement| {
             let placed =
                 self.samples.iter().filter(|s| s.row == row && placement.holds(s.crossings));
@@ -42,10 +41,11 @@ impl Outcome {
             self.participants.iter().all(|participant| count(participant.name) >= LEAST_SAMPLES)
         })
     }
-}
 
-/// A row whose samples are so long that the cores often move meanwhile gets up to this many rounds.
-const MOST_ROUNDS: usize = 40;
+    pub(super) fn placements(&self) -> Vec<Placement> {
+        Placement::find(self.samples.iter().flat_map(|sample| sample.crossings).collect())
+    }
+}
 
 /// How far one row has got.
 struct RowProgress {
@@ -68,8 +68,21 @@ impl RowProgress {
 pub(super) struct Effort {
     pub(super) time: Duration,
     pub(super) rounds: usize,
-    /// Whether a row that has no ratio after that gets more rounds.
-    pub(super) persists: bool,
+    /// The limit for a row that has no ratio by then, because the cores moved during its samples.
+    pub(super) most_rounds: usize,
+}
+
+/// The row that is furthest behind, so that each sees every placement of the run. When all have had
+/// their share, it is one that still has no ratio.
+fn next_row(rows: &[RowProgress], effort: Effort, outcome: &Outcome) -> Option<usize> {
+    let progress = rows.iter().map(|row| row.progress(effort)).enumerate();
+    let behind = progress.filter(|&(_, done)| done < 1.0).min_by(|a, b| a.1.total_cmp(&b.1));
+    behind.map(|(index, _)| index).or_else(|| {
+        let placements = outcome.placements();
+        rows.iter().position(|it| {
+            it.rounds < effort.most_rounds && !outcome.can_compare(it.row, &placements)
+        })
+    })
 }
 
 pub(super) fn run(
@@ -98,20 +111,8 @@ pub(super) fn run(
         rows.push(RowProgress { row, iterations, rounds: 0, spent: Duration::ZERO });
     }
 
-    // The row that is furthest behind goes next, so each sees every placement of the run.
-    let unfinished = |row_progress: &&mut RowProgress| row_progress.progress(effort) < 1.0;
-    let behind = |a: &&mut RowProgress, b: &&mut RowProgress| {
-        a.progress(effort).total_cmp(&b.progress(effort))
-    };
-    loop {
-        let lacks_figures = |it: &&mut RowProgress| {
-            effort.persists && it.rounds < MOST_ROUNDS && !outcome.can_compare(it.row)
-        };
-        let next = match rows.iter_mut().filter(unfinished).min_by(behind) {
-            None => rows.iter_mut().find(lacks_figures),
-            next => next,
-        };
-        let Some(row_progress) = next else { break };
+    while let Some(next) = next_row(&rows, effort, &outcome) {
+        let row_progress = &mut rows[next];
         bar.set_position((1000.0 * row_progress.progress(effort)) as u64);
         bar.set_message(row_progress.row.to_string());
         let began = Instant::now();
