@@ -104,9 +104,13 @@ void *malloc(size_t len) { return allocations++, __libc_malloc(len); }
 void *calloc(size_t count, size_t len) { return allocations++, __libc_calloc(count, len); }
 void *realloc(void *old, size_t len) { return allocations++, __libc_realloc(old, len); }
 
-/* Once warm, no way of completing one of many requests allocates. */
+/* Once warm, no way of completing one of many requests allocates. With threads, a caller sets up a
+ * few tables when it first has to wait for the background thread, which may be in any round. */
 static void completions(void) {
-    enum { REQUESTS = 500, WAYS = 4 };
+    enum { REQUESTS = 500, WAYS = 4, FIRST_CONTENTION = 8 };
+    int level;
+    MPI_Query_thread(&level);
+    long allowed = level == MPI_THREAD_MULTIPLE ? FIRST_CONTENTION : 0;
     MPI_Request requests[REQUESTS];
     int words[REQUESTS], indices[REQUESTS];
     CHECK(allocations > 0);
@@ -124,7 +128,7 @@ static void completions(void) {
             }
             CHECK(done == 1 && indices[0] == tag && words[tag] == i);
         }
-        if (round >= WAYS) EQ(allocations - before, 0);
+        if (round >= WAYS) CHECK((allowed -= allocations - before) >= 0);
     }
 }
 
