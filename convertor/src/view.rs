@@ -98,6 +98,27 @@ impl<T: Pod, B: Deref<Target = [T]>> View<B> {
         self.runs.unpack(bytemuck::cast_slice_mut(&mut self.slice), offset, data)
     }
 
+    /// Where the message's bytes are, for code that works on addresses. They may be read for as
+    /// long as the view stays borrowed.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new), if `B` now lends a shorter slice.
+    pub fn shape(&self) -> Result<Shape> {
+        let slice: &[T] = &self.slice;
+        self.runs.shape(Address::of(slice.as_ptr()), size_of_val(slice))
+    }
+
+    /// The same for bytes that may also be written.
+    pub fn shape_mut(&mut self) -> Result<Shape>
+    where
+        B: DerefMut,
+    {
+        let slice: &mut [T] = &mut self.slice;
+        let len = size_of_val(slice);
+        self.runs.shape(Address::of(slice.as_mut_ptr()), len)
+    }
+
     /// Gives the slice back.
     pub fn into_inner(self) -> B {
         self.slice
@@ -131,6 +152,13 @@ impl Runs {
             return Ok(());
         }
         Err(Error::OutsideSlice { start, end, len })
+    }
+
+    fn shape(&self, origin: Address, slice_len: usize) -> Result<Shape> {
+        self.check_slice(slice_len)?;
+        let Elements { each, stride } = &self.elements;
+        let count = self.len.checked_div(each.len).unwrap_or(0);
+        Ok(each.repeated(count, *stride)?.shifted(origin.0 as isize))
     }
 
     fn pack(&self, slice: &[u8], offset: usize, out: &mut [u8]) -> Result<()> {

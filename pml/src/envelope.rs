@@ -23,7 +23,7 @@ pub struct Tag(pub u32);
 pub struct Context(pub(crate) u32);
 
 impl Context {
-    /// The highest id; those above are reserved. The default context has id 0.
+    /// The highest id; those above are [reserved](crate::ContextBlock). The default context has id 0.
     pub const MAX_ID: u32 = i32::MAX as u32;
     pub(crate) const BARRIER: Self = Self(u32::MAX);
 
@@ -32,7 +32,7 @@ impl Context {
         if id <= Self::MAX_ID { Some(Self(id)) } else { None }
     }
 
-    /// The id that it was made from.
+    /// Its id.
     pub const fn id(self) -> u32 {
         self.0
     }

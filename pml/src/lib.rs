@@ -19,6 +19,7 @@ pub mod cudarc_0_19;
 mod deadline;
 mod envelope;
 mod error;
+mod reserved;
 mod settings;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -31,8 +32,8 @@ pub use api::{
 /// The transport traits, for plugging in a transport or a kind of memory of your own.
 pub use btl;
 pub use buffer::{
-    Convert, ConvertError, Owned, Pack, Pieces, Raw, Sink, Source, Stride, Strided, Unpack,
-    convertor,
+    Convert, ConvertError, Owned, Pack, Pieces, Raw, RawShape, Sink, Source, Stride, Strided,
+    Unpack, convertor,
 };
 /// The crate that defines [`Pod`], for implementing or deriving it.
 pub use bytemuck;
@@ -41,7 +42,9 @@ pub use bytemuck::Pod;
 pub use compose::Component;
 pub use deadline::Deadline;
 pub use driver::{Exclusive, Shared, tagwire_dump};
+pub use engine::{Operation, Port, Task};
 pub use envelope::{Any, Context, Dest, Pattern, Rank, Status, Tag};
 pub use error::{Error, Result};
+pub use reserved::{ContextBlock, Reservation};
 pub use settings::Setting;
 pub use variables::{Snapshot, Variable};

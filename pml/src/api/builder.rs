@@ -222,7 +222,8 @@ impl Unconnected {
         let launcher = directory.launcher().map(pmi::Client::notifier);
         let engine =
             Engine::new((rank, size), settings, stack, directory, Arc::clone(&drop_queue))?;
-        let outside = Outside { launcher, memory, drop_queue, broken_barrier: OnceLock::new() };
+        let (contexts, broken_barrier) = (Arc::default(), OnceLock::new());
+        let outside = Outside { launcher, memory, drop_queue, contexts, broken_barrier };
         Ok(Worker { driver: Exclusive::new(outside, engine), rank, size })
     }
 }

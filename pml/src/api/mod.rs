@@ -8,6 +8,7 @@ mod message;
 mod misuse;
 mod request;
 mod scope;
+mod task;
 mod token;
 mod wait;
 mod worker;
@@ -34,28 +35,38 @@ impl Sharing for Shared {}
 /// What a [`Request`] or [`Message`] keeps of its worker: a reference to a [`Worker`], or a
 /// [`Handle`].
 #[expect(private_bounds, reason = "sealed")]
-pub trait Holder: HasWorker {}
-impl<M: Sharing> Holder for &Worker<M> {}
-impl Holder for Handle {}
+pub trait Holder: HasWorker + Clone {
+    /// The worker.
+    fn worker(&self) -> &Worker<impl Sharing>;
+}
+
+impl<M: Sharing> Holder for &Worker<M> {
+    #[inline(always)]
+    fn worker(&self) -> &Worker<impl Sharing> {
+        self
+    }
+}
+
+impl Holder for Handle {
+    #[inline(always)]
+    fn worker(&self) -> &Worker<impl Sharing> {
+        self
+    }
+}
 
 trait HasWorker {
     /// What a request keeps between its polls as a future.
     type TaskState: Default;
 
-    fn worker(&self) -> &Worker<impl Sharing>;
-
-    #[inline(always)]
-    fn driver(&self) -> &impl Driver {
-        &self.worker().driver
-    }
+    fn driver(&self) -> &impl Driver;
 }
 
 impl<M: Sharing> HasWorker for &Worker<M> {
     type TaskState = ();
 
     #[inline(always)]
-    fn worker(&self) -> &Worker<impl Sharing> {
-        self
+    fn driver(&self) -> &impl Driver {
+        &self.driver
     }
 }
 
@@ -63,7 +74,7 @@ impl HasWorker for Handle {
     type TaskState = Backoff;
 
     #[inline(always)]
-    fn worker(&self) -> &Worker<impl Sharing> {
-        self
+    fn driver(&self) -> &impl Driver {
+        &self.driver
     }
 }

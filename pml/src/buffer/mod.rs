@@ -3,6 +3,7 @@
 mod convert;
 mod loan;
 mod raw;
+mod raw_shape;
 mod scattered;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ pub use convert::{Convert, ConvertError, Pack, Unpack};
 pub use convertor;
 pub(crate) use loan::Loan;
 pub use raw::Raw;
+pub use raw_shape::RawShape;
 pub use scattered::{Pieces, Stride, Strided};
 
 /// Data that can be sent. The trait is sealed: to send a type of your own, derive [`Pod`] for it,

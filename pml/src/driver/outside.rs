@@ -7,6 +7,7 @@ use btl::Memory;
 
 use crate::Error;
 use crate::engine::DropQueue;
+use crate::reserved::Pool;
 
 /// A driver drops this before its engine, and so before any peer can see the worker go. It is boxed,
 /// so that its address tells the worker from others.
@@ -15,6 +16,7 @@ pub(crate) struct Outside {
     /// Only ever lent out, so no panic can leave it half changed.
     pub(crate) memory: AssertUnwindSafe<Option<Arc<dyn Memory>>>,
     pub(crate) drop_queue: Arc<DropQueue>,
+    pub(crate) contexts: Arc<Pool>,
     /// Why a barrier has failed, if one has.
     pub(crate) broken_barrier: OnceLock<Error>,
 }

@@ -185,6 +185,7 @@ impl Engine {
         core.rma.shut_down();
         core.peers.shut_down();
         self.receiver.shut_down();
+        self.tasks = Default::default();
         let mut from = 0;
         while let Some(id) = core.requests.next(&mut from, |_| true) {
             core.requests[id].set_error(Error::Closed);

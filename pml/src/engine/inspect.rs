@@ -6,6 +6,7 @@ use std::io::Write;
 use btl::Inspect;
 
 use super::Engine;
+use crate::requests::Role;
 use crate::settings::Settings;
 use crate::{Deadline, Snapshot};
 
@@ -89,7 +90,8 @@ impl Engine {
         writeln!(out, "{} of {}: {:?}", peers.me(), peers.size(), self.phase)?;
         writeln!(out, "operations in flight: {}", requests.in_flight())?;
         for (_, op) in requests.unfinished(0).take(LISTED) {
-            let stage = op.stage().map_or("Draining".into(), |stage| format!("{stage:?}"));
+            let other = if op.role() == Role::Layer { "Task" } else { "Draining" };
+            let stage = op.stage().map_or(other.into(), |stage| format!("{stage:?}"));
             writeln!(out, "  {stage}: {}, {} of {} bytes", op.envelope(), op.moved(), op.len())?;
         }
         self.receiver.dump(LISTED, out)?;

@@ -10,14 +10,18 @@ mod failure;
 mod inspect;
 mod operations;
 mod progress;
+mod tasks;
 
 use std::sync::Arc;
 
 use btl::Pacer;
 pub(crate) use dropped::{DropQueue, Dropped};
+pub(crate) use tasks::Turn;
+pub use tasks::{Operation, Port, Task};
 
 use self::close::Phase;
 use self::inspect::Counters;
+use self::tasks::Tasks;
 use crate::compose::{Component, Stack, why_off};
 use crate::peers::{Directory, Peers};
 use crate::protocol::send::{Attached, StallWatch};
@@ -36,6 +40,7 @@ pub(crate) struct Engine {
     attached: Attached,
     phase: Phase,
     dropped: Arc<DropQueue>,
+    tasks: Tasks,
 
     timers: Pacer,
     /// Paces the progress that starting a send makes for earlier ones.
@@ -69,6 +74,7 @@ impl Engine {
             attached: Attached::default(),
             phase: Phase::Open,
             dropped,
+            tasks: Tasks::default(),
             timers: Pacer::default(),
             catch_up: Pacer::default(),
             stalls: StallWatch::Idle(0),

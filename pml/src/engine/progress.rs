@@ -57,7 +57,7 @@ impl Engine {
         if self.rails.order().are_others_due(worked, loopback_is_busy) {
             worked |= self.poll_others();
         }
-        worked | self.run_any_deferred()
+        worked | self.run_any_deferred() | (self.tasks.any() && self.advance_tasks())
     }
 
     /// Makes progress without waiting, until `check` has an answer or there is nothing to do.
@@ -120,9 +120,12 @@ impl Engine {
         self.rails.order().unused().fold(worked, |worked, rail| worked | self.poll(rail))
     }
 
-    /// Does what no event asks for: finds a peer to watch, and fetches what has room again.
+    /// Does what no event asks for: finds a peer to watch, drops what nothing will receive, and
+    /// fetches what has room again.
     fn seek_and_fetch(&mut self) -> bool {
-        self.core.peers.seek_a_sender(&mut self.rails) | self.receiver.fetch_waiting(&mut self.core)
+        self.core.peers.seek_a_sender(&mut self.rails)
+            | self.drop_discarded()
+            | self.receiver.fetch_waiting(&mut self.core)
     }
 
     fn warn_of_stalls(&mut self) {

@@ -21,6 +21,8 @@ pub(crate) enum Role {
     Returnable,
     /// A receive from any source that was ended by the news of a peer's failure.
     FailureReport,
+    /// A task of a layer above, or a send of one whose failure concerns nobody.
+    Layer,
 }
 
 impl Role {

@@ -1,0 +1,278 @@
+//! The hook for layers above: tasks that the engine advances, and the port through which they send.
+
+use std::collections::{HashMap, VecDeque};
+use std::ptr::NonNull;
+use std::task::Poll;
+use std::{fmt, mem};
+
+use super::Engine;
+use crate::buffer::Buf;
+use crate::protocol::Stage;
+use crate::requests::{Id, Op, Role, Ticket};
+use crate::{Context, Dest, Error, Pattern, Rank, Result, Sink, Source, Status};
+
+/// Work made of several sends and receives, such as a collective, that moves on whenever the worker
+/// does. Start it with [`Request::spawn`](crate::Request::spawn) or
+/// [`Worker::run`](crate::Worker::run).
+///
+/// It runs inside the worker, as a convertor does, and so reaches that only through its [`Port`]. If
+/// it panics, the worker closes.
+pub trait Task: Send {
+    /// Does all that it can without waiting. It is called at the start, and again after any of the
+    /// worker's operations has ended, until it is ready.
+    fn advance(&mut self, port: &mut Port<'_>) -> Poll<()>;
+}
+
+/// A send or a receive that a [`Task`] has started. It ends when [`Port::finish`] gives its result.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Operation(Id);
+
+/// A [`Task`]'s way to its worker. No method waits.
+pub struct Port<'a> {
+    engine: &'a mut Engine,
+    has_notified: bool,
+}
+
+impl fmt::Debug for Port<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Port").finish_non_exhaustive()
+    }
+}
+
+impl Port<'_> {
+    /// Starts a send. There is no operation if it is over already.
+    ///
+    /// # Errors
+    ///
+    /// Only [`Error::OutOfMemory`]. Any other is the operation's result.
+    ///
+    /// # Safety
+    ///
+    /// The bytes of `data`, and `data` itself if it is a convertor, stay in place and as if borrowed
+    /// until the operation has ended or the worker has closed. The operation is given only to ports
+    /// of this worker, and to none once it has ended.
+    #[inline(always)]
+    pub unsafe fn send<S: Source + ?Sized>(
+        &mut self,
+        dest: Dest,
+        data: &S,
+    ) -> Result<Option<Operation>> {
+        // SAFETY: as the caller promises.
+        let ticket = unsafe { self.engine.send(dest, data.readable()) };
+        if ticket.is_sent() { Ok(None) } else { operation(ticket).map(Some) }
+    }
+
+    /// Starts a receive.
+    ///
+    /// # Errors
+    ///
+    /// As for [`send`](Self::send).
+    ///
+    /// # Safety
+    ///
+    /// As for `send`, with `buffer` as if borrowed exclusively.
+    #[inline(always)]
+    pub unsafe fn receive<S: Sink + ?Sized>(
+        &mut self,
+        from: Pattern,
+        buffer: &mut S,
+    ) -> Result<Operation> {
+        // SAFETY: as the caller promises.
+        operation(unsafe { self.engine.receive(from, buffer.writable(), Role::Receive) })
+    }
+
+    /// The result of an operation, if it is over. That ends it.
+    #[inline(always)]
+    pub fn finish(&mut self, Operation(id): Operation) -> Option<Result<Status>> {
+        let requests = self.engine.requests();
+        match requests.take_success(id) {
+            Some(status) => Some(Ok(status)),
+            None if requests.get(id)?.is_done() => self.engine.take_result(id),
+            None => None,
+        }
+    }
+
+    /// Cancels a receive or retracts a send, if nothing has matched it. It must still be finished.
+    pub fn cancel(&mut self, Operation(id): Operation) {
+        self.engine.cancel(Ticket::in_flight(id));
+        self.engine.retract(Ticket::in_flight(id));
+    }
+
+    /// Describes the oldest message that `from` accepts, if one has arrived.
+    pub fn probe(&mut self, from: Pattern) -> Option<Status> {
+        self.engine.find(from).ok()?.map(|entry| self.engine.status_of(entry))
+    }
+
+    /// Sends an empty message that nothing waits for, and whose failure nobody hears of. If there is
+    /// no memory for it, the peer is cut off instead, so that it does not wait in vain.
+    pub fn notify(&mut self, dest: Dest) {
+        self.has_notified = true;
+        // SAFETY: the buffer has no bytes.
+        let ticket = unsafe { self.engine.send(dest, Buf::EMPTY) };
+        let is_short_of_memory = match ticket.id() {
+            Some(id) => {
+                let requests = self.engine.requests();
+                let outcome = requests.peek(id);
+                requests[id].set_role(Role::Layer);
+                requests.abandon(id, || Box::new(()));
+                outcome == Some(Err(Error::OutOfMemory))
+            }
+            None => !ticket.is_sent(),
+        };
+        if is_short_of_memory {
+            self.engine.shed(Rank(dest.envelope.rank));
+        }
+    }
+
+    /// Gives `context` up for good. Its posted receives are cancelled, and from now on its messages
+    /// are dropped within a few milliseconds, so that their senders can go on.
+    pub fn discard(&mut self, context: Context) {
+        let engine = &mut *self.engine;
+        engine.tasks.discarded.push(context);
+        let is_posted_there = |op: &Op<Stage>| {
+            op.stage().is_some_and(Stage::is_posted) && op.envelope().context == context.id()
+        };
+        let mut from = 0;
+        while let Some(id) = engine.requests().next(&mut from, is_posted_there) {
+            engine.cancel(Ticket::in_flight(id));
+        }
+    }
+}
+
+#[inline(always)]
+fn operation(ticket: Ticket) -> Result<Operation> {
+    ticket.id().map(Operation).ok_or_else(|| ticket.refusal())
+}
+
+/// A task, and the operation that stands for it in the table.
+struct Spawned {
+    context: Context,
+    id: Id,
+    task: NonNull<dyn Task>,
+}
+
+// SAFETY: it stands for an exclusive borrow of a task, which is `Send`.
+unsafe impl Send for Spawned {}
+
+#[derive(Default)]
+pub(super) struct Tasks {
+    /// The oldest task of each context.
+    active: Vec<Spawned>,
+    /// The others.
+    queued: HashMap<Context, VecDeque<Spawned>>,
+    /// The number of completions when the active tasks last began to advance.
+    seen: Option<u64>,
+    /// A send may make progress, which must not enter a task again.
+    is_inside: bool,
+    discarded: Vec<Context>,
+}
+
+impl Tasks {
+    #[inline(always)]
+    pub(super) fn any(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    #[inline]
+    fn is_busy(&self, context: Context) -> bool {
+        self.active.iter().any(|it| it.context == context)
+    }
+
+    fn take_next(&mut self, context: Context) -> Option<Spawned> {
+        let next = self.queued.get_mut(&context)?.pop_front();
+        if next.is_none() {
+            self.queued.remove(&context);
+        }
+        next
+    }
+}
+
+/// How a task stands that its caller advances.
+pub(crate) enum Turn {
+    /// It waits until the number of completions is above this.
+    Waits(u64),
+    Done {
+        has_notified: bool,
+    },
+}
+
+impl Engine {
+    /// Adds a task behind any others in `context`, and advances it if there are none.
+    ///
+    /// # Safety
+    ///
+    /// `task` stays as if borrowed exclusively until the operation is done.
+    pub(crate) unsafe fn spawn(&mut self, context: Context, task: NonNull<dyn Task>) -> Result<Id> {
+        let id = self.requests().insert_empty(Role::Layer, Stage::Queued)?;
+        // With no stage, it is left alone by the protocol.
+        self.requests().drain(id);
+        let (tasks, spawned) = (&mut self.tasks, Spawned { context, id, task });
+        match tasks.is_busy(context) {
+            true => tasks.queued.entry(context).or_default().push_back(spawned),
+            false => {
+                tasks.active.push(spawned);
+                tasks.seen = None;
+            }
+        }
+        self.advance_tasks();
+        Ok(id)
+    }
+
+    /// Advances a task that is in no list, unless spawned ones of `context` come first.
+    #[inline(always)]
+    pub(crate) fn take_turn(&mut self, context: Context, task: &mut (impl Task + ?Sized)) -> Turn {
+        let seen = self.requests().completions();
+        if self.tasks.is_busy(context) {
+            return Turn::Waits(seen);
+        }
+        self.tasks.is_inside = true;
+        let mut port = Port { engine: self, has_notified: false };
+        let (poll, has_notified) = (task.advance(&mut port), port.has_notified);
+        self.tasks.is_inside = false;
+        if poll.is_ready() { Turn::Done { has_notified } } else { Turn::Waits(seen) }
+    }
+
+    /// Advances the active tasks if an operation has ended since the last time, and says whether so.
+    #[inline(never)]
+    pub(super) fn advance_tasks(&mut self) -> bool {
+        let completions = Some(self.requests().completions());
+        if self.tasks.is_inside || mem::replace(&mut self.tasks.seen, completions) == completions {
+            return false;
+        }
+        self.tasks.is_inside = true;
+        let mut at = 0;
+        while let Some(&Spawned { context, id, mut task }) = self.tasks.active.get(at) {
+            // SAFETY: its operation is not done, and `is_inside` makes this the only use.
+            let task = unsafe { task.as_mut() };
+            let poll = task.advance(&mut Port { engine: self, has_notified: false });
+            // The list is empty if a close has ended meanwhile, and with it every operation.
+            if poll.is_pending() || !self.tasks.any() {
+                at += 1;
+                continue;
+            }
+            self.requests().complete(id);
+            match self.tasks.take_next(context) {
+                Some(next) => self.tasks.active[at] = next,
+                None => _ = self.tasks.active.swap_remove(at),
+            }
+        }
+        self.tasks.is_inside = false;
+        true
+    }
+
+    /// Drops the messages in contexts that have been given up, and says whether there were any.
+    pub(super) fn drop_discarded(&mut self) -> bool {
+        let (mut at, mut any) = (0, false);
+        while let Some(&context) = self.tasks.discarded.get(at) {
+            match self.receiver.find(Pattern::new(None, None).context(context)) {
+                Ok(Some(entry)) => {
+                    self.set_aside(entry);
+                    self.discard(entry);
+                    any = true;
+                }
+                _ => at += 1,
+            }
+        }
+        any
+    }
+}
