@@ -1,75 +1,35 @@
 //! Communicators.
-//!
-//! Each member picks the context in which it receives, and the others send in that. So making a
-//! communicator takes one exchange and no agreement, whatever other threads are making meanwhile.
 
-use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
+use coll::Cause;
 use pml::{Context, Dest, Pattern, Rank, Status, Tag};
 
 use crate::abi::*;
+use crate::any_group::{AnyGroup, with_group};
 use crate::attribute::Attributes;
+use crate::deaths;
 use crate::error::{Error, Result, ensure, error};
-use crate::fault::Failures;
 use crate::group::Group;
 use crate::object::{Object, pooled};
 use crate::pointer::Ptr;
 use crate::threads::{is_threaded, lock};
 use crate::transfer::Outcome;
 
-/// A member's two contexts: this even number for point-to-point, and the next for collectives.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Contexts(pub(crate) u32);
-
-impl Contexts {
-    const WORLD: Self = Self(0);
-    const SELF: Self = Self(2);
-    /// For the barrier in `MPI_Finalize`. These are the last that are never given out.
-    const FINALIZE: Self = Self(4);
-
-    #[inline(always)]
-    fn get(self, offset: u32) -> Context {
-        Context::new((self.0 + offset) & Context::MAX_ID).unwrap_or_default()
-    }
-}
-
-/// Contexts of this process, reserved until this is dropped.
-pub(crate) struct Reservation(pub(crate) Contexts);
-
-/// The last contexts given out, and those in use. They are given out in a cycle, which delays
-/// reuse in case a freed communicator has left a message behind.
-static RESERVED: Mutex<(u32, BTreeSet<u32>)> = Mutex::new((Contexts::FINALIZE.0, BTreeSet::new()));
-
-impl Reservation {
-    pub(crate) fn new() -> Self {
-        let (last, in_use) = &mut *lock(&RESERVED);
-        loop {
-            *last = (*last + 2) & Context::MAX_ID;
-            if *last > Contexts::FINALIZE.0 && in_use.insert(*last) {
-                return Self(Contexts(*last));
-            }
-        }
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        lock(&RESERVED).1.remove(&self.0.0);
-    }
-}
-
 pub(crate) struct Comm {
-    /// How to reach each rank.
-    routes: Box<[(Rank, Contexts)]>,
-    own: Reservation,
+    /// Each member's rank in the job, and the context in which it receives.
+    routes: Box<[(Rank, Context)]>,
+    context: Context,
     rank: usize,
     pub(crate) group: Group,
     pub(crate) attributes: Attributes,
-    pub(crate) failures: Failures,
+    /// The standard has one thread at a time make a communicator's collectives, so nobody waits here.
+    pub(crate) collectives: Mutex<AnyGroup>,
+    /// How many deaths had been reported when it was made.
+    earlier_deaths: usize,
     handler: AtomicUsize,
     /// Counts the handle and every `CommRef`. It is zero for a communicator that is never freed.
     users: AtomicUsize,
@@ -78,46 +38,56 @@ pub(crate) struct Comm {
 pooled!(Comm);
 
 impl Comm {
-    /// `MPI_COMM_WORLD` and `MPI_COMM_SELF`.
-    pub(crate) fn predefined(me: Rank, size: u32) -> Result<(CommRef, CommRef)> {
-        let make = |routes, rank, own| Self::permanent(routes, rank, own, MPI_ERRORS_ARE_FATAL);
-        let everyone = (0..size).map(|rank| (Rank(rank), Contexts::WORLD)).collect();
-        let world = make(everyone, me.0 as usize, Contexts::WORLD)?;
-        Ok((world, make([(me, Contexts::SELF)].into(), 0, Contexts::SELF)?))
-    }
-
-    /// The same members in contexts that only `MPI_Finalize` uses, so that no earlier failure or
-    /// leftover message affects its barrier.
-    pub(crate) fn for_finalize(&self) -> Result<CommRef> {
-        let routes = self.routes.iter().map(|&(rank, _)| (rank, Contexts::FINALIZE)).collect();
-        Self::permanent(routes, self.rank, Contexts::FINALIZE, MPI_ERRORS_RETURN)
-    }
-
-    /// A communicator that is never freed, and so does not count its users.
-    fn permanent(
-        routes: Box<[(Rank, Contexts)]>,
-        rank: usize,
-        own: Contexts,
-        handler: MPI_Errhandler,
-    ) -> Result<CommRef> {
-        let comm = Self::new(routes, rank, Reservation(own), handler);
+    /// `MPI_COMM_WORLD` or `MPI_COMM_SELF`. It is never freed, and so does not count its users.
+    pub(crate) fn predefined(collectives: AnyGroup) -> Result<CommRef> {
+        let comm = Self::new(collectives, MPI_ERRORS_ARE_FATAL);
         Object::new(Self { users: 0.into(), ..comm }).map(CommRef)
     }
 
-    pub(crate) fn new(
-        routes: Box<[(Rank, Contexts)]>,
-        rank: usize,
-        own: Reservation,
-        handler: MPI_Errhandler,
-    ) -> Self {
-        let group = Group::new(routes.iter().map(|route| route.0));
-        let (handler, users) = (handler.0.into(), 1.into());
-        let (attributes, failures) = (Attributes::default(), Failures::new());
-        Self { routes, own, rank, group, attributes, failures, handler, users }
+    pub(crate) fn new(collectives: AnyGroup, handler: MPI_Errhandler) -> Self {
+        let (members, rank, contexts) = with_group!(&collectives, it => {
+            (it.members().clone(), it.rank().0 as usize, Vec::from_iter(it.contexts()))
+        });
+        Self {
+            context: contexts[rank],
+            routes: members.as_slice().iter().copied().zip(contexts).collect(),
+            rank,
+            group: Group(members),
+            attributes: Attributes::default(),
+            collectives: Mutex::new(collectives),
+            earlier_deaths: deaths::count(),
+            handler: handler.0.into(),
+            users: 1.into(),
+        }
+    }
+
+    /// Tells the other members that this rank makes no collective on it, because of `error`.
+    pub(crate) fn revoke_for(&self, error: &Error) {
+        let (me, cause) = (self.process(self.rank), Cause::Abstained(error.abstention()));
+        with_group!(&*lock(&self.collectives), it => it.revoke_for(me, cause));
+    }
+
+    /// For when the program frees it. After an error or a death, the program may have skipped
+    /// collectives that other members have entered, so they are told.
+    pub(crate) fn revoke_if_failed(&self) {
+        self.revoke_if_failed_since(self.earlier_deaths);
+    }
+
+    /// The same for every communicator that is left at `MPI_Finalize`.
+    pub(crate) fn revoke_all_failed() {
+        Self::all().iter().for_each(|comm| comm.revoke_if_failed_since(0));
+    }
+
+    fn revoke_if_failed_since(&self, earlier_deaths: usize) {
+        let death = deaths::after(earlier_deaths).map(|rank| (rank, Cause::Lost));
+        with_group!(&*lock(&self.collectives), it => {
+            let failure = || it.failure().map(|error| (error.rank(), error.cause()));
+            death.or_else(failure).into_iter().for_each(|(rank, cause)| it.revoke_for(rank, cause));
+        });
     }
 
     /// Every communicator that has not been freed. No other thread may free one meanwhile.
-    pub(crate) fn all() -> Vec<CommRef> {
+    fn all() -> Vec<CommRef> {
         Object::all().into_iter().map(CommRef::share).collect()
     }
 
@@ -145,7 +115,7 @@ impl Comm {
     #[inline(always)]
     pub(crate) fn member_dest(&self, rank: c_int, tag: c_int) -> Option<Dest> {
         let &(rank, theirs) = self.routes.get(rank as u32 as usize)?;
-        Some(Dest::new(rank, Tag(tag.try_into().ok()?)).context(theirs.get(0)))
+        Some(Dest::new(rank, Tag(tag.try_into().ok()?)).context(theirs))
     }
 
     /// What a receive accepts, if `source` is a member or any, and `tag` is valid.
@@ -157,7 +127,7 @@ impl Comm {
             (_, Err(_)) if tag != MPI_ANY_TAG => return None,
             (route, tag) => Pattern::new(route.map(|route| route.0), tag.ok().map(Tag)),
         };
-        Some(pattern.context(self.own.0.get(0)))
+        Some(pattern.context(self.context))
     }
 
     /// Where a send goes; `None` for `MPI_PROC_NULL`.
@@ -181,17 +151,6 @@ impl Comm {
     /// A member's rank in the job.
     pub(crate) fn process(&self, rank: usize) -> Rank {
         self.routes[rank].0
-    }
-
-    /// Members start collectives in the same order, and messages keep theirs, so the tag is not
-    /// needed for matching.
-    pub(crate) fn collective_dest(&self, rank: usize, tag: Tag) -> Dest {
-        let (rank, theirs) = self.routes[rank];
-        Dest::new(rank, tag).context(theirs.get(1))
-    }
-
-    pub(crate) fn collective_source(&self, rank: usize, tag: Option<Tag>) -> Pattern {
-        Pattern::new(Some(self.process(rank)), tag).context(self.own.0.get(1))
     }
 
     #[inline(always)]

@@ -116,6 +116,41 @@ impl From<pml::Error> for Error {
     }
 }
 
+/// The code with which a rank abstains from a collective for lack of memory. Any other is its class.
+const NO_MEMORY: u8 = 0;
+
+impl Error {
+    /// What this rank tells the others if the error keeps it from doing its part in a collective.
+    pub(crate) fn abstention(&self) -> u8 {
+        match self.0.class {
+            MPI_ERR_NO_MEM => NO_MEMORY,
+            class @ 1..32 => class as u8,
+            _ => MPI_ERR_OTHER as u8,
+        }
+    }
+}
+
+impl From<coll::Error> for Error {
+    #[cold]
+    fn from(error: coll::Error) -> Self {
+        use coll::Cause::*;
+        let class = match error.cause() {
+            Lost => {
+                deaths::record(error.rank());
+                MPI_ERR_PROC_ABORTED
+            }
+            Truncated => MPI_ERR_TRUNCATE,
+            Mismatch => MPI_ERR_COUNT,
+            InvalidRank => MPI_ERR_ROOT,
+            OutOfMemory | Abstained(NO_MEMORY) => MPI_ERR_NO_MEM,
+            Buffer => MPI_ERR_BUFFER,
+            Abstained(class) => class.into(),
+            _ => MPI_ERR_OTHER,
+        };
+        error!(class, "{error}")
+    }
+}
+
 impl From<convertor::Error> for Error {
     #[cold]
     fn from(error: convertor::Error) -> Self {

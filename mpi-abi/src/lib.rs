@@ -13,8 +13,7 @@ mod kernels;
 
 mod error;
 
-// Why a collective failed, the slots that handles point to, and C's pointers.
-mod fault;
+// The slots that handles point to, and C's pointers.
 mod object;
 mod pointer;
 
@@ -24,10 +23,14 @@ mod datatype;
 mod group;
 mod transfer;
 
-// Transfers that nobody waits for, communicators, and `pml`'s worker.
+// Transfers that nobody waits for, and `pml`'s worker.
 mod background;
-mod comm;
 mod worker;
+
+// `coll`'s groups, and then the communicators that have one each.
+mod any_group;
+
+mod comm;
 
 // Send modes, reductions, the state between `MPI_Init` and `MPI_Finalize`, and the fast path.
 mod mode;

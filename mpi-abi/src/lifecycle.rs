@@ -3,10 +3,10 @@
 use pml::Worker;
 
 use crate::abi::*;
-use crate::collective::Collective;
+use crate::comm::Comm;
 use crate::error::{Result, ensure};
 use crate::mode::Attached;
-use crate::{collective, request, runtime, threads, token, tool};
+use crate::{request, runtime, threads, token, tool};
 
 pub(crate) fn init(thread_level: c_int) -> Result<()> {
     ensure!(!runtime::is_initialized(), MPI_ERR_OTHER, "MPI can be initialized only once");
@@ -20,14 +20,11 @@ pub(crate) fn finalize() -> Result<()> {
     // The attributes go first, since their callbacks may still communicate.
     myself.attributes.clear(MPI_COMM_SELF)?;
     world.attributes.clear(MPI_COMM_WORLD)?;
-    collective::revoke_all_failed(worker);
+    Comm::revoke_all_failed();
     // A rank that left early would fail the probes and freed receives of those still at work. The
     // flush keeps the barrier from overtaking messages that those receives are to match.
     let flushed = worker.flush();
-    let met = Collective::for_finalize(worker, &world).and_then(|coll| {
-        coll.barrier();
-        coll.finish()
-    });
+    let met = worker.barrier();
     let drained = request::finish_freed().and(Attached::finalize());
     // SAFETY: `enter` found it running, and `worker` is not used again. The standard forbids other
     // calls during this one, except those of tools, which are locked out.

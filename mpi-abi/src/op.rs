@@ -1,12 +1,17 @@
 //! Reduction operations.
 
-use convertor::Layout;
+use std::slice;
+use std::sync::Mutex;
+
+use coll::op::Operator;
+use convertor::{Layout, Shape};
 
 use crate::abi::*;
-use crate::datatype::{Data, Datatype, non_negative, too_large};
+use crate::datatype::{Data, Datatype, Predefined, too_large};
 use crate::error::{Result, error};
 use crate::kernels::Kernel;
 use crate::object::{Object, pooled};
+use crate::threads::lock;
 use crate::worker::{AnyWorker, zeroed};
 
 /// The function of an operation that the program has made.
@@ -37,109 +42,144 @@ pub(crate) struct UserOp {
 
 pooled!(UserOp);
 
-enum Code {
-    Predefined(Kernel),
-    User(UserOp),
-}
+/// About the most bytes that are laid out for a call of the program's function, or that
+/// `MPI_Reduce_local` holds, at a time.
+const PIECE: usize = 32 << 10;
 
-/// An operation on vectors of some length and datatype.
+/// An operation on packed elements of some datatype.
 pub(crate) struct Reduction {
     code: Code,
-    handle: MPI_Datatype,
-    pub(crate) datatype: Datatype,
-    count: usize,
+    /// The bytes in an element.
+    element: usize,
 }
 
-/// A vector in host memory, laid out as its datatype says: the program's, or one of our own.
-#[derive(Default)]
-pub(crate) struct Vector {
-    pub(crate) address: Address,
-    pub(crate) data: Data,
+enum Code {
+    Predefined(Kernel),
+    User(Box<UserCode>),
+}
+
+struct UserCode {
+    op: UserOp,
+    datatype: MPI_Datatype,
+    operands: Mutex<[Operand; 2]>,
+}
+
+/// Room for some elements, laid out as their datatype says.
+struct Operand {
+    origin: Address,
+    shape: Shape,
     _storage: Vec<u128>,
 }
 
-impl Reduction {
-    pub(crate) fn new(op: MPI_Op, handle: MPI_Datatype, count: i64) -> Result<Self> {
-        let (count, datatype) = (non_negative(count)?, Datatype::committed(handle)?);
-        let code = match (Object::cloned(op.0), &datatype) {
-            (Some(user), _) => Some(Code::User(user)),
-            (None, Datatype::Predefined(predefined)) => {
-                (predefined.kernel)(op).map(Code::Predefined)
-            }
-            (None, Datatype::Derived(_)) => None,
-        };
-        let misfit = || error!(MPI_ERR_OP, "{:#x} is not an operation on this datatype", op.0);
-        Ok(Self { code: code.ok_or_else(misfit)?, handle, datatype, count })
-    }
-
-    /// Stands in for a reduction with bad arguments. It has no elements, but commutes if `op` does,
-    /// so that its messages take the same way as on the other ranks.
-    #[cold]
-    pub(crate) fn empty(op: MPI_Op) -> Self {
-        let empty = Self::new(op, MPI_BYTE, 0).or_else(|_| Self::new(MPI_BOR, MPI_BYTE, 0));
-        empty.expect("MPI_BOR applies to bytes")
-    }
-
-    pub(crate) fn commutes(&self) -> bool {
-        !matches!(self.code, Code::User(UserOp { commutes: false, .. }))
-    }
-
-    /// The vector in one of the program's buffers.
-    pub(crate) fn data(&self, buffer: Address) -> Result<Data> {
-        self.datatype.elements(buffer, 0, self.count as i64)
-    }
-
-    pub(crate) fn scratch(&self) -> Result<Vector> {
-        let layout = self.datatype.layout();
-        let (low, len) = room_for(layout, self.count).ok_or_else(too_large)?;
+impl Operand {
+    fn new(layout: &Layout, count: usize) -> Result<Self> {
+        let (low, len) = room_for(layout, count).ok_or_else(too_large)?;
         // Displacement zero gets the alignment that `malloc` would give it.
         let word = size_of::<u128>();
         let slack = low.rem_euclid(word as isize);
         let len = len.checked_add(slack as usize).ok_or_else(too_large)?;
         let mut storage = zeroed::<u128>(len.div_ceil(word))?;
-        let address = Address::of(storage.as_mut_ptr()).offset(slack - low);
-        let data = Data::new(layout, address, self.count)?;
-        Ok(Vector { address, data, _storage: storage })
+        let origin = Address::of(storage.as_mut_ptr()).offset(slack - low);
+        Ok(Self { origin, shape: layout.at(origin.0, count)?, _storage: storage })
     }
+}
 
-    /// Somewhere to work on the vector at `buffer`: there, unless that is on a device.
-    pub(crate) fn workspace(&self, worker: &AnyWorker, buffer: Address) -> Result<Vector> {
-        let data = self.data(buffer)?;
-        match worker.device_of(&data) {
-            Some(_) => self.scratch(),
-            None => Ok(Vector { address: buffer, data, _storage: Vec::new() }),
+impl Reduction {
+    /// For vectors of up to about `count` elements.
+    #[inline(always)]
+    pub(crate) fn new(op: MPI_Op, datatype: MPI_Datatype, count: i64) -> Result<Self> {
+        if let Some(predefined) = Predefined::find(datatype)
+            && let Some(kernel) = (predefined.kernel)(op)
+        {
+            return Ok(Self { code: Code::Predefined(kernel), element: predefined.layout.size() });
         }
+        Self::of_user(op, datatype, count)
     }
 
-    /// Copies one vector to another, unless they are the same.
-    pub(crate) fn copy(&self, worker: &AnyWorker, from: Address, to: Address) -> Result<()> {
-        if from == to { Ok(()) } else { worker.copy(&self.data(from)?, &self.data(to)?) }
+    fn of_user(op: MPI_Op, handle: MPI_Datatype, count: i64) -> Result<Self> {
+        let datatype = Datatype::committed(handle)?;
+        let misfit = || error!(MPI_ERR_OP, "{:#x} is not an operation on this datatype", op.0);
+        let (op, layout) = (Object::cloned(op.0).ok_or_else(misfit)?, datatype.layout());
+        let most = PIECE / layout.extent().unsigned_abs().max(layout.size()).max(1);
+        let count = most.min(count.try_into().unwrap_or(0)).max(1);
+        let operands = Mutex::new([Operand::new(layout, count)?, Operand::new(layout, count)?]);
+        let code = Code::User(Box::new(UserCode { op, datatype: handle, operands }));
+        Ok(Self { code, element: layout.size() })
+    }
+
+    /// Stands in for a reduction with bad arguments. It commutes if `op` does, so that its messages
+    /// take the same way as on the other ranks.
+    #[cold]
+    pub(crate) fn stand_in(op: MPI_Op) -> Self {
+        let valid = Self::new(op, MPI_BYTE, 0).or_else(|_| Self::new(MPI_BOR, MPI_BYTE, 0));
+        valid.expect("MPI_BOR applies to bytes")
     }
 
     /// `right = left op right`, element by element.
-    pub(crate) fn apply(&self, left: &Vector, right: &Vector) {
-        match self.code {
-            // SAFETY: both hold `count` elements of the type that the kernel is for.
-            Code::Predefined(kernel) => unsafe {
-                kernel(left.address.as_ptr(), right.address.as_ptr(), self.count);
-            },
-            Code::User(UserOp { function, .. }) => {
-                let most = c_int::MAX as usize;
-                for first in (0..self.count).step_by(most) {
-                    let offset = self.datatype.layout().extent().wrapping_mul(first as isize);
-                    let (left, right) = (left.address.offset(offset), right.address.offset(offset));
-                    let (mut len, mut handle) =
-                        (most.min(self.count - first) as c_int, self.handle);
-                    // SAFETY: the program gave the function for this, and both hold `len` elements.
-                    unsafe {
-                        match function {
-                            Callback::Int(call) => call(left, right, &mut len, &mut handle),
-                            Callback::Large(call) => {
-                                call(left, right, &mut len.into(), &mut handle)
-                            }
-                        }
+    pub(crate) fn apply(&self, worker: &AnyWorker, left: &Data, right: &Data) -> Result<()> {
+        let (total, left, right) = (left.len(), worker.packer(left), worker.packer(right));
+        let piece = total.min(PIECE.next_multiple_of(self.element.max(1)));
+        let (mut lefts, mut rights) = (zeroed(piece)?, zeroed(piece)?);
+        for at in (0..total).step_by(piece.max(1)) {
+            let len = piece.min(total - at);
+            left.read(at, &mut lefts[..len]).and(right.read(at, &mut rights[..len]))?;
+            let out = rights.as_mut_ptr();
+            // SAFETY: both hold whole elements, and the result replaces one of them.
+            unsafe { self.combine(lefts.as_ptr(), out, out, len) };
+            right.write(at, &rights[..len])?;
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: a kernel is an operator's code, and the program's function works on copies.
+unsafe impl Operator<u8> for Reduction {
+    #[inline]
+    fn commutes(&self) -> bool {
+        !matches!(&self.code, Code::User(user) if !user.op.commutes)
+    }
+
+    #[inline]
+    fn element_len(&self) -> usize {
+        self.element
+    }
+
+    #[inline]
+    unsafe fn combine(&self, left: *const u8, right: *const u8, out: *mut u8, len: usize) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match &self.code {
+                Code::Predefined(kernel) => kernel(left, right, out, len),
+                Code::User(user) => user.combine([left, right], out, len, self.element),
+            }
+        }
+    }
+}
+
+impl UserCode {
+    /// # Safety
+    ///
+    /// As for [`Operator::combine`], with elements of `element` bytes.
+    unsafe fn combine(&self, packed: [*const u8; 2], out: *mut u8, total: usize, element: usize) {
+        let operands = &*lock(&self.operands);
+        let ([left, right], piece) = (operands, operands[0].shape.packed_len());
+        for at in (0..total).step_by(piece) {
+            let len = piece.min(total - at);
+            let (mut count, mut datatype) = ((len / element) as c_int, self.datatype);
+            // SAFETY: the operands have room for a piece, which the program gave its function for.
+            unsafe {
+                for (operand, packed) in operands.iter().zip(packed) {
+                    operand.shape.unpack(0, slice::from_raw_parts(packed.add(at), len));
+                }
+                match self.op.function {
+                    Callback::Int(call) => {
+                        call(left.origin, right.origin, &mut count, &mut datatype)
+                    }
+                    Callback::Large(call) => {
+                        call(left.origin, right.origin, &mut count.into(), &mut datatype)
                     }
                 }
+                right.shape.pack(0, slice::from_raw_parts_mut(out.add(at), len));
             }
         }
     }

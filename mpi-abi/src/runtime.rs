@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{Cursor, Write};
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -10,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use pml::{Rank, Worker};
 
 use crate::abi::*;
+use crate::any_group::AnyGroup;
 use crate::comm::{Comm, CommRef};
 use crate::error::{Result, error};
 use crate::object::Object;
@@ -22,6 +24,10 @@ pub(crate) struct Runtime {
     world: CommRef,
     myself: CommRef,
 }
+
+/// The well-known contexts of the predefined communicators.
+const WORLD_CONTEXTS: u32 = 1;
+const SELF_CONTEXTS: u32 = 2;
 
 /// Null outside `MPI_Init` and `MPI_Finalize`.
 static RUNTIME: AtomicPtr<Runtime> = AtomicPtr::new(ptr::null_mut());
@@ -61,11 +67,21 @@ pub(crate) fn thread_level(required: c_int) -> c_int {
 
 /// Makes the runtime, and lets every function reach it.
 pub(crate) fn start(worker: Worker, thread_level: c_int) -> Result<()> {
-    let rank = worker.rank();
-    let (world, myself) = Comm::predefined(rank, worker.size())?;
-    let runtime =
-        Runtime { worker: AnyWorker::new(worker, is_threaded())?, thread_level, world, myself };
-    RUNTIME.store(Box::into_raw(Box::new(runtime)), Release);
+    let (rank, size) = (worker.rank(), worker.size());
+    // The communicators refer to the worker, so that is put in its place first.
+    let runtime = Box::into_raw(Box::new(MaybeUninit::<Runtime>::uninit())).cast::<Runtime>();
+    // SAFETY: each field of the allocation is written once, before it is used. The worker stays there
+    // until `stop`, after which no communicator makes a collective.
+    unsafe {
+        (&raw mut (*runtime).worker).write(AnyWorker::new(worker, is_threaded())?);
+        let worker = &(*runtime).worker;
+        let comm =
+            |ranks, contexts| Comm::predefined(AnyGroup::predefined(worker, ranks, contexts)?);
+        (&raw mut (*runtime).world).write(comm(0..size, WORLD_CONTEXTS)?);
+        (&raw mut (*runtime).myself).write(comm(rank.0..rank.0 + 1, SELF_CONTEXTS)?);
+        (&raw mut (*runtime).thread_level).write(thread_level);
+    }
+    RUNTIME.store(runtime, Release);
     RANK.get_or_init(|| rank);
     Ok(())
 }

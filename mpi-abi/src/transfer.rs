@@ -106,14 +106,6 @@ impl Transfer {
         }
     }
 
-    #[inline]
-    pub(crate) fn has_succeeded(&self) -> bool {
-        match self {
-            Self::Direct(_, request) => matches!(request.outcome(), Some(Ok(_))),
-            _ => matches!(self.outcome(), Some(Ok(_))),
-        }
-    }
-
     pub(crate) fn is_receive(&self) -> bool {
         matches!(self, Self::Direct(Direction::Receive, _) | Self::Boxed(Direction::Receive, _))
     }

@@ -1,13 +1,13 @@
 //! One interface to both kinds of `pml` worker, which takes data of any datatype.
 
 use std::convert::identity;
-use std::sync::Arc;
 
-use pml::btl::{Classifier, Memory};
-use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Rank, Status, Worker};
+use pml::btl::Classifier;
+use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, RawShape, Status, Worker};
 
-use crate::datatype::{Data, Packer};
-use crate::error::{Error, Result};
+use crate::abi::*;
+use crate::datatype::Data;
+use crate::error::{Error, Result, error};
 use crate::transfer::{Direction, Transfer};
 
 /// The worker without a lock, or behind one if threads share the library.
@@ -185,9 +185,13 @@ impl AnyWorker {
         Ok(with_worker!(&self.kind, it => it.flush())?)
     }
 
-    /// Makes `rank` see this rank fail.
-    pub(crate) fn disconnect(&self, rank: Rank) {
-        let _ = with_worker!(&self.kind, it => it.disconnect(rank));
+    /// Returns once every rank has called it or has ended. It uses no communicator, so no earlier
+    /// failure affects it.
+    pub(crate) fn barrier(&self) -> Result<()> {
+        with_worker!(&self.kind, it => it.barrier()).map_err(|error| match error {
+            pml::Error::Aborted { rank, .. } => error!(MPI_ERR_PROC_ABORTED, "lost {rank}"),
+            error => error.into(),
+        })
     }
 
     /// Says whether `pml` took the buffer for buffered sends.
@@ -215,19 +219,10 @@ impl AnyWorker {
         Ok(with_worker!(self.kind, it => it.close())?)
     }
 
-    /// The device memory that `data` is in, going by its first byte.
-    pub(crate) fn device_of(&self, data: &Data) -> Option<&Arc<dyn Memory>> {
-        let on_device = data.first().is_some_and(|at| self.classifier.is_foreign(at.as_ptr()));
-        self.classifier.memory().filter(|_| on_device)
-    }
-
-    fn packer(&self, data: &Data) -> Packer {
-        Packer::new(data.clone(), self.device_of(data).cloned())
-    }
-
-    /// Copies within this process, as a message to itself would.
-    pub(crate) fn copy(&self, from: &Data, to: &Data) -> Result<()> {
-        self.packer(from).copy_to(&self.packer(to))
+    /// `pml`'s convertor for `data`.
+    pub(crate) fn packer(&self, data: &Data) -> RawShape {
+        // SAFETY: whoever made `data` keeps its memory valid, as for a contiguous message.
+        unsafe { RawShape::new(data.shape().clone(), &self.classifier) }
     }
 }
 

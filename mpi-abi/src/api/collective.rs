@@ -1,61 +1,64 @@
 //! Collectives that only move data.
 
+use coll::{Blocks, Raw};
+
 use crate::abi::*;
-use crate::collective::Collective;
-use crate::datatype::{Buffer, Data, Datatype};
+use crate::collective::{Call, no_data};
+use crate::datatype::{Buffer, Datatype, non_negative, too_large};
 use crate::error::Result;
 use crate::pointer::Ptr;
 
-/// One block for each rank, one after another.
-fn equal(coll: &Collective, Buffer { address, count, datatype }: Buffer) -> Result<Vec<Data>> {
-    let datatype = Datatype::committed(datatype)?;
-    let block = |rank: i64| datatype.elements(address, rank.saturating_mul(count), count);
-    (0..coll.size as i64).map(block).collect()
-}
-
 /// One block for each rank, each with a length and a displacement of its own.
-fn unequal(
-    coll: &Collective,
+fn varying(
+    call: &Call,
     buffer: Address,
     counts: Ptr<impl Count>,
     displacements: Ptr<impl Count>,
     datatype: MPI_Datatype,
-) -> Result<Vec<Data>> {
-    let (size, datatype) = (coll.size as c_int, Datatype::committed(datatype)?);
-    let blocks = displacements.array(size)?.iter().zip(counts.array(size)?);
-    blocks
-        .map(|(at, count)| datatype.elements(buffer, at.get().into(), count.get().into()))
-        .collect()
-}
-
-/// The arguments of a gather or scatter.
-struct Rooted {
-    root: usize,
-    own: Option<Data>,
-    blocks: Vec<Data>,
-}
-
-impl Rooted {
-    /// Only the root has `blocks`, and only its `own` may be in place.
-    fn new(
-        coll: &Collective,
-        root: c_int,
-        own: Buffer,
-        blocks: impl FnOnce() -> Result<Vec<Data>>,
-    ) -> Result<Self> {
-        let root = coll.root(root)?;
-        let (own, blocks) = coll.attempt(|| match coll.rank == root {
-            true => Ok((own.unless_in_place()?, blocks()?)),
-            false => Ok((Some(own.data()?), Vec::new())),
-        });
-        Ok(Self { root, own, blocks })
+) -> Result<(Raw, Blocks)> {
+    let (size, datatype) = (call.size() as c_int, Datatype::committed(datatype)?);
+    let (displacements, counts) = (displacements.array(size)?, counts.array(size)?);
+    let blocks = || {
+        displacements.iter().zip(counts).map(|(at, count)| (at.get().into(), count.get().into()))
+    };
+    // The buffer that `coll` gets runs from the lowest element that is used to the highest.
+    let (mut low, mut high) = (i64::MAX, i64::MIN);
+    for (at, count) in blocks() {
+        if non_negative(count)? > 0 {
+            (low, high) =
+                (low.min(at), high.max(i64::checked_add(at, count).ok_or_else(too_large)?));
+        }
     }
+    let (low, high) = if low < high { (low, high) } else { (0, 0) };
+    let all = datatype.elements(buffer, low, high.checked_sub(low).ok_or_else(too_large)?)?;
+    let bytes = |at: i64| (at - low) as usize * datatype.layout().size();
+    let ranges =
+        blocks().map(|(at, count)| if count > 0 { bytes(at)..bytes(at + count) } else { 0..0 });
+    Ok((all.into_collective(), Blocks::ranges(ranges)))
+}
+
+fn no_blocks() -> (Raw, Blocks) {
+    (no_data(), Blocks::default())
+}
+
+/// A rank's own block in a gather or a scatter, and the buffer of all. Only the root has the second,
+/// and only its own may be in place.
+#[inline(always)]
+fn rooted<B>(
+    is_root: bool,
+    own: Buffer,
+    all: impl FnOnce() -> Result<B>,
+    none: impl FnOnce() -> B,
+) -> Result<(Option<Raw>, B)> {
+    Ok(if is_root {
+        (own.blocks_unless_in_place(1)?, all()?)
+    } else {
+        (Some(own.blocks(1)?), none())
+    })
 }
 
 pub(crate) fn barrier(comm: MPI_Comm) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    coll.barrier();
-    coll.finish()
+    Call::new(comm)?.run(Ok(()), || (), |()| coll::barrier())
 }
 
 pub(crate) fn bcast(
@@ -65,10 +68,9 @@ pub(crate) fn bcast(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    let root = coll.root(root)?;
-    coll.bcast(&coll.attempt(|| Buffer::new(buffer, count, datatype).data()), root);
-    coll.finish()
+    let call = Call::new(comm)?;
+    let (root, buffer) = (call.root(root)?, Buffer::new(buffer, count, datatype));
+    call.run(buffer.blocks(1), no_data, |buffer| coll::broadcast(buffer, root))
 }
 
 pub(crate) fn gather(
@@ -81,11 +83,10 @@ pub(crate) fn gather(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (coll, own) = (Collective::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let blocks = || equal(&coll, Buffer::new(recvbuf, recvcount, recvtype));
-    let Rooted { root, own, blocks } = Rooted::new(&coll, root, own, blocks)?;
-    coll.gather(own.as_ref(), &blocks, root);
-    coll.finish()
+    let (call, own) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let (root, all) = (call.root(root)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let arguments = rooted(call.is(root), own, || all.blocks(call.size()), no_data);
+    call.run(arguments, || (None, no_data()), |(own, all)| coll::gather(own, all, root))
 }
 
 pub(crate) fn gatherv(
@@ -99,11 +100,14 @@ pub(crate) fn gatherv(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (coll, own) = (Collective::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let blocks = || unequal(&coll, recvbuf, recvcounts, displs, recvtype);
-    let Rooted { root, own, blocks } = Rooted::new(&coll, root, own, blocks)?;
-    coll.gatherv(own.as_ref(), &blocks, root);
-    coll.finish()
+    let (call, own) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let (root, all) = (call.root(root)?, || varying(&call, recvbuf, recvcounts, displs, recvtype));
+    let arguments = rooted(call.is(root), own, all, no_blocks);
+    call.run(
+        arguments,
+        || (None, no_blocks()),
+        |(own, (all, blocks))| coll::gather_varying(own, all, &blocks, root),
+    )
 }
 
 pub(crate) fn scatter(
@@ -116,11 +120,10 @@ pub(crate) fn scatter(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (coll, own) = (Collective::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
-    let blocks = || equal(&coll, Buffer::new(sendbuf, sendcount, sendtype));
-    let Rooted { root, own, blocks } = Rooted::new(&coll, root, own, blocks)?;
-    coll.scatter(&blocks, own.as_ref(), root);
-    coll.finish()
+    let (call, own) = (Call::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let (root, all) = (call.root(root)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let arguments = rooted(call.is(root), own, || all.blocks(call.size()), no_data);
+    call.run(arguments, || (None, no_data()), |(own, all)| coll::scatter(all, own, root))
 }
 
 pub(crate) fn scatterv(
@@ -134,11 +137,14 @@ pub(crate) fn scatterv(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let (coll, own) = (Collective::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
-    let blocks = || unequal(&coll, sendbuf, sendcounts, displs, sendtype);
-    let Rooted { root, own, blocks } = Rooted::new(&coll, root, own, blocks)?;
-    coll.scatterv(&blocks, own.as_ref(), root);
-    coll.finish()
+    let (call, own) = (Call::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let (root, all) = (call.root(root)?, || varying(&call, sendbuf, sendcounts, displs, sendtype));
+    let arguments = rooted(call.is(root), own, all, no_blocks);
+    call.run(
+        arguments,
+        || (None, no_blocks()),
+        |(own, (all, blocks))| coll::scatter_varying(all, &blocks, own, root),
+    )
 }
 
 pub(crate) fn allgather(
@@ -150,11 +156,10 @@ pub(crate) fn allgather(
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    let own = coll.attempt(|| Buffer::new(sendbuf, sendcount, sendtype).unless_in_place());
-    let blocks = coll.attempt(|| equal(&coll, Buffer::new(recvbuf, recvcount, recvtype)));
-    coll.allgather(own.as_ref(), &blocks);
-    coll.finish()
+    let (call, own) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let all = || Buffer::new(recvbuf, recvcount, recvtype).blocks(call.size());
+    let arguments = rooted(true, own, all, no_data);
+    call.run(arguments, || (None, no_data()), |(own, all)| coll::all_gather(own, all))
 }
 
 pub(crate) fn allgatherv(
@@ -167,11 +172,14 @@ pub(crate) fn allgatherv(
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    let own = coll.attempt(|| Buffer::new(sendbuf, sendcount, sendtype).unless_in_place());
-    let blocks = coll.attempt(|| unequal(&coll, recvbuf, recvcounts, displs, recvtype));
-    coll.allgather(own.as_ref(), &blocks);
-    coll.finish()
+    let (call, own) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let all = || varying(&call, recvbuf, recvcounts, displs, recvtype);
+    let arguments = rooted(true, own, all, no_blocks);
+    call.run(
+        arguments,
+        || (None, no_blocks()),
+        |(own, (all, blocks))| coll::all_gather_varying(own, all, &blocks),
+    )
 }
 
 pub(crate) fn alltoall(
@@ -183,12 +191,12 @@ pub(crate) fn alltoall(
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    let outgoing = || equal(&coll, Buffer::new(sendbuf, sendcount, sendtype));
-    let outgoing = (sendbuf != MPI_IN_PLACE).then(|| coll.attempt(outgoing));
-    let blocks = coll.attempt(|| equal(&coll, Buffer::new(recvbuf, recvcount, recvtype)));
-    coll.alltoall(outgoing.as_deref(), &blocks);
-    coll.finish()
+    let (call, sent) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let received = Buffer::new(recvbuf, recvcount, recvtype);
+    let arguments = sent
+        .blocks_unless_in_place(call.size())
+        .and_then(|sent| Ok((sent, received.blocks(call.size())?)));
+    call.run(arguments, || (None, no_data()), |(sent, received)| coll::all_to_all(sent, received))
 }
 
 pub(crate) fn alltoallv(
@@ -202,10 +210,16 @@ pub(crate) fn alltoallv(
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    let outgoing = || unequal(&coll, sendbuf, sendcounts, sdispls, sendtype);
-    let outgoing = (sendbuf != MPI_IN_PLACE).then(|| coll.attempt(outgoing));
-    let blocks = coll.attempt(|| unequal(&coll, recvbuf, recvcounts, rdispls, recvtype));
-    coll.alltoallv(outgoing.as_deref(), &blocks);
-    coll.finish()
+    let call = Call::new(comm)?;
+    let sent =
+        (sendbuf != MPI_IN_PLACE).then(|| varying(&call, sendbuf, sendcounts, sdispls, sendtype));
+    let received = || varying(&call, recvbuf, recvcounts, rdispls, recvtype);
+    let arguments = sent.transpose().and_then(|sent| Ok((sent.unzip(), received()?)));
+    call.run(
+        arguments,
+        || ((None, None), no_blocks()),
+        |((input, sent), (output, received))| {
+            coll::all_to_all_varying(input, sent.as_ref().unwrap_or(&received), output, &received)
+        },
+    )
 }

@@ -1,18 +1,13 @@
 //! Communicators and groups.
 
-use bytemuck::{Pod, Zeroable};
-
 use crate::abi::*;
-use crate::collective::{self, Collective};
-use crate::comm::{Comm, CommRef, Contexts, Reservation};
-use crate::datatype::Data;
+use crate::collective::Call;
+use crate::comm::{Comm, CommRef};
 use crate::error::{Result, ensure, error};
 use crate::group::Group;
 use crate::object::Object;
 use crate::pointer::Ptr;
-use crate::runtime;
-use crate::token;
-use crate::worker::zeroed;
+use crate::{runtime, token};
 
 fn find(comm: MPI_Comm) -> Result<CommRef> {
     runtime::get()?.comm(comm)
@@ -38,39 +33,6 @@ pub(crate) fn comm_set_errhandler(comm: MPI_Comm, handler: MPI_Errhandler) -> Re
     Ok(())
 }
 
-/// What each rank tells the others when a communicator is split.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct SplitEntry {
-    color: c_int,
-    key: c_int,
-    contexts: u32,
-}
-
-/// Makes this rank's new communicator, unless the collective fails or its colour is undefined.
-fn make_part(coll: &Collective, color: c_int, key: c_int) -> Option<CommRef> {
-    let reservation = Reservation::new();
-    let mut entries = coll.attempt(|| {
-        let mut entries = zeroed::<SplitEntry>(coll.size)?;
-        entries[coll.rank] = SplitEntry { color, key, contexts: reservation.0.0 };
-        Ok(entries)
-    });
-    coll.allgather(None, &entries.chunks_mut(1).map(Data::of).collect::<Vec<_>>());
-    if color == MPI_UNDEFINED {
-        return None;
-    }
-    coll.attempt(|| {
-        let mut ranks: Vec<_> =
-            (0..coll.size).filter(|&rank| entries[rank].color == color).collect();
-        ranks.sort_by_key(|&rank| entries[rank].key);
-        let me = ranks.iter().position(|&rank| rank == coll.rank).expect("it has its own colour");
-        let route = |&rank: &usize| (coll.comm.process(rank), Contexts(entries[rank].contexts));
-        let comm =
-            Comm::new(ranks.iter().map(route).collect(), me, reservation, coll.comm.handler());
-        find(comm.into_handle()?).map(Some)
-    })
-}
-
 /// Gives the program its part of `comm`, once `prepare` has accepted the parent and that part.
 fn split(
     comm: MPI_Comm,
@@ -80,24 +42,18 @@ fn split(
     prepare: impl FnOnce(&Comm, &Comm) -> Result<()>,
 ) -> Result<()> {
     newcomm.set_unless_null(MPI_COMM_NULL);
-    let coll = Collective::new(comm)?;
-    coll.attempt(|| {
-        ensure!(
-            color >= 0 || color == MPI_UNDEFINED,
-            MPI_ERR_ARG,
-            "the colour {color} is negative"
-        );
-        newcomm.cell().map(drop)
-    });
-    let new = make_part(&coll, color, key);
-    // A death may fail the call on some ranks only. Nobody passes this barrier until all have made
-    // the new communicator, so those that fail can revoke it rather than leave the rest waiting.
-    coll.barrier();
-    let (worker, parent) = (coll.worker, coll.comm.clone());
-    let Some(new) = new else { return coll.finish() };
+    let call = Call::new(comm)?;
+    let colour = (|| {
+        let is_valid = color >= 0 || color == MPI_UNDEFINED;
+        ensure!(is_valid, MPI_ERR_ARG, "the colour {color} is negative");
+        newcomm.cell().map(|_| u32::try_from(color).ok())
+    })();
+    let Some(group) = call.split(colour, key)? else { return Ok(()) };
+    let new = find(Comm::new(group, call.comm.handler()).into_handle()?)?;
     let handle = MPI_Comm(new.object().handle());
-    if let Err(error) = coll.finish().and_then(|()| prepare(&parent, &new)) {
-        collective::revoke_new(worker, &new, &parent, &error);
+    if let Err(error) = prepare(&call.comm, &new) {
+        // The other members may have been given theirs.
+        new.revoke_for(&error);
         let _ = new.attributes.clear(handle);
         drop(new.free_handle());
         return Err(error);
@@ -125,7 +81,7 @@ pub(crate) fn comm_free(handle: Ptr<MPI_Comm>) -> Result<()> {
             .with_handler(comm.handler()));
     }
     comm.attributes.clear(handle.get()?).map_err(|error| error.with_handler(comm.handler()))?;
-    collective::revoke_if_failed(worker, &comm);
+    comm.revoke_if_failed();
     token::retire(worker, &comm);
     handle.set(MPI_COMM_NULL)
 }

@@ -1,26 +1,31 @@
 //! Collectives that compute.
 
+use coll::Blocks;
+
 use crate::abi::*;
-use crate::collective::Collective;
-use crate::datatype::too_large;
+use crate::collective::{Call, no_data};
+use crate::datatype::{Buffer, Datatype, non_negative, too_large};
 use crate::error::{Result, ensure, error};
 use crate::object::Object;
 use crate::op::{Callback, Reduction, UserOp};
 use crate::pointer::Ptr;
 use crate::runtime;
 
-/// A rank whose arguments are bad still takes part, so that the others hear of it.
-fn reduction(coll: &Collective, op: MPI_Op, datatype: MPI_Datatype, count: i64) -> Reduction {
-    let valid = coll.attempt(|| Reduction::new(op, datatype, count).map(Some));
-    valid.unwrap_or_else(|| Reduction::empty(op))
+/// The input, the output and the operation.
+type Arguments = (Option<coll::Raw>, coll::Raw, Reduction);
+
+fn stand_ins(op: MPI_Op) -> Arguments {
+    (None, no_data(), Reduction::stand_in(op))
 }
 
-/// Checks both buffers of a rank that gets a whole result, and says where its input is.
-fn input(op: &Reduction, sendbuf: Address, recvbuf: Address) -> Result<Address> {
-    let is_empty = op.data(recvbuf)?.len() == 0;
-    let apart = is_empty || sendbuf != recvbuf;
+/// For a rank that gets a whole result.
+#[inline(always)]
+fn arguments(sendbuf: Address, output: Buffer, op: MPI_Op) -> Result<Arguments> {
+    let reduction = Reduction::new(op, output.datatype, output.count)?;
+    let apart = sendbuf != output.address || output.data()?.len() == 0;
     ensure!(apart, MPI_ERR_BUFFER, "the buffers are the same; send from MPI_IN_PLACE");
-    if sendbuf == MPI_IN_PLACE { Ok(recvbuf) } else { op.data(sendbuf).map(|_| sendbuf) }
+    let input = Buffer { address: sendbuf, ..output };
+    Ok((input.blocks_unless_in_place(1)?, output.blocks(1)?, reduction))
 }
 
 pub(crate) fn reduce(
@@ -32,12 +37,18 @@ pub(crate) fn reduce(
     root: c_int,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    let (root, op) = (coll.root(root)?, reduction(&coll, op, datatype, count.into()));
-    let input =
-        if coll.rank == root { coll.attempt(|| input(&op, sendbuf, recvbuf)) } else { sendbuf };
-    coll.reduce(&op, input, recvbuf, root);
-    coll.finish()
+    let (call, input) = (Call::new(comm)?, Buffer::new(sendbuf, count, datatype));
+    let root = call.root(root)?;
+    let arguments = match call.is(root) {
+        true => arguments(sendbuf, Buffer { address: recvbuf, ..input }, op),
+        false => Reduction::new(op, datatype, input.count)
+            .and_then(|reduction| Ok((Some(input.blocks(1)?), no_data(), reduction))),
+    };
+    call.run(
+        arguments,
+        || stand_ins(op),
+        |(input, output, op)| coll::reduce(input, output, op, root),
+    )
 }
 
 pub(crate) fn allreduce(
@@ -48,10 +59,17 @@ pub(crate) fn allreduce(
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    let op = reduction(&coll, op, datatype, count.into());
-    coll.allreduce(&op, coll.attempt(|| input(&op, sendbuf, recvbuf)), recvbuf);
-    coll.finish()
+    let call = Call::new(comm)?;
+    let arguments = arguments(sendbuf, Buffer::new(recvbuf, count, datatype), op);
+    call.run(arguments, || stand_ins(op), |(input, output, op)| coll::all_reduce(input, output, op))
+}
+
+/// For a rank that gets `own` of the `total` elements.
+fn scattering(sendbuf: Address, own: Buffer, total: i64, op: MPI_Op) -> Result<Arguments> {
+    let reduction = Reduction::new(op, own.datatype, total)?;
+    let input = Buffer::new(sendbuf, total, own.datatype).blocks_unless_in_place(1)?;
+    let output = if input.is_some() { own } else { Buffer { count: total, ..own } };
+    Ok((input, output.blocks(1)?, reduction))
 }
 
 pub(crate) fn reduce_scatter(
@@ -62,9 +80,22 @@ pub(crate) fn reduce_scatter(
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    let counts = coll.attempt(|| recvcounts.array(coll.size as c_int));
-    reduce_in_parts(coll, sendbuf, recvbuf, counts.iter().map(|it| it.get().into()), datatype, op)
+    let call = Call::new(comm)?;
+    let arguments = (|| {
+        let counts = recvcounts.array(call.size() as c_int)?;
+        let total = counts.iter().try_fold(0_i64, |total, count| {
+            total.checked_add(non_negative(count.get())? as i64).ok_or_else(too_large)
+        })?;
+        let own = Buffer::new(recvbuf, counts[call.comm.rank()].get(), datatype);
+        let (arguments, size) =
+            (scattering(sendbuf, own, total, op)?, Datatype::find(datatype)?.layout().size());
+        Ok((arguments, Blocks::counts(counts.iter().map(|it| it.get().into() as usize * size))))
+    })();
+    call.run(
+        arguments,
+        || (stand_ins(op), Blocks::default()),
+        |((input, output, op), blocks)| coll::reduce_scatter_varying(input, &blocks, output, op),
+    )
 }
 
 pub(crate) fn reduce_scatter_block(
@@ -75,33 +106,13 @@ pub(crate) fn reduce_scatter_block(
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let coll = Collective::new(comm)?;
-    let counts = std::iter::repeat_n(recvcount.into(), coll.size);
-    reduce_in_parts(coll, sendbuf, recvbuf, counts, datatype, op)
-}
-
-fn reduce_in_parts(
-    coll: Collective,
-    sendbuf: Address,
-    recvbuf: Address,
-    counts: impl Iterator<Item = i64>,
-    datatype: MPI_Datatype,
-    op: MPI_Op,
-) -> Result<()> {
-    let starts = coll.attempt(|| {
-        let mut starts = vec![0_i64];
-        for (rank, count) in counts.enumerate() {
-            ensure!(count >= 0, MPI_ERR_COUNT, "a count is negative");
-            starts.push(starts[rank].checked_add(count).ok_or_else(too_large)?);
-        }
-        Ok(starts)
-    });
-    let op = reduction(&coll, op, datatype, starts.last().copied().unwrap_or(0));
-    let own_count = || starts[coll.rank + 1] - starts[coll.rank];
-    let own = coll.attempt(|| op.datatype.elements(recvbuf, 0, own_count()));
-    let input = if sendbuf == MPI_IN_PLACE { recvbuf } else { sendbuf };
-    coll.reduce_scatter(&op, input, &starts, &own);
-    coll.finish()
+    let (call, own) = (Call::new(comm)?, Buffer::new(recvbuf, recvcount, datatype));
+    let arguments = scattering(sendbuf, own, own.count.saturating_mul(call.size() as i64), op);
+    call.run(
+        arguments,
+        || stand_ins(op),
+        |(input, output, op)| coll::reduce_scatter(input, output, op),
+    )
 }
 
 pub(crate) fn reduce_local(
@@ -111,12 +122,9 @@ pub(crate) fn reduce_local(
     datatype: MPI_Datatype,
     op: MPI_Op,
 ) -> Result<()> {
-    let (worker, op) = (&runtime::get()?.worker, Reduction::new(op, datatype, count.into())?);
-    let (left, right) = (op.workspace(worker, inbuf)?, op.workspace(worker, inoutbuf)?);
-    op.copy(worker, inbuf, left.address)?;
-    op.copy(worker, inoutbuf, right.address)?;
-    op.apply(&left, &right);
-    op.copy(worker, right.address, inoutbuf)
+    let (worker, left) = (&runtime::get()?.worker, Buffer::new(inbuf, count, datatype));
+    let right = Buffer { address: inoutbuf, ..left };
+    Reduction::new(op, datatype, left.count)?.apply(worker, &left.data()?, &right.data()?)
 }
 
 pub(crate) fn op_create(

@@ -1,16 +1,14 @@
 //! Datatypes, and buffers described by them.
 
 mod data;
-mod packer;
 mod predefined;
 
 use std::borrow::Borrow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use convertor::Layout;
+use convertor::{Layout, Shape};
 pub(crate) use data::Data;
-pub(crate) use packer::Packer;
 use pml::Raw;
 pub(crate) use predefined::Predefined;
 
@@ -118,17 +116,34 @@ impl Buffer {
         Self { address, count: count.into(), datatype }
     }
 
-    /// The bytes, if this is the common case: a plain array of a predefined type, in good order.
+    /// The length, if this is the common case: a plain array of a predefined type, in good order.
     #[inline(always)]
-    pub(crate) fn plain(self) -> Option<Raw> {
+    fn plain_len(self) -> Option<usize> {
         let size = predefined::dense_size(self.datatype);
         // The bound keeps the product from overflowing, and turns negative counts away too.
         if size == 0 || self.count as u64 >= 1 << 56 || self.address.0 <= MPI_IN_PLACE.0 {
             return None;
         }
+        Some(self.count as usize * size)
+    }
+
+    /// The bytes, in that case.
+    #[inline(always)]
+    pub(crate) fn plain(self) -> Option<Raw> {
         // SAFETY: the standard leaves the buffer to the library until its request is completed. It
         // is the C caller's memory, and that caller answers for what it sends being initialised.
-        Some(unsafe { Raw::new(self.address.as_ptr(), self.count as usize * size) })
+        self.plain_len().map(|len| unsafe { Raw::new(self.address.as_ptr(), len) })
+    }
+
+    /// The buffer of a collective, with `blocks` times the count.
+    #[inline(always)]
+    pub(crate) fn blocks(self, blocks: usize) -> Result<coll::Raw> {
+        let all = Self { count: self.count.saturating_mul(blocks as i64), ..self };
+        let data = match all.plain_len() {
+            Some(len) => Data(Shape::run(self.address.0, len)),
+            None => non_negative(self.count).and_then(|_| all.data())?,
+        };
+        Ok(data.into_collective())
     }
 
     pub(crate) fn data(self) -> Result<Data> {
@@ -136,7 +151,8 @@ impl Buffer {
     }
 
     /// `None` for `MPI_IN_PLACE`, whose count and datatype mean nothing.
-    pub(crate) fn unless_in_place(self) -> Result<Option<Data>> {
-        (self.address != MPI_IN_PLACE).then(|| self.data()).transpose()
+    #[inline(always)]
+    pub(crate) fn blocks_unless_in_place(self, blocks: usize) -> Result<Option<coll::Raw>> {
+        (self.address != MPI_IN_PLACE).then(|| self.blocks(blocks)).transpose()
     }
 }

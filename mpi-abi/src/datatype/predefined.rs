@@ -124,7 +124,8 @@ fn pair<T>() -> Layout {
 }
 
 impl Predefined {
-    pub(super) fn find(handle: MPI_Datatype) -> Option<&'static Self> {
+    #[inline]
+    pub(crate) fn find(handle: MPI_Datatype) -> Option<&'static Self> {
         ALL.get(index(handle))?.as_ref()
     }
 }

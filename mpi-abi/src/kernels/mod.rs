@@ -3,61 +3,88 @@
 
 mod number;
 
-use std::ops::{BitAnd, BitOr, BitXor};
+use bytemuck::{Pod, Zeroable};
+use coll::op::{BitAnd, BitOr, BitXor, Commutative, Max, Min, Operator, Product, Sum};
 
 pub(crate) use self::number::LongDouble;
-use self::number::Number;
+use self::number::Real;
 use crate::abi::*;
 
-/// `right[i] = left[i] op right[i]` for `count` elements, at any alignment.
-pub(crate) type Kernel = unsafe fn(left: *const u8, right: *mut u8, count: usize);
+/// [`Operator::combine`] for one operation on packed elements of one datatype.
+pub(crate) type Kernel = unsafe fn(left: *const u8, right: *const u8, out: *mut u8, len: usize);
 
 macro_rules! kernel {
     ($type:ty, |$left:pat_param, $right:pat_param| $result:expr) => {
-        Some(|left: *const u8, right: *mut u8, count: usize| {
-            let (left, right) = (left.cast::<$type>(), right.cast::<$type>());
-            for at in 0..count {
-                // SAFETY: whoever calls a kernel promises `count` elements on each side.
-                unsafe {
-                    let ($left, $right) =
-                        (left.add(at).read_unaligned(), right.add(at).read_unaligned());
-                    right.add(at).write_unaligned($result);
-                }
-            }
+        kernel!($type, Commutative(|$left: $type, $right: $type| -> $type { $result }))
+    };
+    ($type:ty, $operator:expr) => {
+        Some(|left, right, out, len| {
+            let operator = $operator;
+            // SAFETY: whoever calls a kernel promises the same.
+            unsafe { Operator::<$type>::combine(&operator, left, right, out, len) }
         })
     };
 }
 
-pub(crate) trait Integer:
-    Number + From<bool> + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self>
-{
+/// The operations on one of the types that Rust has too.
+pub(crate) trait Primitive: Pod + PartialEq {
+    fn arithmetic(op: MPI_Op) -> Option<Kernel>;
+}
+
+pub(crate) trait Integer: Primitive + From<bool> {
+    fn bitwise(op: MPI_Op) -> Option<Kernel>;
+
     fn is_true(self) -> bool {
         self != false.into()
     }
 }
 
-impl<T> Integer for T where
-    T: Number + From<bool> + BitAnd<Output = T> + BitOr<Output = T> + BitXor<Output = T>
-{
+macro_rules! implement {
+    ($trait:ident::$function:ident for [$($type:ty),+] $operators:tt) => {$(
+        impl $trait for $type {
+            fn $function(op: MPI_Op) -> Option<Kernel> {
+                implement!(op, $type, $operators)
+            }
+        }
+    )+};
+    ($op:ident, $type:ty, { $($name:ident => $operator:ident),+ }) => {
+        match $op {
+            $($name => kernel!($type, $operator),)+
+            _ => None,
+        }
+    };
+}
+
+implement!(Primitive::arithmetic for [i8, i16, i32, i64, u8, u16, u32, u64, f32, f64] {
+    MPI_SUM => Sum, MPI_PROD => Product, MPI_MIN => Min, MPI_MAX => Max
+});
+implement!(Integer::bitwise for [i8, i16, i32, i64, u8, u16, u32, u64] {
+    MPI_BAND => BitAnd, MPI_BOR => BitOr, MPI_BXOR => BitXor
+});
+
+impl Primitive for LongDouble {
+    fn arithmetic(op: MPI_Op) -> Option<Kernel> {
+        match op {
+            _ if !Self::IS_KNOWN => None,
+            MPI_SUM => kernel!(Self, |a, b| a.plus(b)),
+            MPI_PROD => kernel!(Self, |a, b| a.times(b)),
+            MPI_MIN => kernel!(Self, |a, b| if a < b { a } else { b }),
+            MPI_MAX => kernel!(Self, |a, b| if a > b { a } else { b }),
+            _ => None,
+        }
+    }
 }
 
 pub(crate) fn integer<T: Integer>(op: MPI_Op) -> Option<Kernel> {
-    address::<T>(op).or(logical::<T>(op))
+    address::<T>(op).or_else(|| logical::<T>(op))
 }
 
 pub(crate) fn address<T: Integer>(op: MPI_Op) -> Option<Kernel> {
-    real::<T>(op).or(bitwise::<T>(op))
+    T::arithmetic(op).or_else(|| T::bitwise(op))
 }
 
-pub(crate) fn real<T: Number>(op: MPI_Op) -> Option<Kernel> {
-    match op {
-        _ if !T::IS_KNOWN => None,
-        MPI_SUM => kernel!(T, |a, b| a.plus(b)),
-        MPI_PROD => kernel!(T, |a, b| a.times(b)),
-        MPI_MIN => kernel!(T, |a, b| if a < b { a } else { b }),
-        MPI_MAX => kernel!(T, |a, b| if a > b { a } else { b }),
-        _ => None,
-    }
+pub(crate) fn real<T: Primitive>(op: MPI_Op) -> Option<Kernel> {
+    T::arithmetic(op)
 }
 
 pub(crate) fn logical<T: Integer>(op: MPI_Op) -> Option<Kernel> {
@@ -70,20 +97,15 @@ pub(crate) fn logical<T: Integer>(op: MPI_Op) -> Option<Kernel> {
 }
 
 pub(crate) fn bitwise<T: Integer>(op: MPI_Op) -> Option<Kernel> {
-    match op {
-        MPI_BAND => kernel!(T, |a, b| a & b),
-        MPI_BOR => kernel!(T, |a, b| a | b),
-        MPI_BXOR => kernel!(T, |a, b| a ^ b),
-        _ => None,
-    }
+    T::bitwise(op)
 }
 
 /// A real and an imaginary part.
 pub(crate) trait Complex {
-    type Part: Number;
+    type Part: Real;
 }
 
-impl<T: Number> Complex for [T; 2] {
+impl<T: Real> Complex for [T; 2] {
     type Part = T;
 }
 
@@ -98,40 +120,34 @@ pub(crate) fn complex<C: Complex>(op: MPI_Op) -> Option<Kernel> {
     }
 }
 
-/// An element of `MPI_DOUBLE_INT` and its kin.
+/// An element of `MPI_DOUBLE_INT` and its kin, as C lays it out.
 #[repr(C)]
 pub(crate) struct Pair<T> {
     value: T,
     pub(crate) index: c_int,
 }
 
-pub(crate) fn pair<T: Number>(op: MPI_Op) -> Option<Kernel> {
-    match op {
-        _ if !T::IS_KNOWN => None,
-        MPI_MINLOC => Some(locate::<T, false>),
-        MPI_MAXLOC => Some(locate::<T, true>),
-        _ => None,
-    }
-}
+/// The same without its padding, as it is in a message.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+struct PackedPair<T>(T, c_int);
 
-/// Goes field by field, since a pair's padding is not ours to touch.
-unsafe fn locate<T: Number, const MAX: bool>(left: *const u8, right: *mut u8, count: usize) {
-    for at in 0..count {
-        // SAFETY: whoever calls a kernel promises `count` elements on each side.
-        unsafe {
-            let (left, right) = (left.cast::<Pair<T>>().add(at), right.cast::<Pair<T>>().add(at));
-            let read = |pair: *const Pair<T>| {
-                (
-                    (&raw const (*pair).value).read_unaligned(),
-                    (&raw const (*pair).index).read_unaligned(),
-                )
-            };
-            let ((a, i), (b, j)) = (read(left), read(right));
-            if (if MAX { a > b } else { a < b }) || (a == b && i < j) {
-                (&raw mut (*right).value).write_unaligned(a);
-                (&raw mut (*right).index).write_unaligned(i);
-            }
-        }
+pub(crate) fn pair<T: Pod + PartialOrd>(op: MPI_Op) -> Option<Kernel> {
+    /// The one whose value `wins`, or of equal values the one with the lower index.
+    #[inline(always)]
+    fn locate<T: Pod + PartialOrd>(
+        left: PackedPair<T>,
+        right: PackedPair<T>,
+        wins: fn(&T, &T) -> bool,
+    ) -> PackedPair<T> {
+        let (PackedPair(a, i), PackedPair(b, j)) = (left, right);
+        if wins(&a, &b) || (a == b && i < j) { left } else { right }
+    }
+    match op {
+        _ if size_of::<T>() == size_of::<LongDouble>() && !LongDouble::IS_KNOWN => None,
+        MPI_MINLOC => kernel!(PackedPair<T>, |a, b| locate(a, b, T::lt)),
+        MPI_MAXLOC => kernel!(PackedPair<T>, |a, b| locate(a, b, T::gt)),
+        _ => None,
     }
 }
 

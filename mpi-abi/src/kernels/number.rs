@@ -1,10 +1,11 @@
-//! Arithmetic on C's numeric types.
+//! Arithmetic on C's floating-point types.
 
 use std::cmp::Ordering;
 
+use bytemuck::{Pod, Zeroable};
 use rustc_apfloat::Float;
 
-pub(crate) trait Number: Copy + PartialOrd {
+pub(crate) trait Real: Pod {
     /// False for a type that can be moved but not computed with.
     const IS_KNOWN: bool = true;
     fn plus(self, other: Self) -> Self;
@@ -12,32 +13,31 @@ pub(crate) trait Number: Copy + PartialOrd {
     fn times(self, other: Self) -> Self;
 }
 
-macro_rules! numbers {
-    ($($type:ty)+: $plus:path, $minus:path, $times:path) => {$(
-        impl Number for $type {
+macro_rules! reals {
+    ($($type:ty),+) => {$(
+        impl Real for $type {
             #[inline]
             fn plus(self, other: Self) -> Self {
-                $plus(self, other)
+                self + other
             }
 
             #[inline]
             fn minus(self, other: Self) -> Self {
-                $minus(self, other)
+                self - other
             }
 
             #[inline]
             fn times(self, other: Self) -> Self {
-                $times(self, other)
+                self * other
             }
         }
     )+};
 }
 
-numbers!(i8 i16 i32 i64 u8 u16 u32 u64: Self::wrapping_add, Self::wrapping_sub, Self::wrapping_mul);
-numbers!(f32 f64: std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul);
+reals!(f32, f64);
 
 /// C's `long double`, which Rust lacks, in software.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(crate) struct LongDouble(u128);
 
@@ -53,7 +53,7 @@ impl LongDouble {
     }
 }
 
-impl Number for LongDouble {
+impl Real for LongDouble {
     // There, the format is a compiler option.
     const IS_KNOWN: bool = !cfg!(target_arch = "powerpc64");
 

@@ -1,0 +1,85 @@
+//! A collective as a value: its buffers and arguments, before any group runs it.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use crate::executor::Executor;
+use crate::form::{Form, Operands};
+use crate::op::{Erased, NoOperator, Operator};
+use crate::schedule::Kind;
+use crate::{Cause, Input, Output, Result};
+
+/// One rank's arguments for a collective on elements of type `T`. Functions such as
+/// [`all_reduce`](crate::all_reduce) make one, and a group [runs](crate::Group::run) or
+/// [starts](crate::Group::start) it.
+#[must_use = "it does nothing until a group runs or starts it"]
+pub struct Collective<T, I, O, R = NoOperator> {
+    /// What this rank contributes.
+    pub input: I,
+    /// Where its result goes.
+    pub output: O,
+    pub(crate) operator: Option<R>,
+    pub(crate) form: Form,
+    element: PhantomData<fn(T) -> T>,
+}
+
+impl<T, I, O, R> fmt::Debug for Collective<T, I, O, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Collective").field(&self.form.kind).finish_non_exhaustive()
+    }
+}
+
+impl<T, I, O, R> Collective<T, I, O, R> {
+    #[inline(always)]
+    pub(crate) fn new(kind: Kind, input: I, output: O, operator: Option<R>) -> Self {
+        Self { input, output, operator, form: Form::new(kind), element: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn with(mut self, change: impl FnOnce(&mut Form)) -> Self {
+        change(&mut self.form);
+        self
+    }
+
+    /// Makes it fail, for a rank that has no valid arguments but must not leave the others waiting.
+    /// The buffers are not used. Every rank whose result depends on this one gets
+    /// [`Cause::Abstained`] with `code` modulo 32, and the next collective works.
+    #[inline]
+    pub fn abstain(self, code: u8) -> Self {
+        self.with(|form| form.abstention = Some(code % 32))
+    }
+}
+
+impl<T, I: Input<T>, O: Output<T>, R: Operator<T>> Collective<T, I, O, R> {
+    /// Sets `executor` up for this collective. Bad arguments make it fail on all ranks.
+    ///
+    /// # Errors
+    ///
+    /// It names a rank that the group lacks, so that this rank cannot know its partners.
+    ///
+    /// # Safety
+    ///
+    /// `self` stays in place, and as if borrowed, for as long as the executor advances.
+    #[inline(always)]
+    pub(crate) unsafe fn load(&mut self, executor: &mut Executor) -> Result<()> {
+        let operator = self.operator.as_ref();
+        let operands = Operands {
+            unit: size_of::<T>(),
+            element: operator.map_or(1, |it| it.element_len().max(1)),
+            commutes: operator.is_none_or(R::commutes),
+        };
+        executor.outline(&self.form, operands)?;
+        let input = self.input.readable(executor.classifier());
+        match (input, self.output.writable(executor.classifier())) {
+            // SAFETY: as the caller promises.
+            (Ok(input), Ok(output)) => unsafe {
+                let operator = operator.map(Erased::new::<T, R>);
+                executor.begin(&self.form, operands.unit, (input, output), operator);
+            },
+            (Err(error), _) | (_, Err(error)) => {
+                executor.begin_failed((Cause::Buffer, error.to_string()))
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! Checking a collective's arguments, and turning them into a plan.
+
+use pml::Rank;
+
+use crate::buffer::Region;
+use crate::schedule::{Kind, Plan, Split};
+use crate::{Blocks, Cause, Neighbours};
+
+/// What is wrong with the arguments.
+pub(crate) type Problem = (Cause, String);
+
+/// A collective's arguments other than its buffers and its operator.
+#[derive(Debug)]
+pub(crate) struct Form {
+    pub(crate) kind: Kind,
+    pub(crate) root: Rank,
+    pub(crate) sent: Option<Blocks>,
+    pub(crate) received: Option<Blocks>,
+    pub(crate) neighbours: Option<Neighbours>,
+    pub(crate) abstention: Option<u8>,
+}
+
+/// What a plan needs to know of the element type and the operator.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Operands {
+    /// The bytes in an element, as [`Blocks`] count them.
+    pub(crate) unit: usize,
+    /// The bytes in an operand.
+    pub(crate) element: usize,
+    pub(crate) commutes: bool,
+}
+
+#[cold]
+fn mismatch(message: impl ToString) -> Problem {
+    (Cause::Mismatch, message.to_string())
+}
+
+#[inline]
+fn fits(len: usize, room: usize) -> Result<(), Problem> {
+    #[cold]
+    fn misfit(len: usize, room: usize) -> Problem {
+        let cause = if len > room { Cause::Truncated } else { Cause::Mismatch };
+        (cause, format!("this rank has {len} bytes of input for a place of {room} in its output"))
+    }
+    if len == room { Ok(()) } else { Err(misfit(len, room)) }
+}
+
+/// Divides the `len` bytes of a buffer into `count` blocks: those that are given, or equal ones.
+#[inline]
+fn split(blocks: Option<&Blocks>, len: usize, count: usize, unit: usize) -> Result<Split, Problem> {
+    let Some(blocks) = blocks else {
+        let each = len.checked_div(count).unwrap_or(0);
+        return match each * count == len && each.is_multiple_of(unit) {
+            true => Ok(Split::Equal(each)),
+            false => {
+                Err(mismatch(format_args!("{len} bytes do not divide into {count} equal blocks")))
+            }
+        };
+    };
+    let given = blocks.ranges.len();
+    if given != count {
+        return Err(mismatch(format_args!("there are {given} blocks for {count} ranks")));
+    }
+    if blocks.end.checked_mul(unit).is_none_or(|end| end > len) {
+        return Err(mismatch(format_args!("a block ends beyond its buffer of {len} bytes")));
+    }
+    Ok(Split::Varying(blocks.ranges.clone(), unit))
+}
+
+impl Form {
+    #[inline(always)]
+    pub(crate) const fn new(kind: Kind) -> Self {
+        Self { kind, root: Rank(0), sent: None, received: None, neighbours: None, abstention: None }
+    }
+
+    /// The plan with no data, which is all that a rank needs to find its partners.
+    #[inline]
+    pub(crate) fn outline(&self, operands: Operands, size: usize) -> Result<Plan, Problem> {
+        let highest = self.neighbours.as_ref().and_then(Neighbours::highest).unwrap_or(self.root);
+        if highest.0 as usize >= size {
+            return Err((
+                Cause::InvalidRank,
+                format!("there is no {highest} in a group of {size}"),
+            ));
+        }
+        Ok(Plan {
+            is_varying: self.sent.is_some() || self.received.is_some() || self.neighbours.is_some(),
+            commutes: operands.commutes,
+            root: self.root.0 as usize,
+            element: operands.element,
+            neighbours: self.neighbours.clone(),
+            ..Plan::empty(self.kind)
+        })
+    }
+
+    /// Fills the lengths in. After a success, every span of the plan lies within its region.
+    #[inline]
+    pub(crate) fn measure(
+        &self,
+        plan: &mut Plan,
+        (me, size): (usize, usize),
+        unit: usize,
+        (input, output): (&Region, &Region),
+    ) -> Result<(), Problem> {
+        if let Some(code) = self.abstention {
+            return Err((Cause::Abstained(code), "this rank abstained".into()));
+        }
+        let is_root = me == plan.root;
+        let (missing, present) =
+            if self.kind == Kind::Scatter { (output, input) } else { (input, output) };
+        plan.in_place = matches!(missing, Region::InPlace);
+        plan.is_plain = !matches!(input, Region::Other(_)) && !matches!(output, Region::Other(_));
+        let may_be_in_place = match self.kind {
+            Kind::Gather | Kind::Scatter => is_root,
+            kind => kind != Kind::Neighbours,
+        };
+        if matches!(present, Region::InPlace) || plan.in_place && !may_be_in_place {
+            return Err(mismatch("that buffer cannot be in place on this rank"));
+        }
+        plan.len = if plan.in_place { present.len() } else { missing.len() };
+        match self.kind {
+            Kind::Barrier | Kind::Broadcast => {}
+            Kind::Reduce | Kind::Gather | Kind::Scatter if !is_root => {}
+            Kind::Reduce | Kind::AllReduce | Kind::Scan | Kind::ExclusiveScan => {
+                fits(plan.len, output.len())?;
+            }
+            _ => self.measure_blocks(plan, (me, size), unit, (input.len(), output.len()))?,
+        }
+        match plan.element == 1 || plan.len.is_multiple_of(plan.element) {
+            true => Ok(()),
+            false => Err(mismatch("the data is not a whole number of the operator's elements")),
+        }
+    }
+
+    fn measure_blocks(
+        &self,
+        plan: &mut Plan,
+        (me, size): (usize, usize),
+        unit: usize,
+        (input, output): (usize, usize),
+    ) -> Result<(), Problem> {
+        let sent = |len, count| split(self.sent.as_ref(), len, count, unit);
+        let received = |count| match &self.received {
+            Some(blocks) if blocks.overlaps => Err(mismatch("blocks of the output overlap")),
+            blocks => split(blocks.as_ref(), output, count, unit),
+        };
+        // This rank's own block, in the input and in the output.
+        let (from, to) = match (self.kind, &self.neighbours) {
+            (_, Some(neighbours)) => {
+                plan.sent = sent(input, neighbours.destinations().len())?;
+                plan.received = received(neighbours.sources().len())?;
+                return Ok(());
+            }
+            (Kind::Scatter, _) => {
+                plan.sent = sent(input, size)?;
+                (Some(plan.sent.block(me).len()), Some(output).filter(|_| !plan.in_place))
+            }
+            (Kind::ReduceScatter, _) => {
+                plan.sent = sent(plan.len, size)?;
+                let is_whole = |rank| plan.sent.block(rank).len().is_multiple_of(plan.element);
+                if self.sent.as_ref().is_some_and(|it| !it.is_dense || !(0..size).all(is_whole)) {
+                    return Err(mismatch("the blocks have gaps, or are not whole operands"));
+                }
+                (Some(plan.sent.block(me).len()), Some(output).filter(|_| !plan.in_place))
+            }
+            (Kind::AllToAll, _) => {
+                plan.received = received(size)?;
+                plan.sent = if plan.in_place { plan.received.clone() } else { sent(input, size)? };
+                (Some(plan.sent.block(me).len()), Some(plan.received.block(me).len()))
+            }
+            _ => {
+                plan.received = received(size)?;
+                (Some(input).filter(|_| !plan.in_place), Some(plan.received.block(me).len()))
+            }
+        };
+        plan.len = from.or(to).unwrap_or(0);
+        fits(plan.len, to.unwrap_or(plan.len))
+    }
+}

@@ -1,0 +1,234 @@
+//! Groups: their ranks, their tagged messages, and running collectives in them.
+
+mod recovery;
+mod split;
+
+use std::fmt;
+use std::sync::Arc;
+
+use pml::btl::Classifier;
+use pml::{Context, Dest, Holder, Pattern, Rank, Reservation, Sink, Source, Status, Tag};
+
+use crate::executor::Executor;
+use crate::members::{Channel, LANES, Members, Resources};
+use crate::op::Operator;
+use crate::request::hand_back;
+use crate::schedule::{Limits, Topology};
+use crate::{
+    Cause, Collective, Error, Failed, Input, Output, Persistent, RankMap, Request, Result,
+};
+
+/// Some ranks of a job, numbered from zero, with contexts of their own. `H` is the `&Worker` or
+/// [`Handle`](pml::Handle) that it belongs to.
+///
+/// Every member makes the group's collectives in the same order, which is why they take `&mut self`.
+/// Threads or tasks that need an order each take a [duplicate](Self::duplicate).
+///
+/// Dropping a group involves no other rank, and its collectives go on. But if one has failed, the
+/// others are told that this rank makes no more.
+pub struct Group<H: Holder> {
+    holder: H,
+    members: Arc<Members>,
+    topology: Topology,
+    knows_hosts: bool,
+    /// The lane of the next collective.
+    lane: u32,
+    /// For blocking collectives.
+    executor: Option<Box<Executor>>,
+}
+
+impl<H: Holder> fmt::Debug for Group<H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group({} of {})", self.rank(), self.size())
+    }
+}
+
+impl<H: Holder> Group<H> {
+    /// The group of `members`, made with no communication, for a runtime that needs one before its
+    /// ranks have met. Each member passes the same ranks and the same
+    /// [well-known](pml::Worker::reserve_well_known_contexts) contexts. It takes no account of hosts
+    /// until it [finds](Self::find_hosts) them. Programs start with [`world`](Self::world) instead.
+    ///
+    /// # Errors
+    ///
+    /// [`Cause::InvalidRank`] if this rank is not a member.
+    pub fn predefined(holder: H, members: &RankMap, contexts: Reservation) -> Result<Self> {
+        let (me, block) = (holder.worker().rank(), contexts.block());
+        if members.position(me).is_none() {
+            return Err(Error::local(me, Cause::InvalidRank, "this rank is not a member"));
+        }
+        let classifier = Classifier::new(holder.worker().device_memory().cloned());
+        let resources = Arc::new(Resources { classifier, scratch: Default::default() });
+        let routes = members.as_slice().iter().map(|&rank| (rank, block));
+        Ok(Self::new(holder, Members::new(routes, (me, contexts), resources)))
+    }
+
+    fn new(holder: H, members: Members) -> Self {
+        let (me, size) = (members.me, members.size());
+        let topology = Topology { me, size, hosts: None, limits: &Limits::DEFAULT };
+        Self {
+            holder,
+            members: Arc::new(members),
+            topology,
+            knows_hosts: size <= 2,
+            lane: 0,
+            executor: None,
+        }
+    }
+
+    /// Makes the algorithms think that things are otherwise.
+    #[cfg(test)]
+    pub(crate) fn pretend(
+        &mut self,
+        hosts: Option<Arc<crate::schedule::Hosts>>,
+        limits: &'static Limits,
+    ) {
+        (self.topology.hosts, self.topology.limits, self.executor) = (hosts, limits, None);
+    }
+
+    /// The worker or handle.
+    pub fn holder(&self) -> &H {
+        &self.holder
+    }
+
+    /// This rank's number in the group.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        Rank(self.members.me as u32)
+    }
+
+    /// The number of ranks in the group.
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.members.size() as u32
+    }
+
+    /// Each member's rank in the job.
+    pub fn members(&self) -> &RankMap {
+        &self.members.ranks
+    }
+
+    /// Runs a collective, and returns when this rank's part is over.
+    ///
+    /// # Errors
+    ///
+    /// See [When a collective fails](crate#when-a-collective-fails).
+    #[inline]
+    pub fn run<T, I: Input<T>, O: Output<T>, R: Operator<T>>(
+        &mut self,
+        mut collective: Collective<T, I, O, R>,
+    ) -> Result<()> {
+        let (members, topology) = (&self.members, &self.topology);
+        let executor =
+            self.executor.get_or_insert_with(|| Executor::new(members.clone(), topology.clone()));
+        // SAFETY: the collective stays here until the worker has run the executor to its end, and
+        // nothing advances that again before it is loaded again.
+        unsafe { collective.load(executor) }?;
+        let ran = self.holder.worker().run(executor.enter_lane(self.lane), &mut **executor);
+        self.lane = (self.lane + u32::from(ran.is_ok())) % LANES;
+        executor.outcome(ran)
+    }
+
+    /// Starts a collective that owns its buffers, or starts one again that a request has given back.
+    ///
+    /// Any number may be under way. Four move at a time, and each of the others when the one that
+    /// started four before it has ended.
+    ///
+    /// # Errors
+    ///
+    /// The group is revoked, the collective names a rank outside it, or the worker refused. It then
+    /// counts as not made. Any other error is the request's.
+    #[expect(clippy::type_complexity, reason = "an alias would hide the collective")]
+    pub fn start<T, I, O, R>(
+        &mut self,
+        collective: impl Into<Persistent<Collective<T, I, O, R>>>,
+    ) -> Result<Request<H, Collective<T, I, O, R>>, Failed<Collective<T, I, O, R>>>
+    where
+        T: 'static,
+        I: Input<T> + Send + 'static,
+        O: Output<T> + Send + 'static,
+        R: Operator<T> + Send + 'static,
+    {
+        let Persistent(mut parts) = collective.into();
+        let (members, topology) = (&self.members, &self.topology);
+        parts.executor.take_if(|executor| !executor.serves(members, topology));
+        let executor =
+            parts.executor.get_or_insert_with(|| Executor::new(members.clone(), topology.clone()));
+        // SAFETY: the collective is pinned, and out of reach until the request gives it back.
+        if let Err(error) = unsafe { parts.collective.get_mut().load(executor) } {
+            return Err(Failed { error, collective: Persistent(parts) });
+        }
+        let context = executor.enter_lane(self.lane);
+        match pml::Request::spawn(self.holder.clone(), context, parts) {
+            Ok(request) => {
+                self.lane = (self.lane + 1) % LANES;
+                Ok(Request(request))
+            }
+            Err(refused) => Err(hand_back(Err(refused)).expect_err("the worker refused")),
+        }
+    }
+}
+
+/// # Tagged messages
+///
+/// These go by the group's ranks, and match no receive outside the group. They go on after it is
+/// revoked. For any other kind of send or receive, give the worker a [`dest`](Self::dest) or a
+/// [`pattern`](Self::pattern).
+impl<H: Holder> Group<H> {
+    /// Sends `data` to `rank`, as [`Worker::send`](pml::Worker::send) does.
+    pub fn send<S: Source + ?Sized>(&self, (rank, tag): (Rank, Tag), data: &S) -> Result<()> {
+        self.holder.worker().send(self.dest(rank, tag)?, data).map_err(|it| self.worker_error(&it))
+    }
+
+    /// Receives as [`Worker::recv`](pml::Worker::recv) does. `None` accepts any source or tag, and
+    /// the status has the source's rank in the group.
+    pub fn recv<S: Sink + ?Sized>(
+        &self,
+        (source, tag): (impl Into<Option<Rank>>, impl Into<Option<Tag>>),
+        buffer: &mut S,
+    ) -> Result<Status> {
+        let received = self.holder.worker().recv(self.pattern(source, tag)?, buffer);
+        received.map(|status| self.translate(status)).map_err(|it| self.worker_error(&it))
+    }
+
+    /// Where a message for `rank` goes.
+    pub fn dest(&self, rank: Rank, tag: Tag) -> Result<Dest> {
+        Ok(self.members.dest(self.member(rank)?, Channel::Tagged, tag))
+    }
+
+    /// What accepts the group's messages from `source` with `tag`.
+    pub fn pattern(
+        &self,
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+    ) -> Result<Pattern> {
+        let member = source.into().map(|rank| self.member(rank)).transpose()?;
+        let source = member.map(|member| self.members.job_rank(member));
+        Ok(Pattern::new(source, tag.into()).context(self.members.context(Channel::Tagged)))
+    }
+
+    /// Changes the rank in the status of one of the group's messages to the group's number for it.
+    pub fn translate(&self, mut status: Status) -> Status {
+        status.rank =
+            self.members().position(status.rank).map_or(status.rank, |it| Rank(it as u32));
+        status
+    }
+
+    /// The context in which each member receives tagged messages, for a runtime that addresses them
+    /// itself.
+    pub fn contexts(&self) -> impl Iterator<Item = Context> {
+        (0..self.members.size()).map(|member| self.members.context_of(member, Channel::Tagged))
+    }
+
+    fn member(&self, rank: Rank) -> Result<usize> {
+        let (me, size) = (self.members.own_job_rank(), self.size());
+        let outside = || {
+            Error::local(me, Cause::InvalidRank, format!("there is no {rank} in a group of {size}"))
+        };
+        (rank.0 < size).then_some(rank.0 as usize).ok_or_else(outside)
+    }
+
+    fn worker_error(&self, error: &pml::Error) -> Error {
+        Error::of_worker(self.members.own_job_rank(), error)
+    }
+}

@@ -1,0 +1,103 @@
+//! Handing a call of a collective to `coll`, with the standard's error handling.
+
+use coll::op::Operator;
+use coll::{Collective, Input, Output};
+use pml::Rank;
+
+use crate::abi::*;
+use crate::any_group::{AnyGroup, with_group};
+use crate::comm::CommRef;
+use crate::datatype::Data;
+use crate::error::{Error, Result, error};
+use crate::runtime;
+use crate::threads::lock;
+
+/// The buffer of a rank that has no use for one.
+#[inline(always)]
+pub(crate) fn no_data() -> coll::Raw {
+    Data::EMPTY.into_collective()
+}
+
+/// One call of a collective on this rank.
+pub(crate) struct Call {
+    pub(crate) comm: CommRef,
+}
+
+impl Call {
+    #[inline(always)]
+    pub(crate) fn new(comm: MPI_Comm) -> Result<Self> {
+        Ok(Self { comm: runtime::get()?.comm(comm)? })
+    }
+
+    #[inline(always)]
+    pub(crate) fn size(&self) -> usize {
+        self.comm.size()
+    }
+
+    #[inline(always)]
+    pub(crate) fn is(&self, rank: Rank) -> bool {
+        rank.0 as usize == self.comm.rank()
+    }
+
+    /// Without a valid root this rank cannot know its peers, so it takes no part at all.
+    #[inline(always)]
+    pub(crate) fn root(&self, root: c_int) -> Result<Rank> {
+        if (root as u32 as usize) < self.size() {
+            Ok(Rank(root as u32))
+        } else {
+            Err(self.no_root(root))
+        }
+    }
+
+    #[cold]
+    fn no_root(&self, root: c_int) -> Error {
+        // The group refuses it at once, and remembers that a collective has failed.
+        let _ = with_group!(&mut *lock(&self.comm.collectives), it => it.broadcast(no_data(), Rank(root as u32)));
+        let size = self.size();
+        error!(MPI_ERR_ROOT, "there is no rank {root} in a communicator of {size}")
+    }
+
+    /// Runs the collective that `make` makes of the `arguments`. If those are bad, it is made of
+    /// `stand_ins` and fails, so that the other ranks hear of it.
+    #[inline(always)]
+    pub(crate) fn run<A, I: Input<u8>, O: Output<u8>, R: Operator<u8>>(
+        &self,
+        arguments: Result<A>,
+        stand_ins: impl FnOnce() -> A,
+        make: impl FnOnce(A) -> Collective<u8, I, O, R>,
+    ) -> Result<()> {
+        let (arguments, error) = match arguments {
+            Ok(arguments) => (arguments, None),
+            Err(error) => (stand_ins(), Some(self.unless_fatal(error)?)),
+        };
+        let mut collective = make(arguments);
+        if let Some(error) = &error {
+            collective = collective.abstain(error.abstention());
+        }
+        let outcome = with_group!(&mut *lock(&self.comm.collectives), it => {
+            it.find_hosts().and_then(|()| it.run(collective))
+        });
+        error.map_or_else(|| Ok(outcome?), Err)
+    }
+
+    /// This rank's part of the communicator, if it has a colour.
+    pub(crate) fn split(
+        &self,
+        colour: Result<Option<u32>>,
+        key: c_int,
+    ) -> Result<Option<AnyGroup>> {
+        let group = &mut *lock(&self.comm.collectives);
+        let error = match colour {
+            Ok(colour) => return group.split(colour, key),
+            Err(error) => self.unless_fatal(error)?,
+        };
+        with_group!(group, it => it.abstain_from_split(error.abstention()));
+        Err(error)
+    }
+
+    /// If the job is about to end, the other ranks are not told, since their errors would hide this.
+    #[cold]
+    fn unless_fatal(&self, error: Error) -> Result<Error> {
+        if self.comm.handler() == MPI_ERRORS_RETURN { Ok(error) } else { Err(error) }
+    }
+}
