@@ -12,7 +12,7 @@ use super::row::FACE_BLOCK;
 
 pub(super) const LINE: usize = 64;
 const ALIGN: usize = 4096;
-const WRONG: &str = "received wrong data";
+pub(super) const WRONG: &str = "received wrong data";
 
 /// Word number `index` of the data made from `seed`.
 fn pattern(seed: u64, index: usize) -> [u8; 8] {

@@ -1,5 +1,6 @@
 //! `tagwire perf`: latency, message rate and bandwidth between two ranks.
 
+mod collectives;
 mod comm;
 mod cuda;
 mod data;

@@ -57,12 +57,24 @@ pub(crate) enum Kind {
     Blocks,
     /// `touch` with a new mapping for every send and every receive.
     Fresh,
+    // The kinds from here on run on any number of ranks.
     /// Each of any number of ranks sends to the next and receives from the previous.
     Ring,
     /// Each of any number of ranks sends to, and receives from, every other.
-    Alltoall,
+    Pairs,
     /// A barrier among any number of ranks. It has no size.
     Barrier,
+    /// A sum of floats on every rank. In this and the next four, which run on any number of ranks,
+    /// each rank writes its input and reads its result.
+    Allreduce,
+    /// A sum of floats on rank 0.
+    Reduce,
+    /// A broadcast from rank 0.
+    Bcast,
+    /// An all-gather of blocks of the size.
+    Allgather,
+    /// An all-to-all of blocks of the size.
+    Alltoall,
 }
 
 impl Kind {
@@ -84,7 +96,7 @@ impl Kind {
     }
 
     pub(crate) fn runs_on(self, ranks: u32) -> bool {
-        ranks == 2 || ranks > 2 && matches!(self, Kind::Ring | Kind::Alltoall | Kind::Barrier)
+        ranks == 2 || ranks > 2 && self >= Kind::Ring
     }
 
     /// The least size, which divides every other, and the greatest.
@@ -94,8 +106,9 @@ impl Kind {
             Kind::Rate | Kind::Birate | Kind::Unexpected | Kind::Wildcard | Kind::Dup => {
                 (0, 16 << 20)
             }
-            Kind::Bw | Kind::Bibw | Kind::Fresh | Kind::Ring | Kind::Alltoall => (1, 1 << 30),
-            Kind::Exchange => (1, 1 << 30),
+            Kind::Bw | Kind::Bibw | Kind::Fresh | Kind::Ring | Kind::Pairs => (1, 1 << 30),
+            Kind::Exchange | Kind::Bcast | Kind::Allgather | Kind::Alltoall => (1, 1 << 30),
+            Kind::Allreduce | Kind::Reduce => (size_of::<f32>(), 1 << 30),
             Kind::Face => (FACE_BLOCK, 256 << 20),
             Kind::Deep | Kind::Waitany => (1, 1 << 20),
             Kind::Threads => (1, MOST_THREADS),
@@ -127,7 +140,7 @@ impl Row {
             Kind::Bw => rate * size / 1e3,
             Kind::Bibw => 2.0 * rate * size / 1e3,
             Kind::Deep | Kind::Waitany => micros / size,
-            Kind::Ring | Kind::Alltoall | Kind::Barrier | Kind::Exchange | Kind::Face => micros,
+            _ => micros,
         }
     }
 }

@@ -6,11 +6,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
+use coll::Group;
 use pml::{
     Any, Context, Deadline, Dest, Handle, Holder, Pattern, Rank, Raw, Request, Sink, Source,
     Stride, Strided, Tag, Worker,
 };
 
+use super::collectives;
 use super::comm::{Comm, DATA, FIRST_DEEP, Mode};
 use super::data::{Buffer, LINE, Mapping, fill, stamp_face, verify, verify_lines};
 use super::row::{FACE_BLOCK, Kind, LONG_BLOCK, MOST_THREADS, Row, SHORT_BLOCK, WINDOW};
@@ -30,6 +32,8 @@ enum Flow {
 /// One rank's part of the workloads.
 pub(super) struct Workloads<'w, M: Mode> {
     comm: Comm<'w, M>,
+    /// Made for the first collective.
+    world: Option<Group<&'w Worker<M>>>,
     /// Where the windows of `stream` go.
     channel: Context,
     outgoing: Buffer,
@@ -39,8 +43,8 @@ pub(super) struct Workloads<'w, M: Mode> {
 
 impl<'w, M: Mode> Workloads<'w, M> {
     pub(super) fn new(worker: &'w Worker<M>) -> Self {
-        let (channel, outgoing, incoming) = Default::default();
-        Self { comm: Comm::new(worker), channel, outgoing, incoming, requests: Vec::new() }
+        let (world, channel, outgoing, incoming) = Default::default();
+        Self { comm: Comm::new(worker), world, channel, outgoing, incoming, requests: Vec::new() }
     }
 
     /// Runs `iterations` of `row` with the other ranks. Only rank 0's time means anything.
@@ -59,7 +63,7 @@ impl<'w, M: Mode> Workloads<'w, M> {
         sample().unwrap_or_else(|error| self.comm.abort(&error.context(row)))
     }
 
-    fn run_once(&mut self, Row { kind, size }: Row, iterations: u64) -> Result<Duration> {
+    fn run_once(&mut self, row @ Row { kind, size }: Row, iterations: u64) -> Result<Duration> {
         self.comm.run += 1;
         let (from_peer, from_any) = (Pattern::from((self.comm.peer, DATA)), (Any, Any).into());
         self.channel = Context::new(u32::from(kind == Kind::Dup)).context("no such context")?;
@@ -83,9 +87,10 @@ impl<'w, M: Mode> Workloads<'w, M> {
             Kind::Threads => self.threads(size, iterations),
             Kind::Exchange => self.exchange(size, iterations),
             Kind::Face => self.face(size, iterations),
-            Kind::Barrier => self.barriers(iterations),
             Kind::Ring => self.neighbours(size, 1, iterations),
-            Kind::Alltoall => self.neighbours(size, self.comm.worker.size() - 1, iterations),
+            Kind::Pairs => self.neighbours(size, self.comm.worker.size() - 1, iterations),
+            Kind::Barrier | Kind::Allreduce | Kind::Reduce => self.collective(row, iterations),
+            Kind::Bcast | Kind::Allgather | Kind::Alltoall => self.collective(row, iterations),
         }
     }
 
@@ -295,10 +300,12 @@ impl<'w, M: Mode> Workloads<'w, M> {
         })
     }
 
-    fn barriers(&mut self, iterations: u64) -> Result<Duration> {
-        let began = self.comm.start()?;
-        (0..iterations).try_for_each(|_| self.comm.worker.barrier())?;
-        Ok(began.elapsed())
+    fn collective(&mut self, row: Row, steps: u64) -> Result<Duration> {
+        let world = match &mut self.world {
+            Some(world) => world,
+            none => none.insert(Group::world(self.comm.worker)?),
+        };
+        collectives::time((self.comm, world), (&mut self.outgoing, &mut self.incoming), row, steps)
     }
 }
 

@@ -80,6 +80,25 @@ pub(super) const PAIR: Suite = Suite {
     ..Suite::PLAIN
 };
 
+pub(super) const COLLECTIVES: Suite = Suite {
+    name: "sm-collectives",
+    title: "Collectives between two ranks in shared memory",
+    contestants: PAIR.contestants,
+    targets: &[
+        Target { rows: &["barrier"], ratio: 0.8 },
+        Target { rows: &["allreduce-8"], ratio: 0.8 },
+        Target { rows: &["allreduce-8K"], ratio: 0.8 },
+        Target { rows: &["allreduce-1M"], ratio: 0.8 },
+        Target { rows: &["allreduce-16M"], ratio: 0.75 },
+        Target { rows: &["reduce-16M"], ratio: 0.8 },
+        Target { rows: &["bcast-1M"], ratio: 0.8 },
+        Target { rows: &["allgather-1M"], ratio: 0.9 },
+        Target { rows: &["alltoall-64"], ratio: 0.8 },
+        Target { rows: &["alltoall-1M"], ratio: 0.9 },
+    ],
+    ..Suite::PLAIN
+};
+
 pub(super) const MULTIPLE: Suite = Suite {
     name: "sm-multiple",
     title: "Shared memory under MPI_THREAD_MULTIPLE, with one thread",
@@ -136,7 +155,9 @@ pub(super) const CROWDED: Suite = Suite {
     contestants: PAIR.contestants,
     #[rustfmt::skip]
     extra_rows: &[
-        "ring-8", "ring-64K", "ring-1M", "alltoall-8", "alltoall-8K", "alltoall-1M", "barrier",
+        "ring-8", "ring-64K", "ring-1M", "pairs-8", "pairs-8K", "pairs-1M",
+        "barrier", "allreduce-8", "allreduce-8K", "allreduce-1M", "allreduce-16M", "reduce-16M",
+        "bcast-1M", "allgather-1M", "alltoall-64", "alltoall-1M",
     ],
     ..Suite::PLAIN
 };

@@ -10,6 +10,7 @@ use super::{sm, udp};
 
 pub(super) const SUITES: &[Suite] = &[
     sm::PAIR,
+    sm::COLLECTIVES,
     sm::MULTIPLE,
     sm::THREADS,
     sm::ASYNC,

@@ -15,8 +15,9 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "data.h"
+#include "collectives.h"
 #include "comm.h"
+#include "data.h"
 
 enum { WINDOW = 64, DEEP_LEN = 8, MOST_THREADS = 64, SHORT_BLOCK = 8, LONG_BLOCK = 1024 };
 
@@ -251,12 +252,6 @@ static double exchange(size_t len, int is_face, long steps) {
     return seconds;
 }
 
-static double barriers(long iterations) {
-    double began = start();
-    for (long i = 0; i < iterations; i++) MPI_Barrier(MPI_COMM_WORLD);
-    return now() - began;
-}
-
 static double run_once(const char *kind, size_t size, long iterations) {
     run++;
     if (!strcmp(kind, "lat")) return lat(size, 0, 0, iterations);
@@ -278,9 +273,11 @@ static double run_once(const char *kind, size_t size, long iterations) {
     if (!strcmp(kind, "threads")) return threads(size, iterations);
     if (!strcmp(kind, "exchange")) return exchange(size, 0, iterations);
     if (!strcmp(kind, "face")) return exchange(size, 1, iterations);
-    if (!strcmp(kind, "barrier")) return barriers(iterations);
+    for (enum collective it = 0; it < COLLECTIVES; it++)
+        if (!strcmp(kind, collective_names[it]))
+            return collective(it, &outgoing, &incoming, size, iterations);
     if (!strcmp(kind, "ring")) return neighbours(size, 1, iterations);
-    require(!strcmp(kind, "alltoall"), "unknown workload");
+    require(!strcmp(kind, "pairs"), "unknown workload");
     return neighbours(size, ranks - 1, iterations);
 }
 
