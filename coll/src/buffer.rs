@@ -75,6 +75,16 @@ pub(crate) enum Region {
 impl Region {
     pub(crate) const EMPTY: Self = Self::Host { address: 1, len: 0 };
 
+    /// The address and the length, unless it has gaps or is on a device.
+    #[inline(always)]
+    pub(crate) fn plain(&self) -> Option<(usize, usize)> {
+        match *self {
+            Self::InPlace => Some((1, 0)),
+            Self::Host { address, len } => Some((address, len)),
+            Self::Other(_) => None,
+        }
+    }
+
     #[inline]
     pub(crate) fn len(&self) -> usize {
         match self {
@@ -88,7 +98,7 @@ impl Region {
     ///
     /// The bytes are valid for as long as the region is in use. Without a `classifier`, they are in
     /// host memory.
-    #[inline]
+    #[inline(always)]
     unsafe fn of(shape: &Shape, classifier: Option<&Classifier>) -> Self {
         let is_foreign =
             |at| classifier.is_some_and(|it| it.is_foreign(with_exposed_provenance_mut(at)));
@@ -130,7 +140,7 @@ macro_rules! buffers {
 
         // SAFETY: see where the macro is used.
         unsafe impl<$($generics)*> Readable for $type {
-            #[inline]
+            #[inline(always)]
             fn readable(&self, $classifier: &Classifier) -> Result<Region, convertor::Error> {
                 let $this = self;
                 $region
@@ -143,7 +153,7 @@ macro_rules! buffers {
 
         // SAFETY: see where the macro is used.
         unsafe impl<$($generics)*> Writable for $type {
-            #[inline]
+            #[inline(always)]
             fn writable(&mut self, $classifier: &Classifier) -> Result<Region, convertor::Error> {
                 let $this = self;
                 $region
@@ -186,7 +196,7 @@ macro_rules! pointers {
 
         // SAFETY: borrowing `self` borrows the inner buffer, whose promise carries over.
         unsafe impl<B: $private + ?Sized> $private for $type {
-            #[inline]
+            #[inline(always)]
             fn $method(self: $this, it: &Classifier) -> Result<Region, convertor::Error> {
                 (**self).$method(it)
             }
@@ -202,7 +212,7 @@ impl<T> Output<T> for InPlace {}
 
 // SAFETY: it has no bytes.
 unsafe impl Readable for InPlace {
-    #[inline]
+    #[inline(always)]
     fn readable(&self, _: &Classifier) -> Result<Region, convertor::Error> {
         Ok(Region::InPlace)
     }
@@ -210,7 +220,7 @@ unsafe impl Readable for InPlace {
 
 // SAFETY: it has no bytes.
 unsafe impl Writable for InPlace {
-    #[inline]
+    #[inline(always)]
     fn writable(&mut self, _: &Classifier) -> Result<Region, convertor::Error> {
         Ok(Region::InPlace)
     }
@@ -223,7 +233,7 @@ impl<T, B: Output<T>> Output<T> for Option<B> {}
 
 // SAFETY: borrowing `self` borrows the inner buffer, whose promise carries over.
 unsafe impl<B: Readable> Readable for Option<B> {
-    #[inline]
+    #[inline(always)]
     fn readable(&self, classifier: &Classifier) -> Result<Region, convertor::Error> {
         self.as_ref().map_or(Ok(Region::InPlace), |inner| inner.readable(classifier))
     }
@@ -231,7 +241,7 @@ unsafe impl<B: Readable> Readable for Option<B> {
 
 // SAFETY: as above.
 unsafe impl<B: Writable> Writable for Option<B> {
-    #[inline]
+    #[inline(always)]
     fn writable(&mut self, classifier: &Classifier) -> Result<Region, convertor::Error> {
         self.as_mut().map_or(Ok(Region::InPlace), |inner| inner.writable(classifier))
     }

@@ -7,7 +7,7 @@ use crate::executor::Executor;
 use crate::form::{Form, Operands};
 use crate::op::{Erased, NoOperator, Operator};
 use crate::schedule::Kind;
-use crate::{Cause, Input, Output, Result};
+use crate::{Input, Output, Result};
 
 /// One rank's arguments for a collective on elements of type `T`. Functions such as
 /// [`all_reduce`](crate::all_reduce) make one, and a group [runs](crate::Group::run) or
@@ -43,7 +43,7 @@ impl<T, I, O, R> Collective<T, I, O, R> {
 
     /// Makes it fail, for a rank that has no valid arguments but must not leave the others waiting.
     /// The buffers are not used. Every rank whose result depends on this one gets
-    /// [`Cause::Abstained`] with `code` modulo 32, and the next collective works.
+    /// [`Cause::Abstained`](crate::Cause::Abstained) with `code` modulo 32, and the next collective works.
     #[inline]
     pub fn abstain(self, code: u8) -> Self {
         self.with(|form| form.abstention = Some(code % 32))
@@ -68,18 +68,21 @@ impl<T, I: Input<T>, O: Output<T>, R: Operator<T>> Collective<T, I, O, R> {
             element: operator.map_or(1, |it| it.element_len().max(1)),
             commutes: operator.is_none_or(R::commutes),
         };
-        executor.outline(&self.form, operands)?;
+        let operator = operator.map(Erased::new::<T, R>);
         let input = self.input.readable(executor.classifier());
-        match (input, self.output.writable(executor.classifier())) {
-            // SAFETY: as the caller promises.
-            (Ok(input), Ok(output)) => unsafe {
-                let operator = operator.map(Erased::new::<T, R>);
-                executor.begin(&self.form, operands.unit, (input, output), operator);
-            },
-            (Err(error), _) | (_, Err(error)) => {
-                executor.begin_failed((Cause::Buffer, error.to_string()))
+        let output = self.output.writable(executor.classifier());
+        let regions = input.and_then(|input| Ok([input, output?]));
+        // SAFETY: as the caller promises.
+        unsafe {
+            if let Ok(plain) = &regions
+                && let Some((key, addresses)) = self.form.key(operands, plain)
+                && executor.repeat(key, addresses, operator)
+            {
+                // Plain regions own nothing, which the compiler does not see.
+                std::mem::forget(regions);
+                return Ok(());
             }
+            executor.begin((&self.form, operands), regions, operator)
         }
-        Ok(())
     }
 }

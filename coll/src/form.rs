@@ -14,10 +14,30 @@ pub(crate) type Problem = (Cause, String);
 pub(crate) struct Form {
     pub(crate) kind: Kind,
     pub(crate) root: Rank,
+    pub(crate) abstention: Option<u8>,
+    /// Apart, so that the forms without any are quick to make and to compare.
+    pub(crate) lists: Option<Box<Lists>>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Lists {
     pub(crate) sent: Option<Blocks>,
     pub(crate) received: Option<Blocks>,
     pub(crate) neighbours: Option<Neighbours>,
-    pub(crate) abstention: Option<u8>,
+}
+
+static NO_LISTS: Lists = Lists { sent: None, received: None, neighbours: None };
+
+/// All that the plan of a collective with no lists depends on.
+#[derive(Debug, Clone, Copy, Eq)]
+pub(crate) struct Key([usize; 5]);
+
+impl PartialEq for Key {
+    /// Word by word, since one side is in registers.
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        (0..self.0.len()).all(|at| self.0[at] == other.0[at])
+    }
 }
 
 /// What a plan needs to know of the element type and the operator.
@@ -70,13 +90,37 @@ fn split(blocks: Option<&Blocks>, len: usize, count: usize, unit: usize) -> Resu
 impl Form {
     #[inline(always)]
     pub(crate) const fn new(kind: Kind) -> Self {
-        Self { kind, root: Rank(0), sent: None, received: None, neighbours: None, abstention: None }
+        Self { kind, root: Rank(0), abstention: None, lists: None }
+    }
+
+    pub(crate) fn lists_mut(&mut self) -> &mut Lists {
+        self.lists.get_or_insert_default()
+    }
+
+    fn lists(&self) -> &Lists {
+        self.lists.as_deref().unwrap_or(&NO_LISTS)
+    }
+
+    /// The key, and the addresses of the input and the output, if there is no more to it than those.
+    #[inline(always)]
+    pub(crate) fn key(
+        &self,
+        operands: Operands,
+        regions: &[Region; 2],
+    ) -> Option<(Key, [usize; 2])> {
+        let ((input, input_len), (output, output_len)) = (regions[0].plain()?, regions[1].plain()?);
+        let is_in_place = |at: usize| usize::from(matches!(regions[at], Region::InPlace));
+        let flags = is_in_place(0) | is_in_place(1) << 1 | usize::from(operands.commutes) << 2;
+        let form = flags | (self.kind as usize) << 3 | (self.root.0 as usize) << 8;
+        let key = Key([form, input_len, output_len, operands.element, operands.unit]);
+        (self.abstention.is_none() && self.lists.is_none()).then_some((key, [input, output]))
     }
 
     /// The plan with no data, which is all that a rank needs to find its partners.
     #[inline]
     pub(crate) fn outline(&self, operands: Operands, size: usize) -> Result<Plan, Problem> {
-        let highest = self.neighbours.as_ref().and_then(Neighbours::highest).unwrap_or(self.root);
+        let neighbours = &self.lists().neighbours;
+        let highest = neighbours.as_ref().and_then(Neighbours::highest).unwrap_or(self.root);
         if highest.0 as usize >= size {
             return Err((
                 Cause::InvalidRank,
@@ -84,11 +128,11 @@ impl Form {
             ));
         }
         Ok(Plan {
-            is_varying: self.sent.is_some() || self.received.is_some() || self.neighbours.is_some(),
+            is_varying: self.lists.is_some(),
             commutes: operands.commutes,
             root: self.root.0 as usize,
             element: operands.element,
-            neighbours: self.neighbours.clone(),
+            neighbours: neighbours.clone(),
             ..Plan::empty(self.kind)
         })
     }
@@ -100,7 +144,7 @@ impl Form {
         plan: &mut Plan,
         (me, size): (usize, usize),
         unit: usize,
-        (input, output): (&Region, &Region),
+        [input, output]: &[Region; 2],
     ) -> Result<(), Problem> {
         if let Some(code) = self.abstention {
             return Err((Cause::Abstained(code), "this rank abstained".into()));
@@ -139,13 +183,14 @@ impl Form {
         unit: usize,
         (input, output): (usize, usize),
     ) -> Result<(), Problem> {
-        let sent = |len, count| split(self.sent.as_ref(), len, count, unit);
-        let received = |count| match &self.received {
+        let lists = self.lists();
+        let sent = |len, count| split(lists.sent.as_ref(), len, count, unit);
+        let received = |count| match &lists.received {
             Some(blocks) if blocks.overlaps => Err(mismatch("blocks of the output overlap")),
             blocks => split(blocks.as_ref(), output, count, unit),
         };
         // This rank's own block, in the input and in the output.
-        let (from, to) = match (self.kind, &self.neighbours) {
+        let (from, to) = match (self.kind, &lists.neighbours) {
             (_, Some(neighbours)) => {
                 plan.sent = sent(input, neighbours.destinations().len())?;
                 plan.received = received(neighbours.sources().len())?;
@@ -158,7 +203,7 @@ impl Form {
             (Kind::ReduceScatter, _) => {
                 plan.sent = sent(plan.len, size)?;
                 let is_whole = |rank| plan.sent.block(rank).len().is_multiple_of(plan.element);
-                if self.sent.as_ref().is_some_and(|it| !it.is_dense || !(0..size).all(is_whole)) {
+                if lists.sent.as_ref().is_some_and(|it| !it.is_dense || !(0..size).all(is_whole)) {
                     return Err(mismatch("the blocks have gaps, or are not whole operands"));
                 }
                 (Some(plan.sent.block(me).len()), Some(output).filter(|_| !plan.in_place))

@@ -17,24 +17,18 @@ pub(crate) const LANES: u32 = 4;
 
 /// What each context of a member's block is for.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Channel {
-    Tagged,
-    /// The survivors' agreement, which goes on after the group is revoked.
-    Shrink,
-    /// Why a member has revoked the group, where a probe finds it.
-    Notices,
-    Lane(u32),
-}
+pub(crate) struct Channel(u32);
 
 impl Channel {
+    pub(crate) const TAGGED: Self = Self(LANES);
+    /// The survivors' agreement, which goes on after the group is revoked.
+    pub(crate) const SHRINK: Self = Self(LANES + 1);
+    /// Why a member has revoked the group, where a probe finds it.
+    pub(crate) const NOTICES: Self = Self(LANES + 2);
+
     #[inline(always)]
-    fn of(self, block: ContextBlock) -> Context {
-        block.context(match self {
-            Self::Tagged => 0,
-            Self::Shrink => 1,
-            Self::Notices => 2,
-            Self::Lane(lane) => ContextBlock::LEN - LANES + lane,
-        })
+    pub(crate) const fn lane(lane: u32) -> Self {
+        Self(lane)
     }
 }
 
@@ -98,12 +92,12 @@ impl Members {
     /// The context in which `member` receives.
     #[inline]
     pub(crate) fn context_of(&self, member: usize, channel: Channel) -> Context {
-        channel.of(self.blocks[member])
+        self.blocks[member].context(channel.0)
     }
 
     #[inline]
     pub(crate) fn context(&self, channel: Channel) -> Context {
-        channel.of(self.own.block())
+        self.own.block().context(channel.0)
     }
 
     #[inline]
@@ -134,7 +128,7 @@ impl Members {
             return;
         }
         self.own.make_permanent();
-        for channel in [Channel::Notices].into_iter().chain((0..LANES).map(Channel::Lane)) {
+        for channel in [Channel::NOTICES].into_iter().chain((0..LANES).map(Channel::lane)) {
             port.discard(self.context(channel));
             for member in (0..self.size()).filter(|&member| member != self.me) {
                 port.notify(self.dest(member, channel, tag::of_fault(fault)));
@@ -145,6 +139,6 @@ impl Members {
     /// Why `member` has revoked the group, if it has.
     #[cold]
     pub(crate) fn notice_from(&self, port: &mut Port<'_>, member: usize) -> Option<Fault> {
-        tag::fault(port.probe(self.pattern(member, Channel::Notices))?.tag)
+        tag::fault(port.probe(self.pattern(member, Channel::NOTICES))?.tag)
     }
 }

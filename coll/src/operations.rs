@@ -22,7 +22,7 @@ macro_rules! collectives {
         /// Each [runs](Self::run) what the function of the same name describes.
         impl<H: Holder> Group<H> {$(
             $(#[$doc])+
-            #[inline]
+            #[inline(always)]
             pub fn $name<$($generics)*>(&mut self, $($argument: $type),*) -> Result<()> {
                 self.run($name($($argument),*))
             }
@@ -73,7 +73,7 @@ collectives! {
     fn reduce_scatter_varying[T, I: Input<T>, O: Output<T>, R: Operator<T>](
         input: I, blocks: &Blocks, output: O, operator: R
     ) -> Collective<T, I, O, R> {
-        reduce_scatter(input, output, operator).with(|it| it.sent = Some(blocks.clone()))
+        reduce_scatter(input, output, operator).with(|it| it.lists_mut().sent = Some(blocks.clone()))
     }
 
     /// Gives each rank the combined inputs of the ranks up to and including itself.
@@ -100,7 +100,7 @@ collectives! {
     fn gather_varying[T, I: Input<T>, O: Output<T>](
         input: I, output: O, blocks: &Blocks, root: Rank
     ) -> Collective<T, I, O> {
-        gather(input, output, root).with(|it| it.received = Some(blocks.clone()))
+        gather(input, output, root).with(|it| it.lists_mut().received = Some(blocks.clone()))
     }
 
     /// Divides the input of `root` into equal blocks, and gives each rank its own. The other ranks'
@@ -113,7 +113,7 @@ collectives! {
     fn scatter_varying[T, I: Input<T>, O: Output<T>](
         input: I, blocks: &Blocks, output: O, root: Rank
     ) -> Collective<T, I, O> {
-        scatter(input, output, root).with(|it| it.sent = Some(blocks.clone()))
+        scatter(input, output, root).with(|it| it.lists_mut().sent = Some(blocks.clone()))
     }
 
     /// Puts all ranks' inputs one after another in every rank's output.
@@ -125,7 +125,7 @@ collectives! {
     fn all_gather_varying[T, I: Input<T>, O: Output<T>](
         input: I, output: O, blocks: &Blocks
     ) -> Collective<T, I, O> {
-        all_gather(input, output).with(|it| it.received = Some(blocks.clone()))
+        all_gather(input, output).with(|it| it.lists_mut().received = Some(blocks.clone()))
     }
 
     /// Divides each input into equal blocks. Block `j` of rank `i` becomes block `i` of the output of
@@ -139,7 +139,7 @@ collectives! {
         input: I, sent: &Blocks, output: O, received: &Blocks
     ) -> Collective<T, I, O> {
         all_to_all(input, output)
-            .with(|it| (it.sent, it.received) = (Some(sent.clone()), Some(received.clone())))
+            .with(|it| it.lists_mut().sent = Some(sent.clone())).with(|it| it.lists_mut().received = Some(received.clone()))
     }
 
     /// Sends one equal block of the input to each destination, and receives one of the output from
@@ -147,7 +147,7 @@ collectives! {
     fn neighbour_exchange[T, I: Input<T>, O: Output<T>](
         input: I, output: O, neighbours: &Neighbours
     ) -> Collective<T, I, O> {
-        moving(Kind::Neighbours, input, output).with(|it| it.neighbours = Some(neighbours.clone()))
+        moving(Kind::Neighbours, input, output).with(|it| it.lists_mut().neighbours = Some(neighbours.clone()))
     }
 
     /// A neighbour exchange of blocks of any lengths. Those that are `sent` may overlap, so one block
@@ -156,6 +156,6 @@ collectives! {
         input: I, sent: &Blocks, output: O, received: &Blocks, neighbours: &Neighbours
     ) -> Collective<T, I, O> {
         neighbour_exchange(input, output, neighbours)
-            .with(|it| (it.sent, it.received) = (Some(sent.clone()), Some(received.clone())))
+            .with(|it| it.lists_mut().sent = Some(sent.clone())).with(|it| it.lists_mut().received = Some(received.clone()))
     }
 }

@@ -20,6 +20,13 @@ impl Pool {
     fn lock(&self) -> MutexGuard<'_, Vec<Scratch>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn put(&self, scratch: Scratch) {
+        let mut pool = self.lock();
+        if pool.len() < POOLED {
+            pool.push(scratch);
+        }
+    }
 }
 
 impl Scratch {
@@ -44,13 +51,13 @@ impl Scratch {
         self.len() >= len
     }
 
-    #[inline]
-    pub(crate) fn release(&mut self, pool: &Pool) {
-        if self.len() > KEPT {
-            let (scratch, mut pool) = (mem::take(self), pool.lock());
-            if pool.len() < POOLED {
-                pool.push(scratch);
-            }
+    /// Gives it to the pool if it is long, and says whether it was.
+    #[inline(always)]
+    pub(crate) fn release(&mut self, pool: &Pool) -> bool {
+        let is_long = self.len() > KEPT;
+        if is_long {
+            pool.put(mem::take(self));
         }
+        is_long
     }
 }

@@ -10,12 +10,17 @@ use crate::comm::CommRef;
 use crate::datatype::Data;
 use crate::error::{Error, Result, error};
 use crate::runtime;
-use crate::threads::lock;
 
 /// The buffer of a rank that has no use for one.
 #[inline(always)]
 pub(crate) fn no_data() -> coll::Raw {
     Data::EMPTY.into_collective()
+}
+
+/// Keeps the general form of a call from slowing its fast path down.
+#[inline(never)]
+pub(crate) fn out_of_line<R>(work: impl FnOnce() -> R) -> R {
+    work()
 }
 
 /// One call of a collective on this rank.
@@ -52,9 +57,27 @@ impl Call {
     #[cold]
     fn no_root(&self, root: c_int) -> Error {
         // The group refuses it at once, and remembers that a collective has failed.
-        let _ = with_group!(&mut *lock(&self.comm.collectives), it => it.broadcast(no_data(), Rank(root as u32)));
+        let root_outside = coll::broadcast(no_data(), Rank(root as u32));
+        let _ = self.comm.in_group(|group| with_group!(group, it => it.run(root_outside)));
         let size = self.size();
         error!(MPI_ERR_ROOT, "there is no rank {root} in a communicator of {size}")
+    }
+
+    /// Runs a collective whose arguments are good.
+    #[inline(always)]
+    pub(crate) fn run_valid<I: Input<u8>, O: Output<u8>, R: Operator<u8>>(
+        &self,
+        collective: Collective<u8, I, O, R>,
+    ) -> Result<()> {
+        Ok(self.comm.in_group(
+            #[inline(always)]
+            |group| {
+                with_group!(group, it => {
+                    it.find_hosts()?;
+                    it.run(collective)
+                })
+            },
+        )??)
     }
 
     /// Runs the collective that `make` makes of the `arguments`. If those are bad, it is made of
@@ -66,18 +89,15 @@ impl Call {
         stand_ins: impl FnOnce() -> A,
         make: impl FnOnce(A) -> Collective<u8, I, O, R>,
     ) -> Result<()> {
-        let (arguments, error) = match arguments {
-            Ok(arguments) => (arguments, None),
-            Err(error) => (stand_ins(), Some(self.unless_fatal(error)?)),
+        let (collective, error) = match arguments {
+            Ok(arguments) => (make(arguments), None),
+            Err(error) => {
+                let error = self.unless_fatal(error)?;
+                (make(stand_ins()).abstain(error.abstention()), Some(error))
+            }
         };
-        let mut collective = make(arguments);
-        if let Some(error) = &error {
-            collective = collective.abstain(error.abstention());
-        }
-        let outcome = with_group!(&mut *lock(&self.comm.collectives), it => {
-            it.find_hosts().and_then(|()| it.run(collective))
-        });
-        error.map_or_else(|| Ok(outcome?), Err)
+        let outcome = self.run_valid(collective);
+        error.map_or(outcome, Err)
     }
 
     /// This rank's part of the communicator, if it has a colour.
@@ -86,12 +106,13 @@ impl Call {
         colour: Result<Option<u32>>,
         key: c_int,
     ) -> Result<Option<AnyGroup>> {
-        let group = &mut *lock(&self.comm.collectives);
         let error = match colour {
-            Ok(colour) => return group.split(colour, key),
+            Ok(colour) => return self.comm.in_group(|group| group.split(colour, key))?,
             Err(error) => self.unless_fatal(error)?,
         };
-        with_group!(group, it => it.abstain_from_split(error.abstention()));
+        self.comm.in_group(
+            |group| with_group!(group, it => it.abstain_from_split(error.abstention())),
+        )?;
         Err(error)
     }
 

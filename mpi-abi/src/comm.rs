@@ -1,7 +1,6 @@
 //! Communicators.
 
 use std::ops::Deref;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
@@ -16,7 +15,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::group::Group;
 use crate::object::{Object, pooled};
 use crate::pointer::Ptr;
-use crate::threads::{is_threaded, lock};
+use crate::threads::{Serial, is_threaded};
 use crate::transfer::Outcome;
 
 pub(crate) struct Comm {
@@ -26,8 +25,7 @@ pub(crate) struct Comm {
     rank: usize,
     pub(crate) group: Group,
     pub(crate) attributes: Attributes,
-    /// The standard has one thread at a time make a communicator's collectives, so nobody waits here.
-    pub(crate) collectives: Mutex<AnyGroup>,
+    collectives: Serial<AnyGroup>,
     /// How many deaths had been reported when it was made.
     earlier_deaths: usize,
     handler: AtomicUsize,
@@ -54,17 +52,24 @@ impl Comm {
             rank,
             group: Group(members),
             attributes: Attributes::default(),
-            collectives: Mutex::new(collectives),
+            collectives: Serial::new(collectives),
             earlier_deaths: deaths::count(),
             handler: handler.0.into(),
             users: 1.into(),
         }
     }
 
+    /// Runs `work` on the group that makes its collectives.
+    #[inline(always)]
+    pub(crate) fn in_group<R>(&self, work: impl FnOnce(&mut AnyGroup) -> R) -> Result<R> {
+        let is_busy = || error!(MPI_ERR_OTHER, "a collective is under way on this communicator");
+        self.collectives.with(work).ok_or_else(is_busy)
+    }
+
     /// Tells the other members that this rank makes no collective on it, because of `error`.
     pub(crate) fn revoke_for(&self, error: &Error) {
         let (me, cause) = (self.process(self.rank), Cause::Abstained(error.abstention()));
-        with_group!(&*lock(&self.collectives), it => it.revoke_for(me, cause));
+        self.collectives.with(|group| with_group!(group, it => it.revoke_for(me, cause)));
     }
 
     /// For when the program frees it. After an error or a death, the program may have skipped
@@ -80,10 +85,10 @@ impl Comm {
 
     fn revoke_if_failed_since(&self, earlier_deaths: usize) {
         let death = deaths::after(earlier_deaths).map(|rank| (rank, Cause::Lost));
-        with_group!(&*lock(&self.collectives), it => {
+        self.collectives.with(|group| with_group!(group, it => {
             let failure = || it.failure().map(|error| (error.rank(), error.cause()));
             death.or_else(failure).into_iter().for_each(|(rank, cause)| it.revoke_for(rank, cause));
-        });
+        }));
     }
 
     /// Every communicator that has not been freed. No other thread may free one meanwhile.

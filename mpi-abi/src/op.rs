@@ -86,14 +86,14 @@ impl Operand {
 
 impl Reduction {
     /// For vectors of up to about `count` elements.
-    #[inline(always)]
     pub(crate) fn new(op: MPI_Op, datatype: MPI_Datatype, count: i64) -> Result<Self> {
-        if let Some(predefined) = Predefined::find(datatype)
-            && let Some(kernel) = (predefined.kernel)(op)
-        {
-            return Ok(Self { code: Code::Predefined(kernel), element: predefined.layout.size() });
-        }
-        Self::of_user(op, datatype, count)
+        Self::predefined(op, datatype).map_or_else(|| Self::of_user(op, datatype, count), Ok)
+    }
+
+    #[inline(always)]
+    pub(crate) fn predefined(op: MPI_Op, datatype: MPI_Datatype) -> Option<Self> {
+        let datatype = Predefined::find(datatype)?;
+        Some(Self { code: Code::Predefined(datatype.kernel(op)?), element: datatype.layout.size() })
     }
 
     fn of_user(op: MPI_Op, handle: MPI_Datatype, count: i64) -> Result<Self> {

@@ -2,7 +2,7 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
-use pml::{ConvertError, Pack, RawShape, Unpack};
+use pml::{ConvertError, Pack, Raw, RawShape, Unpack};
 
 use super::memory::combine;
 use crate::op::Erased;
@@ -13,6 +13,19 @@ pub(super) struct Window {
     pub(super) shape: RawShape,
     pub(super) start: usize,
     pub(super) len: usize,
+}
+
+impl Window {
+    /// The bytes of a device's buffer that has no gaps, which the worker can move itself.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Raw::new`].
+    pub(super) unsafe fn as_raw(&self) -> Option<Raw> {
+        let address = self.shape.shape().contiguous()? + self.start;
+        // SAFETY: as the caller promises.
+        Some(unsafe { Raw::new(with_exposed_provenance_mut(address), self.len) })
+    }
 }
 
 impl Pack for Window {

@@ -9,25 +9,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::Poll;
 
-use pml::{Port, Status, Tag};
+use pml::{Port, Tag};
 
-use super::memory::Location;
-use super::transfers::{Expected, Surprise};
+use super::transfers::{Expected, Outcome, Trouble};
 use super::{Executor, State};
 use crate::schedule::Step;
 use crate::{Cause, Error, tag};
-
-/// Why a collective cannot go on.
-pub(super) enum Trouble {
-    Own(Error),
-    Transfer(Surprise),
-}
-
-impl From<Surprise> for Trouble {
-    fn from(surprise: Surprise) -> Self {
-        Self::Transfer(surprise)
-    }
-}
 
 /// For each rank whose stream has not ended, how many messages of its last segment are to come.
 #[derive(Default)]
@@ -54,13 +41,11 @@ impl Executor {
     #[cold]
     pub(super) fn fail(&mut self, port: &mut Port<'_>, trouble: Trouble) -> Poll<()> {
         let (error, message) = match trouble {
-            Trouble::Own(error) => (error, None),
-            Trouble::Transfer(Surprise::Message(expected, status)) => {
-                (self.explain_message(expected, status), Some((expected, status.tag)))
+            Trouble::Local(error) => (error, None),
+            Trouble::Message(expected, tag, len) => {
+                (self.explain_message(expected, tag, len), Some((expected, tag)))
             }
-            Trouble::Transfer(Surprise::Failure(peer, error)) => {
-                (self.explain_failure(port, peer, &error), None)
-            }
+            Trouble::Transfer(peer, error) => (self.explain_failure(port, peer, &error), None),
         };
         match error.is_revoked() {
             true => self.stop(port, error),
@@ -69,19 +54,29 @@ impl Executor {
         self.unwind(port)
     }
 
-    /// Goes on with a collective that has failed.
+    /// Goes on with a collective that has failed, or whose group has been revoked.
     #[cold]
     pub(super) fn unwind(&mut self, port: &mut Port<'_>) -> Poll<()> {
-        if let (State::Refusing, Some(error)) = (&self.state, self.error.clone()) {
-            self.begin_draining(port, error, None);
+        self.repeatable = None;
+        match (self.state, self.members.revoked(), self.error.clone()) {
+            (State::Stopping, ..) => {}
+            (_, Some(fault), _) => self.stop(port, fault.into()),
+            (State::Refusing, _, Some(error)) => self.begin_draining(port, error, None),
+            _ => {}
         }
-        while let Err(surprise) = self.transfers.reap(port) {
-            self.on_surprise(port, surprise);
+        loop {
+            match self.transfers.reap(port, 0) {
+                Ok(true) => break,
+                Ok(false) => return Poll::Pending,
+                Err(trouble) => self.on_later_trouble(port, *trouble),
+            }
         }
-        if self.transfers.are_over(0) { Poll::Ready(()) } else { Poll::Pending }
+        self.memory.release(&self.members.resources.scratch);
+        Poll::Ready(())
     }
 
-    fn explain_message(&self, expected: Expected, Status { rank, tag, len, .. }: Status) -> Error {
+    fn explain_message(&self, expected: Expected, tag: Tag, len: usize) -> Error {
+        let rank = self.members.job_rank(expected.from as usize);
         if let Some(fault) = tag::fault(tag) {
             return fault.into();
         }
@@ -118,9 +113,6 @@ impl Executor {
         error: Error,
         message: Option<(Expected, Tag)>,
     ) {
-        if let Some(fault) = self.members.revoked() {
-            return self.stop(port, fault.into());
-        }
         let _ = self.members.failed.set(error.fault());
         let fault_tag = tag::of_fault(error.fault());
         self.error = Some(error);
@@ -134,16 +126,15 @@ impl Executor {
         let posted = BTreeSet::from_iter(posted.iter().map(|expected| expected.from));
         let awaited = draining.0.iter().filter(|&(from, &left)| left > 0 && !posted.contains(from));
         let awaited = Vec::from_iter(awaited.map(|(&from, _)| from));
-        self.state = State::Draining(Box::new(draining));
+        (self.state, self.draining) = (State::Draining, draining);
 
         let started = owed.into_iter().try_for_each(|to| {
             let dest = (to, self.members.dest(to as usize, self.lane, fault_tag));
-            // SAFETY: the message has no bytes.
-            unsafe { self.transfers.send(port, dest, Location::Host(std::ptr::dangling_mut()), 0) }
+            self.transfers.send_empty(port, dest)
         });
         let started = started
             .and_then(|()| awaited.into_iter().try_for_each(|from| self.discard(port, from)));
-        started.unwrap_or_else(|surprise| self.on_surprise(port, surprise));
+        started.unwrap_or_else(|trouble| self.on_later_trouble(port, *trouble));
     }
 
     /// Runs through the rest of the schedule for the ranks that it would send to and receive from.
@@ -169,23 +160,23 @@ impl Executor {
         }
     }
 
-    fn discard(&mut self, port: &mut Port<'_>, from: u32) -> Result<(), Surprise> {
-        self.transfers.discard(port, (from, self.members.pattern(from as usize, self.lane)))
+    fn discard(&mut self, port: &mut Port<'_>, from: u32) -> Outcome {
+        self.transfers.discard(port, from, self.members.pattern(from as usize, self.lane))
     }
 
     /// Deals with the end of a transfer after the collective has failed.
-    fn on_surprise(&mut self, port: &mut Port<'_>, surprise: Surprise) {
-        let State::Draining(draining) = &mut self.state else { return };
-        let error = match surprise {
-            Surprise::Failure(peer, error) => self.explain_failure(port, peer, &error),
-            Surprise::Message(Expected { from, .. }, Status { tag, .. }) => {
+    fn on_later_trouble(&mut self, port: &mut Port<'_>, trouble: Trouble) {
+        let error = match trouble {
+            _ if self.state == State::Stopping => return,
+            Trouble::Local(error) => error,
+            Trouble::Transfer(peer, error) => self.explain_failure(port, peer, &error),
+            Trouble::Message(Expected { from, .. }, tag, _) => {
                 match tag::fault(tag).filter(|fault| fault.revokes) {
                     Some(fault) => fault.into(),
-                    None if !draining.note(from, tag) => return,
+                    None if !self.draining.note(from, tag) => return,
                     None => {
-                        return self
-                            .discard(port, from)
-                            .unwrap_or_else(|it| self.on_surprise(port, it));
+                        let started = self.discard(port, from);
+                        return started.unwrap_or_else(|it| self.on_later_trouble(port, *it));
                     }
                 }
             }

@@ -1,11 +1,13 @@
 //! The memory that a schedule's spans stand for, and the steps that only touch memory.
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, with_exposed_provenance_mut};
 use std::slice;
 
 use pml::RawShape;
 
+use super::convertors::Window;
 use crate::buffer::Region;
 use crate::op::Erased;
 use crate::schedule::{Pass, Plan, Space, Span};
@@ -15,7 +17,7 @@ use crate::scratch::{Pool, Scratch};
 const BOUNCE: usize = 128 << 10;
 
 /// Where a span starts.
-pub(super) enum Location<'a> {
+enum Location<'a> {
     Host(*mut u8),
     /// At this offset in packed data.
     Other(&'a RawShape, usize),
@@ -23,15 +25,15 @@ pub(super) enum Location<'a> {
 
 /// Scratch memory holds a pass's scratch space, its staging space and two bounce buffers, in that
 /// order.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Memory {
-    input: Region,
-    output: Region,
+    /// By [`Space`], the address and the length of what is contiguous host memory.
+    hosts: [(usize, usize); 4],
+    /// The input and the output, where they are not.
+    others: [Option<RawShape>; 2],
     operator: Option<Erased>,
     scratch: Scratch,
-    /// The addresses of the parts of the scratch memory, and the length of a bounce buffer.
-    scratch_at: usize,
-    staging_at: usize,
+    /// The address of the bounce buffers, and the length of one.
     bounce_at: usize,
     bounce: usize,
 }
@@ -39,7 +41,7 @@ pub(super) struct Memory {
 /// # Safety
 ///
 /// As for [`Erased::combine`].
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn combine(
     operator: Erased,
     (left, right): (*const u8, *const u8),
@@ -47,38 +49,46 @@ pub(super) unsafe fn combine(
     len: usize,
 ) -> Result<(), String> {
     // SAFETY: as the caller promises.
-    catch_unwind(AssertUnwindSafe(|| unsafe { operator.combine(left, right, out, len) })).map_err(
-        |panic| {
-            // Dropping it could panic again, and that would close the worker.
-            let text = panic.downcast::<String>().map(|text| *text).or_else(|other| {
-                other.downcast::<&str>().map(|text| text.to_string()).map_err(std::mem::forget)
-            });
-            format!("the operator panicked: {}", text.as_deref().unwrap_or("no message"))
-        },
-    )
+    let combine = AssertUnwindSafe(|| unsafe { operator.combine(left, right, out, len) });
+    catch_unwind(combine).map_err(describe)
+}
+
+#[cold]
+fn describe(panic: Box<dyn Any + Send>) -> String {
+    // Dropping any other value could panic again, and that would close the worker.
+    let text = panic.downcast::<String>().map(|text| *text).or_else(|other| {
+        other.downcast::<&str>().map(|text| text.to_string()).map_err(std::mem::forget)
+    });
+    format!("the operator panicked: {}", text.as_deref().unwrap_or("no message"))
 }
 
 impl Memory {
-    pub(super) fn new() -> Self {
-        let (scratch, scratch_at, staging_at, bounce_at, bounce) = Default::default();
-        let (input, output, operator) = (Region::EMPTY, Region::EMPTY, None);
-        Self { input, output, operator, scratch, scratch_at, staging_at, bounce_at, bounce }
+    /// # Safety
+    ///
+    /// The regions and the operator stay valid for as long as spans are used.
+    pub(super) unsafe fn bind(&mut self, regions: [Region; 2], operator: Option<Erased>) {
+        for (space, region) in regions.into_iter().enumerate() {
+            self.hosts[space] = region.plain().unwrap_or_default();
+            self.others[space] = if let Region::Other(shape) = region { Some(shape) } else { None };
+        }
+        self.operator = operator;
     }
 
     /// # Safety
     ///
-    /// The regions and the operator stay valid until they are [released](Self::release). Spans that
-    /// are used meanwhile lie within them, or within the pass that was last [laid out](Self::lay_out).
-    #[inline]
-    pub(super) unsafe fn bind(&mut self, regions: (Region, Region), operator: Option<Erased>) {
-        (self.input, self.output, self.operator) = (regions.0, regions.1, operator);
+    /// As for [`bind`](Self::bind), for plain regions of the same lengths at these addresses.
+    #[inline(always)]
+    pub(super) unsafe fn rebind(&mut self, [input, output]: [usize; 2], operator: Option<Erased>) {
+        (self.hosts[0].0, self.hosts[1].0, self.operator) = (input, output, operator);
     }
 
-    #[inline]
-    pub(super) fn release(&mut self, pool: &Pool) {
-        self.scratch.release(pool);
+    /// Gives the scratch memory back if it is long, and says whether the layout is then gone.
+    #[inline(always)]
+    pub(super) fn release(&mut self, pool: &Pool) -> bool {
+        self.scratch.release(pool)
     }
 
+    #[inline(always)]
     pub(super) fn operator(&self) -> Erased {
         self.operator.expect("only a collective with an operator reduces")
     }
@@ -91,15 +101,16 @@ impl Memory {
         if needed > self.scratch.len() {
             return Err(needed);
         }
-        self.scratch_at = self.scratch.address();
-        self.staging_at = self.scratch_at + pass.scratch;
-        self.bounce_at = self.staging_at + pass.staging;
+        let start = self.scratch.address();
+        self.hosts[Space::Scratch as usize] = (start, pass.scratch);
+        self.hosts[Space::Staging as usize] = (start + pass.scratch, pass.staging);
+        self.bounce_at = start + pass.scratch + pass.staging;
         Ok(())
     }
 
     fn bounce_len(&self, element: usize) -> usize {
-        let longest = self.input.len().max(self.output.len());
-        (longest.min(BOUNCE) / element).max(1) * element
+        let longest = self.others.iter().flatten().map(|it| it.shape().packed_len()).max();
+        (longest.unwrap_or(0).min(BOUNCE) / element).max(1) * element
     }
 
     /// Nothing may be using the scratch memory.
@@ -107,33 +118,34 @@ impl Memory {
         self.scratch.grow(len, pool)
     }
 
+    /// Where `span` starts, if it is in contiguous host memory.
     #[inline(always)]
-    pub(super) fn locate(&self, span: Span) -> Location<'_> {
-        let host =
-            |address: usize| Location::Host(with_exposed_provenance_mut(address + span.start));
-        let region = match span.space {
-            Space::Input => &self.input,
-            Space::Output => &self.output,
-            Space::Scratch => return host(self.scratch_at),
-            Space::Staging => return host(self.staging_at),
-        };
-        assert!(span.start + span.len <= region.len(), "a schedule left its buffer");
-        match region {
-            Region::Host { address, .. } => host(*address),
-            Region::Other(shape) => Location::Other(shape, span.start),
-            Region::InPlace => Location::Host(ptr::dangling_mut()),
+    pub(super) fn host(&self, span: Span) -> Option<*mut u8> {
+        let (address, len) = self.hosts[span.space as usize];
+        (span.start + span.len <= len).then(|| with_exposed_provenance_mut(address + span.start))
+    }
+
+    /// The convertor for a span that is not in contiguous host memory.
+    pub(super) fn window(&self, span: Span) -> Window {
+        let Location::Other(shape, start) = self.locate(span) else { unreachable!("it is plain") };
+        Window { shape: shape.clone(), start, len: span.len }
+    }
+
+    fn locate(&self, span: Span) -> Location<'_> {
+        match (self.host(span), self.others.get(span.space as usize)) {
+            (Some(address), _) => Location::Host(address),
+            (_, Some(Some(shape))) if span.start + span.len <= shape.shape().packed_len() => {
+                Location::Other(shape, span.start)
+            }
+            _ => unreachable!("a schedule stays within its buffers"),
         }
     }
 
-    #[inline]
+    /// A copy to or from memory that is not plain.
     pub(super) fn copy(&self, from: Span, to: Span) -> Result<(), String> {
         // SAFETY: both are valid, as whoever bound them promised, and no transfer is writing them.
         unsafe {
             match (self.locate(from), self.locate(to)) {
-                (Location::Host(from), Location::Host(into)) => {
-                    ptr::copy(from, into, to.len);
-                    Ok(())
-                }
                 (Location::Host(from), Location::Other(shape, at)) => {
                     write(shape, at, from, to.len)
                 }
@@ -145,27 +157,17 @@ impl Memory {
         }
     }
 
-    #[inline]
+    /// A reduction in memory that is not all plain.
     pub(super) fn reduce(&self, left: Span, right: Span, into: Span) -> Result<(), String> {
         // SAFETY: as in `copy`. A bounce buffer holds whole elements, and overlaps no span.
-        unsafe {
-            match (self.locate(left), self.locate(right), self.locate(into)) {
-                _ if into.len == 0 => Ok(()),
-                (Location::Host(left), Location::Host(right), Location::Host(out)) => {
-                    combine(self.operator(), (left, right), out, into.len)
-                }
-                _ => self.in_pieces(into.len, |at, len| {
-                    let operands =
-                        (self.load(left, (at, len), 0)?, self.load(right, (at, len), 1)?);
-                    let out = self.bounce_buffer(0);
-                    combine(self.operator(), operands, out, len)?;
-                    self.store(into, (at, len), out)
-                }),
-            }
-        }
+        self.in_pieces(into.len, |at, len| unsafe {
+            let operands = (self.load(left, (at, len), 0)?, self.load(right, (at, len), 1)?);
+            let out = self.bounce_buffer(0);
+            combine(self.operator(), operands, out, len)?;
+            self.store(into, (at, len), out)
+        })
     }
 
-    #[inline(never)]
     fn in_pieces(
         &self,
         total: usize,

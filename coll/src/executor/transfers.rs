@@ -1,14 +1,14 @@
 //! The sends and receives that one collective has in flight.
 
-use std::ptr::with_exposed_provenance_mut;
+use std::marker;
 
-use pml::{Convert, Dest, Operation, Pattern, Port, Raw, Status, Tag};
+use pml::{Convert, Dest, Operation, Pattern, Port, Sink, Source, Status, Tag, Unpack};
 
 use super::convertors::Window;
-use super::memory::Location;
+use crate::Error;
 use crate::pinned::Pinned;
 
-/// A receive in flight, and the message that it expects.
+/// The message that a receive is for.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Expected {
     pub(super) from: u32,
@@ -16,244 +16,227 @@ pub(super) struct Expected {
     pub(super) len: usize,
 }
 
-/// No message is this long, so a receive that expects it always ends in a surprise.
-const NO_LENGTH: usize = usize::MAX;
+impl Expected {
+    #[inline(always)]
+    fn check(self, Status { tag, len, .. }: Status) -> Outcome {
+        if tag == self.tag && len == self.len { Ok(()) } else { Err(self.got(tag, len)) }
+    }
 
-struct Transfer<T> {
-    operation: Operation,
-    about: T,
-    _convertor: Option<Pinned<dyn Send>>,
+    #[cold]
+    fn got(self, tag: Tag, len: usize) -> Box<Trouble> {
+        Box::new(Trouble::Message(self, tag, len))
+    }
 }
 
-/// A send's receiver, and the number of sends that started before it.
+/// No message is this long.
+const NO_LENGTH: usize = usize::MAX;
+
 #[derive(Clone, Copy)]
-struct Sent {
+struct Send {
+    operation: Operation,
     to: u32,
+    /// The number of sends that started before it.
     number: usize,
 }
 
-/// How a transfer has ended, if not as expected.
-pub(super) enum Surprise {
-    /// Another message came, which may have been cut short.
-    Message(Expected, Status),
+/// Why a collective cannot go on. It is boxed wherever it is returned, so that success is a register.
+pub(super) enum Trouble {
+    /// Another message came than the one that was expected. This is its tag and its full length.
+    Message(Expected, Tag, usize),
     /// A transfer with this member failed.
-    Failure(u32, pml::Error),
+    Transfer(u32, pml::Error),
+    Local(Error),
 }
 
-/// Every operation stays here until it has ended, and is then forgotten.
+pub(super) type Outcome<T = ()> = Result<T, Box<Trouble>>;
+
+#[cold]
+fn failed(peer: u32, error: pml::Error) -> Box<Trouble> {
+    Box::new(Trouble::Transfer(peer, error))
+}
+
+/// Every operation stays here until it has ended, and is then forgotten. All the ports that one value
+/// is given are one worker's.
 #[derive(Default)]
 pub(super) struct Transfers {
-    sends: Vec<Transfer<Sent>>,
-    receives: Vec<Transfer<Expected>>,
+    sends: Vec<Send>,
+    receives: Vec<(Operation, Expected)>,
+    /// Those of the operations that have one.
+    convertors: Vec<(Operation, Pinned<dyn marker::Send>)>,
     started_sends: usize,
-}
-
-/// The bytes at `start` of a device's buffer, if that has no gaps. The worker can move those itself.
-///
-/// # Safety
-///
-/// As for [`Raw::new`].
-unsafe fn as_raw(window: &Window) -> Option<Raw> {
-    let address = window.shape.shape().contiguous()? + window.start;
-    // SAFETY: as the caller promises.
-    Some(unsafe { Raw::new(with_exposed_provenance_mut(address), window.len) })
 }
 
 impl Transfers {
     /// # Safety
     ///
-    /// The `len` bytes at `data` stay valid for the send until it has ended here, and all the ports
-    /// that this value is given are one worker's.
+    /// As for [`Port::send`], until the send has ended here.
     #[inline(always)]
     pub(super) unsafe fn send(
         &mut self,
         port: &mut Port<'_>,
         (to, dest): (u32, Dest),
-        data: Location<'_>,
-        len: usize,
-    ) -> Result<(), Surprise> {
-        let mut convertor = None;
-        // SAFETY: as the caller promises, and a convertor is kept with its operation.
-        let started = unsafe {
-            match data {
-                Location::Host(address) => port.send(dest, &Raw::host(address, len)),
-                Location::Other(shape, start) => send_window(
-                    port,
-                    dest,
-                    Window { shape: shape.clone(), start, len },
-                    &mut convertor,
-                ),
-            }
-        };
-        if let Some(operation) = started.map_err(|error| Surprise::Failure(to, error))? {
-            let about = Sent { to, number: self.started_sends };
-            self.sends.push(Transfer { operation, about, _convertor: convertor });
+        data: &impl Source,
+    ) -> Outcome<Option<Operation>> {
+        // SAFETY: as the caller promises.
+        let started = unsafe { port.send(dest, data) }.map_err(|error| failed(to, error))?;
+        if let Some(operation) = started {
+            self.sends.push(Send { operation, to, number: self.started_sends });
         }
         self.started_sends += 1;
-        Ok(())
+        Ok(started)
     }
 
     /// # Safety
     ///
-    /// As for [`send`](Self::send), for a receive into the expected number of bytes.
+    /// As for [`Port::receive`], until the receive has ended here.
     #[inline(always)]
     pub(super) unsafe fn receive(
         &mut self,
         port: &mut Port<'_>,
-        (about, from): (Expected, Pattern),
-        into: Location<'_>,
-    ) -> Result<(), Surprise> {
+        (expected, from): (Expected, Pattern),
+        into: &mut impl Sink,
+    ) -> Outcome<Operation> {
         // SAFETY: as the caller promises.
-        unsafe {
-            match into {
-                Location::Host(address) => self.add_receive(
-                    about,
-                    port.receive(from, &mut Raw::host(address, about.len)),
-                    None,
-                ),
-                Location::Other(shape, start) => self.receive_window(
-                    port,
-                    (about, from),
-                    Window { shape: shape.clone(), start, len: about.len },
-                ),
-            }
-        }
+        let started = unsafe { port.receive(from, into) };
+        let operation = started.map_err(|error| failed(expected.from, error))?;
+        self.receives.push((operation, expected));
+        Ok(operation)
     }
 
     /// # Safety
     ///
-    /// As for [`receive`](Self::receive).
-    #[inline(never)]
-    unsafe fn receive_window(
+    /// The bytes of `window` stay valid for the send until it has ended here.
+    pub(super) unsafe fn send_window(
         &mut self,
         port: &mut Port<'_>,
-        (about, from): (Expected, Pattern),
+        to: (u32, Dest),
         window: Window,
-    ) -> Result<(), Surprise> {
+    ) -> Outcome {
+        // SAFETY: as the caller promises, and the convertor is kept with its operation.
+        unsafe {
+            if let Some(raw) = window.as_raw() {
+                return self.send(port, to, &raw).map(drop);
+            }
+            let convertor = Pinned::new(Box::new(Convert(window)));
+            let started = self.send(port, to, convertor.get())?;
+            self.convertors.extend(started.map(|operation| (operation, convertor.erase())));
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The bytes of `window` stay valid for the receive until it has ended here.
+    pub(super) unsafe fn receive_window(
+        &mut self,
+        port: &mut Port<'_>,
+        from: (Expected, Pattern),
+        window: Window,
+    ) -> Outcome {
         // SAFETY: as the caller promises.
         unsafe {
-            match as_raw(&window) {
-                Some(mut raw) => self.add_receive(about, port.receive(from, &mut raw), None),
-                None => self.receive_through(port, (about, from), window),
+            match window.as_raw() {
+                Some(mut raw) => self.receive(port, from, &mut raw).map(drop),
+                None => self.receive_through(port, from, window),
             }
         }
     }
 
     /// # Safety
     ///
-    /// As for [`receive`](Self::receive), for the memory that `convertor` writes.
-    #[inline(never)]
+    /// The memory that `convertor` writes stays valid for it until the receive has ended here.
     pub(super) unsafe fn receive_through(
         &mut self,
         port: &mut Port<'_>,
-        (about, from): (Expected, Pattern),
-        convertor: impl pml::Unpack + 'static,
-    ) -> Result<(), Surprise> {
+        from: (Expected, Pattern),
+        convertor: impl Unpack + 'static,
+    ) -> Outcome {
         let mut convertor = Pinned::new(Box::new(Convert(convertor)));
         // SAFETY: as the caller promises, and the convertor is kept with its operation.
-        let started = unsafe { port.receive(from, convertor.get_mut()) };
-        self.add_receive(about, started, Some(convertor.erase()))
-    }
-
-    #[inline(always)]
-    fn add_receive(
-        &mut self,
-        about: Expected,
-        started: pml::Result<Operation>,
-        convertor: Option<Pinned<dyn Send>>,
-    ) -> Result<(), Surprise> {
-        let operation = started.map_err(|error| Surprise::Failure(about.from, error))?;
-        self.receives.push(Transfer { operation, about, _convertor: convertor });
+        let operation = unsafe { self.receive(port, from, convertor.get_mut()) }?;
+        self.convertors.push((operation, convertor.erase()));
         Ok(())
     }
 
-    /// Ends the transfers that are over, up to the first surprise.
+    pub(super) fn send_empty(&mut self, port: &mut Port<'_>, to: (u32, Dest)) -> Outcome {
+        // SAFETY: the message has no bytes.
+        unsafe { self.send(port, to, &[0_u8; 0]) }.map(drop)
+    }
+
+    /// Starts a receive that drops its message, and ends as one that was not expected.
+    pub(super) fn discard(&mut self, port: &mut Port<'_>, from: u32, pattern: Pattern) -> Outcome {
+        let expected = Expected { from, tag: Tag(0), len: NO_LENGTH };
+        // SAFETY: the buffer has no bytes.
+        unsafe { self.receive(port, (expected, pattern), &mut [0_u8; 0]) }.map(drop)
+    }
+
+    /// Ends the transfers that are over, up to the first trouble. Says whether no receive is left,
+    /// and no send but some of the newest `sends_left`.
     #[inline(always)]
-    pub(super) fn reap(&mut self, port: &mut Port<'_>) -> Result<(), Surprise> {
-        let mut at = 0;
-        while let Some(&Transfer { operation, about, .. }) = self.receives.get(at) {
-            let Some(outcome) = port.finish(operation) else {
-                at += 1;
-                continue;
+    pub(super) fn reap(&mut self, port: &mut Port<'_>, sends_left: usize) -> Outcome<bool> {
+        // The most common cases come first: nothing at all, and one receive of plain bytes.
+        if self.sends.is_empty() {
+            let (operation, expected) = match *self.receives {
+                [] => return Ok(true),
+                [only] if self.convertors.is_empty() => only,
+                _ => return self.reap_all(port, sends_left),
             };
-            self.receives.swap_remove(at);
-            match outcome {
-                Ok(status) if status.tag == about.tag && status.len == about.len => {}
-                Ok(status) | Err(pml::Error::Truncated { status, .. }) => {
-                    return Err(Surprise::Message(about, status));
-                }
-                Err(error) => return Err(Surprise::Failure(about.from, error)),
+            if !port.try_wait(operation) {
+                return Ok(false);
+            }
+            if let Some(status) = port.try_finish(operation) {
+                self.receives.clear();
+                return expected.check(status).map(|()| true);
             }
         }
+        self.reap_all(port, sends_left)
+    }
+
+    #[inline(never)]
+    fn reap_all(&mut self, port: &mut Port<'_>, sends_left: usize) -> Outcome<bool> {
         let mut at = 0;
-        while let Some(&Transfer { operation, about, .. }) = self.sends.get(at) {
-            let Some(outcome) = port.finish(operation) else {
+        while let Some(&(operation, expected)) = self.receives.get(at) {
+            if !port.is_over(operation) {
                 at += 1;
                 continue;
-            };
-            self.sends.swap_remove(at);
-            outcome.map_err(|error| Surprise::Failure(about.to, error))?;
+            }
+            self.receives.swap_remove(at);
+            match self.finish(port, operation) {
+                Ok(status) | Err(pml::Error::Truncated { status, .. }) => expected.check(status)?,
+                Err(error) => return Err(failed(expected.from, error)),
+            }
         }
-        Ok(())
+        let (mut at, mut are_over) = (0, self.receives.is_empty());
+        while let Some(&Send { operation, to, number }) = self.sends.get(at) {
+            if !port.is_over(operation) {
+                are_over &= self.started_sends - number <= sends_left;
+                at += 1;
+                continue;
+            }
+            self.sends.swap_remove(at);
+            self.finish(port, operation).map_err(|error| failed(to, error))?;
+        }
+        Ok(are_over)
     }
 
-    /// Whether no receive is left, and no send but some of the newest `sends_left`.
-    #[inline]
-    pub(super) fn are_over(&self, sends_left: usize) -> bool {
-        self.receives.is_empty()
-            && self.sends.iter().all(|it| self.started_sends - it.about.number <= sends_left)
+    #[inline(always)]
+    fn finish(&mut self, port: &mut Port<'_>, operation: Operation) -> pml::Result<Status> {
+        if let Some(at) = self.convertors.iter().position(|it| it.0 == operation) {
+            self.convertors.swap_remove(at);
+        }
+        port.try_finish(operation).map_or_else(|| port.finish(operation), Ok)
     }
 
-    /// Makes each receive in flight a surprise when it ends, and says what they expected.
+    /// Makes each receive in flight end as one that was not expected, and says what they expected.
     pub(super) fn stop_expecting(&mut self) -> Vec<Expected> {
-        let expected = self.receives.iter().map(|it| it.about).collect();
-        self.receives.iter_mut().for_each(|it| it.about.len = NO_LENGTH);
+        let expected = self.receives.iter().map(|&(_, expected)| expected).collect();
+        self.receives.iter_mut().for_each(|(_, expected)| expected.len = NO_LENGTH);
         expected
-    }
-
-    /// Starts a receive that drops its message, and ends in a surprise.
-    pub(super) fn discard(
-        &mut self,
-        port: &mut Port<'_>,
-        (from, pattern): (u32, Pattern),
-    ) -> Result<(), Surprise> {
-        // SAFETY: the buffer has no bytes, and the operation is kept here.
-        let started = unsafe { port.receive(pattern, &mut [0_u8; 0]) };
-        self.add_receive(Expected { from, tag: Tag(0), len: NO_LENGTH }, started, None)
     }
 
     /// Takes back every transfer that nothing has matched.
     pub(super) fn cancel(&self, port: &mut Port<'_>) {
         let sends = self.sends.iter().map(|it| it.operation);
-        self.receives.iter().map(|it| it.operation).chain(sends).for_each(|it| port.cancel(it));
-    }
-
-    /// Forgets what was in flight when the worker closed.
-    #[inline]
-    pub(super) fn clear(&mut self) {
-        self.sends.clear();
-        self.receives.clear();
-    }
-}
-
-/// # Safety
-///
-/// As for [`Transfers::send`]. The convertor that this leaves in `kept` outlives the operation.
-#[inline(never)]
-unsafe fn send_window(
-    port: &mut Port<'_>,
-    dest: Dest,
-    window: Window,
-    kept: &mut Option<Pinned<dyn Send>>,
-) -> pml::Result<Option<Operation>> {
-    // SAFETY: as the caller promises.
-    unsafe {
-        if let Some(raw) = as_raw(&window) {
-            return port.send(dest, &raw);
-        }
-        let convertor = Pinned::new(Box::new(Convert(window)));
-        let started = port.send(dest, convertor.get());
-        *kept = Some(convertor.erase());
-        started
+        self.receives.iter().map(|it| it.0).chain(sends).for_each(|it| port.cancel(it));
     }
 }

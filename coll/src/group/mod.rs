@@ -13,7 +13,7 @@ use crate::executor::Executor;
 use crate::members::{Channel, LANES, Members, Resources};
 use crate::op::Operator;
 use crate::request::hand_back;
-use crate::schedule::{Limits, Topology};
+use crate::schedule::{Kind, Limits, Topology};
 use crate::{
     Cause, Collective, Error, Failed, Input, Output, Persistent, RankMap, Request, Result,
 };
@@ -33,8 +33,8 @@ pub struct Group<H: Holder> {
     knows_hosts: bool,
     /// The lane of the next collective.
     lane: u32,
-    /// For blocking collectives.
-    executor: Option<Box<Executor>>,
+    /// For blocking collectives: one for each kind, which is likely to be repeated as it was.
+    executors: [Option<Box<Executor>>; Kind::COUNT],
 }
 
 impl<H: Holder> fmt::Debug for Group<H> {
@@ -72,7 +72,7 @@ impl<H: Holder> Group<H> {
             topology,
             knows_hosts: size <= 2,
             lane: 0,
-            executor: None,
+            executors: Default::default(),
         }
     }
 
@@ -83,7 +83,8 @@ impl<H: Holder> Group<H> {
         hosts: Option<Arc<crate::schedule::Hosts>>,
         limits: &'static Limits,
     ) {
-        (self.topology.hosts, self.topology.limits, self.executor) = (hosts, limits, None);
+        (self.topology.hosts, self.topology.limits, self.executors) =
+            (hosts, limits, Default::default());
     }
 
     /// The worker or handle.
@@ -113,14 +114,14 @@ impl<H: Holder> Group<H> {
     /// # Errors
     ///
     /// See [When a collective fails](crate#when-a-collective-fails).
-    #[inline]
+    #[inline(always)]
     pub fn run<T, I: Input<T>, O: Output<T>, R: Operator<T>>(
         &mut self,
         mut collective: Collective<T, I, O, R>,
     ) -> Result<()> {
         let (members, topology) = (&self.members, &self.topology);
-        let executor =
-            self.executor.get_or_insert_with(|| Executor::new(members.clone(), topology.clone()));
+        let executor = &mut self.executors[collective.form.kind as usize];
+        let executor = executor.get_or_insert_with(|| Executor::new(members, topology));
         // SAFETY: the collective stays here until the worker has run the executor to its end, and
         // nothing advances that again before it is loaded again.
         unsafe { collective.load(executor) }?;
@@ -152,8 +153,7 @@ impl<H: Holder> Group<H> {
         let Persistent(mut parts) = collective.into();
         let (members, topology) = (&self.members, &self.topology);
         parts.executor.take_if(|executor| !executor.serves(members, topology));
-        let executor =
-            parts.executor.get_or_insert_with(|| Executor::new(members.clone(), topology.clone()));
+        let executor = parts.executor.get_or_insert_with(|| Executor::new(members, topology));
         // SAFETY: the collective is pinned, and out of reach until the request gives it back.
         if let Err(error) = unsafe { parts.collective.get_mut().load(executor) } {
             return Err(Failed { error, collective: Persistent(parts) });
@@ -193,7 +193,7 @@ impl<H: Holder> Group<H> {
 
     /// Where a message for `rank` goes.
     pub fn dest(&self, rank: Rank, tag: Tag) -> Result<Dest> {
-        Ok(self.members.dest(self.member(rank)?, Channel::Tagged, tag))
+        Ok(self.members.dest(self.member(rank)?, Channel::TAGGED, tag))
     }
 
     /// What accepts the group's messages from `source` with `tag`.
@@ -204,7 +204,7 @@ impl<H: Holder> Group<H> {
     ) -> Result<Pattern> {
         let member = source.into().map(|rank| self.member(rank)).transpose()?;
         let source = member.map(|member| self.members.job_rank(member));
-        Ok(Pattern::new(source, tag.into()).context(self.members.context(Channel::Tagged)))
+        Ok(Pattern::new(source, tag.into()).context(self.members.context(Channel::TAGGED)))
     }
 
     /// Changes the rank in the status of one of the group's messages to the group's number for it.
@@ -217,7 +217,7 @@ impl<H: Holder> Group<H> {
     /// The context in which each member receives tagged messages, for a runtime that addresses them
     /// itself.
     pub fn contexts(&self) -> impl Iterator<Item = Context> {
-        (0..self.members.size()).map(|member| self.members.context_of(member, Channel::Tagged))
+        (0..self.members.size()).map(|member| self.members.context_of(member, Channel::TAGGED))
     }
 
     fn member(&self, rank: Rank) -> Result<usize> {

@@ -37,7 +37,7 @@ impl<H: Holder> Group<H> {
     pub fn revoke_for(&self, culprit: Rank, cause: Cause) {
         if self.members.revoked().is_none() {
             let fault = Fault { rank: culprit, cause, revokes: true };
-            let context = self.members.context(Channel::Notices);
+            let context = self.members.context(Channel::NOTICES);
             // It is refused only inside a convertor or an operator, which must not call the worker.
             let _ = self.holder.worker().run(context, &mut Revocation(&self.members, fault));
         }
@@ -97,7 +97,7 @@ impl<H: Holder> Group<H> {
     fn tell(&self, members: impl Iterator<Item = usize>, data: &[u8]) -> Result<()> {
         let sent = self.holder.worker().scope(|scope| {
             let send =
-                |member| scope.isend(self.members.dest(member, Channel::Shrink, Tag(0)), data);
+                |member| scope.isend(self.members.dest(member, Channel::SHRINK, Tag(0)), data);
             let sends = Vec::from_iter(members.map(send));
             Ok(Vec::from_iter(sends.into_iter().filter_map(|send| Some(send.wait().err()?.error))))
         });
@@ -107,7 +107,7 @@ impl<H: Holder> Group<H> {
 
     /// Says whether `member` was there to send.
     fn hear(&self, member: usize, buffer: &mut [u8]) -> Result<bool> {
-        match self.holder.worker().recv(self.members.pattern(member, Channel::Shrink), buffer) {
+        match self.holder.worker().recv(self.members.pattern(member, Channel::SHRINK), buffer) {
             Ok(_) => Ok(true),
             Err(error) => self.unless_gone(&error).map(|()| false),
         }

@@ -107,7 +107,7 @@ impl<H: Holder> Group<H> {
 
     fn set_hosts<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>) {
         self.topology.hosts = Hosts::new(entries.map(|it| it.host));
-        (self.knows_hosts, self.executor) = (true, None);
+        (self.knows_hosts, self.executors) = (true, Default::default());
     }
 
     fn exchange(&mut self, own: Entry) -> Result<Vec<Entry>> {

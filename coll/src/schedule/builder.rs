@@ -166,7 +166,7 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn reduce(&mut self, left: Span, right: Span, into: Span) {
-        self.pass.steps.push(Step::Reduce { left, right, into });
+        self.pass.steps.extend((into.len > 0).then_some(Step::Reduce { left, right, into }));
     }
 
     /// A copy that continues the one before is joined to it.

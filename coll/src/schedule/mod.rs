@@ -90,6 +90,7 @@ pub(crate) struct Peer {
 
 /// Sends and receives only start. Copies and reductions are done at once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
 pub(crate) enum Step {
     Send {
         to: Peer,

@@ -21,6 +21,10 @@ pub(crate) enum Kind {
     Neighbours,
 }
 
+impl Kind {
+    pub(crate) const COUNT: usize = Self::Neighbours as usize + 1;
+}
+
 /// How a buffer is divided into one block for each rank.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Split {

@@ -3,7 +3,7 @@
 use coll::{Blocks, Raw};
 
 use crate::abi::*;
-use crate::collective::{Call, no_data};
+use crate::collective::{Call, no_data, out_of_line};
 use crate::datatype::{Buffer, Datatype, non_negative, too_large};
 use crate::error::Result;
 use crate::pointer::Ptr;
@@ -58,7 +58,7 @@ fn rooted<B>(
 }
 
 pub(crate) fn barrier(comm: MPI_Comm) -> Result<()> {
-    Call::new(comm)?.run(Ok(()), || (), |()| coll::barrier())
+    Call::new(comm)?.run_valid(coll::barrier())
 }
 
 pub(crate) fn bcast(
@@ -192,11 +192,19 @@ pub(crate) fn alltoall(
     comm: MPI_Comm,
 ) -> Result<()> {
     let (call, sent) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let received = Buffer::new(recvbuf, recvcount, recvtype);
-    let arguments = sent
-        .blocks_unless_in_place(call.size())
-        .and_then(|sent| Ok((sent, received.blocks(call.size())?)));
-    call.run(arguments, || (None, no_data()), |(sent, received)| coll::all_to_all(sent, received))
+    let (received, size) = (Buffer::new(recvbuf, recvcount, recvtype), call.size());
+    if let (Some(sent), Some(received)) = (sent.plain_blocks(size), received.plain_blocks(size)) {
+        return call.run_valid(coll::all_to_all(sent, received));
+    }
+    out_of_line(move || {
+        let arguments =
+            sent.blocks_unless_in_place(size).and_then(|sent| Ok((sent, received.blocks(size)?)));
+        call.run(
+            arguments,
+            || (None, no_data()),
+            |(sent, received)| coll::all_to_all(sent, received),
+        )
+    })
 }
 
 pub(crate) fn alltoallv(

@@ -3,7 +3,7 @@
 use coll::Blocks;
 
 use crate::abi::*;
-use crate::collective::{Call, no_data};
+use crate::collective::{Call, no_data, out_of_line};
 use crate::datatype::{Buffer, Datatype, non_negative, too_large};
 use crate::error::{Result, ensure, error};
 use crate::object::Object;
@@ -19,7 +19,6 @@ fn stand_ins(op: MPI_Op) -> Arguments {
 }
 
 /// For a rank that gets a whole result.
-#[inline(always)]
 fn arguments(sendbuf: Address, output: Buffer, op: MPI_Op) -> Result<Arguments> {
     let reduction = Reduction::new(op, output.datatype, output.count)?;
     let apart = sendbuf != output.address || output.data()?.len() == 0;
@@ -59,9 +58,18 @@ pub(crate) fn allreduce(
     op: MPI_Op,
     comm: MPI_Comm,
 ) -> Result<()> {
-    let call = Call::new(comm)?;
-    let arguments = arguments(sendbuf, Buffer::new(recvbuf, count, datatype), op);
-    call.run(arguments, || stand_ins(op), |(input, output, op)| coll::all_reduce(input, output, op))
+    let (call, output) = (Call::new(comm)?, Buffer::new(recvbuf, count, datatype));
+    // Most calls have plain arrays and a predefined operation, and many are short.
+    if let (Some(plain), Some(op)) = (output.plain_blocks(1), &Reduction::predefined(op, datatype))
+        && let input = (Buffer { address: sendbuf, ..output }).plain_blocks(1)
+        && (input.is_some() && sendbuf != recvbuf || sendbuf == MPI_IN_PLACE)
+    {
+        return call.run_valid(coll::all_reduce(input, plain, op));
+    }
+    out_of_line(move || {
+        let make = |(input, output, op)| coll::all_reduce(input, output, op);
+        call.run(arguments(sendbuf, output, op), || stand_ins(op), make)
+    })
 }
 
 /// For a rank that gets `own` of the `total` elements.

@@ -135,15 +135,21 @@ impl Buffer {
         self.plain_len().map(|len| unsafe { Raw::new(self.address.as_ptr(), len) })
     }
 
-    /// The buffer of a collective, with `blocks` times the count.
+    /// The buffer of a collective, with `blocks` times the count, in that case.
     #[inline(always)]
+    pub(crate) fn plain_blocks(self, blocks: usize) -> Option<coll::Raw> {
+        let len = Self { count: self.count.checked_mul(blocks as i64)?, ..self }.plain_len()?;
+        Some(Data(Shape::run(self.address.0, len)).into_collective())
+    }
+
+    /// The same in any case.
     pub(crate) fn blocks(self, blocks: usize) -> Result<coll::Raw> {
+        if let Some(plain) = self.plain_blocks(blocks) {
+            return Ok(plain);
+        }
+        non_negative(self.count)?;
         let all = Self { count: self.count.saturating_mul(blocks as i64), ..self };
-        let data = match all.plain_len() {
-            Some(len) => Data(Shape::run(self.address.0, len)),
-            None => non_negative(self.count).and_then(|_| all.data())?,
-        };
-        Ok(data.into_collective())
+        all.data().map(Data::into_collective)
     }
 
     pub(crate) fn data(self) -> Result<Data> {
@@ -151,7 +157,6 @@ impl Buffer {
     }
 
     /// `None` for `MPI_IN_PLACE`, whose count and datatype mean nothing.
-    #[inline(always)]
     pub(crate) fn blocks_unless_in_place(self, blocks: usize) -> Result<Option<coll::Raw>> {
         (self.address != MPI_IN_PLACE).then(|| self.blocks(blocks)).transpose()
     }

@@ -13,14 +13,15 @@ pub(crate) struct Predefined {
     pub(crate) name: &'static str,
     pub(crate) layout: Layout,
     /// The code for each predefined operation that applies.
-    pub(crate) kernel: fn(MPI_Op) -> Option<Kernel>,
+    kernels: [Option<Kernel>; OPERATIONS],
 }
 
 /// A type's handle and name, what makes its layout, and what finds its kernels.
 type Row = (MPI_Datatype, &'static str, fn() -> Layout, fn(MPI_Op) -> Option<Kernel>);
 
-/// Predefined handles are a block of this many.
+/// The predefined handles of datatypes, and of operations, are a block of this many.
 const HANDLES: usize = 256;
+const OPERATIONS: usize = 32;
 
 const fn index(handle: MPI_Datatype) -> usize {
     handle.0.wrapping_sub(MPI_DATATYPE_NULL.0)
@@ -49,7 +50,8 @@ macro_rules! predefined {
             ];
             let mut all: Vec<_> = (0..HANDLES).map(|_| None).collect();
             for &(handle, name, layout, kernel) in ROWS {
-                all[index(handle)] = Some(Predefined { name, layout: layout(), kernel });
+                let kernels = std::array::from_fn(|op| kernel(MPI_Op(MPI_OP_NULL.0 + op)));
+                all[index(handle)] = Some(Predefined { name, layout: layout(), kernels });
             }
             all
         });
@@ -124,9 +126,14 @@ fn pair<T>() -> Layout {
 }
 
 impl Predefined {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(handle: MPI_Datatype) -> Option<&'static Self> {
         ALL.get(index(handle))?.as_ref()
+    }
+
+    #[inline(always)]
+    pub(crate) fn kernel(&self, op: MPI_Op) -> Option<Kernel> {
+        *self.kernels.get(op.0.wrapping_sub(MPI_OP_NULL.0))?
     }
 }
 

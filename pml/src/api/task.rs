@@ -8,7 +8,7 @@ use crate::driver::Driver;
 use crate::engine::Turn;
 use crate::requests::Ticket;
 use crate::{
-    Context, Deadline, Failed, Holder, Request, Reservation, Result, Sharing, Task, Worker,
+    Context, Deadline, Error, Failed, Holder, Request, Reservation, Result, Sharing, Task, Worker,
 };
 
 /// How long a call waits for its task's notifications to leave. Any that have not go on afterwards.
@@ -20,7 +20,7 @@ impl<H: Holder, T: Task + 'static> Request<H, Box<T>> {
     ///
     /// # Errors
     ///
-    /// [`OutOfMemory`](crate::Error::OutOfMemory) or [`Reentered`](crate::Error::Reentered). The
+    /// [`OutOfMemory`](Error::OutOfMemory) or [`Reentered`](Error::Reentered). The
     /// task has then done nothing.
     pub fn spawn(holder: H, context: Context, task: Box<T>) -> Result<Self, Failed<Box<T>>> {
         let mut loan = Loan::new(task);
@@ -52,17 +52,31 @@ impl<M: Sharing> Worker<M> {
     ///
     /// # Errors
     ///
-    /// Only [`Reentered`](crate::Error::Reentered). The task has then done nothing.
-    #[inline]
+    /// Only [`Reentered`](Error::Reentered). The task has then done nothing.
+    #[inline(always)]
     pub fn run(&self, context: Context, task: &mut (impl Task + ?Sized)) -> Result<()> {
         loop {
-            match self.driver.try_with(|engine| engine.take_turn(context, task))? {
-                Turn::Waits(seen) => self.wait_for_completions(seen, Deadline::Never)?,
+            match self
+                .driver
+                .with(
+                    #[inline(always)]
+                    |engine| engine.take_turn(context, task, M::WAIT_INSIDE),
+                )
+                .ok_or(Error::Reentered)?
+            {
+                Turn::Waits(seen) => self.driver.block(Deadline::Never, move |engine| {
+                    (engine.requests().completions() > seen).then_some(())
+                })?,
                 Turn::Done { has_notified: false } => return Ok(()),
                 Turn::Done { has_notified: true } => break,
             }
         }
-        let _ = self.driver.block(NOTICE_PATIENCE.into(), |it| (!it.has_backlog()).then_some(()));
+        self.let_notices_leave();
         Ok(())
+    }
+
+    #[cold]
+    fn let_notices_leave(&self) {
+        let _ = self.driver.block(NOTICE_PATIENCE.into(), |it| (!it.has_backlog()).then_some(()));
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::{Driver, Outside, OwnedEngine, Shared, wait};
-use crate::engine::Engine;
+use crate::engine::{Engine, Wait};
 use crate::requests::{Id, Waiter};
 use crate::{Deadline, Error, Result};
 
@@ -39,6 +39,11 @@ impl Exclusive {
 }
 
 impl Driver for Exclusive {
+    const WAIT_INSIDE: Option<Wait> = Some(|engine, id| {
+        let is_done = move |it: &mut Engine| it.requests()[id].is_done().then_some(());
+        wait::keep_checking(engine, Deadline::Never, is_done);
+    });
+
     #[inline]
     fn outside(&self) -> &Outside {
         &self.outside

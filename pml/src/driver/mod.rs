@@ -22,12 +22,15 @@ pub(crate) use start::{start_receive, start_send};
 
 use self::owned::OwnedEngine;
 use crate::buffer::Buf;
-use crate::engine::Engine;
+use crate::engine::{Engine, Wait};
 use crate::requests::{Id, Role, Ticket};
 use crate::{Deadline, Error, Pattern, Result, Status};
 
 /// The owner of an engine, which decides who may run it.
 pub(crate) trait Driver {
+    /// How to wait without leaving the engine, if nobody else can need that meanwhile.
+    const WAIT_INSIDE: Option<Wait> = None;
+
     fn outside(&self) -> &Outside;
 
     /// Runs `work` on the engine, unless this thread is inside it already.

@@ -20,8 +20,9 @@ pub(super) fn block<R>(
     check(engine).or_else(|| keep_checking(engine, deadline, check))
 }
 
+/// The same, with progress before the first check.
 #[inline(never)]
-fn keep_checking<R>(
+pub(super) fn keep_checking<R>(
     engine: &mut Engine,
     deadline: Deadline,
     mut check: impl FnMut(&mut Engine) -> Option<R>,

@@ -16,8 +16,8 @@ use std::sync::Arc;
 
 use btl::Pacer;
 pub(crate) use dropped::{DropQueue, Dropped};
-pub(crate) use tasks::Turn;
 pub use tasks::{Operation, Port, Task};
+pub(crate) use tasks::{Turn, Wait};
 
 use self::close::Phase;
 use self::inspect::Counters;

@@ -6,7 +6,7 @@ use std::task::Poll;
 use std::{fmt, mem};
 
 use super::Engine;
-use crate::buffer::Buf;
+use crate::buffer::{Buf, Place};
 use crate::protocol::Stage;
 use crate::requests::{Id, Op, Role, Ticket};
 use crate::{Context, Dest, Error, Pattern, Rank, Result, Sink, Source, Status};
@@ -23,15 +23,20 @@ pub trait Task: Send {
     fn advance(&mut self, port: &mut Port<'_>) -> Poll<()>;
 }
 
-/// A send or a receive that a [`Task`] has started. It ends when [`Port::finish`] gives its result.
+/// A send or a receive that a [`Task`] has started. It ends when its result is taken, as by [`Port::finish`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Operation(Id);
 
-/// A [`Task`]'s way to its worker. No method waits.
+/// A [`Task`]'s way to its worker.
 pub struct Port<'a> {
     engine: &'a mut Engine,
+    /// How the driver waits, if the task's caller would otherwise do just that.
+    wait: Option<Wait>,
     has_notified: bool,
 }
+
+/// Makes progress until an operation is done.
+pub(crate) type Wait = fn(&mut Engine, Id);
 
 impl fmt::Debug for Port<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -57,8 +62,17 @@ impl Port<'_> {
         dest: Dest,
         data: &S,
     ) -> Result<Option<Operation>> {
+        let buf = data.readable();
         // SAFETY: as the caller promises.
-        let ticket = unsafe { self.engine.send(dest, data.readable()) };
+        let ticket = unsafe {
+            match buf.place {
+                Place::Host(at) if self.engine.try_send(dest, at, buf.len, true) => {
+                    return Ok(None);
+                }
+                Place::Host(at) => send_bytes(self.engine, dest.to_words(), at, buf.len),
+                _ => self.engine.send(dest, buf),
+            }
+        };
         if ticket.is_sent() { Ok(None) } else { operation(ticket).map(Some) }
     }
 
@@ -77,19 +91,47 @@ impl Port<'_> {
         from: Pattern,
         buffer: &mut S,
     ) -> Result<Operation> {
+        let buf = buffer.writable();
         // SAFETY: as the caller promises.
-        operation(unsafe { self.engine.receive(from, buffer.writable(), Role::Receive) })
+        operation(unsafe {
+            match buf.place {
+                Place::Host(at) => {
+                    match self.engine.try_post(from, (at, buf.len, true), Role::Receive) {
+                        Some(id) => return Ok(Operation(id)),
+                        None => receive_bytes(self.engine, from.to_words(), at, buf.len),
+                    }
+                }
+                _ => self.engine.receive(from, buf, Role::Receive),
+            }
+        })
     }
 
-    /// The result of an operation, if it is over. That ends it.
+    /// Whether an operation is over, well or not.
     #[inline(always)]
-    pub fn finish(&mut self, Operation(id): Operation) -> Option<Result<Status>> {
-        let requests = self.engine.requests();
-        match requests.take_success(id) {
-            Some(status) => Some(Ok(status)),
-            None if requests.get(id)?.is_done() => self.engine.take_result(id),
-            None => None,
-        }
+    pub fn is_over(&mut self, Operation(id): Operation) -> bool {
+        self.engine.requests().is_done(Ticket::in_flight(id))
+    }
+
+    /// Waits until an operation is over if that holds nobody up, and says whether it is. That is so
+    /// when a plain worker [runs](crate::Worker::run) the task, which is then spared a return.
+    #[inline(always)]
+    pub fn try_wait(&mut self, Operation(id): Operation) -> bool {
+        self.is_over(Operation(id)) || self.wait.map(|wait| wait(self.engine, id)).is_some()
+    }
+
+    /// Ends an operation that [is over](Self::is_over), and gives its result.
+    ///
+    /// # Panics
+    ///
+    /// If it is not over.
+    pub fn finish(&mut self, Operation(id): Operation) -> Result<Status> {
+        self.engine.take_result(id).expect("an operation was finished before it was over")
+    }
+
+    /// The same, but quick, and only for an operation that has succeeded.
+    #[inline(always)]
+    pub fn try_finish(&mut self, Operation(id): Operation) -> Option<Status> {
+        self.engine.requests().take_success(id)
     }
 
     /// Cancels a receive or retracts a send, if nothing has matched it. It must still be finished.
@@ -139,6 +181,26 @@ impl Port<'_> {
     }
 }
 
+/// What the fast path leaves of a send, out of line and with its arguments in registers.
+///
+/// # Safety
+///
+/// As for [`Engine::send`], for bytes in host memory.
+#[inline(never)]
+unsafe fn send_bytes(engine: &mut Engine, dest: (u64, u64), at: *mut u8, len: usize) -> Ticket {
+    // SAFETY: as the caller promises.
+    unsafe { engine.send(Dest::from_words(dest), Buf::host(at, len)) }
+}
+
+/// # Safety
+///
+/// As for [`Engine::receive`], for bytes in host memory.
+#[inline(never)]
+unsafe fn receive_bytes(engine: &mut Engine, from: (u64, u64), at: *mut u8, len: usize) -> Ticket {
+    // SAFETY: as the caller promises.
+    unsafe { engine.receive(Pattern::from_words(from), Buf::host(at, len), Role::Receive) }
+}
+
 #[inline(always)]
 fn operation(ticket: Ticket) -> Result<Operation> {
     ticket.id().map(Operation).ok_or_else(|| ticket.refusal())
@@ -162,7 +224,7 @@ pub(super) struct Tasks {
     queued: HashMap<Context, VecDeque<Spawned>>,
     /// The number of completions when the active tasks last began to advance.
     seen: Option<u64>,
-    /// A send may make progress, which must not enter a task again.
+    /// A send may make progress, which must not enter a spawned task again.
     is_inside: bool,
     discarded: Vec<Context>,
 }
@@ -220,15 +282,18 @@ impl Engine {
 
     /// Advances a task that is in no list, unless spawned ones of `context` come first.
     #[inline(always)]
-    pub(crate) fn take_turn(&mut self, context: Context, task: &mut (impl Task + ?Sized)) -> Turn {
+    pub(crate) fn take_turn(
+        &mut self,
+        context: Context,
+        task: &mut (impl Task + ?Sized),
+        wait: Option<Wait>,
+    ) -> Turn {
         let seen = self.requests().completions();
         if self.tasks.is_busy(context) {
             return Turn::Waits(seen);
         }
-        self.tasks.is_inside = true;
-        let mut port = Port { engine: self, has_notified: false };
+        let mut port = Port { engine: self, wait, has_notified: false };
         let (poll, has_notified) = (task.advance(&mut port), port.has_notified);
-        self.tasks.is_inside = false;
         if poll.is_ready() { Turn::Done { has_notified } } else { Turn::Waits(seen) }
     }
 
@@ -244,7 +309,7 @@ impl Engine {
         while let Some(&Spawned { context, id, mut task }) = self.tasks.active.get(at) {
             // SAFETY: its operation is not done, and `is_inside` makes this the only use.
             let task = unsafe { task.as_mut() };
-            let poll = task.advance(&mut Port { engine: self, has_notified: false });
+            let poll = task.advance(&mut Port { engine: self, wait: None, has_notified: false });
             // The list is empty if a close has ended meanwhile, and with it every operation.
             if poll.is_pending() || !self.tasks.any() {
                 at += 1;
