@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::ptr::with_exposed_provenance_mut;
+use std::ptr::with_exposed_provenance;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -35,7 +35,13 @@ pub struct InPlace;
 /// A buffer given by its addresses, for device memory and foreign interfaces. Nothing checks that it
 /// outlives its collective.
 #[derive(Debug, Clone)]
-pub struct Raw<T = u8>(Shape, PhantomData<fn(T) -> T>);
+pub struct Raw<T = u8> {
+    address: usize,
+    len: usize,
+    /// Where the bytes are, if not in one run.
+    shape: Option<Box<Shape>>,
+    element: PhantomData<fn(T) -> T>,
+}
 
 impl<T: Pod> Raw<T> {
     /// The `count` elements at `address`, in host or device memory.
@@ -44,8 +50,10 @@ impl<T: Pod> Raw<T> {
     ///
     /// From the start of each collective on this value until it ends, the bytes are as
     /// [`pml::Raw::new`] asks: for a send if they are an input, and for both if an output.
+    #[inline(always)]
     pub unsafe fn new(address: *mut T, count: usize) -> Self {
-        Self(Shape::run(address.expose_provenance(), count * size_of::<T>()), PhantomData)
+        let (address, len) = (address.expose_provenance(), count * size_of::<T>());
+        Self { address, len, shape: None, element: PhantomData }
     }
 
     /// The elements that the bytes of `shape` make up.
@@ -54,195 +62,230 @@ impl<T: Pod> Raw<T> {
     ///
     /// As for [`new`](Self::new), for the bytes that the collective uses. They are all in one kind
     /// of memory, and their provenance has been exposed.
-    #[inline]
     pub unsafe fn scattered(shape: Shape) -> Self {
-        Self(shape, PhantomData)
+        let (address, len) = (shape.contiguous(), shape.packed_len());
+        let shape = address.is_none().then(|| Box::new(shape));
+        Self { address: address.unwrap_or(0), len, shape, element: PhantomData }
     }
 }
 
-/// A buffer with its type and lifetime erased.
+/// A buffer in contiguous host memory, or none, with its type and lifetime erased.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Plain {
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+    pub(crate) is_in_place: bool,
+}
+
+impl Plain {
+    const IN_PLACE: Self = Self { address: 1, len: 0, is_in_place: true };
+
+    #[inline(always)]
+    fn new(address: usize, len: usize) -> Self {
+        // The address of an empty buffer may be null, which no slice's may.
+        Self { address: address.max(1), len, is_in_place: false }
+    }
+}
+
+/// Any buffer with its type and lifetime erased.
 #[derive(Debug)]
 pub(crate) enum Region {
-    InPlace,
-    Host {
-        address: usize,
-        len: usize,
-    },
+    Plain(Plain),
     /// Data that has gaps, or is on a device.
     Other(RawShape),
 }
 
 impl Region {
-    pub(crate) const EMPTY: Self = Self::Host { address: 1, len: 0 };
-
-    /// The address and the length, unless it has gaps or is on a device.
-    #[inline(always)]
-    pub(crate) fn plain(&self) -> Option<(usize, usize)> {
-        match *self {
-            Self::InPlace => Some((1, 0)),
-            Self::Host { address, len } => Some((address, len)),
-            Self::Other(_) => None,
-        }
+    pub(crate) fn plain(&self) -> Option<Plain> {
+        if let Self::Plain(plain) = self { Some(*plain) } else { None }
     }
 
-    #[inline]
+    pub(crate) fn is_in_place(&self) -> bool {
+        self.plain().is_some_and(|it| it.is_in_place)
+    }
+
     pub(crate) fn len(&self) -> usize {
         match self {
-            Self::InPlace => 0,
-            Self::Host { len, .. } => *len,
+            Self::Plain(plain) => plain.len,
             Self::Other(other) => other.shape().packed_len(),
         }
     }
 
     /// # Safety
     ///
-    /// The bytes are valid for as long as the region is in use. Without a `classifier`, they are in
-    /// host memory.
-    #[inline(always)]
-    unsafe fn of(shape: &Shape, classifier: Option<&Classifier>) -> Self {
-        let is_foreign =
-            |at| classifier.is_some_and(|it| it.is_foreign(with_exposed_provenance_mut(at)));
-        match (shape.contiguous(), classifier) {
-            _ if shape.packed_len() == 0 => Self::EMPTY,
-            (Some(address), _) if !is_foreign(address) => {
-                Self::Host { address, len: shape.packed_len() }
-            }
+    /// The bytes are valid host memory for as long as the region is in use.
+    unsafe fn on_host(shape: Shape) -> Self {
+        match shape.contiguous() {
+            Some(address) => Self::Plain(Plain::new(address, shape.packed_len())),
             // SAFETY: as the caller promises.
-            (_, Some(classifier)) => {
-                Self::Other(unsafe { RawShape::new(shape.clone(), classifier) })
-            }
-            // SAFETY: as the caller promises.
-            (_, None) => Self::Other(unsafe { RawShape::host(shape.clone()) }),
+            None => Self::Other(unsafe { RawShape::host(shape) }),
         }
     }
 }
 
 /// # Safety
 ///
-/// The region can be read, from any thread, for as long as `self` stays borrowed.
+/// What the methods give can be read, from any thread, for as long as `self` stays borrowed.
 pub(crate) unsafe trait Readable {
-    fn readable(&self, classifier: &Classifier) -> Result<Region, convertor::Error>;
+    /// The buffer, if it is plain and that is quick to tell.
+    fn plain_input(&self, classifier: &Classifier) -> Option<Plain>;
+
+    /// The buffer otherwise.
+    fn other_input(&self, _: &Classifier) -> Result<Region, convertor::Error> {
+        unreachable!("it is always plain")
+    }
 }
 
 /// # Safety
 ///
-/// The region can be read, and filled with any bytes, from any thread, for as long as `self` stays
-/// borrowed.
+/// As for [`Readable`], and it can also be filled with any bytes.
 pub(crate) unsafe trait Writable {
-    fn writable(&mut self, classifier: &Classifier) -> Result<Region, convertor::Error>;
-}
+    fn plain_output(&mut self, classifier: &Classifier) -> Option<Plain>;
 
-/// Implements `Input` and `Output`, each with its private half. The callers say why that is sound.
-macro_rules! buffers {
-    ($(Input for [$($generics:tt)*] $type:ty, |$this:ident, $classifier:pat_param| $region:expr;)+) => {$(
-        #[diagnostic::do_not_recommend]
-        impl<$($generics)*> Input<T> for $type {}
-
-        // SAFETY: see where the macro is used.
-        unsafe impl<$($generics)*> Readable for $type {
-            #[inline(always)]
-            fn readable(&self, $classifier: &Classifier) -> Result<Region, convertor::Error> {
-                let $this = self;
-                $region
-            }
-        }
-    )+};
-    ($(Output for [$($generics:tt)*] $type:ty, |$this:ident, $classifier:pat_param| $region:expr;)+) => {$(
-        #[diagnostic::do_not_recommend]
-        impl<$($generics)*> Output<T> for $type {}
-
-        // SAFETY: see where the macro is used.
-        unsafe impl<$($generics)*> Writable for $type {
-            #[inline(always)]
-            fn writable(&mut self, $classifier: &Classifier) -> Result<Region, convertor::Error> {
-                let $this = self;
-                $region
-            }
-        }
-    )+};
-}
-
-// Plain data has no padding and no interior mutability.
-buffers! {
-    Input for [T: Pod] [T], |slice, _| {
-        Ok(Region::Host { address: slice.as_ptr().expose_provenance(), len: size_of_val(slice) })
-    };
-    Input for [T: Pod, const N: usize] [T; N], |array, it| array.as_slice().readable(it);
-    Input for [T: Pod] Vec<T>, |vec, it| vec.as_slice().readable(it);
-    // SAFETY: the shape is that of a slice, which stays borrowed with the view.
-    Input for [T: Pod, B: Deref<Target = [T]>] View<B>, |view, _| Ok(unsafe { Region::of(&view.shape()?, None) });
-    // SAFETY: whoever made the value promised it.
-    Input for [T: Pod] Raw<T>, |raw, it| Ok(unsafe { Region::of(&raw.0, Some(it)) });
-}
-
-// Any bytes are valid plain data.
-buffers! {
-    Output for [T: Pod] [T], |slice, _| {
-        let len = size_of_val(slice);
-        Ok(Region::Host { address: slice.as_mut_ptr().expose_provenance(), len })
-    };
-    Output for [T: Pod, const N: usize] [T; N], |array, it| array.as_mut_slice().writable(it);
-    Output for [T: Pod] Vec<T>, |vec, it| vec.as_mut_slice().writable(it);
-    // SAFETY: the shape is that of a slice, which stays borrowed with the view.
-    Output for [T: Pod, B: DerefMut<Target = [T]>] View<B>, |view, _| Ok(unsafe { Region::of(&view.shape_mut()?, None) });
-    Output for [T: Pod] Raw<T>, |raw, it| raw.readable(it);
-}
-
-/// Makes buffers of types that lend out another.
-macro_rules! pointers {
-    ($public:ident, $private:ident, $method:ident, $this:ty: $($type:ty),+) => {$(
-        #[diagnostic::do_not_recommend]
-        impl<T, B: $public<T> + ?Sized> $public<T> for $type {}
-
-        // SAFETY: borrowing `self` borrows the inner buffer, whose promise carries over.
-        unsafe impl<B: $private + ?Sized> $private for $type {
-            #[inline(always)]
-            fn $method(self: $this, it: &Classifier) -> Result<Region, convertor::Error> {
-                (**self).$method(it)
-            }
-        }
-    )+};
-}
-
-pointers!(Input, Readable, readable, &Self: &B, &mut B, Box<B>, Arc<B>);
-pointers!(Output, Writable, writable, &mut Self: &mut B, Box<B>);
-
-impl<T> Input<T> for InPlace {}
-impl<T> Output<T> for InPlace {}
-
-// SAFETY: it has no bytes.
-unsafe impl Readable for InPlace {
-    #[inline(always)]
-    fn readable(&self, _: &Classifier) -> Result<Region, convertor::Error> {
-        Ok(Region::InPlace)
+    fn other_output(&mut self, _: &Classifier) -> Result<Region, convertor::Error> {
+        unreachable!("it is always plain")
     }
 }
 
-// SAFETY: it has no bytes.
-unsafe impl Writable for InPlace {
+#[diagnostic::do_not_recommend]
+impl<T: Pod> Input<T> for [T] {}
+#[diagnostic::do_not_recommend]
+impl<T: Pod> Output<T> for [T] {}
+
+// SAFETY: plain data has no padding and no interior mutability.
+unsafe impl<T: Pod> Readable for [T] {
     #[inline(always)]
-    fn writable(&mut self, _: &Classifier) -> Result<Region, convertor::Error> {
-        Ok(Region::InPlace)
+    fn plain_input(&self, _: &Classifier) -> Option<Plain> {
+        Some(Plain::new(self.as_ptr().expose_provenance(), size_of_val(self)))
     }
 }
 
-/// `None` stands for [`InPlace`], for a choice that is made at run time.
-impl<T, B: Input<T>> Input<T> for Option<B> {}
-/// `None` stands for [`InPlace`].
-impl<T, B: Output<T>> Output<T> for Option<B> {}
-
-// SAFETY: borrowing `self` borrows the inner buffer, whose promise carries over.
-unsafe impl<B: Readable> Readable for Option<B> {
+// SAFETY: any bytes are valid plain data.
+unsafe impl<T: Pod> Writable for [T] {
     #[inline(always)]
-    fn readable(&self, classifier: &Classifier) -> Result<Region, convertor::Error> {
-        self.as_ref().map_or(Ok(Region::InPlace), |inner| inner.readable(classifier))
+    fn plain_output(&mut self, _: &Classifier) -> Option<Plain> {
+        let len = size_of_val(self);
+        Some(Plain::new(self.as_mut_ptr().expose_provenance(), len))
+    }
+}
+
+impl<T: Pod, B: Deref<Target = [T]>> Input<T> for View<B> {}
+impl<T: Pod, B: DerefMut<Target = [T]>> Output<T> for View<B> {}
+
+// SAFETY: the shape lies in a slice of plain data, which stays borrowed with the view.
+unsafe impl<T: Pod, B: Deref<Target = [T]>> Readable for View<B> {
+    fn plain_input(&self, _: &Classifier) -> Option<Plain> {
+        None
+    }
+
+    fn other_input(&self, _: &Classifier) -> Result<Region, convertor::Error> {
+        // SAFETY: as above.
+        self.shape().map(|shape| unsafe { Region::on_host(shape) })
     }
 }
 
 // SAFETY: as above.
-unsafe impl<B: Writable> Writable for Option<B> {
-    #[inline(always)]
-    fn writable(&mut self, classifier: &Classifier) -> Result<Region, convertor::Error> {
-        self.as_mut().map_or(Ok(Region::InPlace), |inner| inner.writable(classifier))
+unsafe impl<T: Pod, B: DerefMut<Target = [T]>> Writable for View<B> {
+    fn plain_output(&mut self, _: &Classifier) -> Option<Plain> {
+        None
+    }
+
+    fn other_output(&mut self, _: &Classifier) -> Result<Region, convertor::Error> {
+        // SAFETY: as above.
+        self.shape_mut().map(|shape| unsafe { Region::on_host(shape) })
     }
 }
+
+impl<T> Input<T> for Raw<T> {}
+impl<T> Output<T> for Raw<T> {}
+
+// SAFETY: whoever made the value promised it.
+unsafe impl<T> Readable for Raw<T> {
+    #[inline(always)]
+    fn plain_input(&self, classifier: &Classifier) -> Option<Plain> {
+        let is_foreign = || classifier.is_foreign(with_exposed_provenance(self.address));
+        let is_plain = self.shape.is_none() && (self.len == 0 || !is_foreign());
+        is_plain.then_some(Plain::new(self.address, self.len))
+    }
+
+    fn other_input(&self, classifier: &Classifier) -> Result<Region, convertor::Error> {
+        let shape = self.shape.as_deref().cloned().unwrap_or(Shape::run(self.address, self.len));
+        // SAFETY: as above.
+        Ok(Region::Other(unsafe { RawShape::new(shape, classifier) }))
+    }
+}
+
+// SAFETY: whoever made the value promised it.
+unsafe impl<T> Writable for Raw<T> {
+    #[inline(always)]
+    fn plain_output(&mut self, classifier: &Classifier) -> Option<Plain> {
+        self.plain_input(classifier)
+    }
+
+    fn other_output(&mut self, classifier: &Classifier) -> Result<Region, convertor::Error> {
+        self.other_input(classifier)
+    }
+}
+
+/// Implements the private half of a buffer trait for types that lend out another buffer, or that
+/// stand for [`InPlace`] if they have none.
+macro_rules! forward {
+    ($trait:ident::{$plain:ident, $other:ident}($self:ty):
+        $([$($generics:tt)*] $type:ty, |$this:pat_param| $inner:expr;)+
+    ) => {$(
+        // SAFETY: borrowing `self` borrows the inner buffer, whose promise carries over.
+        unsafe impl<$($generics)*> $trait for $type {
+            #[inline(always)]
+            fn $plain(self: $self, classifier: &Classifier) -> Option<Plain> {
+                let $this = self;
+                match $inner {
+                    Some(inner) => inner.$plain(classifier),
+                    None => Some(Plain::IN_PLACE),
+                }
+            }
+
+            fn $other(self: $self, classifier: &Classifier) -> Result<Region, convertor::Error> {
+                let $this = self;
+                $inner.map_or(Ok(Region::Plain(Plain::IN_PLACE)), |inner| inner.$other(classifier))
+            }
+        }
+    )+};
+}
+
+forward! { Readable::{plain_input, other_input}(&Self):
+    [T: Pod, const N: usize] [T; N], |array| Some(array.as_slice());
+    [T: Pod] Vec<T>, |vec| Some(vec.as_slice());
+    [B: Readable + ?Sized] &B, |outer| Some::<&B>(outer);
+    [B: Readable + ?Sized] &mut B, |outer| Some::<&B>(outer);
+    [B: Readable + ?Sized] Box<B>, |outer| Some::<&B>(outer);
+    [B: Readable + ?Sized] Arc<B>, |outer| Some::<&B>(outer);
+    [B: Readable] Option<B>, |option| option.as_ref();
+    [] InPlace, |_| None::<&[u8]>;
+}
+
+forward! { Writable::{plain_output, other_output}(&mut Self):
+    [T: Pod, const N: usize] [T; N], |array| Some(array.as_mut_slice());
+    [T: Pod] Vec<T>, |vec| Some(vec.as_mut_slice());
+    [B: Writable + ?Sized] &mut B, |outer| Some::<&mut B>(outer);
+    [B: Writable + ?Sized] Box<B>, |outer| Some::<&mut B>(outer);
+    [B: Writable] Option<B>, |option| option.as_mut();
+    [] InPlace, |_| None::<&mut [u8]>;
+}
+
+impl<T: Pod, const N: usize> Input<T> for [T; N] {}
+impl<T: Pod> Input<T> for Vec<T> {}
+impl<T, B: Input<T> + ?Sized> Input<T> for &B {}
+impl<T, B: Input<T> + ?Sized> Input<T> for &mut B {}
+impl<T, B: Input<T> + ?Sized> Input<T> for Box<B> {}
+impl<T, B: Input<T> + ?Sized> Input<T> for Arc<B> {}
+/// `None` stands for [`InPlace`], for a choice that is made at run time.
+impl<T, B: Input<T>> Input<T> for Option<B> {}
+impl<T> Input<T> for InPlace {}
+
+impl<T: Pod, const N: usize> Output<T> for [T; N] {}
+impl<T: Pod> Output<T> for Vec<T> {}
+impl<T, B: Output<T> + ?Sized> Output<T> for &mut B {}
+impl<T, B: Output<T> + ?Sized> Output<T> for Box<B> {}
+/// `None` stands for [`InPlace`].
+impl<T, B: Output<T>> Output<T> for Option<B> {}
+impl<T> Output<T> for InPlace {}

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use crate::buffer::Region;
 use crate::executor::Executor;
 use crate::form::{Form, Operands};
 use crate::op::{Erased, NoOperator, Operator};
@@ -62,27 +63,43 @@ impl<T, I: Input<T>, O: Output<T>, R: Operator<T>> Collective<T, I, O, R> {
     /// `self` stays in place, and as if borrowed, for as long as the executor advances.
     #[inline(always)]
     pub(crate) unsafe fn load(&mut self, executor: &mut Executor) -> Result<()> {
-        let operator = self.operator.as_ref();
-        let operands = Operands {
-            unit: size_of::<T>(),
-            element: operator.map_or(1, |it| it.element_len().max(1)),
-            commutes: operator.is_none_or(R::commutes),
-        };
-        let operator = operator.map(Erased::new::<T, R>);
-        let input = self.input.readable(executor.classifier());
-        let output = self.output.writable(executor.classifier());
-        let regions = input.and_then(|input| Ok([input, output?]));
+        let (operands, operator) = self.operator();
         // SAFETY: as the caller promises.
         unsafe {
-            if let Ok(plain) = &regions
-                && let Some((key, addresses)) = self.form.key(operands, plain)
-                && executor.repeat(key, addresses, operator)
+            if let Some(input) = self.input.plain_input(executor.classifier())
+                && let Some(output) = self.output.plain_output(executor.classifier())
+                && let Some(key) = self.form.key(operands, input, output)
+                && executor.repeat(key, [input.address, output.address], operator)
             {
-                // Plain regions own nothing, which the compiler does not see.
-                std::mem::forget(regions);
                 return Ok(());
             }
-            executor.begin((&self.form, operands), regions, operator)
+            self.load_anew(executor)
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`load`](Self::load).
+    #[inline(never)]
+    unsafe fn load_anew(&mut self, executor: &mut Executor) -> Result<()> {
+        let (classifier, (operands, operator)) = (executor.classifier(), self.operator());
+        let plain = |plain| Ok(Region::Plain(plain));
+        let input = self.input.plain_input(classifier);
+        let input = input.map_or_else(|| self.input.other_input(classifier), plain);
+        let output = self.output.plain_output(classifier);
+        let output = output.map_or_else(|| self.output.other_output(classifier), plain);
+        let regions = input.and_then(|input| Ok([input, output?]));
+        // SAFETY: as the caller promises.
+        unsafe { executor.begin((&self.form, operands), regions, operator) }
+    }
+
+    #[inline(always)]
+    fn operator(&self) -> (Operands, Option<Erased>) {
+        let unit = size_of::<T>();
+        let Some(operator) = &self.operator else {
+            return (Operands { unit, element: 1, commutes: true }, None);
+        };
+        let (element, commutes) = (operator.element_len().max(1), operator.commutes());
+        (Operands { unit, element, commutes }, Some(Erased::new::<T, R>(operator)))
     }
 }

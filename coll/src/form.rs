@@ -2,7 +2,7 @@
 
 use pml::Rank;
 
-use crate::buffer::Region;
+use crate::buffer::{Plain, Region};
 use crate::schedule::{Kind, Plan, Split};
 use crate::{Blocks, Cause, Neighbours};
 
@@ -29,16 +29,8 @@ pub(crate) struct Lists {
 static NO_LISTS: Lists = Lists { sent: None, received: None, neighbours: None };
 
 /// All that the plan of a collective with no lists depends on.
-#[derive(Debug, Clone, Copy, Eq)]
-pub(crate) struct Key([usize; 5]);
-
-impl PartialEq for Key {
-    /// Word by word, since one side is in registers.
-    #[inline(always)]
-    fn eq(&self, other: &Self) -> bool {
-        (0..self.0.len()).all(|at| self.0[at] == other.0[at])
-    }
-}
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Key(usize, usize, usize, usize, usize);
 
 /// What a plan needs to know of the element type and the operator.
 #[derive(Debug, Clone, Copy)]
@@ -101,19 +93,15 @@ impl Form {
         self.lists.as_deref().unwrap_or(&NO_LISTS)
     }
 
-    /// The key, and the addresses of the input and the output, if there is no more to it than those.
+    /// The key for these buffers, if there is no more to the plan than that.
     #[inline(always)]
-    pub(crate) fn key(
-        &self,
-        operands: Operands,
-        regions: &[Region; 2],
-    ) -> Option<(Key, [usize; 2])> {
-        let ((input, input_len), (output, output_len)) = (regions[0].plain()?, regions[1].plain()?);
-        let is_in_place = |at: usize| usize::from(matches!(regions[at], Region::InPlace));
-        let flags = is_in_place(0) | is_in_place(1) << 1 | usize::from(operands.commutes) << 2;
+    pub(crate) fn key(&self, operands: Operands, input: Plain, output: Plain) -> Option<Key> {
+        let flags = usize::from(input.is_in_place)
+            | usize::from(output.is_in_place) << 1
+            | usize::from(operands.commutes) << 2;
         let form = flags | (self.kind as usize) << 3 | (self.root.0 as usize) << 8;
-        let key = Key([form, input_len, output_len, operands.element, operands.unit]);
-        (self.abstention.is_none() && self.lists.is_none()).then_some((key, [input, output]))
+        let key = Key(form, input.len, output.len, operands.element, operands.unit);
+        (self.abstention.is_none() && self.lists.is_none()).then_some(key)
     }
 
     /// The plan with no data, which is all that a rank needs to find its partners.
@@ -152,13 +140,13 @@ impl Form {
         let is_root = me == plan.root;
         let (missing, present) =
             if self.kind == Kind::Scatter { (output, input) } else { (input, output) };
-        plan.in_place = matches!(missing, Region::InPlace);
-        plan.is_plain = !matches!(input, Region::Other(_)) && !matches!(output, Region::Other(_));
+        plan.in_place = missing.is_in_place();
+        plan.is_plain = input.plain().and(output.plain()).is_some();
         let may_be_in_place = match self.kind {
             Kind::Gather | Kind::Scatter => is_root,
             kind => kind != Kind::Neighbours,
         };
-        if matches!(present, Region::InPlace) || plan.in_place && !may_be_in_place {
+        if present.is_in_place() || plan.in_place && !may_be_in_place {
             return Err(mismatch("that buffer cannot be in place on this rank"));
         }
         plan.len = if plan.in_place { present.len() } else { missing.len() };

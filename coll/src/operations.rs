@@ -24,7 +24,7 @@ macro_rules! collectives {
             $(#[$doc])+
             #[inline(always)]
             pub fn $name<$($generics)*>(&mut self, $($argument: $type),*) -> Result<()> {
-                self.run($name($($argument),*))
+                self.run(&mut $name($($argument),*))
             }
         )+}
     };

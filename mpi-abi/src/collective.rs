@@ -57,7 +57,7 @@ impl Call {
     #[cold]
     fn no_root(&self, root: c_int) -> Error {
         // The group refuses it at once, and remembers that a collective has failed.
-        let root_outside = coll::broadcast(no_data(), Rank(root as u32));
+        let root_outside = &mut coll::broadcast(no_data(), Rank(root as u32));
         let _ = self.comm.in_group(|group| with_group!(group, it => it.run(root_outside)));
         let size = self.size();
         error!(MPI_ERR_ROOT, "there is no rank {root} in a communicator of {size}")
@@ -67,7 +67,7 @@ impl Call {
     #[inline(always)]
     pub(crate) fn run_valid<I: Input<u8>, O: Output<u8>, R: Operator<u8>>(
         &self,
-        collective: Collective<u8, I, O, R>,
+        collective: &mut Collective<u8, I, O, R>,
     ) -> Result<()> {
         Ok(self.comm.in_group(
             #[inline(always)]
@@ -89,14 +89,14 @@ impl Call {
         stand_ins: impl FnOnce() -> A,
         make: impl FnOnce(A) -> Collective<u8, I, O, R>,
     ) -> Result<()> {
-        let (collective, error) = match arguments {
+        let (mut collective, error) = match arguments {
             Ok(arguments) => (make(arguments), None),
             Err(error) => {
                 let error = self.unless_fatal(error)?;
                 (make(stand_ins()).abstain(error.abstention()), Some(error))
             }
         };
-        let outcome = self.run_valid(collective);
+        let outcome = self.run_valid(&mut collective);
         error.map_or(outcome, Err)
     }
 

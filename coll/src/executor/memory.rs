@@ -68,7 +68,7 @@ impl Memory {
     /// The regions and the operator stay valid for as long as spans are used.
     pub(super) unsafe fn bind(&mut self, regions: [Region; 2], operator: Option<Erased>) {
         for (space, region) in regions.into_iter().enumerate() {
-            self.hosts[space] = region.plain().unwrap_or_default();
+            self.hosts[space] = region.plain().map_or((1, 0), |it| (it.address, it.len));
             self.others[space] = if let Region::Other(shape) = region { Some(shape) } else { None };
         }
         self.operator = operator;

@@ -140,7 +140,9 @@ impl Executor {
         match regions {
             Ok(regions) => {
                 self.signature = self.schedule.plan.signature(size);
-                self.repeatable = form.key(operands, &regions).map(|(key, _)| key);
+                let plain = regions[0].plain().zip(regions[1].plain());
+                self.repeatable =
+                    plain.and_then(|(input, output)| form.key(operands, input, output));
                 // SAFETY: as the caller promises.
                 unsafe { self.memory.bind(regions, operator) };
                 self.state = State::BeforePass;
@@ -167,15 +169,17 @@ impl Executor {
     /// How the collective went, once the worker has run it.
     #[inline(always)]
     pub(crate) fn outcome(&mut self, ran: pml::Result<()>) -> Result<()> {
-        ran.inspect_err(|error| self.abandon(error)).ok();
+        if let Err(error) = ran {
+            self.abandon(error);
+        }
         self.error.take().map_or(Ok(()), Err)
     }
 
     /// Forgets a collective that the worker has refused, or has ended by closing.
     #[cold]
-    fn abandon(&mut self, error: &pml::Error) {
+    fn abandon(&mut self, error: pml::Error) {
         (self.repeatable, self.transfers) = Default::default();
-        self.error.get_or_insert(Error::of_worker(self.members.own_job_rank(), error));
+        self.error.get_or_insert(Error::of_worker(self.members.own_job_rank(), &error));
     }
 
     /// Takes steps until one has to wait, and says whether they are all done.

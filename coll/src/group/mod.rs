@@ -109,7 +109,7 @@ impl<H: Holder> Group<H> {
         &self.members.ranks
     }
 
-    /// Runs a collective, and returns when this rank's part is over.
+    /// Runs a collective, and returns when this rank's part is over. It can then be run again.
     ///
     /// # Errors
     ///
@@ -117,7 +117,7 @@ impl<H: Holder> Group<H> {
     #[inline(always)]
     pub fn run<T, I: Input<T>, O: Output<T>, R: Operator<T>>(
         &mut self,
-        mut collective: Collective<T, I, O, R>,
+        collective: &mut Collective<T, I, O, R>,
     ) -> Result<()> {
         let (members, topology) = (&self.members, &self.topology);
         let executor = &mut self.executors[collective.form.kind as usize];

@@ -86,7 +86,7 @@ impl<H: Holder> Group<H> {
     /// Takes part in any of these collectives so as to make it fail, as
     /// [`Collective::abstain`](crate::Collective::abstain) does.
     pub fn abstain_from_split(&mut self, code: u8) -> Error {
-        let refused = self.run(all_gather(InPlace, [0_u8; 0]).abstain(code));
+        let refused = self.run(&mut all_gather(InPlace, [0_u8; 0]).abstain(code));
         refused.expect_err("it abstained")
     }
 

@@ -43,10 +43,12 @@ pub unsafe trait Operator<T>: Sync {
 
 // SAFETY: it is the operator behind the reference.
 unsafe impl<T, R: Operator<T> + ?Sized> Operator<T> for &R {
+    #[inline]
     fn commutes(&self) -> bool {
         (**self).commutes()
     }
 
+    #[inline]
     fn element_len(&self) -> usize {
         (**self).element_len()
     }

@@ -17,7 +17,7 @@ const MOST_HALVED_SEGMENTS: usize = 16;
 /// How the leaders combine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Algorithm {
-    /// Whole vectors are exchanged, in the fewest rounds. Between two that is also the fewest bytes.
+    /// Whole vectors are exchanged, in the fewest rounds.
     RecursiveDoubling,
     /// Rabenseifner's: a reduce-scatter by recursive halving, then an all-gather by doubling.
     RecursiveHalving,
@@ -28,7 +28,7 @@ pub(super) enum Algorithm {
 impl Algorithm {
     pub(super) fn choose(builder: &Builder<'_>, len: usize) -> Self {
         let (hosts, short) = (builder.ranks.host_count(), builder.limits.short_vector);
-        if hosts <= 2 || len <= short {
+        if hosts == 1 || len <= short {
             Self::RecursiveDoubling
         } else if builder.plan.commutes && !hosts.is_power_of_two() && len / hosts >= short {
             Self::Ring

@@ -58,7 +58,7 @@ fn rooted<B>(
 }
 
 pub(crate) fn barrier(comm: MPI_Comm) -> Result<()> {
-    Call::new(comm)?.run_valid(coll::barrier())
+    Call::new(comm)?.run_valid(&mut coll::barrier())
 }
 
 pub(crate) fn bcast(
@@ -193,8 +193,10 @@ pub(crate) fn alltoall(
 ) -> Result<()> {
     let (call, sent) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
     let (received, size) = (Buffer::new(recvbuf, recvcount, recvtype), call.size());
-    if let (Some(sent), Some(received)) = (sent.plain_blocks(size), received.plain_blocks(size)) {
-        return call.run_valid(coll::all_to_all(sent, received));
+    if let Some(sent) = sent.plain_blocks(size)
+        && let Some(received) = received.plain_blocks(size)
+    {
+        return call.run_valid(&mut coll::all_to_all(sent, received));
     }
     out_of_line(move || {
         let arguments =

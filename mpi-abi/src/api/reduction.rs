@@ -60,11 +60,13 @@ pub(crate) fn allreduce(
 ) -> Result<()> {
     let (call, output) = (Call::new(comm)?, Buffer::new(recvbuf, count, datatype));
     // Most calls have plain arrays and a predefined operation, and many are short.
-    if let (Some(plain), Some(op)) = (output.plain_blocks(1), &Reduction::predefined(op, datatype))
+    if let Some(op) = &Reduction::predefined(op, datatype)
+        && let Some(plain) = output.plain_blocks(1)
+        && sendbuf != recvbuf
         && let input = (Buffer { address: sendbuf, ..output }).plain_blocks(1)
-        && (input.is_some() && sendbuf != recvbuf || sendbuf == MPI_IN_PLACE)
+        && (input.is_some() || sendbuf == MPI_IN_PLACE)
     {
-        return call.run_valid(coll::all_reduce(input, plain, op));
+        return call.run_valid(&mut coll::all_reduce(input, plain, op));
     }
     out_of_line(move || {
         let make = |(input, output, op)| coll::all_reduce(input, output, op);

@@ -30,7 +30,6 @@ impl Data {
     }
 
     /// The message as a buffer of a collective.
-    #[inline(always)]
     pub(crate) fn into_collective(self) -> coll::Raw {
         // SAFETY: as in `as_raw`. An address's provenance is exposed.
         unsafe { coll::Raw::scattered(self.0) }

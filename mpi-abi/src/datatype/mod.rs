@@ -7,7 +7,7 @@ use std::borrow::Borrow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use convertor::{Layout, Shape};
+use convertor::Layout;
 pub(crate) use data::Data;
 use pml::Raw;
 pub(crate) use predefined::Predefined;
@@ -139,7 +139,8 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn plain_blocks(self, blocks: usize) -> Option<coll::Raw> {
         let len = Self { count: self.count.checked_mul(blocks as i64)?, ..self }.plain_len()?;
-        Some(Data(Shape::run(self.address.0, len)).into_collective())
+        // SAFETY: as in `plain`.
+        Some(unsafe { coll::Raw::new(self.address.as_ptr(), len) })
     }
 
     /// The same in any case.

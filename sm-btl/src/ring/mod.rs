@@ -286,8 +286,9 @@ impl Writer {
         self.position = end;
         prefetch_for_write(self.segment.header(end + AHEAD));
         if PREFETCHED.contains(&len) && (len <= PREFETCHED_IF_CLAIMED || !self.policy.claims) {
-            let lines = (end + LINE as u64..=after(end, len) + AHEAD).step_by(LINE);
-            lines.for_each(|line| prefetch_for_write(self.segment.header(line)));
+            for line in 1..(after(end, len) + AHEAD - end) / LINE as u64 + 1 {
+                prefetch_for_write(self.segment.header(end + line * LINE as u64));
+            }
         }
         // Pairs with the heavy fence after `park`: the reader sees the record, or we see the flag.
         light_fence();
