@@ -95,6 +95,10 @@ impl Unpack for Reducer {
         self.len
     }
 
+    fn reads_straight_through(&self) -> bool {
+        true
+    }
+
     fn unpack(&mut self, mut offset: usize, mut data: &[u8]) -> Result<(), ConvertError> {
         if !self.partial.is_empty() {
             let (rest, others) = data.split_at(data.len().min(self.element - self.partial.len()));

@@ -145,7 +145,7 @@ impl Limits {
     pub(crate) const DEFAULT: Self = Self {
         segment: 128 << 10,
         relayed_segment: 1 << 20,
-        short_vector: 16 << 10,
+        short_vector: 32 << 10,
         staged: 512,
         short_gathered_block: 4 << 10,
         short_gathered_total: 4 << 20,

@@ -37,6 +37,12 @@ pub trait Unpack: Send {
         false
     }
 
+    /// Whether it reads each piece from start to end with few instructions, as a copy does. If not,
+    /// the worker first brings the piece into this core's cache.
+    fn reads_straight_through(&self) -> bool {
+        false
+    }
+
     /// Whether [`repack`](Self::repack) works. If not, a non-blocking receive keeps a copy of its
     /// message until it is waited for, since dropping it has to give the message back.
     fn can_repack(&self) -> bool {

@@ -161,11 +161,16 @@ impl Rma {
                 Ok(())
             }
             Place::Unpack { convertor, .. } => {
-                // The packet may be in another core's cache. These loads fetch its lines side by
-                // side, where a convertor would wait for each in turn.
-                black_box(data.iter().step_by(64).fold(0, |seen, byte| seen | byte));
                 // SAFETY: the convertor is valid, and ours alone, while the receive lasts.
-                convert(|| unsafe { &mut *convertor }.unpack(offset, data))
+                let convertor = unsafe { &mut *convertor };
+                convert(|| {
+                    // The packet may be in another core's cache. These loads fetch its lines side by
+                    // side, where a convertor would wait for each in turn.
+                    if !convertor.reads_straight_through() {
+                        black_box(data.iter().step_by(64).fold(0, |seen, byte| seen | byte));
+                    }
+                    convertor.unpack(offset, data)
+                })
             }
             Place::Foreign(base) => self.write_staged(id, base.wrapping_add(offset), data),
             _ => unreachable!("the buffer was located when the receive started"),
