@@ -156,10 +156,21 @@ pub(super) const CROWDED: Suite = Suite {
     #[rustfmt::skip]
     extra_rows: &[
         "ring-8", "ring-64K", "ring-1M", "pairs-8", "pairs-8K", "pairs-1M",
+    ],
+    ..Suite::PLAIN
+};
+
+pub(super) const CROWDED_COLLECTIVES: Suite = Suite {
+    name: "sm-crowded-collectives",
+    title: "Collectives among four ranks on two cores",
+    // Tagwire and Open MPI. MPICH spins through whole time slices here, and takes minutes a row.
+    contestants: PAIR.contestants.split_at(4).0,
+    #[rustfmt::skip]
+    extra_rows: &[
         "barrier", "allreduce-8", "allreduce-8K", "allreduce-1M", "allreduce-16M", "reduce-16M",
         "bcast-1M", "allgather-1M", "alltoall-64", "alltoall-1M",
     ],
-    ..Suite::PLAIN
+    ..CROWDED
 };
 
 pub(super) const BUSY: Suite = Suite {

@@ -15,6 +15,7 @@ pub(super) const SUITES: &[Suite] = &[
     sm::THREADS,
     sm::ASYNC,
     sm::CROWDED,
+    sm::CROWDED_COLLECTIVES,
     sm::BUSY,
     udp::LOOPBACK,
     udp::BATCH_LOSS,
