@@ -3,7 +3,6 @@
 //! The limits are made tiny and the hosts made up, so that little data reaches every algorithm.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use btl::local::{Config, Network};
 use convertor::View;
@@ -11,7 +10,7 @@ use fastrand::Rng;
 use pml::{Builder, Rank, Worker};
 
 use crate::op::{Commutative, InOrder, Operator};
-use crate::schedule::{Hosts, Kind, Limits};
+use crate::schedule::{Kind, Limits};
 use crate::*;
 
 /// Its length divides no fragment's, so that transports cut through elements.
@@ -297,8 +296,7 @@ fn for_each_kind(
         if random.bool() {
             hosts.sort_unstable();
         }
-        let hosts: Option<Arc<Hosts>> = Hosts::new(hosts);
-        groups.iter_mut().for_each(|group| group.pretend(hosts.clone(), limits));
+        groups.iter_mut().for_each(|group| group.pretend(&hosts, limits));
         body(&mut random, kind, &workers, &mut groups);
     }
     for worker in &workers {

@@ -74,7 +74,7 @@ impl Executor {
 
     /// Whether it was made for these.
     pub(crate) fn serves(&self, members: &Arc<Members>, topology: &Topology) -> bool {
-        Arc::ptr_eq(&self.members, members) && self.schedule.topology.hosts == topology.hosts
+        Arc::ptr_eq(&self.members, members) && self.schedule.topology.is_same(topology)
     }
 
     #[inline]

@@ -4,6 +4,7 @@ mod recovery;
 mod split;
 
 use std::fmt;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use pml::btl::Classifier;
@@ -13,7 +14,7 @@ use crate::executor::Executor;
 use crate::members::{Channel, LANES, Members, Resources};
 use crate::op::Operator;
 use crate::request::hand_back;
-use crate::schedule::{Kind, Limits, Topology};
+use crate::schedule::{Hosts, Kind, Limits, Topology};
 use crate::{
     Cause, Collective, Error, Failed, Input, Output, Persistent, RankMap, Request, Result,
 };
@@ -65,7 +66,8 @@ impl<H: Holder> Group<H> {
 
     fn new(holder: H, members: Members) -> Self {
         let (me, size) = (members.me, members.size());
-        let topology = Topology { me, size, hosts: None, limits: &Limits::DEFAULT };
+        let topology =
+            Topology { me, size, hosts: None, is_one_host: false, limits: &Limits::DEFAULT };
         Self {
             holder,
             members: Arc::new(members),
@@ -78,13 +80,16 @@ impl<H: Holder> Group<H> {
 
     /// Makes the algorithms think that things are otherwise.
     #[cfg(test)]
-    pub(crate) fn pretend(
-        &mut self,
-        hosts: Option<Arc<crate::schedule::Hosts>>,
-        limits: &'static Limits,
-    ) {
-        (self.topology.hosts, self.topology.limits, self.executors) =
-            (hosts, limits, Default::default());
+    pub(crate) fn pretend(&mut self, hosts: &[usize], limits: &'static Limits) {
+        self.topology.limits = limits;
+        self.set_hosts(hosts);
+    }
+
+    /// Takes each member's host.
+    fn set_hosts<T: Eq + Hash>(&mut self, hosts: &[T]) {
+        self.topology.hosts = Hosts::new(hosts);
+        self.topology.is_one_host = hosts.iter().all(|host| *host == hosts[0]);
+        (self.knows_hosts, self.executors) = (true, Default::default());
     }
 
     /// The worker or handle.

@@ -7,7 +7,6 @@ use pml::{ContextBlock, Holder, Rank, Reservation};
 
 use super::Group;
 use crate::members::Members;
-use crate::schedule::Hosts;
 use crate::{Cause, Error, InPlace, RankMap, Result, all_gather};
 
 /// The well-known contexts in which the world is made.
@@ -101,13 +100,8 @@ impl<H: Holder> Group<H> {
     fn exchange_hosts(&mut self) -> Result<()> {
         let entries =
             self.exchange(Entry::new(None, 0, &self.holder.worker().reserve_contexts()))?;
-        self.set_hosts(entries.iter());
+        self.set_hosts(&Vec::from_iter(entries.iter().map(|entry| entry.host)));
         Ok(())
-    }
-
-    fn set_hosts<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>) {
-        self.topology.hosts = Hosts::new(entries.map(|it| it.host));
-        (self.knows_hosts, self.executors) = (true, Default::default());
     }
 
     fn exchange(&mut self, own: Entry) -> Result<Vec<Entry>> {
@@ -145,7 +139,7 @@ impl<H: Holder> Group<H> {
         let own = (self.members.own_job_rank(), contexts);
         let members = Members::new(routes, own, Arc::clone(&self.members.resources));
         let mut part = Self::new(self.holder.clone(), members);
-        part.set_hosts(entries.iter().map(|(_, entry)| entry));
+        part.set_hosts(&Vec::from_iter(entries.iter().map(|(_, entry)| entry.host)));
         part
     }
 }

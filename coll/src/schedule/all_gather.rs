@@ -84,17 +84,16 @@ fn among_leaders(builder: &mut Builder<'_>, at: impl Fn(Range<usize>) -> Span) {
     }
 }
 
-/// Each pass receives one block, while the one before it goes on.
+/// Each pass takes one segment of every block round, so that it is passed on while in the cache.
 fn ring(builder: &mut Builder<'_>) {
-    let (blocks, ranks, round) = (&builder.plan.received, builder.ranks, builder.round());
-    let block = |distance| Span::new(Space::Output, blocks.block(ranks.behind(distance)));
-    if round == 0 {
-        builder.copy(own(builder), block(0));
-    }
-    if ranks.size > 1 {
-        builder.send(ranks.ahead(1), block(round));
-        builder.receive(ranks.behind(1), block(round + 1));
+    let (blocks, ranks) = (&builder.plan.received, builder.ranks);
+    let segment = builder.segment(blocks.longest(ranks.size), builder.longest_moved());
+    let part =
+        |distance| Span::new(Space::Output, blocks.block(ranks.behind(distance))).clip(&segment);
+    builder.copy(own(builder).clip(&segment), part(0));
+    for distance in 1..ranks.size {
+        builder.send(ranks.ahead(1), part(distance - 1));
+        builder.receive(ranks.behind(1), part(distance));
         builder.wait_leaving(1);
     }
-    builder.end_rounds(1, ranks.size - 1);
 }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::Span;
 use super::builder::Builder;
 use super::topology::{doublings, wrap};
+use super::{Space, Span};
 
 pub(super) fn all_to_all(builder: &mut Builder<'_>) {
     let (plan, size, limits) = (builder.plan, builder.ranks.size, builder.limits);
@@ -67,19 +67,21 @@ fn bruck(builder: &mut Builder<'_>) {
     builder.end_rounds(1, size.next_power_of_two().ilog2() as usize);
 }
 
-/// Each pass sends to a window of the ranks ahead, and receives from as many behind.
+/// Each pass sends to a window of the ranks ahead, and receives from as many behind. Blocks that vary
+/// go whole, since no rank knows the longest.
 fn direct(builder: &mut Builder<'_>) {
     let (plan, ranks, done) = (builder.plan, builder.ranks, builder.round());
+    let segment = match plan.is_varying {
+        true => 0..usize::MAX,
+        false => builder.segment(plan.len, builder.longest_moved()),
+    };
+    let sent = |rank| Span::new(Space::Input, plan.sent.block(rank)).clip(&segment);
+    let received = |rank| Span::new(Space::Output, plan.received.block(rank)).clip(&segment);
     let distances = done + 1..ranks.size.min(done + 1 + builder.limits.window);
-    for to in distances.clone().map(|distance| ranks.ahead(distance)) {
-        builder.send(to, builder.input(plan.sent.block(to)));
-    }
-    for from in distances.map(|distance| ranks.behind(distance)) {
-        builder.receive(from, builder.output(plan.received.block(from)));
-    }
+    distances.clone().map(|it| ranks.ahead(it)).for_each(|to| builder.send(to, sent(to)));
+    distances.map(|it| ranks.behind(it)).for_each(|from| builder.receive(from, received(from)));
     if done == 0 {
-        let (from, to) = (plan.sent.block(ranks.me), plan.received.block(ranks.me));
-        builder.copy(builder.input(from), builder.output(to));
+        builder.copy(sent(ranks.me), received(ranks.me));
     }
     builder.wait();
     builder.end_rounds(builder.limits.window, ranks.size - 1);

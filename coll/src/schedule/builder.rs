@@ -28,6 +28,7 @@ pub(super) struct Builder<'a> {
     pub(super) limits: &'static Limits,
     cursor: &'a mut Cursor,
     pass: &'a mut Pass,
+    is_one_host: bool,
     is_last_segment: bool,
     /// The reduction of a staged operand, which follows the next wait.
     deferred: Option<Step>,
@@ -43,8 +44,18 @@ impl<'a> Builder<'a> {
     ) -> Self {
         pass.steps.clear();
         (pass.scratch, pass.staging, cursor.has_more) = (0, 0, false);
-        let (ranks, limits) = (topology.ranks(plan.commutes), topology.limits);
-        Self { plan, ranks, limits, cursor, pass, is_last_segment: true, deferred: None }
+        let (ranks, &Topology { limits, is_one_host, .. }) =
+            (topology.ranks(plan.commutes), topology);
+        Self {
+            plan,
+            ranks,
+            limits,
+            cursor,
+            pass,
+            is_one_host,
+            is_last_segment: true,
+            deferred: None,
+        }
     }
 
     /// Spends this pass on `pattern`, unless that has been done, and says whether it did. The pattern
@@ -78,6 +89,16 @@ impl<'a> Builder<'a> {
         self.is_last_segment = end == total;
         (self.cursor.offset, self.cursor.has_more) = (end, end < total);
         start..end
+    }
+
+    /// The most bytes in a message that is only moved. Two ranks pass nothing on, and do best with one
+    /// message. On one host, segments that stay in the cache beat a kernel's copy of a whole block.
+    pub(super) fn longest_moved(&self) -> usize {
+        match self.ranks.size {
+            ..=2 => usize::MAX,
+            _ if self.is_one_host => self.limits.segment,
+            _ => self.limits.relayed_segment,
+        }
     }
 
     /// The number of rounds that have [ended](Self::end_rounds).

@@ -63,6 +63,11 @@ impl Span {
         debug_assert!(range.start <= range.end && range.end <= self.len);
         Self::new(self.space, self.start + range.start..self.start + range.end)
     }
+
+    /// The same for a range that may reach beyond its end.
+    fn clip(self, range: &Range<usize>) -> Self {
+        self.part(range.start.min(self.len)..range.end.min(self.len))
+    }
 }
 
 /// Which operand of a reduction is the one that arrives.

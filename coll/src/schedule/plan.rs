@@ -44,6 +44,11 @@ impl Split {
         }
     }
 
+    /// The bytes in the longest of `count` blocks.
+    pub(crate) fn longest(&self, count: usize) -> usize {
+        (0..count).map(|index| self.block(index).len()).max().unwrap_or(0)
+    }
+
     /// The bytes in all of `count` blocks.
     pub(crate) fn total(&self, count: usize) -> usize {
         match self {
@@ -123,7 +128,7 @@ pub(crate) struct Limits {
     /// The most bytes in a message that is reduced. Such a message is eager in shared memory, and
     /// it and its result stay in a core's cache.
     pub(crate) segment: usize,
-    /// The most bytes in a message that is only passed on, and in the blocks that a gather or a
+    /// The most bytes in a message that is only moved between hosts, and in the blocks that a gather or a
     /// scatter holds at a time.
     pub(crate) relayed_segment: usize,
     /// The longest vector for which the number of rounds counts more than the bytes in them.

@@ -38,19 +38,15 @@ fn keep_part(builder: &mut Builder<'_>, total: usize) {
 /// result overwrites only input of that pass and earlier ones.
 fn ring(builder: &mut Builder<'_>) {
     let (plan, ranks) = (builder.plan, builder.ranks);
-    let longest = (0..ranks.size).map(|rank| plan.sent.block(rank).len()).max().unwrap_or(0);
-    let segment = builder.segment(longest, builder.limits.segment);
-    let part = |distance| {
-        let block = plan.sent.block(ranks.behind(distance));
-        block.end.min(block.start + segment.start)..block.end.min(block.start + segment.end)
-    };
+    let segment = builder.segment(plan.sent.longest(ranks.size), builder.limits.segment);
+    let input = builder.input(0..plan.sent.total(ranks.size));
+    let part = |distance| input.part(plan.sent.block(ranks.behind(distance))).clip(&segment);
     let sums = [builder.scratch(segment.len()), builder.scratch(segment.len())];
-    let output = builder.output(segment.start..segment.start + part(ranks.size).len());
-    let mut sum = builder.input(part(1));
+    let output = builder.output(0..plan.len).clip(&segment);
+    let mut sum = part(1);
     for distance in 2..=ranks.size {
         builder.send(ranks.ahead(1), sum);
-        let own = builder.input(part(distance));
-        let is_result = distance == ranks.size && !plan.in_place;
+        let (own, is_result) = (part(distance), distance == ranks.size && !plan.in_place);
         sum = if is_result { output } else { sums[distance % 2].part(0..own.len) };
         builder.receive_reduce(ranks.behind(1), Side::Left, own, sum);
         builder.wait();

@@ -4,9 +4,7 @@ use super::builder::Builder;
 use super::tree::Tree;
 
 pub(super) fn broadcast(builder: &mut Builder<'_>) {
-    // Between two ranks nobody passes a segment on.
-    let most = if builder.ranks.size > 2 { builder.limits.relayed_segment } else { usize::MAX };
-    let segment = builder.segment(builder.plan.len, most);
+    let segment = builder.segment(builder.plan.len, builder.longest_moved());
     Tree::new(builder.ranks, builder.plan.root).broadcast(builder, builder.output(segment));
 }
 

@@ -199,7 +199,16 @@ fn schedule(
     known: &Option<std::sync::Arc<Hosts>>,
     limits: &'static Limits,
 ) -> Schedule {
-    Schedule::new(plan.clone(), Topology { me, size: hosts.len(), hosts: known.clone(), limits })
+    Schedule::new(
+        plan.clone(),
+        Topology {
+            me,
+            size: hosts.len(),
+            hosts: known.clone(),
+            is_one_host: hosts[0] == 0 && known.is_none() && hosts[hosts.len() - 1] == 0,
+            limits,
+        },
+    )
 }
 
 /// `hosts` has each rank's host.

@@ -48,10 +48,17 @@ pub(crate) struct Topology {
     pub(crate) me: usize,
     pub(crate) size: usize,
     pub(crate) hosts: Option<Arc<Hosts>>,
+    /// Whether the ranks are known to be on one host.
+    pub(crate) is_one_host: bool,
     pub(crate) limits: &'static Limits,
 }
 
 impl Topology {
+    /// Whether two of one group know the same of its hosts.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        (self.hosts.is_some(), self.is_one_host) == (other.hosts.is_some(), other.is_one_host)
+    }
+
     /// The ranks by host, unless that would take operands out of an order that matters.
     #[inline]
     pub(super) fn ranks(&self, commutes: bool) -> Ranks<'_> {

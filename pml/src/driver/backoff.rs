@@ -24,8 +24,13 @@ const SPIN: Duration = Duration::from_micros(20);
 const SWITCH: Duration = Duration::from_micros(2);
 /// After this many quick yields in a row, the kernel is asked whether any of them has.
 const QUICK_YIELDS: u8 = 32;
-/// A yield that takes longer than this has met a thread that does not yield in turn.
+/// A yield that takes longer than this has met a thread that does not yield in turn, or another rank
+/// that computes between its calls.
 const SLICE: Duration = Duration::from_micros(700);
+/// Only the first of those makes most yields long. So a long one adds this much to a thread's
+/// suspicion and any other takes 1 away, and above `HOGGED` the thread believes it.
+const LONG_YIELD: u8 = 8;
+const HOGGED: u8 = 2 * LONG_YIELD;
 /// How long to believe that before risking another yield.
 const MEMORY: Duration = Duration::from_millis(50);
 /// The longest that a task has its executor poll it again and again.
@@ -52,8 +57,15 @@ impl Core {
         };
         thread::yield_now();
         let after = Instant::now();
+        let is_long = after - now > SLICE;
+        let suspicion = SUSPICION.get();
+        SUSPICION.set(if is_long {
+            (suspicion + LONG_YIELD).min(HOGGED + LONG_YIELD)
+        } else {
+            suspicion.saturating_sub(1)
+        });
         match after - now {
-            took if took > SLICE => Self::Hogged(after),
+            _ if is_long && SUSPICION.get() > HOGGED => Self::Hogged(after),
             took if took > SWITCH => Self::Shared(known, QUICK_YIELDS),
             _ if left > 0 => Self::Shared(known, left - 1),
             _ => match switches() {
@@ -71,6 +83,7 @@ fn switches() -> c_long {
 
 thread_local! {
     static CORE: Cell<Core> = const { Cell::new(Core::Free) };
+    static SUSPICION: Cell<u8> = const { Cell::new(0) };
     /// Whether other threads have used the worker since this one last spun in vain.
     static HAS_MET_USERS: Cell<bool> = const { Cell::new(false) };
 }
