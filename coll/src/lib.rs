@@ -30,5 +30,7 @@ pub use collective::Collective;
 pub use error::{Cause, Error, Result};
 pub use group::Group;
 pub use operations::*;
+/// The workers that groups run on.
+pub use pml;
 pub use rank_map::RankMap;
 pub use request::{Failed, Persistent, Request};

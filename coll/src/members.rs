@@ -37,6 +37,8 @@ impl Channel {
 pub(crate) struct Resources {
     pub(crate) classifier: Classifier,
     pub(crate) scratch: Pool,
+    /// Stands for the kernel and its network namespace, which ranks must share to share memory.
+    pub(crate) host: [u8; 16],
 }
 
 #[derive(Debug)]

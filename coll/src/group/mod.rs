@@ -59,7 +59,9 @@ impl<H: Holder> Group<H> {
             return Err(Error::local(me, Cause::InvalidRank, "this rank is not a member"));
         }
         let classifier = Classifier::new(holder.worker().device_memory().cloned());
-        let resources = Arc::new(Resources { classifier, scratch: Default::default() });
+        // Ranks that cannot tell count as one host, which costs speed at worst.
+        let host = pml::btl::net::host_id().map_or([0; 16], |id| id.0);
+        let resources = Arc::new(Resources { classifier, scratch: Default::default(), host });
         let routes = members.as_slice().iter().map(|&rank| (rank, block));
         Ok(Self::new(holder, Members::new(routes, (me, contexts), resources)))
     }

@@ -58,7 +58,7 @@ impl<H: Holder> Group<H> {
             None => self.revoke(),
         }
         let contexts = self.holder.worker().reserve_contexts();
-        let entries = self.greet_all(Entry::new(Some(0), 0, &contexts))?;
+        let entries = self.greet_all(self.entry(Some(0), 0, &contexts))?;
         let is_member = self.agree(entries.iter().map(|it| u8::from(it.is_some())).collect())?;
         if is_member[self.members.me] == 0 {
             let me = self.members.own_job_rank();

@@ -1,5 +1,6 @@
 //! Making groups from others.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -16,25 +17,11 @@ const FIRST_CONTEXTS: u32 = 0;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Entry {
-    /// Stands for the kernel and its network namespace, which ranks must share to share memory.
     host: [u8; 16],
     /// The colour plus one, or zero for none.
     colour: u64,
     key: i32,
     block: ContextBlock,
-}
-
-impl Entry {
-    pub(super) fn new(colour: Option<u32>, key: i32, contexts: &Reservation) -> Self {
-        // Ranks that cannot tell count as one host, which costs speed at worst.
-        let host = pml::btl::net::host_id().map_or([0; 16], |id| id.0);
-        Self {
-            host,
-            colour: colour.map_or(0, |it| u64::from(it) + 1),
-            key,
-            block: contexts.block(),
-        }
-    }
 }
 
 /// # Making groups
@@ -78,6 +65,13 @@ impl<H: Holder> Group<H> {
     /// passes the same list.
     pub fn subset(&mut self, ranks: &[Rank]) -> Result<Option<Self>> {
         ranks.iter().try_for_each(|&rank| self.member(rank).map(drop))?;
+        if BTreeSet::from_iter(ranks).len() < ranks.len() {
+            return Err(Error::local(
+                self.members.own_job_rank(),
+                Cause::InvalidRank,
+                "a rank is listed twice",
+            ));
+        }
         let position = ranks.iter().position(|&rank| rank == self.rank());
         self.split_some(position.map(|_| 0), position.unwrap_or(0) as i32)
     }
@@ -99,9 +93,14 @@ impl<H: Holder> Group<H> {
     #[cold]
     fn exchange_hosts(&mut self) -> Result<()> {
         let entries =
-            self.exchange(Entry::new(None, 0, &self.holder.worker().reserve_contexts()))?;
+            self.exchange(self.entry(None, 0, &self.holder.worker().reserve_contexts()))?;
         self.set_hosts(&Vec::from_iter(entries.iter().map(|entry| entry.host)));
         Ok(())
+    }
+
+    pub(super) fn entry(&self, colour: Option<u32>, key: i32, contexts: &Reservation) -> Entry {
+        let colour = colour.map_or(0, |it| u64::from(it) + 1);
+        Entry { host: self.members.resources.host, colour, key, block: contexts.block() }
     }
 
     fn exchange(&mut self, own: Entry) -> Result<Vec<Entry>> {
@@ -116,7 +115,7 @@ impl<H: Holder> Group<H> {
         belongs: impl Fn(&Entry, &Entry) -> bool,
     ) -> Result<Option<Self>> {
         let contexts = self.holder.worker().reserve_contexts();
-        let own = Entry::new(colour, key, &contexts);
+        let own = self.entry(colour, key, &contexts);
         let entries = self.exchange(own)?;
         let part = colour.map(|_| {
             let mut part =

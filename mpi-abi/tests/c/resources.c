@@ -97,6 +97,20 @@ static void long_datatypes(void) {
     free(lens), free(places);
 }
 
+/* A reduction takes a few MiB of scratch memory at most, however long its vector is. */
+static void long_reductions(void) {
+    enum { COUNT = 16 << 20 };
+    int *in = pattern(0, COUNT), *out = pattern(0, COUNT), share = COUNT / size;
+    long before = peak_bytes();
+    MPI_Reduce_scatter_block(in, out, share, MPI_INT, MPI_SUM, WORLD);
+    EQ(out[share - 1], size * ((rank + 1) * share - 1));
+    MPI_Reduce(in, out, COUNT, MPI_INT, MPI_SUM, 1, WORLD);
+    MPI_Allreduce(MPI_IN_PLACE, in, COUNT, MPI_INT, MPI_MAX, WORLD);
+    CHECK(rank != 1 || out[COUNT - 1] == size * in[COUNT - 1]);
+    CHECK(peak_bytes() - before < 8 << 20);
+    free(in), free(out);
+}
+
 /* The library's allocations come through here. */
 static _Thread_local long allocations;
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
@@ -162,6 +176,7 @@ int main(int argc, char **argv) {
 #define CASE(name) if (!strcmp(argv[2], name) && (known = 1))
     CASE("deep-datatypes") on_small_stack(deep_datatypes), on_small_stack(bushy_datatypes);
     CASE("long-datatypes") long_datatypes();
+    CASE("long-reductions") long_reductions();
     CASE("completions") completions();
     CASE("freed-communicators") freed_communicators();
     MPI_Finalize();

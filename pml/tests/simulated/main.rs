@@ -8,6 +8,7 @@ mod routes;
 mod scale;
 mod setbacks;
 mod strangers;
+mod tasks;
 
 #[global_allocator]
 static ALLOCATOR: testkit::CountingAllocator = testkit::CountingAllocator;

@@ -7,13 +7,14 @@ use anyhow::{Context, Result};
 use super::selection::Selection;
 use crate::shell;
 
-const TESTS: [Selection; 2] = [
+const TESTS: [Selection; 3] = [
     Selection {
         package: "tagwire-usnic-btl",
         target: "sockets",
         filters: &["namespaces::", "traffic::"],
     },
     Selection { package: "tagwire-pml", target: "job", filters: &["hosts::"] },
+    Selection { package: "tagwire-coll", target: "job", filters: &["hosts::"] },
 ];
 
 /// Runs its arguments as root in a network of their own, for any user who may make namespaces.

@@ -204,6 +204,8 @@ impl Lane<'_> {
         let program = self.compile(self.mpich.compiler(), "resources")?;
         shell::run(self.on_tagwire(1, "sm", &program).args(["single", "long-datatypes"]))?;
         println!("ok: a datatype of ten million blocks");
+        shell::run(self.on_tagwire(4, "sm", &program).args(["single", "long-reductions"]))?;
+        println!("ok: the memory of long reductions");
         for case in ["completions", "freed-communicators"] {
             for threads in ["single", "multiple"] {
                 shell::run(self.on_tagwire(1, "sm", &program).args([threads, case]))?;

@@ -1,0 +1,75 @@
+//! Making groups, and their tagged messages.
+
+use coll::op::Sum;
+use coll::{Cause, Group, InPlace};
+use pml::{Any, Deadline, Error, Holder, Rank, Tag};
+
+use crate::on_world;
+
+/// The members' ranks in the job, as a collective of the group finds them.
+fn gathered(group: &mut Group<impl Holder>) -> Vec<u32> {
+    let (me, mut all) = (group.holder().worker().rank().0, vec![0; group.size() as usize]);
+    group.all_gather([me], &mut all).unwrap();
+    assert!(group.members().as_slice().iter().map(|rank| rank.0).eq(all.iter().copied()));
+    assert_eq!(all[group.rank().0 as usize], me);
+    all
+}
+
+#[test]
+fn each_way_of_making_a_group_gives_its_members_in_order() {
+    on_world(5, |world, me| {
+        assert_eq!(gathered(&mut world.duplicate()?), [0, 1, 2, 3, 4]);
+        assert_eq!(gathered(&mut world.split_by_host()?), [0, 1, 2, 3, 4]);
+        assert_eq!(gathered(&mut Group::world(*world.holder())?), [0, 1, 2, 3, 4]);
+
+        let mut half = world.split(me % 2, -(me as i32))?;
+        assert_eq!(gathered(&mut half), if me % 2 == 0 { vec![4, 2, 0] } else { vec![3, 1] });
+        let two = half.subset(&[Rank(1), Rank(0)])?.as_mut().map(gathered);
+        assert_eq!(
+            two,
+            [None, Some(vec![1, 3]), Some(vec![2, 4]), Some(vec![1, 3]), Some(vec![2, 4])]
+                [me as usize]
+        );
+
+        for list in [[Rank(0), Rank(5)], [Rank(1), Rank(1)]] {
+            assert_eq!(world.subset(&list).unwrap_err().cause(), Cause::InvalidRank);
+        }
+        world.barrier()
+    });
+}
+
+#[test]
+fn tagged_messages_go_by_the_groups_ranks_and_stay_within_it() {
+    on_world(3, |world, me| {
+        let (backward, mut word) = (world.split(0, -(me as i32))?, [0]);
+        let next = Rank((backward.rank().0 + 1) % 3);
+        backward.send((next, Tag(7)), &[me])?;
+        world.send((Rank(me), Tag(7)), &[99_u32])?;
+        let status = backward.recv((None, None), &mut word)?;
+        assert_eq!(
+            (status.rank, status.tag, word),
+            (Rank(2 - (me + 1) % 3), Tag(7), [(me + 1) % 3])
+        );
+        assert_eq!((world.recv((Rank(me), Tag(7)), &mut word)?.rank, word), (Rank(me), [99]));
+        assert_eq!(world.send((Rank(3), Tag(0)), &word).unwrap_err().cause(), Cause::InvalidRank);
+        Ok(())
+    });
+}
+
+#[test]
+fn no_wildcard_takes_a_collectives_message() {
+    on_world(4, |world, _| {
+        let worker = *world.holder();
+        let in_the_job = worker.irecv((Any, Any), vec![0_u8; 1 << 20]);
+        let in_the_group = worker.irecv(world.pattern(None, None)?, vec![0_u8; 1 << 20]);
+        for len in [1, 100_000] {
+            let mut ones = vec![1_u32; len];
+            world.all_reduce(InPlace, &mut ones, Sum)?;
+            assert_eq!(ones, vec![4; len]);
+        }
+        for receive in [in_the_job, in_the_group] {
+            assert_eq!(receive.wait_until(Deadline::Now), Err(Error::TimedOut));
+        }
+        Ok(())
+    });
+}
