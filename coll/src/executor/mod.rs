@@ -230,9 +230,10 @@ impl Executor {
     }
 
     #[inline(always)]
-    fn dest(&self, to: Peer) -> (u32, Dest) {
+    fn dest(&self, to: Peer, is_synchronous: bool) -> (u32, Dest) {
         let tag = tag::of_data(self.signature, to.is_last);
-        (to.rank, self.members.dest(to.rank as usize, self.lane, tag))
+        let dest = self.members.dest(to.rank as usize, self.lane, tag);
+        (to.rank, if is_synchronous { dest.synchronous() } else { dest })
     }
 
     #[inline(always)]
@@ -250,9 +251,13 @@ impl Executor {
         // schedule writes no span that a transfer is using, as its simulation checks.
         unsafe {
             match self.schedule.pass().steps[self.next] {
-                Step::Send { to, data } => {
+                Step::Send { to, data, is_synchronous } => {
                     let Some(at) = memory.host(data) else { return Ok(None) };
-                    self.transfers.send(port, self.dest(to), &Raw::host(at, data.len))?;
+                    self.transfers.send(
+                        port,
+                        self.dest(to, is_synchronous),
+                        &Raw::host(at, data.len),
+                    )?;
                 }
                 Step::Receive { from, into } => {
                     let Some(at) = memory.host(into) else { return Ok(None) };
@@ -290,9 +295,11 @@ impl Executor {
         // SAFETY: as for a plain step.
         unsafe {
             match self.schedule.pass().steps[self.next] {
-                Step::Send { to, data } => {
-                    self.transfers.send_window(port, self.dest(to), memory.window(data))
-                }
+                Step::Send { to, data, is_synchronous } => self.transfers.send_window(
+                    port,
+                    self.dest(to, is_synchronous),
+                    memory.window(data),
+                ),
                 Step::Receive { from, into } => self.transfers.receive_window(
                     port,
                     self.expect(from, into),

@@ -8,6 +8,9 @@ use super::{Limits, Pass, Peer, Plan, Side, Space, Span, Step, Topology};
 /// Scratch memory is handed out in cache lines.
 const LINE: usize = 64;
 
+/// In a pipeline, about this many bytes of a stream may wait at its receiver.
+const RUN_AHEAD: usize = 1 << 20;
+
 /// How far an algorithm has got.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Cursor {
@@ -30,6 +33,7 @@ pub(super) struct Builder<'a> {
     pass: &'a mut Pass,
     is_one_host: bool,
     is_last_segment: bool,
+    is_synchronous: bool,
     /// The reduction of a staged operand, which follows the next wait.
     deferred: Option<Step>,
 }
@@ -54,6 +58,7 @@ impl<'a> Builder<'a> {
             pass,
             is_one_host,
             is_last_segment: true,
+            is_synchronous: false,
             deferred: None,
         }
     }
@@ -89,6 +94,21 @@ impl<'a> Builder<'a> {
         self.is_last_segment = end == total;
         (self.cursor.offset, self.cursor.has_more) = (end, end < total);
         start..end
+    }
+
+    /// The same for data that flows one way, in messages of `width` segments. Now and then a pass's
+    /// sends wait for their receives, or a quick sender would fill a slow receiver's memory.
+    #[inline]
+    pub(super) fn paced_segment(
+        &mut self,
+        total: usize,
+        most: usize,
+        width: usize,
+    ) -> Range<usize> {
+        let segment = self.segment(total, most);
+        let run = |offset: usize| offset.saturating_mul(width) / RUN_AHEAD;
+        self.is_synchronous = !self.is_last_segment && run(segment.start) != run(segment.end);
+        segment
     }
 
     /// The most bytes in a message that is only moved. Two ranks pass nothing on, and do best with one
@@ -153,7 +173,11 @@ impl<'a> Builder<'a> {
 
     #[inline]
     pub(super) fn send(&mut self, to: usize, data: Span) {
-        self.pass.steps.push(Step::Send { to: self.peer(to), data });
+        self.pass.steps.push(Step::Send {
+            to: self.peer(to),
+            data,
+            is_synchronous: self.is_synchronous,
+        });
     }
 
     #[inline]

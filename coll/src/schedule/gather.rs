@@ -31,7 +31,7 @@ impl<'a> Relay<'a> {
     fn new(builder: &mut Builder<'a>) -> Self {
         let tree = Tree::new(builder.ranks, builder.plan.root);
         let most = builder.limits.relayed_segment / builder.ranks.size;
-        let segment = builder.segment(builder.plan.len, most);
+        let segment = builder.paced_segment(builder.plan.len, most, builder.ranks.size);
         let held = if tree.children.is_empty() { 0 } else { tree.places.len() };
         Self { scratch: builder.scratch(held * segment.len()), tree, segment }
     }

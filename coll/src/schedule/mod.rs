@@ -100,6 +100,8 @@ pub(crate) enum Step {
     Send {
         to: Peer,
         data: Span,
+        /// Whether it ends only once its receive is posted.
+        is_synchronous: bool,
     },
     Receive {
         from: Peer,

@@ -4,7 +4,7 @@ use super::builder::Builder;
 use super::tree::Tree;
 
 pub(super) fn broadcast(builder: &mut Builder<'_>) {
-    let segment = builder.segment(builder.plan.len, builder.longest_moved());
+    let segment = builder.paced_segment(builder.plan.len, builder.longest_moved(), 1);
     Tree::new(builder.ranks, builder.plan.root).broadcast(builder, builder.output(segment));
 }
 
@@ -13,7 +13,7 @@ pub(super) fn reduce(builder: &mut Builder<'_>) {
     let (me, root) = (builder.ranks.me, builder.plan.root);
     let top = if builder.plan.commutes { root } else { 0 };
     let tree = Tree::new(builder.ranks, top);
-    let segment = builder.segment(builder.plan.len, builder.limits.segment);
+    let segment = builder.paced_segment(builder.plan.len, builder.limits.segment, 1);
     let (own, output) = (builder.input(segment.clone()), builder.output(segment.clone()));
     let sum = match me == root || tree.children.is_empty() {
         true => output,

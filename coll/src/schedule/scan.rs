@@ -41,7 +41,7 @@ fn recursive_doubling(builder: &mut Builder<'_>) {
 
 fn pipeline(builder: &mut Builder<'_>) {
     let (me, size) = (builder.ranks.me, builder.ranks.size);
-    let segment = builder.segment(builder.plan.len, builder.limits.segment);
+    let segment = builder.paced_segment(builder.plan.len, builder.limits.segment, 1);
     if segment.start == 0 {
         builder.only_once(greet_distant_ranks);
     }

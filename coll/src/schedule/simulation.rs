@@ -129,7 +129,7 @@ impl Job {
                         .into_iter()
                         .for_each(|it| rank.access(it.0, it.1));
                 }
-                Step::Send { to, data } => self.send(me, to, data),
+                Step::Send { to, data, .. } => self.send(me, to, data),
                 Step::Receive { from, into } => self.receive(me, from, into),
                 Step::ReceiveReduce { from, held, into, .. } => {
                     rank.access(held, false);

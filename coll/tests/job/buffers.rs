@@ -69,11 +69,14 @@ fn an_all_reduce_gives_every_rank_the_same_bits_every_time() {
 }
 
 #[test]
-fn scratch_memory_does_not_grow_with_the_data_and_is_reused() {
+fn memory_does_not_grow_with_the_data_even_on_a_rank_that_is_waiting_for_a_late_one() {
     const LEN: usize = 4 << 20;
-    on_world(3, |world, _| {
+    on_world(3, |world, me| {
         let (input, mut output) = (vec![1_u32; LEN / 3 * 3], vec![0; LEN / 3 * 3]);
         let mut all = || {
+            if me == 2 {
+                std::thread::sleep(std::time::Duration::from_millis(50));
+            }
             world.reduce(&input, &mut output, Sum, Rank(1))?;
             world.all_reduce(&input, &mut output, Sum)?;
             world.exclusive_scan(InPlace, &mut output, Sum)?;
