@@ -64,7 +64,8 @@ pub struct Neighbours(Arc<Lists>);
 struct Lists {
     sources: Vec<Rank>,
     destinations: Vec<Rank>,
-    /// For each source, whether it has come up since the last one that had.
+    /// The sources are cut into runs in which no rank comes twice. This marks where each later run
+    /// starts.
     repeats: Vec<bool>,
     highest: Option<Rank>,
 }

@@ -32,8 +32,8 @@ pub trait Output<T>: Writable {}
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct InPlace;
 
-/// A buffer given by its addresses, for device memory and foreign interfaces. Nothing checks that it
-/// outlives its collective.
+/// A buffer given by its addresses, for device memory and foreign interfaces. Nothing checks that
+/// it outlives its collective.
 #[derive(Debug, Clone)]
 pub struct Raw<T = u8> {
     address: usize,

@@ -44,7 +44,8 @@ impl<T, I, O, R> Collective<T, I, O, R> {
 
     /// Makes it fail, for a rank that has no valid arguments but must not leave the others waiting.
     /// The buffers are not used. Every rank whose result depends on this one gets
-    /// [`Cause::Abstained`](crate::Cause::Abstained) with `code` modulo 32, and the next collective works.
+    /// [`Cause::Abstained`](crate::Cause::Abstained) with `code` modulo 32, and the next collective
+    /// works.
     #[inline]
     pub fn abstain(self, code: u8) -> Self {
         self.with(|form| form.abstention = Some(code % 32))
@@ -97,9 +98,10 @@ impl<T, I: Input<T>, O: Output<T>, R: Operator<T>> Collective<T, I, O, R> {
     fn operator(&self) -> (Operands, Option<Erased>) {
         let unit = size_of::<T>();
         let Some(operator) = &self.operator else {
-            return (Operands { unit, element: 1, commutes: true }, None);
+            return (Operands { unit, element: 1, commutes: true, runs_on_arrival: false }, None);
         };
         let (element, commutes) = (operator.element_len().max(1), operator.commutes());
-        (Operands { unit, element, commutes }, Some(Erased::new::<T, R>(operator)))
+        let runs_on_arrival = operator.runs_on_arrival();
+        (Operands { unit, element, commutes, runs_on_arrival }, Some(Erased::new::<T, R>(operator)))
     }
 }

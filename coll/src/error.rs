@@ -71,7 +71,8 @@ pub(crate) struct Fault {
     pub(crate) revokes: bool,
 }
 
-/// Why a collective failed. It names the rank at fault, which may be this one.
+/// Why a collective failed. It names the rank at fault, which may be this one. If counts disagree,
+/// that is the rank that noticed.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error(Box<Details>);
 

@@ -40,6 +40,7 @@ pub(crate) struct Operands {
     /// The bytes in an operand.
     pub(crate) element: usize,
     pub(crate) commutes: bool,
+    pub(crate) runs_on_arrival: bool,
 }
 
 #[cold]
@@ -98,8 +99,9 @@ impl Form {
     pub(crate) fn key(&self, operands: Operands, input: Plain, output: Plain) -> Option<Key> {
         let flags = usize::from(input.is_in_place)
             | usize::from(output.is_in_place) << 1
-            | usize::from(operands.commutes) << 2;
-        let form = flags | (self.kind as usize) << 3 | (self.root.0 as usize) << 8;
+            | usize::from(operands.commutes) << 2
+            | usize::from(operands.runs_on_arrival) << 3;
+        let form = flags | (self.kind as usize) << 4 | (self.root.0 as usize) << 8;
         let key = Key(form, input.len, output.len, operands.element, operands.unit);
         (self.abstention.is_none() && self.lists.is_none()).then_some(key)
     }
@@ -118,6 +120,7 @@ impl Form {
         Ok(Plan {
             is_varying: self.lists.is_some(),
             commutes: operands.commutes,
+            reduces_on_arrival: operands.runs_on_arrival,
             root: self.root.0 as usize,
             element: operands.element,
             neighbours: neighbours.clone(),

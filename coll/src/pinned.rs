@@ -2,8 +2,8 @@
 
 use std::ptr::NonNull;
 
-/// A box that asserts nothing when it is moved. Moving a `Box` asserts that nothing else points into
-/// it.
+/// A box that asserts nothing when it is moved. Moving a `Box` asserts that nothing else points
+/// into it.
 #[derive(Debug)]
 pub(crate) struct Pinned<T: ?Sized>(NonNull<T>);
 

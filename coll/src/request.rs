@@ -12,7 +12,8 @@ use crate::pinned::Pinned;
 use crate::{Collective, Error};
 
 /// A [`Collective`] with the memory that running it takes. A [`Request`] gives one back, and
-/// [starting](crate::Group::start) that again needs no more. In between, reach the buffers through it.
+/// [starting](crate::Group::start) that again needs no more. In between, reach the buffers through
+/// it.
 pub struct Persistent<C>(pub(crate) Box<Parts<C>>);
 
 pub(crate) struct Parts<C> {
@@ -63,8 +64,8 @@ impl<C: fmt::Debug> fmt::Debug for Persistent<C> {
 /// A collective under way, which moves whenever its worker does. With a [`Handle`] it is also a
 /// future.
 ///
-/// Other ranks depend on it, so it cannot be cancelled. Dropping the request lets it go on, and drops
-/// its buffers at the end. Closing the worker before that makes it fail.
+/// Other ranks depend on it, so it cannot be cancelled. Dropping the request lets it go on, and
+/// drops its buffers at the end. Closing the worker before that makes it fail.
 #[must_use = "dropping the request hides how the collective went"]
 pub struct Request<H: Holder, C>(pub(crate) pml::Request<H, Box<Parts<C>>>);
 
@@ -85,7 +86,8 @@ impl<H: Holder, C> Request<H, C> {
         self.0.test()
     }
 
-    /// What [`Worker::wait_any`](pml::Worker::wait_any) and its kin take, beside sends and receives.
+    /// What [`Worker::wait_any`](pml::Worker::wait_any) and its kin take, beside sends and
+    /// receives.
     pub fn as_waitable(&self) -> &dyn Waitable {
         &self.0
     }

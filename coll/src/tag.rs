@@ -2,7 +2,7 @@
 //!
 //! | Message | Bit 31 | Bit 30 | The rest |
 //! |---|---|---|---|
-//! | data | 0 | more segments follow | the signature of the sender's plan |
+//! | data | 0 | more segments follow | the signature of the sender's plan, plus the collective's number |
 //! | fault | 1 | the group is revoked | a cause in 6 bits, and a rank in 24 |
 
 use pml::{Rank, Tag};
@@ -15,9 +15,10 @@ const FLAG: u32 = 1 << 30;
 /// A job has at most 2²⁴ ranks.
 const RANK_BITS: u32 = 24;
 
+/// The number keeps a message that an erroneous call has left behind from passing for a later one.
 #[inline]
-pub(crate) fn of_data(signature: u64, is_last: bool) -> Tag {
-    Tag((signature >> 34) as u32 | if is_last { 0 } else { FLAG })
+pub(crate) fn of_data(signature: u64, number: u32, is_last: bool) -> Tag {
+    Tag((((signature >> 32) as u32).wrapping_add(number) % FLAG) | if is_last { 0 } else { FLAG })
 }
 
 /// Whether a message of data belongs to the last segment.
@@ -49,7 +50,7 @@ mod tests {
             }
         }
         for last in [false, true] {
-            let tag = of_data(u64::MAX, last);
+            let tag = of_data(u64::MAX, 0, last);
             assert_eq!((fault(tag), is_last(tag)), (None, last));
         }
     }

@@ -5,7 +5,7 @@ use coll::{Collective, Input, Output};
 use pml::Rank;
 
 use crate::abi::*;
-use crate::any_group::{AnyGroup, with_group};
+use crate::any_group::with_group;
 use crate::comm::CommRef;
 use crate::datatype::Data;
 use crate::error::{Error, Result, error};
@@ -100,23 +100,19 @@ impl Call {
         error.map_or(outcome, Err)
     }
 
-    /// This rank's part of the communicator, if it has a colour.
-    pub(crate) fn split(
-        &self,
-        colour: Result<Option<u32>>,
-        key: c_int,
-    ) -> Result<Option<AnyGroup>> {
-        let error = match colour {
-            Ok(colour) => return self.comm.in_group(|group| group.split(colour, key))?,
-            Err(error) => self.unless_fatal(error)?,
+    /// Makes the other ranks' split fail too, and gives `error` back.
+    pub(crate) fn abstain_from_split(&self, error: Error) -> Error {
+        let tell = |error: Error| {
+            let code = error.abstention();
+            let _ =
+                self.comm.in_group(|group| with_group!(group, it => it.abstain_from_split(code)));
+            error
         };
-        self.comm.in_group(
-            |group| with_group!(group, it => it.abstain_from_split(error.abstention())),
-        )?;
-        Err(error)
+        self.unless_fatal(error).map_or_else(|fatal| fatal, tell)
     }
 
-    /// If the job is about to end, the other ranks are not told, since their errors would hide this.
+    /// If the job is about to end, the other ranks are not told, since their errors would hide
+    /// this.
     #[cold]
     fn unless_fatal(&self, error: Error) -> Result<Error> {
         if self.comm.handler() == MPI_ERRORS_RETURN { Ok(error) } else { Err(error) }

@@ -96,10 +96,6 @@ impl Comm {
         Object::all().into_iter().map(CommRef::share).collect()
     }
 
-    pub(crate) fn into_handle(self) -> Result<MPI_Comm> {
-        Ok(MPI_Comm(Object::new(self)?.handle()))
-    }
-
     pub(crate) fn rank(&self) -> usize {
         self.rank
     }

@@ -116,7 +116,8 @@ impl From<pml::Error> for Error {
     }
 }
 
-/// The code with which a rank abstains from a collective for lack of memory. Any other is its class.
+/// The code with which a rank abstains from a collective for lack of memory. Any other is its
+/// class.
 const NO_MEMORY: u8 = 0;
 
 impl Error {

@@ -1,13 +1,13 @@
 //! Reduction operations.
 
-use std::slice;
 use std::sync::Mutex;
+use std::{ptr, slice};
 
 use coll::op::Operator;
 use convertor::{Layout, Shape};
 
 use crate::abi::*;
-use crate::datatype::{Data, Datatype, Predefined, too_large};
+use crate::datatype::{Buffer, Datatype, Predefined, too_large};
 use crate::error::{Result, error};
 use crate::kernels::Kernel;
 use crate::object::{Object, pooled};
@@ -42,6 +42,34 @@ pub(crate) struct UserOp {
 
 pooled!(UserOp);
 
+impl UserOp {
+    /// `right = left op right` for `count` elements that lie `extent` apart.
+    ///
+    /// # Safety
+    ///
+    /// Both are host memory that holds as many elements of `datatype`.
+    unsafe fn call(
+        self,
+        [left, right]: [Address; 2],
+        count: usize,
+        (datatype, extent): (MPI_Datatype, isize),
+    ) {
+        let most = c_int::MAX as usize;
+        for first in (0..count).step_by(most) {
+            let offset = extent.wrapping_mul(first as isize);
+            let (left, right) = (left.offset(offset), right.offset(offset));
+            let (mut len, mut datatype) = (most.min(count - first) as c_int, datatype);
+            // SAFETY: the program gave the function for this, and both hold `len` elements.
+            unsafe {
+                match self.function {
+                    Callback::Int(call) => call(left, right, &mut len, &mut datatype),
+                    Callback::Large(call) => call(left, right, &mut len.into(), &mut datatype),
+                }
+            }
+        }
+    }
+}
+
 /// About the most bytes that are laid out for a call of the program's function, or that
 /// `MPI_Reduce_local` holds, at a time.
 const PIECE: usize = 32 << 10;
@@ -61,6 +89,8 @@ enum Code {
 struct UserCode {
     op: UserOp,
     datatype: MPI_Datatype,
+    /// Whether packed elements are laid out as the datatype says.
+    is_dense: bool,
     operands: Mutex<[Operand; 2]>,
 }
 
@@ -102,8 +132,9 @@ impl Reduction {
         let (op, layout) = (Object::cloned(op.0).ok_or_else(misfit)?, datatype.layout());
         let most = PIECE / layout.extent().unsigned_abs().max(layout.size()).max(1);
         let count = most.min(count.try_into().unwrap_or(0)).max(1);
+        let is_dense = layout.at(0, 2)?.contiguous() == Some(0);
         let operands = Mutex::new([Operand::new(layout, count)?, Operand::new(layout, count)?]);
-        let code = Code::User(Box::new(UserCode { op, datatype: handle, operands }));
+        let code = Code::User(Box::new(UserCode { op, datatype: handle, is_dense, operands }));
         Ok(Self { code, element: layout.size() })
     }
 
@@ -114,29 +145,57 @@ impl Reduction {
         let valid = Self::new(op, MPI_BYTE, 0).or_else(|_| Self::new(MPI_BOR, MPI_BYTE, 0));
         valid.expect("MPI_BOR applies to bytes")
     }
-
-    /// `right = left op right`, element by element.
-    pub(crate) fn apply(&self, worker: &AnyWorker, left: &Data, right: &Data) -> Result<()> {
-        let (total, left, right) = (left.len(), worker.packer(left), worker.packer(right));
-        let piece = total.min(PIECE.next_multiple_of(self.element.max(1)));
-        let (mut lefts, mut rights) = (zeroed(piece)?, zeroed(piece)?);
-        for at in (0..total).step_by(piece.max(1)) {
-            let len = piece.min(total - at);
-            left.read(at, &mut lefts[..len]).and(right.read(at, &mut rights[..len]))?;
-            let out = rights.as_mut_ptr();
-            // SAFETY: both hold whole elements, and the result replaces one of them.
-            unsafe { self.combine(lefts.as_ptr(), out, out, len) };
-            right.write(at, &rights[..len])?;
-        }
-        Ok(())
-    }
 }
 
-// SAFETY: a kernel is an operator's code, and the program's function works on copies.
+/// `right = left op right`, element by element. `right` has the count and the datatype of `left`.
+pub(crate) fn reduce_local(
+    worker: &AnyWorker,
+    op: MPI_Op,
+    left: Buffer,
+    right: Address,
+) -> Result<()> {
+    let (addresses, count) = ([left.address, right], left.count as usize);
+    let (lefts, rights) =
+        (worker.packer(&left.data()?), worker.packer(&Buffer { address: right, ..left }.data()?));
+    let (total, is_on_host) =
+        (lefts.shape().packed_len(), !lefts.is_on_device() && !rights.is_on_device());
+    if let Some(user) = Object::<UserOp>::cloned(op.0).filter(|_| is_on_host) {
+        let extent = Datatype::find(left.datatype)?.layout().extent();
+        // SAFETY: they are the program's buffers.
+        unsafe { user.call(addresses, count, (left.datatype, extent)) };
+        return Ok(());
+    }
+    let reduction = Reduction::new(op, left.datatype, left.count)?;
+    if is_on_host && lefts.shape().contiguous().is_some() {
+        // SAFETY: they are the program's buffers, and the result replaces one of them.
+        unsafe { reduction.combine(left.address.as_ptr(), right.as_ptr(), right.as_ptr(), total) };
+        return Ok(());
+    }
+    let piece = total.min(PIECE.next_multiple_of(reduction.element.max(1)));
+    let (mut left, mut right) = (zeroed(piece)?, zeroed(piece)?);
+    for at in (0..total).step_by(piece.max(1)) {
+        let len = piece.min(total - at);
+        lefts.read(at, &mut left[..len]).and(rights.read(at, &mut right[..len]))?;
+        let out = right.as_mut_ptr();
+        // SAFETY: both hold whole elements, and the result replaces one of them.
+        unsafe { reduction.combine(left.as_ptr(), out, out, len) };
+        rights.write(at, &right[..len])?;
+    }
+    Ok(())
+}
+
+// SAFETY: a kernel is an operator's code, and the program's function writes only its second
+// operand.
 unsafe impl Operator<u8> for Reduction {
     #[inline]
     fn commutes(&self) -> bool {
         !matches!(&self.code, Code::User(user) if !user.op.commutes)
+    }
+
+    /// A program's function may use its thread's state, and expects aligned operands.
+    #[inline]
+    fn runs_on_arrival(&self) -> bool {
+        matches!(self.code, Code::Predefined(_))
     }
 
     #[inline]
@@ -161,25 +220,26 @@ impl UserCode {
     ///
     /// As for [`Operator::combine`], with elements of `element` bytes.
     unsafe fn combine(&self, packed: [*const u8; 2], out: *mut u8, total: usize, element: usize) {
+        let ([left, right], datatype) = (packed, (self.datatype, element as isize));
+        if self.is_dense && left != out {
+            // SAFETY: as the caller promises, and the function writes only its second operand.
+            return unsafe {
+                ptr::copy(right, out, if right == out { 0 } else { total });
+                self.op.call([left, out.cast_const()].map(Address::of), total / element, datatype);
+            };
+        }
         let operands = &*lock(&self.operands);
-        let ([left, right], piece) = (operands, operands[0].shape.packed_len());
+        let (origins, piece) =
+            (operands.each_ref().map(|it| it.origin), operands[0].shape.packed_len());
         for at in (0..total).step_by(piece) {
             let len = piece.min(total - at);
-            let (mut count, mut datatype) = ((len / element) as c_int, self.datatype);
-            // SAFETY: the operands have room for a piece, which the program gave its function for.
+            // SAFETY: the operands have room for a piece, which is too short to need an extent.
             unsafe {
                 for (operand, packed) in operands.iter().zip(packed) {
                     operand.shape.unpack(0, slice::from_raw_parts(packed.add(at), len));
                 }
-                match self.op.function {
-                    Callback::Int(call) => {
-                        call(left.origin, right.origin, &mut count, &mut datatype)
-                    }
-                    Callback::Large(call) => {
-                        call(left.origin, right.origin, &mut count.into(), &mut datatype)
-                    }
-                }
-                right.shape.pack(0, slice::from_raw_parts_mut(out.add(at), len));
+                self.op.call(origins, len / element, (self.datatype, 0));
+                operands[1].shape.pack(0, slice::from_raw_parts_mut(out.add(at), len));
             }
         }
     }

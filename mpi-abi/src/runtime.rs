@@ -70,8 +70,8 @@ pub(crate) fn start(worker: Worker, thread_level: c_int) -> Result<()> {
     let (rank, size) = (worker.rank(), worker.size());
     // The communicators refer to the worker, so that is put in its place first.
     let runtime = Box::into_raw(Box::new(MaybeUninit::<Runtime>::uninit())).cast::<Runtime>();
-    // SAFETY: each field of the allocation is written once, before it is used. The worker stays there
-    // until `stop`, after which no communicator makes a collective.
+    // SAFETY: each field of the allocation is written once, before it is used. The worker stays
+    // there until `stop`, after which no communicator makes a collective.
     unsafe {
         (&raw mut (*runtime).worker).write(AnyWorker::new(worker, is_threaded())?);
         let worker = &(*runtime).worker;

@@ -25,8 +25,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A value that the standard has only one thread use at a time. A mutex would cost a short collective
-/// dearly, since its atomic instructions wait for the store that sends the message.
+/// A value that the standard has only one thread use at a time. A mutex would cost a short
+/// collective dearly, since its atomic instructions wait for the store that sends the message.
 pub(crate) struct Serial<T> {
     is_in_use: AtomicBool,
     value: UnsafeCell<T>,

@@ -23,7 +23,8 @@ pub struct Tag(pub u32);
 pub struct Context(pub(crate) u32);
 
 impl Context {
-    /// The highest id; those above are [reserved](crate::ContextBlock). The default context has id 0.
+    /// The highest id; those above are [reserved](crate::ContextBlock). The default context has id
+    /// 0.
     pub const MAX_ID: u32 = i32::MAX as u32;
     pub(crate) const BARRIER: Self = Self(u32::MAX);
 

@@ -52,12 +52,12 @@ fn step(
             Ok(world.broadcast(into, Rank(0))?)
         }
         Kind::Bcast => {
-            world.broadcast(&mut *into, Rank(0))?;
+            world.broadcast(into, Rank(0))?;
             verify_lines(into, stamp)
         }
         Kind::Allgather => {
             out.fill(stamped(rank));
-            world.all_gather(&*out, &mut *into)?;
+            world.all_gather(&*out, into)?;
             into.chunks(out.len())
                 .enumerate()
                 .try_for_each(|(from, it)| verify_lines(it, stamped(from)))
@@ -67,7 +67,7 @@ fn step(
             out.chunks_mut(len)
                 .enumerate()
                 .for_each(|(to, it)| it.fill(stamped(rank * ranks + to)));
-            world.all_to_all(&*out, &mut *into)?;
+            world.all_to_all(&*out, into)?;
             let verify = |(from, block)| verify_lines(block, stamped(from * ranks + rank));
             into.chunks(len).enumerate().try_for_each(verify)
         }
@@ -87,8 +87,8 @@ fn sum(
     let (Rank(rank), ranks) = (world.rank(), world.size());
     out.fill((stamp + rank) as f32);
     match kind {
-        Kind::Allreduce => world.all_reduce(&*out, &mut *into, Sum)?,
-        _ => world.reduce(&*out, &mut *into, Sum, Rank(0))?,
+        Kind::Allreduce => world.all_reduce(&*out, into, Sum)?,
+        _ => world.reduce(&*out, into, Sum, Rank(0))?,
     }
     if kind == Kind::Allreduce || rank == 0 {
         let total = ((ranks * stamp + ranks * (ranks - 1) / 2) as f32).to_bits();

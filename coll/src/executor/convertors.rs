@@ -68,8 +68,8 @@ pub(super) struct Reducer {
 impl Reducer {
     /// # Safety
     ///
-    /// While it takes a message, `held` and `into` are as [`Erased::combine`] asks of an operand and
-    /// the result of `len` bytes, and `element` is the operator's.
+    /// While it takes a message, `held` and `into` are as [`Erased::combine`] asks of an operand
+    /// and the result of `len` bytes, and `element` is the operator's.
     pub(super) unsafe fn new(
         (operator, element): (Erased, usize),
         side: Side,

@@ -1,8 +1,8 @@
 //! Ending a collective that has failed, so that no other rank is left waiting.
 //!
-//! - After bad arguments, counts that disagree or a failed allocation, a rank sends the fault once to
-//!   each rank that it still owes data, and drops what is still to come. Ranks that receive the fault
-//!   do the same. Every message is matched, so later collectives work.
+//! - After bad arguments, counts that disagree or a failed allocation, a rank sends the fault once
+//!   to each rank that it still owes data, and drops what is still to come. Ranks that receive the
+//!   fault do the same. Every message is matched, so later collectives work.
 //! - After a failed transfer, as with a dead rank, messages can no longer be paired off. The rank
 //!   revokes the group, takes back what it has started, and does no more.
 

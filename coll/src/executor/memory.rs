@@ -194,8 +194,8 @@ impl Memory {
         let buffer = self.bounce_buffer(buffer);
         match self.locate(span) {
             Location::Host(start) => Ok(start.wrapping_add(at)),
-            // SAFETY: as the caller promises.
             Location::Other(shape, start) => {
+                // SAFETY: as the caller promises.
                 unsafe { read(shape, start + at, buffer, len) }.map(|()| buffer.cast_const())
             }
         }

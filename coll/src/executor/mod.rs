@@ -3,29 +3,30 @@
 mod convertors;
 mod failure;
 mod memory;
+mod steps;
 mod transfers;
 
-use std::ptr;
 use std::sync::Arc;
 use std::task::Poll;
 
 use pml::btl::Classifier;
-use pml::{Context, Dest, Pattern, Port, Raw, Task};
+use pml::{Context, Port, Task};
 
-use self::convertors::Reducer;
 use self::failure::Draining;
-use self::memory::{Memory, combine};
-use self::transfers::{Expected, Outcome, Transfers, Trouble};
+use self::memory::Memory;
+use self::transfers::{Outcome, Transfers, Trouble};
 use crate::buffer::Region;
 use crate::form::{Form, Key, Operands, Problem};
-use crate::members::{Channel, Members};
+use crate::members::{Channel, LANES, Members};
 use crate::op::Erased;
-use crate::schedule::{Kind, Peer, Plan, Schedule, Span, Step, Topology};
-use crate::{Cause, Error, Result, tag};
+use crate::schedule::{Kind, Plan, Schedule, Step, Topology};
+use crate::{Cause, Error, Result};
 
 /// One rank's part in one collective at a time. It keeps its memory for the next.
 pub(crate) struct Executor {
     members: Arc<Members>,
+    /// The number of the group's collectives before this one.
+    number: u32,
     lane: Channel,
     schedule: Schedule,
     signature: u64,
@@ -59,6 +60,7 @@ impl Executor {
     pub(crate) fn new(members: &Arc<Members>, topology: &Topology) -> Box<Self> {
         Box::new(Self {
             members: Arc::clone(members),
+            number: 0,
             lane: Channel::lane(0),
             schedule: Schedule::new(Plan::empty(Kind::Barrier), topology.clone()),
             signature: 0,
@@ -159,10 +161,10 @@ impl Executor {
         Ok(())
     }
 
-    /// Puts it in a lane, and gives the context that orders it among the group's other collectives.
+    /// Says which of the group's collectives it is, and gives the context of its lane.
     #[inline]
-    pub(crate) fn enter_lane(&mut self, lane: u32) -> Context {
-        self.lane = Channel::lane(lane);
+    pub(crate) fn set_number(&mut self, number: u32) -> Context {
+        (self.number, self.lane) = (number, Channel::lane(number % LANES));
         self.members.context(self.lane)
     }
 
@@ -227,107 +229,6 @@ impl Executor {
         }
         self.state = State::Working;
         Ok(true)
-    }
-
-    #[inline(always)]
-    fn dest(&self, to: Peer, is_synchronous: bool) -> (u32, Dest) {
-        let tag = tag::of_data(self.signature, to.is_last);
-        let dest = self.members.dest(to.rank as usize, self.lane, tag);
-        (to.rank, if is_synchronous { dest.synchronous() } else { dest })
-    }
-
-    #[inline(always)]
-    fn expect(&self, from: Peer, into: Span) -> (Expected, Pattern) {
-        let tag = tag::of_data(self.signature, from.is_last);
-        let pattern = self.members.pattern(from.rank as usize, self.lane);
-        (Expected { from: from.rank, tag, len: into.len }, pattern)
-    }
-
-    /// Takes the next step if that needs no convertor and no bounce buffer.
-    #[inline(always)]
-    fn try_plain_step(&mut self, port: &mut Port<'_>) -> Outcome<Option<()>> {
-        let memory = &self.memory;
-        // SAFETY: the memory lasts until the collective ends, which is after its last transfer. A
-        // schedule writes no span that a transfer is using, as its simulation checks.
-        unsafe {
-            match self.schedule.pass().steps[self.next] {
-                Step::Send { to, data, is_synchronous } => {
-                    let Some(at) = memory.host(data) else { return Ok(None) };
-                    self.transfers.send(
-                        port,
-                        self.dest(to, is_synchronous),
-                        &Raw::host(at, data.len),
-                    )?;
-                }
-                Step::Receive { from, into } => {
-                    let Some(at) = memory.host(into) else { return Ok(None) };
-                    self.transfers.receive(
-                        port,
-                        self.expect(from, into),
-                        &mut Raw::host(at, into.len),
-                    )?;
-                }
-                Step::Copy { from, to } => {
-                    let (Some(from), Some(at)) = (memory.host(from), memory.host(to)) else {
-                        return Ok(None);
-                    };
-                    ptr::copy(from, at, to.len);
-                }
-                Step::Reduce { left, right, into } => {
-                    let (Some(left), Some(right), Some(out)) =
-                        (memory.host(left), memory.host(right), memory.host(into))
-                    else {
-                        return Ok(None);
-                    };
-                    combine(memory.operator(), (left, right), out, into.len)
-                        .map_err(|it| self.memory_failed(it))?;
-                }
-                _ => return Ok(None),
-            }
-        }
-        Ok(Some(()))
-    }
-
-    /// Takes a next step that is not plain.
-    #[inline(never)]
-    fn take_step(&mut self, port: &mut Port<'_>) -> Outcome {
-        let memory = &self.memory;
-        // SAFETY: as for a plain step.
-        unsafe {
-            match self.schedule.pass().steps[self.next] {
-                Step::Send { to, data, is_synchronous } => self.transfers.send_window(
-                    port,
-                    self.dest(to, is_synchronous),
-                    memory.window(data),
-                ),
-                Step::Receive { from, into } => self.transfers.receive_window(
-                    port,
-                    self.expect(from, into),
-                    memory.window(into),
-                ),
-                Step::ReceiveReduce { from, side, held, into } => {
-                    let both = memory.host(held).zip(memory.host(into));
-                    let both = both.expect("only plain memory is reduced as data arrives");
-                    let operator = (memory.operator(), self.schedule.plan.element);
-                    let reducer = Reducer::new(operator, side, both, into.len);
-                    self.transfers.receive_through(port, self.expect(from, into), reducer)
-                }
-                Step::Copy { from, to } => {
-                    memory.copy(from, to).map_err(|it| self.memory_failed(it))
-                }
-                Step::Reduce { left, right, into } => {
-                    memory.reduce(left, right, into).map_err(|it| self.memory_failed(it))
-                }
-                Step::Wait { .. } | Step::Agreed => Ok(()),
-            }
-        }
-    }
-
-    /// A convertor's failure loses its message's tag, so that it has to revoke the group. The same
-    /// failure here does so too, or the outcome would depend on the length of the data.
-    #[cold]
-    fn memory_failed(&self, message: String) -> Box<Trouble> {
-        Trouble::Local(self.local_error((Cause::Buffer, message)).revoking()).into()
     }
 }
 

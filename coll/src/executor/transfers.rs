@@ -39,7 +39,8 @@ struct Send {
     number: usize,
 }
 
-/// Why a collective cannot go on. It is boxed wherever it is returned, so that success is a register.
+/// Why a collective cannot go on. It is boxed wherever it is returned, so that success is a
+/// register.
 pub(super) enum Trouble {
     /// Another message came than the one that was expected. This is its tag and its full length.
     Message(Expected, Tag, usize),
@@ -55,8 +56,8 @@ fn failed(peer: u32, error: pml::Error) -> Box<Trouble> {
     Box::new(Trouble::Transfer(peer, error))
 }
 
-/// Every operation stays here until it has ended, and is then forgotten. All the ports that one value
-/// is given are one worker's.
+/// Every operation stays here until it has ended, and is then forgotten. All the ports that one
+/// value is given are one worker's.
 #[derive(Default)]
 pub(super) struct Transfers {
     sends: Vec<Send>,

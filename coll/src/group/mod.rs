@@ -11,7 +11,7 @@ use pml::btl::Classifier;
 use pml::{Context, Dest, Holder, Pattern, Rank, Reservation, Sink, Source, Status, Tag};
 
 use crate::executor::Executor;
-use crate::members::{Channel, LANES, Members, Resources};
+use crate::members::{Channel, Members, Resources};
 use crate::op::Operator;
 use crate::request::hand_back;
 use crate::schedule::{Hosts, Kind, Limits, Topology};
@@ -22,18 +22,20 @@ use crate::{
 /// Some ranks of a job, numbered from zero, with contexts of their own. `H` is the `&Worker` or
 /// [`Handle`](pml::Handle) that it belongs to.
 ///
-/// Every member makes the group's collectives in the same order, which is why they take `&mut self`.
-/// Threads or tasks that need an order each take a [duplicate](Self::duplicate).
+/// Every member makes the group's collectives in the same order, which is why they take `&mut
+/// self`. Threads or tasks that make collectives independently each take a
+/// [duplicate](Self::duplicate).
 ///
-/// Dropping a group involves no other rank, and its collectives go on. But if one has failed, the
-/// others are told that this rank makes no more.
+/// Dropping a group involves no other rank, and its started collectives go on. The exception is a
+/// group in which a collective has failed on this rank. Other ranks may be waiting in calls that
+/// this one has skipped, so it is [revoked](Self::revoke), which also ends those under way.
 pub struct Group<H: Holder> {
     holder: H,
     members: Arc<Members>,
     topology: Topology,
     knows_hosts: bool,
-    /// The lane of the next collective.
-    lane: u32,
+    /// The number of collectives that have been made.
+    made: u32,
     /// For blocking collectives: one for each kind, which is likely to be repeated as it was.
     executors: [Option<Box<Executor>>; Kind::COUNT],
 }
@@ -47,8 +49,9 @@ impl<H: Holder> fmt::Debug for Group<H> {
 impl<H: Holder> Group<H> {
     /// The group of `members`, made with no communication, for a runtime that needs one before its
     /// ranks have met. Each member passes the same ranks and the same
-    /// [well-known](pml::Worker::reserve_well_known_contexts) contexts. It takes no account of hosts
-    /// until it [finds](Self::find_hosts) them. Programs start with [`world`](Self::world) instead.
+    /// [well-known](pml::Worker::reserve_well_known_contexts) contexts. It takes no account of
+    /// hosts until it [finds](Self::find_hosts) them. Programs start with [`world`](Self::world)
+    /// instead.
     ///
     /// # Errors
     ///
@@ -75,12 +78,12 @@ impl<H: Holder> Group<H> {
             members: Arc::new(members),
             topology,
             knows_hosts: size <= 2,
-            lane: 0,
+            made: 0,
             executors: Default::default(),
         }
     }
 
-    /// Makes the algorithms think that things are otherwise.
+    /// Replaces the members' hosts and the algorithms' limits.
     #[cfg(test)]
     pub(crate) fn pretend(&mut self, hosts: &[usize], limits: &'static Limits) {
         self.topology.limits = limits;
@@ -132,12 +135,13 @@ impl<H: Holder> Group<H> {
         // SAFETY: the collective stays here until the worker has run the executor to its end, and
         // nothing advances that again before it is loaded again.
         unsafe { collective.load(executor) }?;
-        let ran = self.holder.worker().run(executor.enter_lane(self.lane), &mut **executor);
-        self.lane = (self.lane + u32::from(ran.is_ok())) % LANES;
+        let ran = self.holder.worker().run(executor.set_number(self.made), &mut **executor);
+        self.made = self.made.wrapping_add(ran.is_ok().into());
         executor.outcome(ran)
     }
 
-    /// Starts a collective that owns its buffers, or starts one again that a request has given back.
+    /// Starts a collective that owns its buffers, or starts one again that a request has given
+    /// back.
     ///
     /// Any number may be under way. Four move at a time, and each of the others when the one that
     /// started four before it has ended.
@@ -165,10 +169,10 @@ impl<H: Holder> Group<H> {
         if let Err(error) = unsafe { parts.collective.get_mut().load(executor) } {
             return Err(Failed { error, collective: Persistent(parts) });
         }
-        let context = executor.enter_lane(self.lane);
+        let context = executor.set_number(self.made);
         match pml::Request::spawn(self.holder.clone(), context, parts) {
             Ok(request) => {
-                self.lane = (self.lane + 1) % LANES;
+                self.made = self.made.wrapping_add(1);
                 Ok(Request(request))
             }
             Err(refused) => Err(hand_back(Err(refused)).expect_err("the worker refused")),

@@ -27,8 +27,8 @@ impl<H: Holder> Group<H> {
         self.members.revoked().or(self.members.failed.get().copied()).map(Error::from)
     }
 
-    /// Ends the group's collectives for good: here at once, and on any other rank when one needs this
-    /// rank. It is for a rank that will not make the calls that the others are waiting in.
+    /// Ends the group's collectives for good: here at once, and on any other rank when one needs
+    /// this rank. It is for a rank that will not make the calls that the others are waiting in.
     pub fn revoke(&self) {
         self.revoke_for(self.members.own_job_rank(), Cause::Revoked);
     }
@@ -44,10 +44,11 @@ impl<H: Holder> Group<H> {
     }
 
     /// Revokes the group, and makes a new one of the members that are left, in their order. Every
-    /// survivor calls it, and all get the same members, even if others die meanwhile. Such a rank may
-    /// be among them, and the new group then fails and can be shrunk in turn.
+    /// survivor calls it, and all get the same members, even if others die meanwhile. Such a rank
+    /// may be among them, and the new group then fails and can be shrunk in turn.
     ///
-    /// Each survivor exchanges messages with every other, so the time is linear in the ranks.
+    /// Each survivor sends every other two messages, of which one has a byte for each member, and
+    /// the second ones go out one sender after another.
     ///
     /// # Errors
     ///
@@ -64,10 +65,15 @@ impl<H: Holder> Group<H> {
             let me = self.members.own_job_rank();
             return Err(Error::local(me, Cause::Lost, "the other survivors have lost this rank"));
         }
-        // A member that this rank has not heard from is dead, so it does not matter where it receives.
+        let survivors = || (0..entries.len()).filter(|&member| is_member[member] != 0);
         let entry = |member: usize| (member, entries[member].unwrap_or(Entry::zeroed()));
-        let survivors = (0..entries.len()).filter(|&member| is_member[member] != 0);
-        Ok(self.part(&Vec::from_iter(survivors.map(entry)), contexts))
+        let part = self.part(&Vec::from_iter(survivors().map(entry)), contexts);
+        // A member that this rank has not heard from is dead. Without its host, this rank's
+        // schedules would not fit the others', so it must run none.
+        if let Some(dead) = survivors().find(|&member| entries[member].is_none()) {
+            part.revoke_for(self.members.job_rank(dead), Cause::Lost);
+        }
+        Ok(part)
     }
 
     /// Sends `own` to every member, and gives the entry of each that is still there.

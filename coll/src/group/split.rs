@@ -123,8 +123,8 @@ impl<H: Holder> Group<H> {
             part.sort_by_key(|(_, entry)| entry.key);
             self.part(&part, contexts)
         });
-        // A death may fail the call on some ranks only. Nobody passes this barrier until all have made
-        // the new group, so those that fail can revoke it rather than leave the rest waiting.
+        // A death may fail the call on some ranks only. Nobody passes this barrier until all have
+        // made the new group, so those that fail can revoke it rather than leave the rest waiting.
         if let Err(error) = self.barrier() {
             part.inspect(|part| part.revoke_for(error.rank(), error.cause()));
             return Err(error);

@@ -27,6 +27,13 @@ pub unsafe trait Operator<T>: Sync {
         true
     }
 
+    /// Whether it may run on pieces of a message as they arrive, on whichever thread makes
+    /// progress. If not, a blocking collective runs it only on its caller's thread, and only on
+    /// operands that are as aligned as the buffers, up to 16 bytes.
+    fn runs_on_arrival(&self) -> bool {
+        true
+    }
+
     /// The bytes in one operand.
     fn element_len(&self) -> usize {
         size_of::<T>()
@@ -36,8 +43,8 @@ pub unsafe trait Operator<T>: Sync {
     ///
     /// # Safety
     ///
-    /// Each pointer is valid for `len` bytes, which are a whole number of elements at any alignment.
-    /// `out` equals an operand, or overlaps neither.
+    /// Each pointer is valid for `len` bytes, which are a whole number of elements at any
+    /// alignment. `out` equals an operand, or overlaps neither.
     unsafe fn combine(&self, left: *const u8, right: *const u8, out: *mut u8, len: usize);
 }
 
@@ -46,6 +53,11 @@ unsafe impl<T, R: Operator<T> + ?Sized> Operator<T> for &R {
     #[inline]
     fn commutes(&self) -> bool {
         (**self).commutes()
+    }
+
+    #[inline]
+    fn runs_on_arrival(&self) -> bool {
+        (**self).runs_on_arrival()
     }
 
     #[inline]

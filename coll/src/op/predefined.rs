@@ -103,20 +103,20 @@ mod half_precision {
             // SAFETY: the kernel writes whole values of plain data at `out`.
             unsafe impl Operator<f16> for $operator {
                 #[inline]
-                unsafe fn combine(&self, left: *const u8, right: *const u8, out: *mut u8, len: usize) {
+                unsafe fn combine(&self, a: *const u8, b: *const u8, out: *mut u8, len: usize) {
                     let one = |a: f16, b: f16| f16::from_f32(Self::apply(a.to_f32(), b.to_f32()));
                     // SAFETY: as the caller promises.
-                    unsafe { kernel::chunked(left, right, out, len, one, of_f16::<Self>) }
+                    unsafe { kernel::chunked(a, b, out, len, one, of_f16::<Self>) }
                 }
             }
 
             // SAFETY: as above.
             unsafe impl Operator<bf16> for $operator {
                 #[inline]
-                unsafe fn combine(&self, left: *const u8, right: *const u8, out: *mut u8, len: usize) {
-                    let one = |a: bf16, b: bf16| bf16::from_f32(Self::apply(a.to_f32(), b.to_f32()));
+                unsafe fn combine(&self, a: *const u8, b: *const u8, out: *mut u8, len: usize) {
+                    let one = |a: bf16, b: bf16| bf16::from_f32(Self::apply(a.into(), b.into()));
                     // SAFETY: as the caller promises.
-                    unsafe { kernel::elementwise(left, right, out, len, one) }
+                    unsafe { kernel::elementwise(a, b, out, len, one) }
                 }
             }
         )+};

@@ -1,7 +1,7 @@
 //! All-gather, and the barrier, which is an all-gather of nothing.
 //!
-//! Short blocks go up each host's tree, among the leaders by Bruck's algorithm, and down again. Long
-//! ones go round a ring, which runs host by host.
+//! Short blocks go up each host's tree, among the leaders by Bruck's algorithm, and down again.
+//! Long ones go round a ring, which runs host by host.
 
 use std::ops::Range;
 

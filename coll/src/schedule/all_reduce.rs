@@ -1,7 +1,8 @@
-//! All-reduce. Each host reduces to its leader, the leaders combine, and each passes the result down.
+//! All-reduce. Each host reduces to its leader, the leaders combine, and each passes the result
+//! down.
 //!
-//! Either one rank computes an element's result, or all compute it from the same operands in the same
-//! order. So every rank gets the same bits.
+//! Either one rank computes an element's result, or all compute it from the same operands in the
+//! same order. So every rank gets the same bits.
 
 use std::ops::Range;
 
@@ -102,6 +103,9 @@ impl Algorithm {
 pub(super) fn all_reduce(builder: &mut Builder<'_>) {
     let algorithm = Algorithm::choose(builder, builder.plan.len);
     let Some(segment) = algorithm.segment(builder, builder.plan.len) else { return };
+    // A program writes its input and reads its result from start to end. Going the other way finds
+    // the first in the cache, and leaves the second there.
+    let segment = builder.plan.len - segment.end..builder.plan.len - segment.start;
     algorithm.build(builder, builder.input(segment.clone()), builder.output(segment));
 }
 

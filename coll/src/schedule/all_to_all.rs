@@ -67,8 +67,8 @@ fn bruck(builder: &mut Builder<'_>) {
     builder.end_rounds(1, size.next_power_of_two().ilog2() as usize);
 }
 
-/// Each pass sends to a window of the ranks ahead, and receives from as many behind. Blocks that vary
-/// go whole, since no rank knows the longest.
+/// Each pass sends to a window of the ranks ahead, and receives from as many behind. Blocks that
+/// vary go whole, since no rank knows the longest.
 fn direct(builder: &mut Builder<'_>) {
     let (plan, ranks, done) = (builder.plan, builder.ranks, builder.round());
     let segment = match plan.is_varying {

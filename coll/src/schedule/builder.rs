@@ -63,8 +63,8 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Spends this pass on `pattern`, unless that has been done, and says whether it did. The pattern
-    /// has no data, and makes every rank depend on every other.
+    /// Spends this pass on `pattern`, unless that has been done, and says whether it did. The
+    /// pattern has no data, and makes every rank depend on every other.
     pub(super) fn agrees_first(&mut self, pattern: impl FnOnce(&mut Self)) -> bool {
         if self.cursor.has_agreed {
             return false;
@@ -111,8 +111,9 @@ impl<'a> Builder<'a> {
         segment
     }
 
-    /// The most bytes in a message that is only moved. Two ranks pass nothing on, and do best with one
-    /// message. On one host, segments that stay in the cache beat a kernel's copy of a whole block.
+    /// The most bytes in a message that is only moved. Two ranks pass nothing on, and do best with
+    /// one message. On one host, segments that stay in the cache beat a kernel's copy of a whole
+    /// block.
     pub(super) fn longest_moved(&self) -> usize {
         match self.ranks.size {
             ..=2 => usize::MAX,
@@ -193,13 +194,17 @@ impl<'a> Builder<'a> {
         self.wait();
     }
 
-    /// Combines a message with `held`. The result is in `into` after the next wait, which must cover
-    /// the send just before if that is from `into`.
+    /// Combines a message with `held`. The result is in `into` after the next wait, which must
+    /// cover the send just before if that is from `into`.
     #[inline]
     pub(super) fn receive_reduce(&mut self, from: usize, side: Side, held: Span, into: Span) {
         let is_being_sent =
             matches!(self.pass.steps.last(), Some(Step::Send { data, .. }) if *data == into);
-        if self.plan.is_plain && into.len > self.limits.staged && !is_being_sent {
+        if self.plan.is_plain
+            && self.plan.reduces_on_arrival
+            && into.len > self.limits.staged
+            && !is_being_sent
+        {
             let from = self.peer(from);
             return self.pass.steps.push(Step::ReceiveReduce { from, side, held, into });
         }

@@ -1,7 +1,7 @@
 //! Gather and scatter.
 //!
-//! Among few ranks, and where only the root knows the lengths, blocks go directly. Otherwise they go
-//! along the tree, and each pass takes the same segment of every block.
+//! Among few ranks, and where only the root knows the lengths, blocks go directly. Otherwise they
+//! go along the tree, and each pass takes the same segment of every block.
 
 use std::ops::Range;
 

@@ -6,8 +6,9 @@
 //! Ranks choose an algorithm by their own counts, which may disagree. Three rules let the executor
 //! find that out and still pair every message off:
 //!
-//! 1. Who sends to whom in an operation's first pass does not depend on any count. An algorithm that
-//!    needs other partners first runs that pattern with empty messages, up to [`Step::Agreed`].
+//! 1. Who sends to whom in an operation's first pass does not depend on any count. An algorithm
+//!    that needs other partners first runs that pattern with empty messages, up to
+//!    [`Step::Agreed`].
 //! 2. The messages of the last segment are marked as such, so a receiver can tell when a sender's
 //!    stream has ended, however long it is.
 //! 3. At most one receive from each rank is posted at a time, since a stream may end early.

@@ -63,11 +63,13 @@ pub(crate) struct Plan {
     pub(crate) kind: Kind,
     /// Whether it is the form whose blocks may differ in length.
     pub(crate) is_varying: bool,
-    /// Whether there is one buffer where there could be two. That is the output, except in a scatter.
+    /// Whether there is one buffer where there could be two. That is the output, except in a
+    /// scatter.
     pub(crate) in_place: bool,
     /// Whether the buffers are contiguous host memory.
     pub(crate) is_plain: bool,
     pub(crate) commutes: bool,
+    pub(crate) reduces_on_arrival: bool,
     pub(crate) root: usize,
     /// The bytes of the vector, or of this rank's own block.
     pub(crate) len: usize,
@@ -89,6 +91,7 @@ impl Plan {
             in_place: false,
             is_plain: true,
             commutes: true,
+            reduces_on_arrival: true,
             root: 0,
             len: 0,
             element: 1,
@@ -128,8 +131,8 @@ pub(crate) struct Limits {
     /// The most bytes in a message that is reduced. Such a message is eager in shared memory, and
     /// it and its result stay in a core's cache.
     pub(crate) segment: usize,
-    /// The most bytes in a message that is only moved between hosts, and in the blocks that a gather or a
-    /// scatter holds at a time.
+    /// The most bytes in a message that is only moved between hosts, and in the blocks that a
+    /// gather or a scatter holds at a time.
     pub(crate) relayed_segment: usize,
     /// The longest vector for which the number of rounds counts more than the bytes in them.
     pub(crate) short_vector: usize,

@@ -34,8 +34,8 @@ fn keep_part(builder: &mut Builder<'_>, total: usize) {
     }
 }
 
-/// Each pass takes one segment of every block round the ring, which goes host by host. In place, the
-/// result overwrites only input of that pass and earlier ones.
+/// Each pass takes one segment of every block round the ring, which goes host by host. In place,
+/// the result overwrites only input of that pass and earlier ones.
 fn ring(builder: &mut Builder<'_>) {
     let (plan, ranks) = (builder.plan, builder.ranks);
     let segment = builder.segment(plan.sent.longest(ranks.size), builder.limits.segment);

@@ -1,21 +1,29 @@
-//! Inclusive and exclusive scan: by recursive doubling for short vectors, and for long ones in a
-//! pipeline from each rank to the next.
+//! Inclusive and exclusive scan: by recursive doubling, or in a pipeline from each rank to the
+//! next.
+
+use std::ops::Range;
 
 use super::builder::Builder;
 use super::topology::doublings;
 use super::{Kind, Side, Span};
 
+/// Doubling sends each segment once in each of its rounds. The pipeline sends it once, but first
+/// has to fill.
 pub(super) fn scan(builder: &mut Builder<'_>) {
-    match builder.plan.len <= builder.limits.short_vector {
-        true => recursive_doubling(builder),
-        false => pipeline(builder),
+    let (len, size, most) = (builder.plan.len, builder.ranks.size, builder.limits.segment);
+    let (segments, rounds) = (len.div_ceil(most).max(1), doublings(size).count());
+    let segment = builder.paced_segment(len, most, 1);
+    match segments * rounds + 2 < segments + size {
+        true => recursive_doubling(builder, segment),
+        false => pipeline(builder, segment),
     }
 }
 
 /// After each round, `sum` covers twice as many ranks, up to this one.
-fn recursive_doubling(builder: &mut Builder<'_>) {
-    let (me, size, len) = (builder.ranks.me, builder.ranks.size, builder.plan.len);
-    let (mut sum, output) = (builder.input(0..len), builder.output(0..len));
+fn recursive_doubling(builder: &mut Builder<'_>, segment: Range<usize>) {
+    let (me, size, len) = (builder.ranks.me, builder.ranks.size, segment.len());
+    let (mut sum, output) = (builder.input(segment.clone()), builder.output(segment));
+    builder.wait();
     let is_exclusive = builder.plan.kind == Kind::ExclusiveScan;
     let incoming = builder.scratch(len);
     let next_sum = if is_exclusive { builder.scratch(len) } else { output };
@@ -39,9 +47,8 @@ fn recursive_doubling(builder: &mut Builder<'_>) {
     }
 }
 
-fn pipeline(builder: &mut Builder<'_>) {
+fn pipeline(builder: &mut Builder<'_>, segment: Range<usize>) {
     let (me, size) = (builder.ranks.me, builder.ranks.size);
-    let segment = builder.paced_segment(builder.plan.len, builder.limits.segment, 1);
     if segment.start == 0 {
         builder.only_once(greet_distant_ranks);
     }

@@ -348,7 +348,8 @@ fn long_data_takes_the_least_bytes_and_bounded_scratch_at_4096_ranks() {
         (Kind::Reduce, LEN, 2 * LEN, LOG),
         // Two passes of halving and doubling, after the agreement.
         (Kind::AllReduce, LEN, 2 * share(LEN), LOG + 2 * 2 * LOG),
-        (Kind::Scan, LEN, LEN, RANKS),
+        // Too few segments to fill a pipeline of this length.
+        (Kind::Scan, LEN, LOG * LEN, 32 * LOG),
         (Kind::Gather, LEN / RANKS, share(LEN), LOG),
         (Kind::Scatter, LEN / RANKS, share(LEN), LOG),
     ] {
@@ -358,7 +359,14 @@ fn long_data_takes_the_least_bytes_and_bounded_scratch_at_4096_ranks() {
     }
 }
 
-/// These send a message between every two ranks, or as many, so the job is smaller.
+#[test]
+fn a_scan_of_enough_segments_sends_each_once() {
+    let cost = at_scale(Kind::Scan, 8 << 20, 300, 1);
+    assert_eq!((cost.sent, cost.received, cost.rounds), (8 << 20, 8 << 20, 299));
+}
+
+/// These send as many messages as there are pairs of ranks. So a job of 300 is run, and of one of
+/// 4,096 only a few ranks' sends are counted.
 #[test]
 fn rings_and_direct_exchanges_send_each_block_once() {
     const SIZE: usize = 300;
@@ -379,6 +387,22 @@ fn rings_and_direct_exchanges_send_each_block_once() {
             cost.rounds <= phases * SIZE + 10 && cost.scratch <= 2 * BLOCK,
             "{kind:?}: {cost:?}"
         );
+
+        // A power of two would make the all-reduce halve instead.
+        let hosts = Vec::from_iter(0..RANKS + phases - 1);
+        let plan = plan(kind, if phases == 1 { BLOCK } else { hosts.len() * BLOCK }, 0);
+        for me in [0, 1234, RANKS - 1] {
+            let (mut schedule, mut sent) =
+                (schedule(&plan, me, &hosts, &None, &Limits::DEFAULT), Vec::new());
+            while schedule.has_more() {
+                schedule.next_pass();
+                sent.extend(schedule.pass().steps.iter().filter_map(|step| match step {
+                    Step::Send { data, .. } => Some(data.len).filter(|&len| len > 0),
+                    _ => None,
+                }));
+            }
+            assert!(sent == vec![BLOCK; phases * (hosts.len() - 1)], "{kind:?}");
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! The binary tree, and moving data up and down it.
 //!
-//! One tree serves all lengths. It is as shallow as a binomial tree, and no rank passes data on more
-//! than twice within its host or to other hosts. Ranks are numbered in pre-order, so each subtree is
-//! a stretch of consecutive **places**, which keeps operands and blocks in order.
+//! One tree serves all lengths. It is as shallow as a binomial tree, and no rank passes data on
+//! more than twice within its host or to other hosts. Ranks are numbered in pre-order, so each
+//! subtree is a stretch of consecutive **places**, which keeps operands and blocks in order.
 
 use std::ops::Range;
 

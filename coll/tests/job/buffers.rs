@@ -103,7 +103,7 @@ fn a_layout_on_one_side_meets_a_slice_on_the_other() {
             0 => world.all_reduce([0, 4, 8], &mut plain, Sum)?,
             _ => world.all_reduce(
                 View::new(&matrix[..], &diagonal).unwrap(),
-                View::new(&mut sums[..], &column).unwrap(),
+                &mut View::new(&mut sums[..], &column).unwrap(),
                 Sum,
             )?,
         }
@@ -160,7 +160,7 @@ fn device_buffers_are_staged_and_a_failed_copy_is_an_error() {
             memory.fail(Failure::AtEnd, 0);
         }
         me.barrier();
-        let error = world.all_reduce(input, [0; 3], Sum).unwrap_err();
+        let error = world.all_reduce(input, &mut [0; 3], Sum).unwrap_err();
         assert_eq!(
             (error.rank(), error.cause(), error.is_revoked()),
             (Rank(1), Cause::Buffer, true)

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use coll::op::{Commutative, Min, Sum};
+use coll::op::{Commutative, Sum};
 use coll::{Cause, Group, InPlace, all_reduce};
 use pml::{Rank, Tag, Worker};
 use rustix::process::{Signal, getpid, kill_process};
@@ -67,10 +67,10 @@ fn survivors_agree_however_the_deaths_fall() {
             }
             // No rank ends the loop before all survivors are in a group with no victim.
             loop {
-                let mut all_stay = [u8::from(members(&group) == *survivors)];
-                match group.all_reduce(InPlace, &mut all_stay, Min) {
-                    Ok(()) if all_stay == [1] => break,
-                    Ok(()) => {}
+                let mut counts = [1, u32::from(members(&group) == *survivors)];
+                match group.all_reduce(InPlace, &mut counts, Sum) {
+                    Ok(()) if counts == [4, 4] => break,
+                    Ok(()) => assert_eq!(counts, [group.size(), 0]),
                     Err(error) => {
                         assert!(error.is_revoked() && victims.contains(&error.rank().0), "{error}");
                         group = group.shrink().unwrap();
@@ -120,10 +120,46 @@ fn a_panic_in_an_operator_is_an_error_and_spares_the_worker() {
         for len in [1, 100_000] {
             let add =
                 |a: u32, b| if me == 1 { std::panic::resume_unwind(Box::new("no")) } else { a + b };
-            let error =
-                world.duplicate()?.all_reduce(InPlace, vec![1; len], Commutative(add)).unwrap_err();
+            let error = world
+                .duplicate()?
+                .all_reduce(InPlace, &mut vec![1; len], Commutative(add))
+                .unwrap_err();
             assert_eq!((error.rank(), error.cause()), (Rank(1), Cause::Buffer), "{error}");
         }
         world.barrier()
+    });
+}
+
+#[test]
+fn a_message_that_a_wrong_root_leaves_behind_never_passes_for_a_later_one() {
+    on_world(2, |world, me| {
+        let mut group = world.duplicate()?;
+        group.broadcast(&mut [1], Rank(me))?;
+        (0..3).try_for_each(|_| group.barrier())?;
+        let mut word = [2];
+        let outcome = group.broadcast(&mut word, Rank(0)).map_err(|error| error.cause());
+        assert_eq!(outcome, if me == 0 { Ok(()) } else { Err(Cause::Mismatch) });
+        world.barrier()
+    });
+}
+
+/// The last rank dies when only some have had its greeting, so that the survivors know different
+/// things.
+#[test]
+fn a_member_that_only_some_heard_from_spoils_no_result() {
+    processes(4, |me| {
+        let worker = join(me);
+        let mut group = Group::world(&worker).unwrap();
+        me.barrier();
+        if me.rank() == 3 {
+            (1..3).for_each(|rank| worker.disconnect(Rank(rank)).unwrap());
+            let _ = group.shrink();
+            me.die();
+        }
+        let (mut first, mut count) = (group.shrink().unwrap(), [0]);
+        assert_eq!(first.size(), 4);
+        assert!(first.all_reduce([1], &mut count, Sum).unwrap_err().is_revoked());
+        first.shrink().unwrap().all_reduce([1], &mut count, Sum).unwrap();
+        assert_eq!(count, [3]);
     });
 }

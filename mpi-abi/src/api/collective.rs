@@ -41,8 +41,8 @@ fn no_blocks() -> (Raw, Blocks) {
     (no_data(), Blocks::default())
 }
 
-/// A rank's own block in a gather or a scatter, and the buffer of all. Only the root has the second,
-/// and only its own may be in place.
+/// A rank's own block in a gather or a scatter, and the buffer of all. Only the root has the
+/// second, and only its own may be in place.
 #[inline(always)]
 fn rooted<B>(
     is_root: bool,

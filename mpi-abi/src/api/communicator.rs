@@ -5,7 +5,7 @@ use crate::collective::Call;
 use crate::comm::{Comm, CommRef};
 use crate::error::{Result, ensure, error};
 use crate::group::Group;
-use crate::object::Object;
+use crate::object::{Object, Vacant};
 use crate::pointer::Ptr;
 use crate::{runtime, token};
 
@@ -43,13 +43,15 @@ fn split(
 ) -> Result<()> {
     newcomm.set_unless_null(MPI_COMM_NULL);
     let call = Call::new(comm)?;
-    let colour = (|| {
+    let slot = (|| {
         let is_valid = color >= 0 || color == MPI_UNDEFINED;
         ensure!(is_valid, MPI_ERR_ARG, "the colour {color} is negative");
-        newcomm.cell().map(|_| u32::try_from(color).ok())
+        newcomm.cell().and_then(|_| Vacant::new())
     })();
-    let Some(group) = call.split(colour, key)? else { return Ok(()) };
-    let new = find(Comm::new(group, call.comm.handler()).into_handle()?)?;
+    let slot = slot.map_err(|error| call.abstain_from_split(error))?;
+    let split = call.comm.in_group(|group| group.split(color.try_into().ok(), key))?;
+    let Some(group) = split? else { return Ok(()) };
+    let new = CommRef::share(slot.fill(Comm::new(group, call.comm.handler())));
     let handle = MPI_Comm(new.object().handle());
     if let Err(error) = prepare(&call.comm, &new) {
         // The other members may have been given theirs.

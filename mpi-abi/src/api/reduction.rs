@@ -7,7 +7,7 @@ use crate::collective::{Call, no_data, out_of_line};
 use crate::datatype::{Buffer, Datatype, non_negative, too_large};
 use crate::error::{Result, ensure, error};
 use crate::object::Object;
-use crate::op::{Callback, Reduction, UserOp};
+use crate::op::{self, Callback, Reduction, UserOp};
 use crate::pointer::Ptr;
 use crate::runtime;
 
@@ -132,9 +132,7 @@ pub(crate) fn reduce_local(
     datatype: MPI_Datatype,
     op: MPI_Op,
 ) -> Result<()> {
-    let (worker, left) = (&runtime::get()?.worker, Buffer::new(inbuf, count, datatype));
-    let right = Buffer { address: inoutbuf, ..left };
-    Reduction::new(op, datatype, left.count)?.apply(worker, &left.data()?, &right.data()?)
+    op::reduce_local(&runtime::get()?.worker, op, Buffer::new(inbuf, count, datatype), inoutbuf)
 }
 
 pub(crate) fn op_create(

@@ -42,8 +42,8 @@ impl<M: Sharing> Worker<M> {
         self.driver.outside().contexts.reserve()
     }
 
-    /// Takes the [well-known](crate::ContextBlock::WELL_KNOWN) block with this `number`, unless it is
-    /// taken or there is none. `coll` uses number 0, and the MPI library 1 and 2.
+    /// Takes the [well-known](crate::ContextBlock::WELL_KNOWN) block with this `number`, unless it
+    /// is taken or there is none. `coll` uses number 0, and the MPI library 1 and 2.
     pub fn reserve_well_known_contexts(&self, number: u32) -> Option<Reservation> {
         self.driver.outside().contexts.reserve_well_known(number)
     }

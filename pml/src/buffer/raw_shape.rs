@@ -31,8 +31,9 @@ impl RawShape {
     ///
     /// # Safety
     ///
-    /// Whenever some of the bytes are read or written, by any clone, they are as [`Raw::new`](crate::Raw::new)
-    /// asks for a send or a receive, and their provenance has been exposed.
+    /// Whenever some of the bytes are read or written, by any clone, they are as
+    /// [`Raw::new`](crate::Raw::new) asks for a send or a receive, and their provenance has been
+    /// exposed.
     pub unsafe fn host(shape: Shape) -> Self {
         Self { shape, device: None }
     }

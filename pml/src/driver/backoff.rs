@@ -24,11 +24,11 @@ const SPIN: Duration = Duration::from_micros(20);
 const SWITCH: Duration = Duration::from_micros(2);
 /// After this many quick yields in a row, the kernel is asked whether any of them has.
 const QUICK_YIELDS: u8 = 32;
-/// A yield that takes longer than this has met a thread that does not yield in turn, or another rank
-/// that computes between its calls.
+/// A yield that takes longer than this has met a thread that keeps the core for a while.
 const SLICE: Duration = Duration::from_micros(700);
-/// Only the first of those makes most yields long. So a long one adds this much to a thread's
-/// suspicion and any other takes 1 away, and above `HOGGED` the thread believes it.
+/// Another rank does so now and then, when it computes. A busy thread of another program does so at
+/// almost every yield. To tell them apart, a long yield adds `LONG_YIELD` to a score and any other
+/// takes 1 away, and the core counts as hogged while the score is above `HOGGED`.
 const LONG_YIELD: u8 = 8;
 const HOGGED: u8 = 2 * LONG_YIELD;
 /// How long to believe that before risking another yield.
@@ -58,14 +58,14 @@ impl Core {
         thread::yield_now();
         let after = Instant::now();
         let is_long = after - now > SLICE;
-        let suspicion = SUSPICION.get();
-        SUSPICION.set(if is_long {
-            (suspicion + LONG_YIELD).min(HOGGED + LONG_YIELD)
+        let score = HOG_SCORE.get();
+        HOG_SCORE.set(if is_long {
+            (score + LONG_YIELD).min(HOGGED + LONG_YIELD)
         } else {
-            suspicion.saturating_sub(1)
+            score.saturating_sub(1)
         });
         match after - now {
-            _ if is_long && SUSPICION.get() > HOGGED => Self::Hogged(after),
+            _ if is_long && HOG_SCORE.get() > HOGGED => Self::Hogged(after),
             took if took > SWITCH => Self::Shared(known, QUICK_YIELDS),
             _ if left > 0 => Self::Shared(known, left - 1),
             _ => match switches() {
@@ -83,7 +83,7 @@ fn switches() -> c_long {
 
 thread_local! {
     static CORE: Cell<Core> = const { Cell::new(Core::Free) };
-    static SUSPICION: Cell<u8> = const { Cell::new(0) };
+    static HOG_SCORE: Cell<u8> = const { Cell::new(0) };
     /// Whether other threads have used the worker since this one last spun in vain.
     static HAS_MET_USERS: Cell<bool> = const { Cell::new(false) };
 }

@@ -7,6 +7,7 @@ use std::{fmt, mem};
 
 use super::Engine;
 use crate::buffer::{Buf, Place};
+use crate::error::OutOfMemory;
 use crate::protocol::Stage;
 use crate::requests::{Id, Op, Role, Ticket};
 use crate::{Context, Dest, Error, Pattern, Rank, Result, Sink, Source, Status};
@@ -15,15 +16,16 @@ use crate::{Context, Dest, Error, Pattern, Rank, Result, Sink, Source, Status};
 /// does. Start it with [`Request::spawn`](crate::Request::spawn) or
 /// [`Worker::run`](crate::Worker::run).
 ///
-/// It runs inside the worker, as a convertor does, and so reaches that only through its [`Port`]. If
-/// it panics, the worker closes.
+/// It runs inside the worker, as a convertor does, and so reaches that only through its [`Port`].
+/// If it panics, the worker closes.
 pub trait Task: Send {
     /// Does all that it can without waiting. It is called at the start, and again after any of the
     /// worker's operations has ended, until it is ready.
     fn advance(&mut self, port: &mut Port<'_>) -> Poll<()>;
 }
 
-/// A send or a receive that a [`Task`] has started. It ends when its result is taken, as by [`Port::finish`].
+/// A send or a receive that a [`Task`] has started. It ends when its result is taken, as by
+/// [`Port::finish`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Operation(Id);
 
@@ -53,9 +55,9 @@ impl Port<'_> {
     ///
     /// # Safety
     ///
-    /// The bytes of `data`, and `data` itself if it is a convertor, stay in place and as if borrowed
-    /// until the operation has ended or the worker has closed. The operation is given only to ports
-    /// of this worker, and to none once it has ended.
+    /// The bytes of `data`, and `data` itself if it is a convertor, stay in place and as if
+    /// borrowed until the operation has ended or the worker has closed. The operation is given only
+    /// to ports of this worker, and to none once it has ended.
     #[inline(always)]
     pub unsafe fn send<S: Source + ?Sized>(
         &mut self,
@@ -80,7 +82,8 @@ impl Port<'_> {
     ///
     /// # Errors
     ///
-    /// As for [`send`](Self::send).
+    /// As for [`send`](Self::send), and [`Error::Cancelled`] in a [discarded](Self::discard)
+    /// context.
     ///
     /// # Safety
     ///
@@ -91,6 +94,9 @@ impl Port<'_> {
         from: Pattern,
         buffer: &mut S,
     ) -> Result<Operation> {
+        if self.engine.receiver.discarded().contains(from.0.envelope().context) {
+            return Err(Error::Cancelled);
+        }
         let buf = buffer.writable();
         // SAFETY: as the caller promises.
         operation(unsafe {
@@ -112,8 +118,8 @@ impl Port<'_> {
         self.engine.requests().is_done(Ticket::in_flight(id))
     }
 
-    /// Waits until an operation is over if that holds nobody up, and says whether it is. That is so
-    /// when a plain worker [runs](crate::Worker::run) the task, which is then spared a return.
+    /// Says whether an operation is over. If a plain worker is [running](crate::Worker::run) the
+    /// task, this first waits for that, which is quicker than returning and being advanced again.
     #[inline(always)]
     pub fn try_wait(&mut self, Operation(id): Operation) -> bool {
         self.is_over(Operation(id)) || self.wait.map(|wait| wait(self.engine, id)).is_some()
@@ -145,8 +151,8 @@ impl Port<'_> {
         self.engine.find(from).ok()?.map(|entry| self.engine.status_of(entry))
     }
 
-    /// Sends an empty message that nothing waits for, and whose failure nobody hears of. If there is
-    /// no memory for it, the peer is cut off instead, so that it does not wait in vain.
+    /// Sends an empty message that nothing waits for, and whose failure nobody hears of. If there
+    /// is no memory for it, the peer is cut off instead, so that it does not wait in vain.
     pub fn notify(&mut self, dest: Dest) {
         self.has_notified = true;
         // SAFETY: the buffer has no bytes.
@@ -166,11 +172,11 @@ impl Port<'_> {
         }
     }
 
-    /// Gives `context` up for good. Its posted receives are cancelled, and from now on its messages
+    /// Gives `context` up for good. Its receives are cancelled, and from now on its messages
     /// are dropped within a few milliseconds, so that their senders can go on.
     pub fn discard(&mut self, context: Context) {
         let engine = &mut *self.engine;
-        engine.tasks.discarded.push(context);
+        engine.receiver.discarded().insert(context);
         let is_posted_there = |op: &Op<Stage>| {
             op.stage().is_some_and(Stage::is_posted) && op.envelope().context == context.id()
         };
@@ -226,7 +232,6 @@ pub(super) struct Tasks {
     seen: Option<u64>,
     /// A send may make progress, which must not enter a spawned task again.
     is_inside: bool,
-    discarded: Vec<Context>,
 }
 
 impl Tasks {
@@ -249,7 +254,7 @@ impl Tasks {
     }
 }
 
-/// How a task stands that its caller advances.
+/// What came of advancing a task on behalf of [`Worker::run`](crate::Worker::run).
 pub(crate) enum Turn {
     /// It waits until the number of completions is above this.
     Waits(u64),
@@ -297,7 +302,8 @@ impl Engine {
         if poll.is_ready() { Turn::Done { has_notified } } else { Turn::Waits(seen) }
     }
 
-    /// Advances the active tasks if an operation has ended since the last time, and says whether so.
+    /// Advances the active tasks if an operation has ended since the last time, and says whether
+    /// so.
     #[inline(never)]
     pub(super) fn advance_tasks(&mut self) -> bool {
         let completions = Some(self.requests().completions());
@@ -327,15 +333,21 @@ impl Engine {
 
     /// Drops the messages in contexts that have been given up, and says whether there were any.
     pub(super) fn drop_discarded(&mut self) -> bool {
-        let (mut at, mut any) = (0, false);
-        while let Some(&context) = self.tasks.discarded.get(at) {
-            match self.receiver.find(Pattern::new(None, None).context(context)) {
-                Ok(Some(entry)) => {
-                    self.set_aside(entry);
-                    self.discard(entry);
-                    any = true;
+        let mut any = false;
+        while let Some(context) = self.receiver.discarded().next_unswept() {
+            loop {
+                match self.receiver.find(Pattern::new(None, None).context(context)) {
+                    Ok(Some(entry)) => {
+                        self.set_aside(entry);
+                        self.discard(entry);
+                        any = true;
+                    }
+                    Ok(None) => break,
+                    Err(OutOfMemory) => {
+                        self.receiver.discarded().insert(context);
+                        return any;
+                    }
                 }
-                _ => at += 1,
             }
         }
         any

@@ -164,8 +164,8 @@ impl Rma {
                 // SAFETY: the convertor is valid, and ours alone, while the receive lasts.
                 let convertor = unsafe { &mut *convertor };
                 convert(|| {
-                    // The packet may be in another core's cache. These loads fetch its lines side by
-                    // side, where a convertor would wait for each in turn.
+                    // The packet may be in another core's cache. These loads fetch its lines side
+                    // by side, where a convertor would wait for each in turn.
                     if !convertor.reads_straight_through() {
                         black_box(data.iter().step_by(64).fold(0, |seen, byte| seen | byte));
                     }

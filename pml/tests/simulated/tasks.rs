@@ -13,7 +13,7 @@ type Log = Arc<Mutex<Vec<(u32, Result<Tag, Error>)>>>;
 struct Listener {
     name: u32,
     context: Context,
-    receive: Option<Operation>,
+    receive: Option<Result<Operation, Error>>,
     log: Log,
 }
 
@@ -21,12 +21,12 @@ impl Task for Listener {
     fn advance(&mut self, port: &mut Port<'_>) -> Poll<()> {
         let from = Pattern::new(Some(Rank(1)), None).context(self.context);
         // SAFETY: the buffer has no bytes, and the operation is finished once.
-        let start = || unsafe { port.receive(from, &mut [0_u8; 0]) }.unwrap();
-        let receive = *self.receive.get_or_insert_with(start);
-        if !port.is_over(receive) {
-            return Poll::Pending;
-        }
-        self.log.lock().unwrap().push((self.name, port.finish(receive).map(|status| status.tag)));
+        let start = || unsafe { port.receive(from, &mut [0_u8; 0]) };
+        let outcome = match self.receive.get_or_insert_with(start).clone() {
+            Ok(receive) if !port.is_over(receive) => return Poll::Pending,
+            started => started.and_then(|receive| port.finish(receive)),
+        };
+        self.log.lock().unwrap().push((self.name, outcome.map(|status| status.tag)));
         Poll::Ready(())
     }
 }
@@ -91,4 +91,7 @@ fn discarding_a_context_cancels_its_receives_and_lets_its_senders_go_on() {
     assert!(sends.into_iter().all(|send| send.wait().is_ok()));
     assert_eq!(*log.lock().unwrap(), [(0, Err(Error::Cancelled)), (1, Ok(Tag(5)))]);
     assert_eq!(values(&workers[0], "pml_unexpected")[0], 0);
+
+    drop(listen(&workers[0], 2, given_up, &log));
+    assert_eq!(log.lock().unwrap().last(), Some(&(2, Err(Error::Cancelled))));
 }

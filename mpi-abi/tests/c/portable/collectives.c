@@ -146,3 +146,48 @@ TEST(an_operation_that_does_not_commute_goes_in_rank_order) {
     CHECK(op == MPI_OP_NULL);
     MPI_Type_free(&fields), MPI_Type_free(&type);
 }
+
+/* Long enough for several segments. The second datatype takes the whole struct, and so has no gaps. */
+TEST(a_long_vector_goes_through_the_programs_operation_in_rank_order) {
+    enum { COUNT = 70001 };
+    struct stretch *out = malloc(COUNT * sizeof *out), *in = malloc(COUNT * sizeof *in);
+    MPI_Datatype fields, types[2];
+    MPI_Op op;
+    MPI_Type_create_indexed_block(2, 1, (int[]){1, 3}, MPI_INT, &fields);
+    MPI_Type_create_resized(fields, 0, sizeof(struct stretch), types);
+    MPI_Type_contiguous(4, MPI_INT, types + 1);
+    MPI_Op_create(join, 0, &op);
+    FOR(t, 2) {
+        MPI_Type_commit(types + t);
+        FOR(in_place, 2) FOR(root, 2) {
+            FOR(i, COUNT) out[i] = in[i] = (struct stretch){2, rank + i, 2, rank + i};
+            if (!root) MPI_Allreduce(UNLESS_IN_PLACE(out), in, COUNT, types[t], op, WORLD);
+            else if (rank == size - 1) MPI_Reduce(UNLESS_IN_PLACE(out), in, COUNT, types[t], op, rank, WORLD);
+            else MPI_Reduce(out, NULL, COUNT, types[t], op, size - 1, WORLD);
+            if (!root || rank == size - 1) FOR(i, COUNT) CHECK(in[i].low == i && in[i].high == size - 1 + i);
+        }
+        FOR(i, COUNT) in[i].low = rank + i + 1;
+        MPI_Reduce_local(out, in, COUNT, types[t], op);
+        FOR(i, COUNT) EQ(in[i].low, rank + i);
+        MPI_Type_free(types + t);
+    }
+    MPI_Op_free(&op), MPI_Type_free(&fields);
+    free(out), free(in);
+}
+
+TEST(long_vectors_of_padded_pairs_are_reduced) {
+    enum { COUNT = 30001 };
+    struct { double value; int index; } *pairs = malloc(2 * COUNT * sizeof *pairs), *best = pairs + COUNT;
+    FOR(i, COUNT) pairs[i].value = (rank + i) % size, pairs[i].index = rank;
+    MPI_Allreduce(pairs, best, COUNT, MPI_DOUBLE_INT, MPI_MINLOC, WORLD);
+    MPI_Reduce_local(best, pairs, COUNT, MPI_DOUBLE_INT, MPI_MINLOC);
+    FOR(i, COUNT) CHECK(pairs[i].value == 0 && (pairs[i].index + i) % size == 0);
+    free(pairs);
+}
+
+TEST(blocks_may_lie_before_the_buffers_address) {
+    int lens[size], places[size], all[size];
+    FOR(r, size) lens[r] = 1, places[r] = -r, all[r] = -1;
+    MPI_Gatherv(&rank, 1, MPI_INT, all + size - 1, lens, places, MPI_INT, 0, WORLD);
+    if (rank == 0) FOR(r, size) EQ(all[size - 1 - r], r);
+}

@@ -1,5 +1,6 @@
 //! The receiver's side: posting receives, matching them, and ending them.
 
+mod discarded;
 mod eager;
 mod fetch;
 mod put_back;
@@ -12,6 +13,7 @@ use std::fmt;
 
 use matching::{Entry, Envelope, Posted};
 
+use self::discarded::Discarded;
 use self::eager::{Inflow, Target};
 use self::put_back::Backup;
 use self::unexpected::{Content, UnexpectedQueue};
@@ -33,18 +35,24 @@ pub(crate) struct Receiver {
     backups: BTreeMap<Id, Backup>,
     /// The pool's repayments when the messages that wait for it were last tried.
     repayments_seen: u64,
+    discarded: Discarded,
 }
 
 impl Receiver {
     pub(crate) fn new() -> Result<Self> {
-        let (posted, arrivals, inflows, backups, repayments_seen) = Default::default();
+        let (posted, arrivals, inflows, backups, repayments_seen, discarded) = Default::default();
         let unexpected = UnexpectedQueue::new()?;
-        Ok(Self { posted, unexpected, arrivals, inflows, backups, repayments_seen })
+        Ok(Self { posted, unexpected, arrivals, inflows, backups, repayments_seen, discarded })
     }
 
     #[inline(always)]
     pub(crate) fn has_posted(&self) -> bool {
         !self.posted.is_empty()
+    }
+
+    #[inline(always)]
+    pub(crate) fn discarded(&mut self) -> &mut Discarded {
+        &mut self.discarded
     }
 
     /// The lengths of the posted queue and of the unexpected one.
@@ -206,6 +214,7 @@ impl Receiver {
         content: Content,
     ) -> btl::Result<Entry> {
         let entry = self.unexpected.push(envelope, self.arrivals, content).map_err(exhausted)?;
+        self.discarded.note_arrival(envelope.context);
         let counters = &mut core.counters;
         counters.unexpected_messages += 1;
         counters.most_unexpected = counters.most_unexpected.max(self.unexpected.len() as u64);
