@@ -3,8 +3,8 @@
 //! Run it on any number of ranks: `tagwire run -n 4 target/debug/examples/train`.
 
 use coll::op::Sum;
+use coll::pml::Worker;
 use coll::{Group, InPlace};
-use pml::Worker;
 
 const SAMPLES: usize = 2000;
 const TRUTH: [f64; 4] = [3.0, -2.0, 0.5, 1.0];

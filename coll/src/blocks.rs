@@ -10,6 +10,19 @@ use pml::Rank;
 /// elements, and cloning it is cheap.
 ///
 /// A rank that has no use for it, such as any but the root of a gather, may pass the default.
+///
+/// ```
+/// # let worker = coll::pml::Worker::join()?;
+/// # let mut world = coll::Group::world(&worker)?;
+/// let name = format!("{}", world.rank()).into_bytes();
+/// let mut lens = vec![0; world.size() as usize];
+/// world.all_gather([name.len()], &mut lens)?;
+///
+/// let mut names = vec![0; lens.iter().sum()];
+/// world.all_gather_varying(name, &mut names, &coll::Blocks::counts(lens))?;
+/// assert!(names.starts_with(b"rank 0"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Blocks {
     pub(crate) ranges: Arc<[Range<usize>]>,
@@ -57,6 +70,25 @@ fn overlaps(ranges: &[Range<usize>]) -> bool {
 ///
 /// Each rank lists another as a source as often as that one lists it as a destination. The blocks
 /// between such a pair keep their order.
+///
+/// ```
+/// use coll::Neighbours;
+/// use coll::pml::Rank;
+/// use coll::pml::convertor::View;
+///
+/// # let worker = coll::pml::Worker::join()?;
+/// # let mut ring = coll::Group::world(&worker)?;
+/// let (Rank(me), size) = (ring.rank(), ring.size());
+/// let (left, right) = (Rank((me + size - 1) % size), Rank((me + 1) % size));
+/// // What goes left comes from the right. This order also holds when the two are one rank.
+/// let neighbours = Neighbours::new([right, left], [left, right]);
+///
+/// let (row, mut halo) = ([1, 2, 3, 4], [0; 2]);
+/// let both_ends = View::strided(&row[..], 0..1, 3, 2)?;
+/// ring.neighbour_exchange(both_ends, &mut halo, &neighbours)?;
+/// assert_eq!(halo, [1, 4]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Neighbours(Arc<Lists>);
 

@@ -27,8 +27,15 @@ pub trait Input<T>: Readable {}
 #[expect(private_bounds, reason = "sealed")]
 pub trait Output<T>: Writable {}
 
-/// Stands for an input that is in the output buffer already. In a scatter it stands for the output
-/// of a root that leaves its own block where it is.
+/// Stands for an input that is in the output buffer already.
+///
+/// | In | The input is |
+/// |---|---|
+/// | a reduction, a scan or an all-to-all | the whole buffer |
+/// | an all-gather, or the root of a gather | this rank's block of it |
+///
+/// In a scatter it stands for the output of a root that leaves its own block where it is. A
+/// neighbour exchange cannot be in place.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct InPlace;
 

@@ -57,7 +57,7 @@ impl<T, I: Input<T>, O: Output<T>, R: Operator<T>> Collective<T, I, O, R> {
     ///
     /// # Errors
     ///
-    /// It names a rank that the group lacks, so that this rank cannot know its partners.
+    /// As for [`Executor::begin`].
     ///
     /// # Safety
     ///

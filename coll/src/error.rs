@@ -17,7 +17,7 @@ pub enum Cause {
     Closed,
     /// It was sent more than it had room for.
     Truncated,
-    /// Its counts, root or operation differ from another rank's, or its buffers from each other.
+    /// Its counts, root or collective differ from another rank's, or its buffers from each other.
     Mismatch,
     /// It named a rank that the group does not have.
     InvalidRank,
@@ -73,7 +73,7 @@ pub(crate) struct Fault {
 
 /// Why a collective failed. It names the rank at fault, which may be this one. If counts disagree,
 /// that is the rank that noticed.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Error(Box<Details>);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -123,7 +123,11 @@ impl Error {
             Buffer { .. } | Convertor { .. } | Aborted { .. } => Cause::Buffer,
             _ => Cause::Other,
         };
-        Self::local(error.rank().unwrap_or(me), cause, error)
+        match error {
+            // The convertors are this crate's, so the program has none to be told of.
+            Convertor { message, .. } => Self::local(me, cause, message),
+            _ => Self::local(error.rank().unwrap_or(me), cause, error),
+        }
     }
 
     pub(crate) fn revoking(mut self) -> Self {
@@ -147,7 +151,7 @@ impl fmt::Display for Error {
             (_, Cause::Lost) => write!(f, "lost {rank}"),
             (_, Cause::Closed) => write!(f, "{rank} has closed"),
             (_, Cause::Truncated) => write!(f, "{rank} had too little room for what it was sent"),
-            (_, Cause::Mismatch) => write!(f, "{rank} found that counts or operations disagree"),
+            (_, Cause::Mismatch) => write!(f, "{rank} found that counts or collectives disagree"),
             (_, Cause::InvalidRank) => write!(f, "{rank} named a rank outside the group"),
             (_, Cause::OutOfMemory) => write!(f, "{rank} ran out of memory"),
             (_, Cause::Buffer) => write!(f, "a buffer or the operator of {rank} failed"),
@@ -156,6 +160,13 @@ impl fmt::Display for Error {
             (_, Cause::Abstained(_)) => write!(f, "{rank} could not do its part"),
         }?;
         f.write_str(if revokes { "; no more collectives can run in this group" } else { "" })
+    }
+}
+
+/// This is what `main` prints when it returns the error, so it reads like the message.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?} on {})", self.cause(), self.rank())
     }
 }
 

@@ -53,29 +53,35 @@ fn fits(len: usize, room: usize) -> Result<(), Problem> {
     #[cold]
     fn misfit(len: usize, room: usize) -> Problem {
         let cause = if len > room { Cause::Truncated } else { Cause::Mismatch };
-        (cause, format!("this rank has {len} bytes of input for a place of {room} in its output"))
+        (cause, format!("the output has {room} bytes where the input needs {len}"))
     }
     if len == room { Ok(()) } else { Err(misfit(len, room)) }
 }
 
 /// Divides the `len` bytes of a buffer into `count` blocks: those that are given, or equal ones.
 #[inline]
-fn split(blocks: Option<&Blocks>, len: usize, count: usize, unit: usize) -> Result<Split, Problem> {
+fn split(
+    name: &str,
+    blocks: Option<&Blocks>,
+    len: usize,
+    count: usize,
+    unit: usize,
+) -> Result<Split, Problem> {
     let Some(blocks) = blocks else {
         let each = len.checked_div(count).unwrap_or(0);
         return match each * count == len && each.is_multiple_of(unit) {
             true => Ok(Split::Equal(each)),
-            false => {
-                Err(mismatch(format_args!("{len} bytes do not divide into {count} equal blocks")))
-            }
+            false => Err(mismatch(format_args!(
+                "the {len} bytes of the {name} do not divide into {count} equal blocks"
+            ))),
         };
     };
     let given = blocks.ranges.len();
     if given != count {
-        return Err(mismatch(format_args!("there are {given} blocks for {count} ranks")));
+        return Err(mismatch(format_args!("the {name} has {given} blocks for {count} ranks")));
     }
     if blocks.end.checked_mul(unit).is_none_or(|end| end > len) {
-        return Err(mismatch(format_args!("a block ends beyond its buffer of {len} bytes")));
+        return Err(mismatch(format_args!("a block ends beyond the {len} bytes of the {name}")));
     }
     Ok(Split::Varying(blocks.ranges.clone(), unit))
 }
@@ -175,10 +181,10 @@ impl Form {
         (input, output): (usize, usize),
     ) -> Result<(), Problem> {
         let lists = self.lists();
-        let sent = |len, count| split(lists.sent.as_ref(), len, count, unit);
+        let sent = |len, count| split("input", lists.sent.as_ref(), len, count, unit);
         let received = |count| match &lists.received {
             Some(blocks) if blocks.overlaps => Err(mismatch("blocks of the output overlap")),
-            blocks => split(blocks.as_ref(), output, count, unit),
+            blocks => split("output", blocks.as_ref(), output, count, unit),
         };
         // This rank's own block, in the input and in the output.
         let (from, to) = match (self.kind, &lists.neighbours) {

@@ -2,23 +2,32 @@
 //!
 //! | Message | Bit 31 | Bit 30 | The rest |
 //! |---|---|---|---|
-//! | data | 0 | more segments follow | the signature of the sender's plan, plus the collective's number |
+//! | data | 0 | more segments follow | the signature of the sender's plan in 27 bits, and the lane's turn in 3 |
 //! | fault | 1 | the group is revoked | a cause in 6 bits, and a rank in 24 |
 
 use pml::{Rank, Tag};
 
 use crate::Cause;
 use crate::error::Fault;
+use crate::members::LANES;
 
 const FAULT: u32 = 1 << 31;
 const FLAG: u32 = 1 << 30;
 /// A job has at most 2²⁴ ranks.
 const RANK_BITS: u32 = 24;
+const TURN: u32 = 7;
 
-/// The number keeps a message that an erroneous call has left behind from passing for a later one.
+/// `number` is the collective's, among those of its group.
 #[inline]
 pub(crate) fn of_data(signature: u64, number: u32, is_last: bool) -> Tag {
-    Tag((((signature >> 32) as u32).wrapping_add(number) % FLAG) | if is_last { 0 } else { FLAG })
+    let (signature, turn) = ((signature >> 34) as u32 & !TURN, (number / LANES) & TURN);
+    Tag(signature | turn | if is_last { 0 } else { FLAG })
+}
+
+/// Whether two messages of data in one lane belong to the same collective. They do not if an
+/// erroneous call has left one behind.
+pub(crate) fn is_same_turn(Tag(one): Tag, Tag(other): Tag) -> bool {
+    (one ^ other) & TURN == 0
 }
 
 /// Whether a message of data belongs to the last segment.

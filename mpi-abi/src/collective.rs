@@ -56,9 +56,7 @@ impl Call {
 
     #[cold]
     fn no_root(&self, root: c_int) -> Error {
-        // The group refuses it at once, and remembers that a collective has failed.
-        let root_outside = &mut coll::broadcast(no_data(), Rank(root as u32));
-        let _ = self.comm.in_group(|group| with_group!(group, it => it.run(root_outside)));
+        self.comm.note_skipped_collective();
         let size = self.size();
         error!(MPI_ERR_ROOT, "there is no rank {root} in a communicator of {size}")
     }

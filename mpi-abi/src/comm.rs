@@ -1,8 +1,8 @@
 //! Communicators.
 
 use std::ops::Deref;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use coll::Cause;
 use pml::{Context, Dest, Pattern, Rank, Status, Tag};
@@ -28,6 +28,7 @@ pub(crate) struct Comm {
     collectives: Serial<AnyGroup>,
     /// How many deaths had been reported when it was made.
     earlier_deaths: usize,
+    has_skipped_collective: AtomicBool,
     handler: AtomicUsize,
     /// Counts the handle and every `CommRef`. It is zero for a communicator that is never freed.
     users: AtomicUsize,
@@ -54,6 +55,7 @@ impl Comm {
             attributes: Attributes::default(),
             collectives: Serial::new(collectives),
             earlier_deaths: deaths::count(),
+            has_skipped_collective: false.into(),
             handler: handler.0.into(),
             users: 1.into(),
         }
@@ -72,6 +74,12 @@ impl Comm {
         self.collectives.with(|group| with_group!(group, it => it.revoke_for(me, cause)));
     }
 
+    /// Notes a call with an invalid root. That does not revoke it, since programs whose ranks all
+    /// make the mistake expect to go on.
+    pub(crate) fn note_skipped_collective(&self) {
+        self.has_skipped_collective.store(true, Relaxed);
+    }
+
     /// For when the program frees it. After an error or a death, the program may have skipped
     /// collectives that other members have entered, so they are told.
     pub(crate) fn revoke_if_failed(&self) {
@@ -85,10 +93,16 @@ impl Comm {
 
     fn revoke_if_failed_since(&self, earlier_deaths: usize) {
         let death = deaths::after(earlier_deaths).map(|rank| (rank, Cause::Lost));
-        self.collectives.with(|group| with_group!(group, it => {
-            let failure = || it.failure().map(|error| (error.rank(), error.cause()));
-            death.or_else(failure).into_iter().for_each(|(rank, cause)| it.revoke_for(rank, cause));
-        }));
+        let skipped = (self.process(self.rank), Cause::InvalidRank);
+        let skipped = self.has_skipped_collective.load(Relaxed).then_some(skipped);
+        self.collectives.with(|group| {
+            with_group!(group, it => {
+                let failure = || it.failure().map(|error| (error.rank(), error.cause()));
+                if let Some((rank, cause)) = death.or_else(failure).or(skipped) {
+                    it.revoke_for(rank, cause);
+                }
+            })
+        });
     }
 
     /// Every communicator that has not been freed. No other thread may free one meanwhile.

@@ -80,9 +80,15 @@ impl Executor {
         if let Some(fault) = tag::fault(tag) {
             return fault.into();
         }
+        if !tag::is_same_turn(tag, expected.tag) {
+            let message = format!(
+                "this rank and {rank} have made different collectives, or named different roots"
+            );
+            return self.local_error((Cause::Mismatch, message)).revoking();
+        }
         let cause = if len > expected.len { Cause::Truncated } else { Cause::Mismatch };
         let message = match len == expected.len {
-            true => format!("the counts, root or operation of {rank} differ from this rank's"),
+            true => format!("the counts, root or collective of {rank} differ from this rank's"),
             false => format!(
                 "the counts of {rank} differ from this rank's: it sent {len} bytes instead of {}",
                 expected.len

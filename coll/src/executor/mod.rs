@@ -114,7 +114,7 @@ impl Executor {
     ///
     /// # Errors
     ///
-    /// This rank can take no part in it.
+    /// The group is revoked, or has to be, since this rank cannot know its partners.
     ///
     /// # Safety
     ///
@@ -131,11 +131,8 @@ impl Executor {
             return Err(fault.into());
         }
         let (me, size) = (self.members.me, self.members.size());
-        self.schedule.plan = form.outline(operands, size).map_err(|problem| {
-            let error = self.local_error(problem);
-            let _ = self.members.failed.set(error.fault());
-            error
-        })?;
+        let outline = form.outline(operands, size);
+        self.schedule.plan = outline.map_err(|problem| self.local_error(problem).revoking())?;
         let regions = regions.map_err(|error| (Cause::Buffer, error.to_string())).and_then(|it| {
             form.measure(&mut self.schedule.plan, (me, size), operands.unit, &it).map(|()| it)
         });

@@ -134,10 +134,19 @@ impl<H: Holder> Group<H> {
         let executor = executor.get_or_insert_with(|| Executor::new(members, topology));
         // SAFETY: the collective stays here until the worker has run the executor to its end, and
         // nothing advances that again before it is loaded again.
-        unsafe { collective.load(executor) }?;
+        if let Err(error) = unsafe { collective.load(executor) } {
+            return Err(self.refuse(error));
+        }
         let ran = self.holder.worker().run(executor.set_number(self.made), &mut **executor);
         self.made = self.made.wrapping_add(ran.is_ok().into());
         executor.outcome(ran)
+    }
+
+    /// Tells the other members that this rank takes no part in a collective, nor in any later one.
+    #[cold]
+    fn refuse(&self, error: Error) -> Error {
+        self.revoke_for(error.rank(), error.cause());
+        error
     }
 
     /// Starts a collective that owns its buffers, or starts one again that a request has given
@@ -148,8 +157,8 @@ impl<H: Holder> Group<H> {
     ///
     /// # Errors
     ///
-    /// The group is revoked, the collective names a rank outside it, or the worker refused. It then
-    /// counts as not made. Any other error is the request's.
+    /// The group is revoked, or is now because the collective names a rank outside it. Or the
+    /// worker refused, and the call counts as not made. Any other error is the request's.
     #[expect(clippy::type_complexity, reason = "an alias would hide the collective")]
     pub fn start<T, I, O, R>(
         &mut self,
@@ -167,7 +176,7 @@ impl<H: Holder> Group<H> {
         let executor = parts.executor.get_or_insert_with(|| Executor::new(members, topology));
         // SAFETY: the collective is pinned, and out of reach until the request gives it back.
         if let Err(error) = unsafe { parts.collective.get_mut().load(executor) } {
-            return Err(Failed { error, collective: Persistent(parts) });
+            return Err(Failed { error: self.refuse(error), collective: Persistent(parts) });
         }
         let context = executor.set_number(self.made);
         match pml::Request::spawn(self.holder.clone(), context, parts) {

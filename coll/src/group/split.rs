@@ -62,18 +62,24 @@ impl<H: Holder> Group<H> {
     }
 
     /// The group of `ranks`, in that order, or `None` on any other rank. Every rank of this group
-    /// passes the same list.
+    /// passes the same list. For several groups at once, [split](Self::split).
     pub fn subset(&mut self, ranks: &[Rank]) -> Result<Option<Self>> {
-        ranks.iter().try_for_each(|&rank| self.member(rank).map(drop))?;
-        if BTreeSet::from_iter(ranks).len() < ranks.len() {
-            return Err(Error::local(
-                self.members.own_job_rank(),
-                Cause::InvalidRank,
-                "a rank is listed twice",
-            ));
+        let (me, size) = (self.members.own_job_rank(), self.size());
+        let is_valid =
+            BTreeSet::from_iter(ranks.iter().filter(|it| it.0 < size)).len() == ranks.len();
+        if !is_valid {
+            let why = format!("the list repeats a rank, or has one outside a group of {size}");
+            return Err(self.refuse(Error::local(me, Cause::InvalidRank, why).revoking()));
         }
         let position = ranks.iter().position(|&rank| rank == self.rank());
-        self.split_some(position.map(|_| 0), position.unwrap_or(0) as i32)
+        let part = self.split_some(position.map(|_| 0), position.unwrap_or(0) as i32)?;
+        let listed = ranks.iter().map(|rank| self.members.job_rank(rank.0 as usize));
+        match part {
+            Some(part) if !part.members().as_slice().iter().copied().eq(listed) => Err(
+                part.refuse(Error::local(me, Cause::Mismatch, "the ranks passed different lists"))
+            ),
+            part => Ok(part),
+        }
     }
 
     /// Takes part in any of these collectives so as to make it fail, as

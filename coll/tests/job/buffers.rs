@@ -125,7 +125,6 @@ fn bad_blocks_are_refused_before_anything_is_written() {
             let error = world.all_gather_varying([1, 2], &mut output, &blocks).unwrap_err();
             assert_eq!((error.cause(), output), (Cause::Mismatch, [9; 4]));
         }
-        assert_eq!(world.broadcast(&mut [0_u8], Rank(2)).unwrap_err().cause(), Cause::InvalidRank);
         world.barrier()
     });
 }

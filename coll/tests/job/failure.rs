@@ -137,8 +137,9 @@ fn a_message_that_a_wrong_root_leaves_behind_never_passes_for_a_later_one() {
         group.broadcast(&mut [1], Rank(me))?;
         (0..3).try_for_each(|_| group.barrier())?;
         let mut word = [2];
-        let outcome = group.broadcast(&mut word, Rank(0)).map_err(|error| error.cause());
-        assert_eq!(outcome, if me == 0 { Ok(()) } else { Err(Cause::Mismatch) });
+        let outcome =
+            group.broadcast(&mut word, Rank(0)).map_err(|it| (it.cause(), it.is_revoked()));
+        assert_eq!(outcome, if me == 0 { Ok(()) } else { Err((Cause::Mismatch, true)) });
         world.barrier()
     });
 }
@@ -161,5 +162,15 @@ fn a_member_that_only_some_heard_from_spoils_no_result() {
         assert!(first.all_reduce([1], &mut count, Sum).unwrap_err().is_revoked());
         first.shrink().unwrap().all_reduce([1], &mut count, Sum).unwrap();
         assert_eq!(count, [3]);
+    });
+}
+
+#[test]
+fn a_root_outside_the_group_on_one_rank_leaves_nobody_waiting() {
+    on_world(3, |world, me| {
+        let root = Rank(if me == 1 { 3 } else { 1 });
+        let error = world.duplicate()?.broadcast(&mut [me], root).unwrap_err();
+        assert_eq!((error.rank(), error.cause()), (Rank(1), Cause::InvalidRank));
+        world.barrier()
     });
 }

@@ -32,8 +32,10 @@ fn each_way_of_making_a_group_gives_its_members_in_order() {
         );
 
         for list in [[Rank(0), Rank(5)], [Rank(1), Rank(1)]] {
-            assert_eq!(world.subset(&list).unwrap_err().cause(), Cause::InvalidRank);
+            assert_eq!(world.duplicate()?.subset(&list).unwrap_err().cause(), Cause::InvalidRank);
         }
+        let own_list = [Rank(me), Rank((me + 1) % 5)];
+        assert_eq!(world.subset(&own_list).unwrap_err().cause(), Cause::Mismatch);
         world.barrier()
     });
 }
