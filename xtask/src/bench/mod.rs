@@ -32,7 +32,7 @@ use crate::shell;
 /// Options of `cargo xtask bench`.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Bench {
-    /// Take fewer samples, of the main rows only, to finish within 30 seconds
+    /// Take fewer samples, of the main rows only, to finish in about a minute
     #[arg(long)]
     quick: bool,
     /// Print JSON instead of tables
