@@ -15,6 +15,8 @@ pub(crate) struct Form {
     pub(crate) kind: Kind,
     pub(crate) root: Rank,
     pub(crate) abstention: Option<u8>,
+    /// Whether it stays within one side of a two-sided group.
+    pub(crate) is_local: bool,
     /// Apart, so that the forms without any are quick to make and to compare.
     pub(crate) lists: Option<Box<Lists>>,
 }
@@ -89,7 +91,7 @@ fn split(
 impl Form {
     #[inline(always)]
     pub(crate) const fn new(kind: Kind) -> Self {
-        Self { kind, root: Rank(0), abstention: None, lists: None }
+        Self { kind, root: Rank(0), abstention: None, is_local: false, lists: None }
     }
 
     pub(crate) fn lists_mut(&mut self) -> &mut Lists {
@@ -109,12 +111,21 @@ impl Form {
             | usize::from(operands.runs_on_arrival) << 3;
         let form = flags | (self.kind as usize) << 4 | (self.root.0 as usize) << 8;
         let key = Key(form, input.len, output.len, operands.element, operands.unit);
-        (self.abstention.is_none() && self.lists.is_none()).then_some(key)
+        (self.abstention.is_none() && !self.is_local && self.lists.is_none()).then_some(key)
     }
 
     /// The plan with no data, which is all that a rank needs to find its partners.
     #[inline]
-    pub(crate) fn outline(&self, operands: Operands, size: usize) -> Result<Plan, Problem> {
+    pub(crate) fn outline(
+        &self,
+        operands: Operands,
+        (size, remote): (usize, usize),
+    ) -> Result<Plan, Problem> {
+        let remote = if self.is_local { 0 } else { remote };
+        if remote > 0 && matches!(self.kind, Kind::Scan | Kind::ExclusiveScan | Kind::Neighbours) {
+            return Err(mismatch("a two-sided group has no scan and no neighbour exchange"));
+        }
+        let size = size + remote;
         let neighbours = &self.lists().neighbours;
         let highest = neighbours.as_ref().and_then(Neighbours::highest).unwrap_or(self.root);
         if highest.0 as usize >= size {
@@ -128,6 +139,7 @@ impl Form {
             commutes: operands.commutes,
             reduces_on_arrival: operands.runs_on_arrival,
             root: self.root.0 as usize,
+            remote,
             element: operands.element,
             neighbours: neighbours.clone(),
             ..Plan::empty(self.kind)
@@ -146,11 +158,29 @@ impl Form {
         if let Some(code) = self.abstention {
             return Err((Cause::Abstained(code), "this rank abstained".into()));
         }
+        plan.is_plain = input.plain().and(output.plain()).is_some();
+        match plan.remote {
+            0 => self.measure_within(plan, (me, size), unit, [input, output])?,
+            _ => self.measure_across(plan, (me, size), unit, [input, output])?,
+        }
+        match plan.element == 1 || plan.len.is_multiple_of(plan.element) {
+            true => Ok(()),
+            false => Err(mismatch("the data is not a whole number of the operator's elements")),
+        }
+    }
+
+    #[inline]
+    fn measure_within(
+        &self,
+        plan: &mut Plan,
+        (me, size): (usize, usize),
+        unit: usize,
+        [input, output]: [&Region; 2],
+    ) -> Result<(), Problem> {
         let is_root = me == plan.root;
         let (missing, present) =
             if self.kind == Kind::Scatter { (output, input) } else { (input, output) };
         plan.in_place = missing.is_in_place();
-        plan.is_plain = input.plain().and(output.plain()).is_some();
         let may_be_in_place = match self.kind {
             Kind::Gather | Kind::Scatter => is_root,
             kind => kind != Kind::Neighbours,
@@ -167,10 +197,74 @@ impl Form {
             }
             _ => self.measure_blocks(plan, (me, size), unit, (input.len(), output.len()))?,
         }
-        match plan.element == 1 || plan.len.is_multiple_of(plan.element) {
-            true => Ok(()),
-            false => Err(mismatch("the data is not a whole number of the operator's elements")),
+        Ok(())
+    }
+
+    /// Blocks are for the ranks of the other side, except that a reduce-scatter divides the other
+    /// side's result among this one's.
+    fn measure_across(
+        &self,
+        plan: &mut Plan,
+        (me, size): (usize, usize),
+        unit: usize,
+        [input, output]: [&Region; 2],
+    ) -> Result<(), Problem> {
+        let len = |region: &Region| match region.is_in_place() {
+            true => Err(mismatch("nothing can be in place in a two-sided group")),
+            false => Ok(region.len()),
+        };
+        let (remote, is_root) = (plan.remote, me == plan.root);
+        match self.kind {
+            Kind::Barrier => {}
+            kind if kind.is_rooted() && plan.root < size && !is_root => {}
+            Kind::Broadcast => plan.len = len(output)?,
+            Kind::Reduce => plan.len = len(if is_root { output } else { input })?,
+            Kind::Gather if is_root => plan.received = self.received(len(output)?, remote, unit)?,
+            Kind::Gather => plan.len = len(input)?,
+            Kind::Scatter if is_root => plan.sent = self.sent(len(input)?, remote, unit)?,
+            Kind::Scatter => plan.len = len(output)?,
+            Kind::AllGather => {
+                (plan.len, plan.received) =
+                    (len(input)?, self.received(len(output)?, remote, unit)?);
+            }
+            Kind::AllToAll => {
+                plan.sent = self.sent(len(input)?, remote, unit)?;
+                plan.received = self.received(len(output)?, remote, unit)?;
+            }
+            Kind::ReduceScatter => {
+                plan.len = len(input)?;
+                plan.sent = self.scattered(plan, size, unit)?;
+                fits(plan.sent.block(me).len(), len(output)?)?;
+            }
+            _ => {
+                plan.len = len(input)?;
+                fits(plan.len, len(output)?)?;
+            }
         }
+        Ok(())
+    }
+
+    /// The `count` blocks of an input of `len` bytes.
+    fn sent(&self, len: usize, count: usize, unit: usize) -> Result<Split, Problem> {
+        split("input", self.lists().sent.as_ref(), len, count, unit)
+    }
+
+    /// The same for an output.
+    fn received(&self, len: usize, count: usize, unit: usize) -> Result<Split, Problem> {
+        match &self.lists().received {
+            Some(blocks) if blocks.overlaps => Err(mismatch("blocks of the output overlap")),
+            blocks => split("output", blocks.as_ref(), len, count, unit),
+        }
+    }
+
+    /// The blocks of a reduce-scatter's vector.
+    fn scattered(&self, plan: &Plan, size: usize, unit: usize) -> Result<Split, Problem> {
+        let blocks = self.sent(plan.len, size, unit)?;
+        let is_whole = |rank| blocks.block(rank).len().is_multiple_of(plan.element);
+        if self.lists().sent.as_ref().is_some_and(|it| !it.is_dense || !(0..size).all(is_whole)) {
+            return Err(mismatch("the blocks have gaps, or are not whole operands"));
+        }
+        Ok(blocks)
     }
 
     fn measure_blocks(
@@ -180,14 +274,10 @@ impl Form {
         unit: usize,
         (input, output): (usize, usize),
     ) -> Result<(), Problem> {
-        let lists = self.lists();
-        let sent = |len, count| split("input", lists.sent.as_ref(), len, count, unit);
-        let received = |count| match &lists.received {
-            Some(blocks) if blocks.overlaps => Err(mismatch("blocks of the output overlap")),
-            blocks => split("output", blocks.as_ref(), output, count, unit),
-        };
+        let sent = |len, count| self.sent(len, count, unit);
+        let received = |count| self.received(output, count, unit);
         // This rank's own block, in the input and in the output.
-        let (from, to) = match (self.kind, &lists.neighbours) {
+        let (from, to) = match (self.kind, &self.lists().neighbours) {
             (_, Some(neighbours)) => {
                 plan.sent = sent(input, neighbours.destinations().len())?;
                 plan.received = received(neighbours.sources().len())?;
@@ -198,11 +288,7 @@ impl Form {
                 (Some(plan.sent.block(me).len()), Some(output).filter(|_| !plan.in_place))
             }
             (Kind::ReduceScatter, _) => {
-                plan.sent = sent(plan.len, size)?;
-                let is_whole = |rank| plan.sent.block(rank).len().is_multiple_of(plan.element);
-                if lists.sent.as_ref().is_some_and(|it| !it.is_dense || !(0..size).all(is_whole)) {
-                    return Err(mismatch("the blocks have gaps, or are not whole operands"));
-                }
+                plan.sent = self.scattered(plan, size, unit)?;
                 (Some(plan.sent.block(me).len()), Some(output).filter(|_| !plan.in_place))
             }
             (Kind::AllToAll, _) => {

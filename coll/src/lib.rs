@@ -15,6 +15,7 @@ mod schedule;
 mod blocks;
 mod buffer;
 mod error;
+mod grid;
 pub mod op;
 mod pinned;
 mod rank_map;
@@ -28,7 +29,8 @@ pub use blocks::{Blocks, Neighbours};
 pub use buffer::{InPlace, Input, Output, Raw};
 pub use collective::Collective;
 pub use error::{Cause, Error, Result};
-pub use group::Group;
+pub use grid::{Axis, Grid};
+pub use group::{Bootstrap, Group, Splitting};
 pub use operations::*;
 /// The workers that groups run on.
 pub use pml;

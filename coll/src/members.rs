@@ -25,6 +25,8 @@ impl Channel {
     pub(crate) const SHRINK: Self = Self(LANES + 1);
     /// Why a member has revoked the group, where a probe finds it.
     pub(crate) const NOTICES: Self = Self(LANES + 2);
+    /// For making groups that only some members take part in.
+    pub(crate) const BOOTSTRAP: Self = Self(LANES + 3);
 
     #[inline(always)]
     pub(crate) const fn lane(lane: u32) -> Self {

@@ -86,6 +86,11 @@ impl<H: Holder, C> Request<H, C> {
         self.0.test()
     }
 
+    /// Whether it is over. It makes no progress.
+    pub fn is_over(&self) -> bool {
+        self.0.outcome().is_some()
+    }
+
     /// What [`Worker::wait_any`](pml::Worker::wait_any) and its kin take, beside sends and
     /// receives.
     pub fn as_waitable(&self) -> &dyn Waitable {

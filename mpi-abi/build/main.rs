@@ -31,7 +31,11 @@ fn main() -> io::Result<()> {
 fn supported(sections: &[Section<Function>]) -> String {
     let mut text = String::from("| Group | Functions, without `MPI_` |\n|---|---|\n");
     for section in sections.iter().filter(|section| section.module().is_some()) {
-        let names: Vec<_> = section.rows.iter().map(|it| &it.name["MPI_".len()..]).collect();
+        let is_listed =
+            |it: &&Function| section.collective(it).is_none_or(|name| name == it.short_name());
+        let names = Vec::from_iter(
+            section.rows.iter().filter(is_listed).map(|it| &it.name["MPI_".len()..]),
+        );
         text +=
             &format!("| {} | {} |\n", section.title, with_large_forms_marked(&names).join(", "));
     }

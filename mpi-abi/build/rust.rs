@@ -7,14 +7,14 @@ pub(crate) fn exports(sections: &[Section<Function>]) -> String {
     let mut text = String::new();
     for section in sections {
         for function in &section.rows {
-            text += &export(function, section.module());
+            text += &export(function, section);
         }
     }
     text
 }
 
-fn export(function: &Function, module: Option<&str>) -> String {
-    let name = function.name;
+fn export(function: &Function, section: &Section<Function>) -> String {
+    let (name, module) = (function.name, section.module());
     let returns = rust_type(&Parameter { base: function.returns, pointers: 0 });
     let mut types: Vec<_> = function.parameters().map(|it| rust_type(&it)).collect();
     let position = types.iter().position(|it| it == "MPI_Comm");
@@ -26,21 +26,30 @@ fn export(function: &Function, module: Option<&str>) -> String {
     let arguments: Vec<_> = (0..types.len()).map(|at| format!("_a{at}")).collect();
     let parameters: Vec<_> =
         arguments.iter().zip(&types).map(|(a, t)| format!("{a}: {t}")).collect();
+    let call = module.map(|module| match section.collective(function).zip(position) {
+        Some((collective, comm)) => {
+            let form = match &arguments[comm + 1..] {
+                [] => "Blocking".into(),
+                [request] => format!("NonBlocking({request})"),
+                rest => format!("Persistent({})", rest.join(", ")),
+            };
+            format!(
+                "crate::{module}::{collective}({}, Form::{form})",
+                arguments[..=comm].join(", ")
+            )
+        }
+        None => format!("crate::{module}::{}({})", function.short_name(), arguments.join(", ")),
+    });
     let (arguments, parameters) = (arguments.join(", "), parameters.join(", "));
 
     let is_tool = name.starts_with("MPI_T_");
     let returns_code = function.returns == "int" && !name.ends_with("_toint");
-    let call = module.map(|module| {
-        let short = name["MPI_".len()..].trim_start_matches("T_").trim_end_matches("_c");
-        format!("crate::{module}::{}({arguments})", short.to_lowercase())
-    });
     let body = match call {
         Some(call) if is_tool => format!("guard_tool(|| {call})"),
         Some(call) if returns_code => format!("guard({name:?}, {comm}, || {call})"),
         Some(call) => call,
         None if is_tool => "MPI_T_ERR_NOT_SUPPORTED".into(),
-        None if returns_code => format!("unsupported({name:?}, {comm})"),
-        None => format!("unsupported_conversion({name:?})"),
+        None => format!("unsupported({name:?}, {comm})"),
     };
 
     let head = |name: &str| format!("extern \"C\" fn {name}({parameters}) -> {returns}");

@@ -27,6 +27,16 @@ impl Section<Function> {
     pub(crate) fn module(&self) -> Option<&str> {
         (self.heading != "unsupported").then_some(self.heading)
     }
+
+    /// If `function` is a form of a collective, the name of its blocking form, without `MPI_`.
+    pub(crate) fn collective(&self, function: &Function) -> Option<String> {
+        let has = |name: String| self.rows.iter().any(|row| row.short_name() == name);
+        let name = function.short_name();
+        let stems = [name.strip_prefix('i'), name.strip_suffix("_init"), Some(&name)];
+        let mut stems = stems.into_iter().flatten();
+        let stem = stems.find(|stem| has(format!("i{stem}")) && has(format!("{stem}_init")));
+        stem.map(String::from)
+    }
 }
 
 pub(crate) struct Constant {
@@ -65,11 +75,19 @@ impl Function {
         Some(Self { returns, name, signature })
     }
 
+    /// The name in lower case, without the prefix or the suffix of a large-count form.
+    pub(crate) fn short_name(&self) -> String {
+        self.name["MPI_".len()..].trim_start_matches("T_").trim_end_matches("_c").to_lowercase()
+    }
+
     /// The fixed parameters.
     pub(crate) fn parameters(&self) -> impl Iterator<Item = Parameter> {
         self.signature.split(", ").filter(|text| !["void", "..."].contains(text)).map(|text| {
             let base = text.trim_start_matches("const ").split(' ').next().unwrap_or(text);
-            Parameter { base, pointers: text.matches('*').count() + text.matches("[]").count() }
+            Parameter {
+                base,
+                pointers: text.matches('*').count() + usize::from(text.contains('[')),
+            }
         })
     }
 }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use coll::{Group, RankMap};
-use pml::{Handle, Rank, Worker};
+use coll::{Bootstrap, Group, RankMap, Splitting};
+use pml::{Handle, Rank, Tag, Worker};
 
 use crate::error::Result;
-use crate::worker::{AnyWorker, Kind};
+use crate::worker::{AnyWorker, Kind, with_worker};
 
 pub(crate) enum AnyGroup {
     Exclusive(Group<&'static Worker>),
@@ -23,6 +23,30 @@ macro_rules! with_group {
     };
 }
 pub(crate) use with_group;
+
+pub(crate) enum AnySplitting {
+    Exclusive(Splitting<&'static Worker>),
+    Shared(Splitting<&'static Handle>),
+}
+
+macro_rules! any_of {
+    ($any:ident, $generic:ident) => {
+        impl From<$generic<&'static Worker>> for $any {
+            fn from(exclusive: $generic<&'static Worker>) -> Self {
+                Self::Exclusive(exclusive)
+            }
+        }
+
+        impl From<$generic<&'static Handle>> for $any {
+            fn from(shared: $generic<&'static Handle>) -> Self {
+                Self::Shared(shared)
+            }
+        }
+    };
+}
+
+any_of!(AnyGroup, Group);
+any_of!(AnySplitting, Splitting);
 
 impl AnyGroup {
     /// The group of `ranks` in the well-known `contexts`, made with no communication.
@@ -45,10 +69,52 @@ impl AnyGroup {
         }
     }
 
-    pub(crate) fn split(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+    pub(crate) fn create(
+        worker: &'static AnyWorker,
+        parent: &Bootstrap,
+        members: &RankMap,
+        tag: Tag,
+    ) -> Result<Self> {
+        with_worker!(&worker.kind, it => Ok(Group::create(it, parent, members, tag)?.into()))
+    }
+
+    pub(crate) fn start_split(&mut self, colour: Option<u32>, key: i32) -> Result<AnySplitting> {
+        with_group!(self, it => Ok(it.start_split(colour, key)?.into()))
+    }
+
+    pub(crate) fn abstain_from_split(&mut self, code: u8) -> Result<AnySplitting> {
+        with_group!(self, it => Ok(it.abstain_from_split(code)?.into()))
+    }
+
+    pub(crate) fn split_by_host(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+        with_group!(self, it => Ok(it.split_some_by_host(colour, key)?.map(Self::from)))
+    }
+
+    pub(crate) fn connect(
+        &mut self,
+        leader: Rank,
+        remote: Option<(&Bootstrap, Rank, Tag)>,
+    ) -> Result<Self> {
+        with_group!(self, it => Ok(it.connect(leader, remote)?.into()))
+    }
+
+    pub(crate) fn merge(&mut self, is_high: bool) -> Result<Self> {
+        with_group!(self, it => Ok(it.merge(is_high)?.into()))
+    }
+}
+
+impl AnySplitting {
+    pub(crate) fn is_over(&self) -> bool {
+        match self {
+            Self::Exclusive(splitting) => splitting.is_over(),
+            Self::Shared(splitting) => splitting.is_over(),
+        }
+    }
+
+    pub(crate) fn wait(self) -> Result<Option<AnyGroup>> {
         Ok(match self {
-            Self::Exclusive(group) => group.split_some(colour, key)?.map(Self::Exclusive),
-            Self::Shared(group) => group.split_some(colour, key)?.map(Self::Shared),
+            Self::Exclusive(splitting) => splitting.wait()?.map(AnyGroup::from),
+            Self::Shared(splitting) => splitting.wait()?.map(AnyGroup::from),
         })
     }
 }

@@ -5,7 +5,7 @@ use std::mem::transmute;
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::abi::*;
-use crate::error::{Result, class_name, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::threads::lock;
 
 type CopyFn =
@@ -89,9 +89,8 @@ impl Drop for Keyval {
 }
 
 fn check(code: c_int) -> Result<()> {
-    let class = class_name(code).map_or(MPI_ERR_OTHER, |_| code);
-    ensure!(code == MPI_SUCCESS, class, "an attribute's callback returned {code}");
-    Ok(())
+    let failed = || Err(Error::of_program(code, "an attribute's callback returned"));
+    if code == MPI_SUCCESS { Ok(()) } else { failed() }
 }
 
 /// One communicator's attributes, oldest first.

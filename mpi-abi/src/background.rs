@@ -1,13 +1,15 @@
-//! Transfers that nobody will wait for: those of freed requests, and automatic buffered sends.
+//! Transfers that nobody will wait for: those of freed requests, and of abandoned send buffers.
 
 use std::mem;
+use std::sync::Mutex;
 
 use crate::error::Result;
+use crate::threads::lock;
 use crate::transfer::Transfer;
 
 /// Keeps transfers until they are over. Dropping a receive would cancel it or put its message back.
 #[derive(Default)]
-pub(crate) struct Background {
+struct Background {
     transfers: Vec<Transfer>,
     /// How many were left when finished ones were last removed. That is next done at twice this
     /// number, so the cost for each transfer is constant.
@@ -18,8 +20,26 @@ pub(crate) struct Background {
 // SAFETY: threads share the library only when every transfer is on a `pml::Handle`.
 unsafe impl Send for Background {}
 
+static BACKGROUND: Mutex<Option<Background>> = Mutex::new(None);
+
+pub(crate) fn push(transfer: Transfer) {
+    lock(&BACKGROUND).get_or_insert_default().push(transfer);
+}
+
+/// For `MPI_Finalize` once every message has arrived, and gives the first error that any has had.
+/// Receives that have matched get their data, and the others are cancelled. Sends that are not over
+/// are left to the worker's close, because a receiver refuses unmatched messages only when it closes
+/// too.
+pub(crate) fn finish() -> Result<()> {
+    let mut all = lock(&BACKGROUND).take().unwrap_or_default();
+    all.transfers.retain(|transfer| transfer.is_receive() || transfer.is_over());
+    all.transfers.iter().for_each(Transfer::cancel_receive);
+    mem::take(&mut all.transfers).into_iter().for_each(|transfer| all.wait_for(transfer));
+    all.first_error.map_or(Ok(()), |error| Err(error.into()))
+}
+
 impl Background {
-    pub(crate) fn push(&mut self, transfer: Transfer) {
+    fn push(&mut self, transfer: Transfer) {
         if let Transfer::Pair(pair) = transfer {
             return <[Transfer; 2]>::from(*pair).into_iter().for_each(|half| self.push(half));
         }
@@ -39,20 +59,5 @@ impl Background {
             Err(pml::Error::PeerClosed { .. } | pml::Error::NoPeers) if is_receive => {}
             Err(error) => _ = self.first_error.get_or_insert(error),
         }
-    }
-
-    /// Waits for them all, and gives the first error that any has had.
-    pub(crate) fn finish(mut self) -> Result<()> {
-        mem::take(&mut self.transfers).into_iter().for_each(|transfer| self.wait_for(transfer));
-        self.first_error.map_or(Ok(()), |error| Err(error.into()))
-    }
-
-    /// Like `finish`, for `MPI_Finalize` once every message has arrived. Receives that have matched
-    /// get their data, and the others are cancelled. Sends that are not over are left to the
-    /// worker's close, because a receiver refuses unmatched messages only when it closes too.
-    pub(crate) fn finish_matched(mut self) -> Result<()> {
-        self.transfers.retain(|transfer| transfer.is_receive() || transfer.is_over());
-        self.transfers.iter().for_each(Transfer::cancel_receive);
-        self.finish()
     }
 }

@@ -3,29 +3,41 @@
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
 
-use coll::Cause;
+use coll::{Bootstrap, Cause};
 use pml::{Context, Dest, Pattern, Rank, Status, Tag};
 
 use crate::abi::*;
-use crate::any_group::{AnyGroup, with_group};
+use crate::any_group::{AnyGroup, AnySplitting, with_group};
 use crate::attribute::Attributes;
+use crate::buffered::Attachment;
 use crate::deaths;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Handler, Result, ensure, error};
 use crate::group::Group;
 use crate::object::{Object, pooled};
 use crate::pointer::Ptr;
 use crate::threads::{Serial, is_threaded};
+use crate::topology::Topology;
 use crate::transfer::Outcome;
 
 pub(crate) struct Comm {
-    /// Each member's rank in the job, and the context in which it receives.
+    /// Each peer's rank in the job, and the context in which it receives.
     routes: Box<[(Rank, Context)]>,
     context: Context,
     rank: usize,
     pub(crate) group: Group,
+    /// The ranks that messages go to: those of the remote group if there is one, or else `group`.
+    pub(crate) peers: Group,
+    is_inter: bool,
+    handle: MPI_Comm,
+    pub(crate) name: Mutex<Vec<u8>>,
     pub(crate) attributes: Attributes,
+    pub(crate) topology: Option<Arc<Topology>>,
+    pub(crate) buffer: Attachment,
     collectives: Serial<AnyGroup>,
+    /// Unlike the collectives, this may be used by several threads at once.
+    pub(crate) bootstrap: Bootstrap,
     /// How many deaths had been reported when it was made.
     earlier_deaths: usize,
     has_skipped_collective: AtomicBool,
@@ -38,22 +50,40 @@ pooled!(Comm);
 
 impl Comm {
     /// `MPI_COMM_WORLD` or `MPI_COMM_SELF`. It is never freed, and so does not count its users.
-    pub(crate) fn predefined(collectives: AnyGroup) -> Result<CommRef> {
-        let comm = Self::new(collectives, MPI_ERRORS_ARE_FATAL);
-        Object::new(Self { users: 0.into(), ..comm }).map(CommRef)
+    pub(crate) fn predefined(
+        collectives: AnyGroup,
+        handle: MPI_Comm,
+        name: &str,
+    ) -> Result<CommRef> {
+        let comm = Self::new(collectives, handle, MPI_ERRORS_ARE_FATAL);
+        Object::new(Self { users: 0.into(), name: Mutex::new(name.into()), ..comm }).map(CommRef)
     }
 
-    pub(crate) fn new(collectives: AnyGroup, handler: MPI_Errhandler) -> Self {
-        let (members, rank, contexts) = with_group!(&collectives, it => {
-            (it.members().clone(), it.rank().0 as usize, Vec::from_iter(it.contexts()))
+    pub(crate) fn new(collectives: AnyGroup, handle: MPI_Comm, handler: MPI_Errhandler) -> Self {
+        let (members, rank, size, contexts, bootstrap) = with_group!(&collectives, it => {
+            let (rank, size) = (it.rank().0 as usize, it.size() as usize);
+            (it.members().clone(), rank, size, Vec::from_iter(it.contexts()), it.bootstrap())
         });
+        let (group, peers, first_peer) = match members.as_slice().split_at(size) {
+            (_, []) => (Group(members.clone()), Group(members.clone()), 0),
+            (own, other) => {
+                (Group::new(own.iter().copied()), Group::new(other.iter().copied()), size)
+            }
+        };
         Self {
             context: contexts[rank],
-            routes: members.as_slice().iter().copied().zip(contexts).collect(),
+            routes: members.as_slice().iter().copied().zip(contexts).skip(first_peer).collect(),
             rank,
-            group: Group(members),
+            group,
+            peers,
+            is_inter: first_peer > 0,
+            handle,
+            name: Mutex::default(),
             attributes: Attributes::default(),
+            topology: None,
+            buffer: Attachment::default(),
             collectives: Serial::new(collectives),
+            bootstrap,
             earlier_deaths: deaths::count(),
             has_skipped_collective: false.into(),
             handler: handler.0.into(),
@@ -70,8 +100,17 @@ impl Comm {
 
     /// Tells the other members that this rank makes no collective on it, because of `error`.
     pub(crate) fn revoke_for(&self, error: &Error) {
-        let (me, cause) = (self.process(self.rank), Cause::Abstained(error.abstention()));
+        let (me, cause) = (self.own_job_rank(), Cause::Abstained(error.abstention()));
         self.collectives.with(|group| with_group!(group, it => it.revoke_for(me, cause)));
+    }
+
+    /// Starts this rank's part in a split so that `error` fails it on all ranks. If the job is about
+    /// to end they are not told, since their errors would hide this one.
+    #[cold]
+    pub(crate) fn abstain_from_split(&self, error: &Error) -> Option<AnySplitting> {
+        let abstain =
+            || self.collectives.with(|it| it.abstain_from_split(error.abstention()))?.ok();
+        if self.handler().is_fatal() { None } else { abstain() }
     }
 
     /// Notes a call with an invalid root. That does not revoke it, since programs whose ranks all
@@ -86,14 +125,10 @@ impl Comm {
         self.revoke_if_failed_since(self.earlier_deaths);
     }
 
-    /// The same for every communicator that is left at `MPI_Finalize`.
-    pub(crate) fn revoke_all_failed() {
-        Self::all().iter().for_each(|comm| comm.revoke_if_failed_since(0));
-    }
-
-    fn revoke_if_failed_since(&self, earlier_deaths: usize) {
+    /// The same if it has failed, or there have been more than `earlier_deaths`.
+    pub(crate) fn revoke_if_failed_since(&self, earlier_deaths: usize) {
         let death = deaths::after(earlier_deaths).map(|rank| (rank, Cause::Lost));
-        let skipped = (self.process(self.rank), Cause::InvalidRank);
+        let skipped = (self.own_job_rank(), Cause::InvalidRank);
         let skipped = self.has_skipped_collective.load(Relaxed).then_some(skipped);
         self.collectives.with(|group| {
             with_group!(group, it => {
@@ -106,7 +141,7 @@ impl Comm {
     }
 
     /// Every communicator that has not been freed. No other thread may free one meanwhile.
-    fn all() -> Vec<CommRef> {
+    pub(crate) fn all() -> Vec<CommRef> {
         Object::all().into_iter().map(CommRef::share).collect()
     }
 
@@ -114,12 +149,34 @@ impl Comm {
         self.rank
     }
 
+    /// The size of the local group.
     pub(crate) fn size(&self) -> usize {
+        self.group.members().len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn peer_count(&self) -> usize {
         self.routes.len()
     }
 
-    pub(crate) fn handler(&self) -> MPI_Errhandler {
-        MPI_Errhandler(self.handler.load(Relaxed))
+    /// An intercommunicator's remote group.
+    #[inline(always)]
+    pub(crate) fn remote(&self) -> Option<&Group> {
+        self.is_inter.then_some(&self.peers)
+    }
+
+    pub(crate) fn check_intra(&self) -> Result<()> {
+        ensure!(!self.is_inter, MPI_ERR_COMM, "this is not possible on an intercommunicator");
+        Ok(())
+    }
+
+    /// A rank of the local group.
+    pub(crate) fn check_rank(&self, rank: c_int) -> Result<Rank> {
+        self.group.member(rank.into()).map(|_| Rank(rank as u32))
+    }
+
+    pub(crate) fn handler(&self) -> Handler {
+        Handler { comm: self.handle, handler: MPI_Errhandler(self.handler.load(Relaxed)) }
     }
 
     pub(crate) fn set_handler(&self, handler: MPI_Errhandler) {
@@ -158,19 +215,18 @@ impl Comm {
     }
 
     fn unless_null<T>(&self, rank: c_int, found: Option<T>) -> Result<Option<T>> {
-        let (valid, size) = (found.is_some() || rank == MPI_PROC_NULL, self.size());
+        let (valid, size) = (found.is_some() || rank == MPI_PROC_NULL, self.peer_count());
         ensure!(valid, MPI_ERR_RANK, "there is no rank {rank} in a communicator of {size}");
         Ok(found)
     }
 
-    /// A member's rank in the job.
-    pub(crate) fn process(&self, rank: usize) -> Rank {
-        self.routes[rank].0
+    fn own_job_rank(&self) -> Rank {
+        self.group.members()[self.rank]
     }
 
     #[inline(always)]
     pub(crate) fn status(&self, status: Status, len: usize) -> MPI_Status {
-        MPI_Status::new(self.group.rank_of(status.rank), status.tag.0 as c_int, len)
+        MPI_Status::new(self.peers.rank_of(status.rank), status.tag.0 as c_int, len)
     }
 
     /// Tells the program how a transfer or a probe on this communicator went.

@@ -4,20 +4,35 @@ use std::cell::RefCell;
 use std::fmt;
 
 use crate::abi::*;
-use crate::deaths;
+use crate::{codes, deaths};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// One pointer wide, so that a `Result<()>` is a register.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Error(Box<Details>);
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Details {
-    class: c_int,
+    /// The library's own codes are their classes.
+    code: c_int,
     message: String,
     /// That of the communicator at fault, if it is not among the function's arguments.
-    handler: Option<MPI_Errhandler>,
+    handler: Option<Handler>,
+}
+
+/// A communicator with the error handler that it has.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Handler {
+    pub(crate) comm: MPI_Comm,
+    pub(crate) handler: MPI_Errhandler,
+}
+
+impl Handler {
+    /// Whether an error ends the job.
+    pub(crate) fn is_fatal(self) -> bool {
+        [MPI_ERRORS_ARE_FATAL, MPI_ERRORS_ABORT].contains(&self.handler)
+    }
 }
 
 /// `error!(CLASS, "format", ..)`. All of its work is out of line.
@@ -46,8 +61,16 @@ thread_local! {
 impl Error {
     #[cold]
     #[inline(never)]
-    pub(crate) fn new(class: c_int, message: impl FnOnce() -> String) -> Self {
-        Self(Box::new(Details { class, message: message(), handler: None }))
+    pub(crate) fn new(code: c_int, message: impl FnOnce() -> String) -> Self {
+        Self(Box::new(Details { code, message: message(), handler: None }))
+    }
+
+    /// For a code that the program has come up with. `source` says how.
+    #[cold]
+    pub(crate) fn of_program(code: c_int, source: &str) -> Self {
+        let text = codes::text(code).filter(|text| !text.is_empty());
+        let text = text.map_or(String::new(), |it| format!(": {}", String::from_utf8_lossy(&it)));
+        error!(codes::class(code).map_or(MPI_ERR_OTHER, |_| code), "{source} {code}{text}")
     }
 
     pub(crate) fn no_request(handle: MPI_Request) -> Self {
@@ -58,43 +81,48 @@ impl Error {
         error!(MPI_ERR_NO_MEM, "cannot allocate {len} bytes")
     }
 
-    pub(crate) fn class(&self) -> c_int {
-        self.0.class
+    pub(crate) fn code(&self) -> c_int {
+        self.0.code
     }
 
     /// Has `handler` deal with it, whichever communicator the function was given.
     #[cold]
-    pub(crate) fn with_handler(mut self, handler: MPI_Errhandler) -> Self {
+    pub(crate) fn with_handler(mut self, handler: Handler) -> Self {
         self.0.handler = Some(handler);
         self
     }
 
-    pub(crate) fn handler(&self) -> Option<MPI_Errhandler> {
+    pub(crate) fn handler(&self) -> Option<Handler> {
         self.0.handler
     }
 
     /// The error of a call that completes several requests, of which this one's came first.
     pub(crate) fn in_status(mut self) -> Self {
-        (self.0.message, self.0.class) = (self.to_string(), MPI_ERR_IN_STATUS);
+        (self.0.message, self.0.code) = (self.to_string(), MPI_ERR_IN_STATUS);
         self
     }
 
     /// Whether it is known to end the job.
     pub(crate) fn is_fatal(&self) -> bool {
-        self.0.handler.is_some_and(|handler| handler != MPI_ERRORS_RETURN)
+        self.0.handler.is_some_and(Handler::is_fatal)
     }
 
     /// Gives the code for `function` to return, and keeps the details for `MPI_Error_string`.
     pub(crate) fn into_code(self, function: &str) -> c_int {
-        let latest = (self.0.class, format!("{function}: {}", self.0.message));
+        let latest = (self.0.code, format!("{function}: {}", self.0.message));
         let _ = LATEST.try_with(|cell| cell.replace(latest));
-        self.0.class
+        self.0.code
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.0.message, class_name(self.0.class).unwrap_or("no class"))
+        write!(
+            f,
+            "{} ({})",
+            self.0.message,
+            codes::name(self.0.code).unwrap_or("the program's code")
+        )
     }
 }
 
@@ -123,7 +151,7 @@ const NO_MEMORY: u8 = 0;
 impl Error {
     /// What this rank tells the others if the error keeps it from doing its part in a collective.
     pub(crate) fn abstention(&self) -> u8 {
-        match self.0.class {
+        match self.0.code {
             MPI_ERR_NO_MEM => NO_MEMORY,
             class @ 1..32 => class as u8,
             _ => MPI_ERR_OTHER as u8,
@@ -160,17 +188,12 @@ impl From<convertor::Error> for Error {
     }
 }
 
-pub(crate) fn class_name(code: c_int) -> Result<&'static str> {
-    let found = ERROR_CLASSES.iter().find(|(class, _)| *class == code);
-    found.map(|(_, name)| *name).ok_or_else(|| error!(MPI_ERR_ARG, "{code} is not an error code"))
-}
-
-/// The name of a class, and the details if this thread's last error was of that class.
-pub(crate) fn describe(code: c_int) -> Result<String> {
-    let name = class_name(code)?;
+/// The name of one of the standard's classes, and the details if this thread's last error was of it.
+pub(crate) fn describe(code: c_int) -> Option<String> {
+    let name = codes::name(code)?;
     let detailed = LATEST.try_with(|latest| {
         let (class, details) = &*latest.borrow();
         (*class == code).then(|| format!("{name}, most recently from {details}"))
     });
-    Ok(detailed.ok().flatten().unwrap_or_else(|| name.into()))
+    Some(detailed.ok().flatten().unwrap_or_else(|| name.into()))
 }

@@ -8,9 +8,10 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::abi::*;
+use crate::collective::Form;
 use crate::error::{Error, Result, error};
+use crate::handler::raise;
 use crate::pointer::Ptr;
-use crate::runtime;
 
 include!(concat!(env!("OUT_DIR"), "/exports.rs"));
 
@@ -25,7 +26,7 @@ fn guard(function: &str, comm: MPI_Comm, work: impl FnOnce() -> Result<()>) -> c
 
 /// The tool interface has no error handlers, and classes of its own.
 fn guard_tool(work: impl FnOnce() -> Result<()>) -> c_int {
-    match catch_panic(work).map_err(|error| error.class()) {
+    match catch_panic(work).map_err(|error| error.code()) {
         Ok(()) => MPI_SUCCESS,
         Err(class @ MPI_T_ERR_CANNOT_INIT..) => class,
         Err(MPI_ERR_ARG) => MPI_T_ERR_INVALID,
@@ -44,37 +45,10 @@ fn catch_panic(work: impl FnOnce() -> Result<()>) -> Result<()> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(panicked(payload)))
 }
 
-/// Ends the job, or returns the code for `function` to return. An error with no valid communicator
-/// belongs to `MPI_COMM_SELF`.
-#[cold]
-#[inline(never)]
-fn raise(error: Error, function: &str, comm: MPI_Comm) -> c_int {
-    let handler = error.handler().or_else(|| {
-        let runtime = runtime::get().ok()?;
-        Some(runtime.comm(comm).or_else(|_| runtime.comm(MPI_COMM_SELF)).ok()?.handler())
-    });
-    if handler != Some(MPI_ERRORS_RETURN) {
-        abort(error, function);
-    }
-    error.into_code(function)
-}
-
-fn abort(error: Error, function: &str) -> ! {
-    runtime::abort(error.class().clamp(1, 125), &format!("{function}: {error}"))
-}
-
-fn not_implemented() -> Error {
-    error!(MPI_ERR_UNSUPPORTED_OPERATION, "Tagwire does not implement this function")
-}
-
 #[inline(never)]
 fn unsupported(function: &str, comm: MPI_Comm) -> c_int {
-    raise(not_implemented(), function, comm)
-}
-
-/// A function that converts a handle cannot return an error, and any answer would be wrong.
-fn unsupported_conversion(function: &str) -> ! {
-    abort(not_implemented(), function)
+    let error = error!(MPI_ERR_UNSUPPORTED_OPERATION, "Tagwire does not implement this function");
+    raise(error, function, comm)
 }
 
 #[cfg(test)]
@@ -84,7 +58,7 @@ mod tests {
     #[test]
     fn a_panic_becomes_an_internal_error() {
         let error = catch_panic(|| panic!("{} apples", 3)).unwrap_err();
-        assert_eq!(error.class(), MPI_ERR_INTERN);
+        assert_eq!(error.code(), MPI_ERR_INTERN);
         assert!(error.to_string().contains("3 apples"), "{error}");
     }
 }

@@ -7,7 +7,8 @@
 mod abi;
 mod threads;
 
-// The ranks that are known to have died, and the predefined reduction operations.
+// Error codes, the ranks that are known to have died, and the predefined reduction operations.
+mod codes;
 mod deaths;
 mod kernels;
 
@@ -17,18 +18,25 @@ mod error;
 mod object;
 mod pointer;
 
-// Objects that need no communication, and a send or receive under way.
+// Objects that need no communication, and what requests stand for.
+mod activity;
 mod attribute;
 mod datatype;
+mod generalized;
 mod group;
+mod info;
+mod topology;
 mod transfer;
 
-// Transfers that nobody waits for, and `pml`'s worker.
+// Transfers that nobody waits for, the parts of collectives, and `pml`'s worker.
 mod background;
+mod blocks;
+mod nonblocking;
 mod worker;
 
-// `coll`'s groups, and then the communicators that have one each.
+// `coll`'s groups and the buffers of sends, and then the communicators that have them.
 mod any_group;
+mod buffered;
 
 mod comm;
 
@@ -38,11 +46,16 @@ mod op;
 mod runtime;
 mod token;
 
-// What runs on that state: collectives, requests and `MPI_T`.
-mod collective;
-mod request;
+// What runs on that state.
+mod creation;
+mod handler;
+mod integers;
+mod message;
 mod tool;
 
+mod request;
+
+mod collective;
 mod lifecycle;
 
 // One Rust function for each function of the standard.

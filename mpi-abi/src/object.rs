@@ -21,6 +21,9 @@ const BATCH: usize = 64;
 /// A type with handles.
 pub(crate) trait Pooled: Sized + 'static {
     fn pool() -> &'static Pool<Self>;
+
+    /// Whether threads may make and free such objects at any level of thread support.
+    const IS_ALWAYS_SHARED: bool = false;
 }
 
 macro_rules! pooled {
@@ -57,7 +60,7 @@ struct Slot<T: 'static> {
     value: UnsafeCell<MaybeUninit<T>>,
 }
 
-impl<T> Pool<T> {
+impl<T: Pooled> Pool<T> {
     pub(crate) const fn new() -> Self {
         Self { free: Cell::new(None), batches: Mutex::new(Vec::new()) }
     }
@@ -65,7 +68,7 @@ impl<T> Pool<T> {
     /// Below `MPI_THREAD_MULTIPLE` the program itself keeps calls apart.
     #[inline(always)]
     fn with_list<R>(&self, work: impl FnOnce(&List<T>) -> R) -> R {
-        if is_threaded() { self.locked(work) } else { work(&self.free) }
+        if T::IS_ALWAYS_SHARED || is_threaded() { self.locked(work) } else { work(&self.free) }
     }
 
     #[cold]
@@ -114,6 +117,11 @@ impl<T: Pooled> Vacant<T> {
     #[inline(always)]
     pub(crate) fn new() -> Result<Self> {
         T::pool().take().map(Self)
+    }
+
+    /// The handle that it will have.
+    pub(crate) fn handle(&self) -> usize {
+        Object(self.0).handle()
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::ffi::CStr;
 
 use crate::abi::*;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
 /// A `T *` or a `T[]`. It lends cells, since arguments may alias.
 #[derive(Debug, Clone, Copy)]
@@ -60,6 +60,17 @@ impl<T: Copy> Ptr<T> {
         }
     }
 
+    /// Stores as many of `values` as fit an array of `room` elements.
+    pub(crate) fn store(self, room: c_int, values: impl Iterator<Item = T>) -> Result<()> {
+        ensure!(room >= 0, MPI_ERR_ARG, "an array cannot have {room} elements");
+        values.zip(0..room as usize).try_for_each(|(value, at)| self.at(at).set(value))
+    }
+
+    /// For comparing it with the standard's sentinels.
+    pub(crate) fn address(self) -> Address {
+        Address::of(self.0)
+    }
+
     /// An element of an array that may be absent, as with `MPI_STATUSES_IGNORE`.
     #[inline]
     pub(crate) fn at(self, index: usize) -> Self {
@@ -80,6 +91,12 @@ impl Ptr<u8> {
     pub(crate) fn read_text<'call>(self) -> Result<&'call [u8]> {
         // SAFETY: it is not null, and the C caller promises a terminated string.
         self.cell().map(|_| unsafe { CStr::from_ptr(self.0.cast()) }.to_bytes())
+    }
+
+    /// An object's name: as much as `MPI_MAX_OBJECT_NAME` allows, without spaces at the end.
+    pub(crate) fn read_name(self) -> Result<Vec<u8>> {
+        let text = self.read_text()?;
+        Ok(text[..text.len().min(MPI_MAX_OBJECT_NAME as usize - 1)].trim_ascii_end().to_vec())
     }
 }
 

@@ -3,20 +3,19 @@
 //! A standard send or a receive of a plain array is a [`Token`], and a send that is over is a
 //! constant. Neither takes a lock or a count of this library's. Any other request is an object.
 
-use std::cell::{Cell, UnsafeCell};
-use std::sync::{Mutex, MutexGuard};
+use std::cell::Cell;
 
-use pml::{Deadline, Dest, Pattern};
+use pml::Deadline;
 
 use crate::abi::*;
-use crate::background::Background;
+use crate::activity::Activity;
+use crate::background;
 use crate::comm::CommRef;
-use crate::datatype::Data;
 use crate::error::{Error, Result, error};
-use crate::mode::Mode;
+use crate::generalized::Generalized;
+use crate::message::{Message, Persistent};
 use crate::object::{FIRST_OBJECT, Object, Vacant, pooled};
 use crate::pointer::Ptr;
-use crate::threads::{is_threaded, lock};
 use crate::token::Token;
 use crate::transfer::Transfer;
 use crate::worker::AnyWorker;
@@ -25,19 +24,18 @@ use crate::worker::AnyWorker;
 pub(crate) const SENT: MPI_Request = MPI_Request(FIRST_OBJECT / 2);
 
 pub(crate) struct Request {
-    /// `None` while a persistent request is inactive.
-    transfer: UnsafeCell<Option<Transfer>>,
+    kind: Kind,
+    /// The communicator whose handler gets its errors.
     comm: CommRef,
-    persistent: Option<Box<Persistent>>,
+}
+
+enum Kind {
+    Message(Message),
+    Activity(Box<dyn Activity>),
+    Generalized(Generalized),
 }
 
 pooled!(Request);
-
-/// What a persistent request starts. A peer of `None` is `MPI_PROC_NULL`.
-pub(crate) enum Persistent {
-    Send(Mode, Option<Dest>, Data),
-    Receive(Option<Pattern>, Data),
-}
 
 /// Memory for a new request, and where its handle goes. Taking both first means that nothing can
 /// fail once the transfer has started.
@@ -52,16 +50,24 @@ impl RequestSlot<'_> {
 
     #[inline(always)]
     pub(crate) fn put(self, comm: CommRef, transfer: Transfer) {
-        self.fill(Request { transfer: Some(transfer).into(), comm, persistent: None });
+        self.fill(comm, Kind::Message(Message::started(transfer)));
     }
 
     pub(crate) fn put_persistent(self, comm: CommRef, persistent: Persistent) {
-        self.fill(Request { transfer: None.into(), comm, persistent: Some(Box::new(persistent)) });
+        self.fill(comm, Kind::Message(Message::inactive(persistent)));
+    }
+
+    pub(crate) fn put_activity(self, comm: CommRef, activity: Box<dyn Activity>) {
+        self.fill(comm, Kind::Activity(activity));
+    }
+
+    pub(crate) fn put_generalized(self, comm: CommRef, generalized: Generalized) {
+        self.fill(comm, Kind::Generalized(generalized));
     }
 
     #[inline(always)]
-    fn fill(self, request: Request) {
-        self.1.set(MPI_Request(self.0.fill(request).handle()));
+    fn fill(self, comm: CommRef, kind: Kind) {
+        self.1.set(MPI_Request(self.0.fill(Request { kind, comm }).handle()));
     }
 }
 
@@ -92,25 +98,25 @@ impl Found {
             Self::Null => None,
             Self::Sent => Some(true),
             Self::Token(token) => Some(token.is_over(worker)),
-            Self::Object(request) => request.transfer().map(Transfer::is_over),
+            Self::Object(request) => request.is_over(),
         }
     }
 
     /// Makes some progress, and says whether completing it would return at once.
-    pub(crate) fn test(self, worker: &AnyWorker) -> bool {
+    pub(crate) fn test(self, worker: &AnyWorker) -> Result<bool> {
         match self {
-            Self::Null | Self::Sent => true,
-            Self::Token(token) => token.test(worker),
-            Self::Object(it) => it.transfer().is_none_or(|it| it.wait_until(Deadline::Now)),
+            Self::Null | Self::Sent => Ok(true),
+            Self::Token(token) => Ok(token.test(worker)),
+            Self::Object(request) => request.wait_until(worker, Deadline::Now),
         }
     }
 
-    /// Fills in `status` if the request is over, without ending it, and says whether it is.
-    pub(crate) fn peek(self, worker: &AnyWorker, status: Ptr<MPI_Status>) -> Result<bool> {
+    /// Fills in the `status` of a request that is over or inactive, without ending it.
+    pub(crate) fn peek(self, worker: &AnyWorker, status: Ptr<MPI_Status>) -> Result<()> {
         match self {
             Self::Null | Self::Sent => {
                 status.set_unless_null(MPI_Status::EMPTY);
-                Ok(true)
+                Ok(())
             }
             Self::Token(token) => token.peek(worker, status),
             Self::Object(request) => request.peek(status),
@@ -128,57 +134,84 @@ impl Found {
 }
 
 impl Request {
-    fn transfer(&self) -> Option<&Transfer> {
-        // SAFETY: it changes only when the request is started, completed or freed, which the
-        // standard forbids during any other use but cancelling, which takes `lock_transfers`.
-        unsafe { &*self.transfer.get() }.as_ref()
+    fn blame(&self, outcome: Result<()>) -> Result<()> {
+        outcome.map_err(|error| error.with_handler(self.comm.handler()))
     }
 
-    fn replace_transfer(&self, transfer: Option<Transfer>) -> Option<Transfer> {
-        let _guard = lock_transfers();
-        // SAFETY: as in `transfer`, whose callers here have finished with the reference.
-        unsafe { self.transfer.get().replace(transfer) }
+    /// `None` if it is inactive.
+    #[inline]
+    fn is_over(&self) -> Option<bool> {
+        match &self.kind {
+            Kind::Message(message) => message.transfer().map(Transfer::is_over),
+            Kind::Activity(activity) => activity.is_over(),
+            Kind::Generalized(generalized) => Some(generalized.is_complete()),
+        }
     }
 
-    /// Cancels its transfer, which another thread may be waiting for and about to end.
-    fn cancel(&self) -> Result<()> {
-        let _guard = lock_transfers();
-        if self.transfer().is_none_or(Transfer::try_cancel) {
+    /// Makes progress until it is over or the deadline passes, and says which.
+    #[inline]
+    fn wait_until(&self, worker: &AnyWorker, until: Deadline) -> Result<bool> {
+        match &self.kind {
+            Kind::Message(message) => Ok(message.transfer().is_none_or(|it| it.wait_until(until))),
+            _ => worker.progress_until(|| until, || self.is_over() != Some(false)),
+        }
+    }
+
+    fn peek(&self, status: Ptr<MPI_Status>) -> Result<()> {
+        if self.is_over().is_none() {
+            status.set_unless_null(MPI_Status::EMPTY);
             return Ok(());
         }
-        let refusal = error!(
-            MPI_ERR_REQUEST,
-            "a send-receive cannot be cancelled; use MPI_Isend and MPI_Irecv, which can"
-        );
-        Err(refusal.with_handler(self.comm.handler()))
+        self.blame(match &self.kind {
+            Kind::Message(message) => {
+                let outcome = message.transfer().and_then(Transfer::outcome);
+                self.comm.report(outcome.expect("it is over"), status)
+            }
+            Kind::Activity(activity) => {
+                status.fill(|| MPI_Status::EMPTY);
+                activity.outcome()
+            }
+            Kind::Generalized(generalized) => generalized.query(status),
+        })
+    }
+
+    fn cancel(&self) -> Result<()> {
+        self.blame(match &self.kind {
+            Kind::Message(message) => message.cancel(),
+            Kind::Activity(_) => Err(error!(MPI_ERR_REQUEST, "such a request cannot be cancelled")),
+            Kind::Generalized(generalized) => generalized.cancel(),
+        })
     }
 
     /// Starts a persistent request.
     pub(crate) fn start(&self, worker: &'static AnyWorker) -> Result<()> {
-        let transfer = match (self.persistent.as_deref(), self.transfer()) {
-            (Some(Persistent::Send(mode, dest, data)), None) => mode.start(worker, *dest, data),
-            (Some(Persistent::Receive(from, data)), None) => Ok(worker.irecv(*from, data)),
-            _ => Err(error!(MPI_ERR_REQUEST, "the request is active, or not persistent")),
-        };
-        self.replace_transfer(Some(
-            transfer.map_err(|error| error.with_handler(self.comm.handler()))?,
-        ));
+        self.blame(match &self.kind {
+            Kind::Message(message) => message.start(worker, &self.comm),
+            Kind::Activity(activity) => activity.start(),
+            Kind::Generalized(_) => Err(error!(MPI_ERR_REQUEST, "the request is not persistent")),
+        })
+    }
+
+    /// Frees the request. A transfer goes on.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Object::remove`].
+    #[inline]
+    unsafe fn remove(request: Object<Self>) -> Result<()> {
+        // SAFETY: as the caller promises.
+        let Self { kind, comm } = unsafe { request.remove() };
+        match kind {
+            Kind::Message(message) => {
+                message.into_transfer().into_iter().for_each(background::push)
+            }
+            Kind::Activity(_) => {}
+            Kind::Generalized(generalized) => {
+                generalized.free().map_err(|error| error.with_handler(comm.handler()))?;
+            }
+        }
         Ok(())
     }
-
-    fn peek(&self, status: Ptr<MPI_Status>) -> Result<bool> {
-        let Some(transfer) = self.transfer() else {
-            status.set_unless_null(MPI_Status::EMPTY);
-            return Ok(true);
-        };
-        transfer.outcome().map_or(Ok(false), |it| self.comm.report(it, status).map(|()| true))
-    }
-}
-
-/// While this is held, no other thread starts or completes a request's transfer.
-fn lock_transfers() -> Option<MutexGuard<'static, ()>> {
-    static LOCK: Mutex<()> = Mutex::new(());
-    is_threaded().then(|| lock(&LOCK))
 }
 
 /// Waits for a request, fills in `status`, and frees the request unless it is persistent.
@@ -196,7 +229,7 @@ pub(crate) fn complete(
         return outcome;
     }
     if handle.get() != SENT {
-        return complete_object(handle, status);
+        return complete_object(worker, handle, status);
     }
     handle.set(MPI_REQUEST_NULL);
     status.fill(|| MPI_Status::EMPTY);
@@ -204,47 +237,66 @@ pub(crate) fn complete(
 }
 
 #[inline(never)]
-fn complete_object(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
+fn complete_object(
+    worker: &AnyWorker,
+    handle: &Cell<MPI_Request>,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
     let Found::Object(request) = Found::new(handle.get())? else {
         status.set_unless_null(MPI_Status::EMPTY);
         return Ok(());
     };
     // It stays in place while it waits, where another thread may cancel it.
-    request.transfer().map(|transfer| transfer.wait_until(Deadline::Never));
-    let Some(transfer) = request.replace_transfer(None) else {
-        status.set_unless_null(MPI_Status::EMPTY);
-        return Ok(());
+    request.wait_until(worker, Deadline::Never)?;
+    let (reported, is_persistent) = match &request.kind {
+        Kind::Message(message) => match message.take_transfer() {
+            Some(transfer) => {
+                (request.comm.report(transfer.wait(), status), message.is_persistent())
+            }
+            None => return request.peek(status),
+        },
+        Kind::Activity(activity) => (request.peek(status), activity.finish()),
+        Kind::Generalized(_) => (request.peek(status), false),
     };
-    let reported = request.comm.report(transfer.wait(), status);
-    if request.persistent.is_none() {
-        handle.set(MPI_REQUEST_NULL);
-        // SAFETY: the handle is gone.
-        drop(unsafe { request.remove() });
+    if is_persistent {
+        return reported;
     }
-    reported
+    handle.set(MPI_REQUEST_NULL);
+    // SAFETY: the handle is gone.
+    unsafe { Request::remove(request) }.and(reported)
 }
 
-/// The transfers of requests that were freed.
-static FREED: Mutex<Option<Background>> = Mutex::new(None);
-
-/// Frees a request. Its transfer goes on.
+/// Frees a request. Its work goes on.
 pub(crate) fn free(worker: &'static AnyWorker, handle: &Cell<MPI_Request>) -> Result<()> {
-    let transfer = match Found::new(handle.get())? {
+    let request = match Found::new(handle.get())? {
         Found::Null => return Err(error!(MPI_ERR_REQUEST, "the request is null")),
         Found::Sent => None,
-        Found::Token(token) => Some(token.into_transfer(worker)?),
-        // SAFETY: the handle is given up below.
-        Found::Object(object) => unsafe { object.remove() }.transfer.into_inner(),
+        Found::Token(token) => token.into_transfer(worker).map(background::push).map(|()| None)?,
+        Found::Object(request) => match &request.kind {
+            Kind::Activity(activity) if !activity.can_be_freed() => {
+                let refusal = error!(MPI_ERR_REQUEST, "a collective must be completed, not freed");
+                return request.blame(Err(refusal));
+            }
+            Kind::Generalized(generalized) => generalized.mark_freed().then_some(request),
+            _ => Some(request),
+        },
     };
     handle.set(MPI_REQUEST_NULL);
-    if let Some(transfer) = transfer {
-        lock(&FREED).get_or_insert_default().push(transfer);
-    }
-    Ok(())
+    // SAFETY: the handle is gone, and no call to complete a generalized request is still to come.
+    request.map_or(Ok(()), |request| unsafe { Request::remove(request) })
 }
 
-/// Ends the transfers of freed requests, once every message that could match one has arrived.
-pub(crate) fn finish_freed() -> Result<()> {
-    let freed = lock(&FREED).take();
-    freed.map_or(Ok(()), Background::finish_matched)
+/// Takes note that the program has done the work of a generalized request.
+pub(crate) fn complete_generalized(worker: &AnyWorker, handle: MPI_Request) -> Result<()> {
+    if let Found::Object(request) = Found::new(handle)?
+        && let Kind::Generalized(generalized) = &request.kind
+    {
+        // SAFETY: a request that has been freed has waited only for this call.
+        return if generalized.mark_complete()? {
+            unsafe { Request::remove(request) }
+        } else {
+            worker.wake()
+        };
+    }
+    Err(error!(MPI_ERR_REQUEST, "it is not a generalized request"))
 }

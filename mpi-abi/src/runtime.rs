@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use pml::{Rank, Worker};
+use rustix::thread::{Pid, gettid};
 
 use crate::abi::*;
 use crate::any_group::AnyGroup;
@@ -21,6 +22,8 @@ use crate::worker::AnyWorker;
 pub(crate) struct Runtime {
     pub(crate) worker: AnyWorker,
     pub(crate) thread_level: c_int,
+    /// The thread that called `MPI_Init`.
+    pub(crate) main_thread: Pid,
     world: CommRef,
     myself: CommRef,
 }
@@ -75,10 +78,19 @@ pub(crate) fn start(worker: Worker, thread_level: c_int) -> Result<()> {
     unsafe {
         (&raw mut (*runtime).worker).write(AnyWorker::new(worker, is_threaded())?);
         let worker = &(*runtime).worker;
-        let comm =
-            |ranks, contexts| Comm::predefined(AnyGroup::predefined(worker, ranks, contexts)?);
-        (&raw mut (*runtime).world).write(comm(0..size, WORLD_CONTEXTS)?);
-        (&raw mut (*runtime).myself).write(comm(rank.0..rank.0 + 1, SELF_CONTEXTS)?);
+        let world = AnyGroup::predefined(worker, 0..size, WORLD_CONTEXTS)?;
+        (&raw mut (*runtime).world).write(Comm::predefined(
+            world,
+            MPI_COMM_WORLD,
+            "MPI_COMM_WORLD",
+        )?);
+        let myself = AnyGroup::predefined(worker, rank.0..rank.0 + 1, SELF_CONTEXTS)?;
+        (&raw mut (*runtime).myself).write(Comm::predefined(
+            myself,
+            MPI_COMM_SELF,
+            "MPI_COMM_SELF",
+        )?);
+        (&raw mut (*runtime).main_thread).write(gettid());
         (&raw mut (*runtime).thread_level).write(thread_level);
     }
     RUNTIME.store(runtime, Release);
@@ -123,6 +135,11 @@ pub(crate) fn abort(status: c_int, message: &dyn Display) -> ! {
 }
 
 impl Runtime {
+    /// This rank in the job.
+    pub(crate) fn rank(&self) -> Rank {
+        Rank(self.world.rank() as u32)
+    }
+
     #[inline(always)]
     pub(crate) fn comm(&self, handle: MPI_Comm) -> Result<CommRef> {
         match handle {
@@ -143,6 +160,11 @@ pub(crate) fn direct(handle: MPI_Comm) -> Option<(&'static AnyWorker, Object<Com
         _ => Object::find(handle.0)?,
     };
     Some((&runtime.worker, comm))
+}
+
+#[inline(always)]
+pub(crate) fn comm(handle: MPI_Comm) -> Result<CommRef> {
+    get()?.comm(handle)
 }
 
 /// The worker and a communicator, which is where most functions start.

@@ -91,6 +91,12 @@ impl Token {
         Error::no_request(self.handle())
     }
 
+    /// Whether it has yet to end.
+    pub(crate) fn exists(self, worker: &AnyWorker) -> bool {
+        // SAFETY: the token is the worker's, and the request is not used.
+        with_worker!(&worker.kind, it => unsafe { it.resume(self.0) }.map(ManuallyDrop::new).is_some())
+    }
+
     /// Ends the operation if it has succeeded already, and says whether it did.
     #[inline(always)]
     pub(crate) fn try_finish(self, worker: &AnyWorker, status: Ptr<MPI_Status>) -> bool {
@@ -127,13 +133,13 @@ impl Token {
         with_worker!(&worker.kind, it => it.wait_for(self.0, Deadline::Now)).is_ok()
     }
 
-    /// Fills in `status` if the operation is over, without ending it, and says whether it is.
-    pub(crate) fn peek(self, worker: &AnyWorker, status: Ptr<MPI_Status>) -> Result<bool> {
+    /// Fills in the `status` of an operation that is over, without ending it.
+    pub(crate) fn peek(self, worker: &AnyWorker, status: Ptr<MPI_Status>) -> Result<()> {
         // SAFETY: the token is the worker's, and does not end here.
         with_worker!(&worker.kind, it => unsafe {
             let (request, cookie) = it.resume(self.0).ok_or_else(|| self.has_ended())?;
-            let Some(outcome) = ManuallyDrop::new(request).outcome() else { return Ok(false) };
-            Cookie(cookie).comm().report(outcome.map(Some), status).map(|()| true)
+            let outcome = ManuallyDrop::new(request).outcome().expect("it is over");
+            Cookie(cookie).comm().report(outcome.map(Some), status)
         })
     }
 
@@ -201,7 +207,7 @@ pub(crate) fn retire(worker: &AnyWorker, comm: &CommRef) {
     retired.comms.push(comm.free_handle());
 }
 
-/// Lets go of every retired communicator, once the worker has closed.
+/// Lets go of every retired communicator, once the program can complete no more tokens.
 pub(crate) fn release_retired() {
     lock(&RETIRED).comms = Vec::new();
 }

@@ -2,7 +2,7 @@
 
 use pml::{Deadline, Holder, Raw, Status, Worker};
 
-/// How a transfer went. There is no status if its peer was `MPI_PROC_NULL`.
+/// How a transfer went. There is no status if its peer was `MPI_PROC_NULL`, or it was buffered.
 pub(crate) type Outcome = pml::Result<Option<Status>>;
 
 /// A request for contiguous data on the worker without a lock. A persistent request starts one of
@@ -28,10 +28,10 @@ pub(crate) enum Direction {
 /// A `pml` request, whatever its worker and buffer.
 pub(crate) trait Operation {
     fn wait_until(&self, until: Deadline) -> bool;
-    fn outcome(&self) -> Option<pml::Result<Status>>;
+    fn outcome(&self) -> Option<Outcome>;
     fn cancel(&self);
     fn retract(&self);
-    fn wait(self: Box<Self>) -> pml::Result<Status>;
+    fn wait(self: Box<Self>) -> Outcome;
 }
 
 impl<H: Holder, B> Operation for pml::Request<H, B> {
@@ -39,8 +39,8 @@ impl<H: Holder, B> Operation for pml::Request<H, B> {
         self.wait_until(until).is_ok()
     }
 
-    fn outcome(&self) -> Option<pml::Result<Status>> {
-        self.outcome()
+    fn outcome(&self) -> Option<Outcome> {
+        Some(self.outcome()?.map(Some))
     }
 
     fn cancel(&self) {
@@ -51,8 +51,8 @@ impl<H: Holder, B> Operation for pml::Request<H, B> {
         self.retract();
     }
 
-    fn wait(self: Box<Self>) -> pml::Result<Status> {
-        Ok((*self).wait()?.0)
+    fn wait(self: Box<Self>) -> Outcome {
+        Ok(Some((*self).wait()?.0))
     }
 }
 
@@ -93,7 +93,7 @@ impl Transfer {
     /// What [`wait`](Self::wait) would say, if it is over. Makes no progress.
     pub(crate) fn outcome(&self) -> Option<Outcome> {
         let sent = if let Self::Pair(pair) = self { pair.0.outcome()? } else { Ok(None) };
-        let last = self.operation().map_or(Some(Ok(None)), |it| Some(it.outcome()?.map(Some)))?;
+        let last = self.operation().map_or(Some(Ok(None)), Operation::outcome)?;
         Some(sent.and(last))
     }
 
@@ -138,7 +138,7 @@ impl Transfer {
     pub(crate) fn wait(self) -> Outcome {
         match self {
             Self::Direct(_, request) => Ok(Some(request.wait()?.0)),
-            Self::Boxed(_, operation) => operation.wait().map(Some),
+            Self::Boxed(_, operation) => operation.wait(),
             Self::Pair(pair) => pair.1.wait_after(pair.0.wait().map(drop)),
             Self::Null => Ok(None),
         }

@@ -1,9 +1,13 @@
 //! One interface to both kinds of `pml` worker, which takes data of any datatype.
 
 use std::convert::identity;
+use std::task::Poll;
 
 use pml::btl::Classifier;
-use pml::{Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, RawShape, Status, Worker};
+use pml::{
+    Context, Convert, Deadline, Dest, Exclusive, Handle, Holder, Pattern, Port, RawShape, Request,
+    Status, Task, Worker,
+};
 
 use crate::abi::*;
 use crate::datatype::Data;
@@ -180,6 +184,39 @@ impl AnyWorker {
         Ok(with_worker!(&self.kind, it => it.wait_for_completions(count, Deadline::Never))?)
     }
 
+    /// Makes progress until `is_done`, which can change only when an operation ends. Gives up, and
+    /// says so, if none ends by what `until` then gives.
+    pub(crate) fn progress_until(
+        &self,
+        until: impl Fn() -> Deadline,
+        mut is_done: impl FnMut() -> bool,
+    ) -> Result<bool> {
+        loop {
+            let seen = self.completions()?;
+            if is_done() {
+                return Ok(true);
+            }
+            let waited = with_worker!(&self.kind, it => it.wait_for_completions(seen, until()));
+            if unless_timed_out(waited)?.is_none() {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// Ends an operation that does nothing, so that threads that wait for any look again.
+    pub(crate) fn wake(&self) -> Result<()> {
+        struct Nothing;
+        impl Task for Nothing {
+            fn advance(&mut self, _: &mut Port<'_>) -> Poll<()> {
+                Poll::Ready(())
+            }
+        }
+        with_worker!(&self.kind, it => {
+            let request = Request::spawn(it, Context::default(), Box::new(Nothing));
+            Ok(request.and_then(Request::wait).map(drop).map_err(pml::Error::from)?)
+        })
+    }
+
     /// Waits until every message that has been sent has reached its receiver's queues.
     pub(crate) fn flush(&self) -> Result<()> {
         Ok(with_worker!(&self.kind, it => it.flush())?)
@@ -194,13 +231,8 @@ impl AnyWorker {
         })
     }
 
-    /// Says whether `pml` took the buffer for buffered sends.
-    pub(crate) fn attach_buffer(&self, buffer: Vec<u8>) -> bool {
-        with_worker!(&self.kind, it => it.attach_buffer(buffer)).is_ok()
-    }
-
-    pub(crate) fn detach_buffer(&self) -> Result<()> {
-        Ok(with_worker!(&self.kind, it => it.detach_buffer()).map(drop)?)
+    pub(crate) fn has_device_memory(&self) -> bool {
+        with_worker!(&self.kind, it => it.device_memory().is_some())
     }
 
     pub(crate) fn snapshot(&self) -> Result<pml::Snapshot> {

@@ -130,8 +130,8 @@ impl Executor {
         if let Some(fault) = self.members.revoked() {
             return Err(fault.into());
         }
-        let (me, size) = (self.members.me, self.members.size());
-        let outline = form.outline(operands, size);
+        let Topology { me, size, remote, .. } = self.schedule.topology;
+        let outline = form.outline(operands, (size, remote));
         self.schedule.plan = outline.map_err(|problem| self.local_error(problem).revoking())?;
         let regions = regions.map_err(|error| (Cause::Buffer, error.to_string())).and_then(|it| {
             form.measure(&mut self.schedule.plan, (me, size), operands.unit, &it).map(|()| it)

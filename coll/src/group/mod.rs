@@ -1,7 +1,10 @@
 //! Groups: their ranks, their tagged messages, and running collectives in them.
 
+mod bootstrap;
+mod entry;
 mod recovery;
 mod split;
+mod splitting;
 
 use std::fmt;
 use std::hash::Hash;
@@ -10,8 +13,10 @@ use std::sync::Arc;
 use pml::btl::Classifier;
 use pml::{Context, Dest, Holder, Pattern, Rank, Reservation, Sink, Source, Status, Tag};
 
+pub use self::bootstrap::Bootstrap;
+pub use self::splitting::Splitting;
 use crate::executor::Executor;
-use crate::members::{Channel, Members, Resources};
+use crate::members::{Channel, LANES, Members, Resources};
 use crate::op::Operator;
 use crate::request::hand_back;
 use crate::schedule::{Hosts, Kind, Limits, Topology};
@@ -66,13 +71,19 @@ impl<H: Holder> Group<H> {
         let host = pml::btl::net::host_id().map_or([0; 16], |id| id.0);
         let resources = Arc::new(Resources { classifier, scratch: Default::default(), host });
         let routes = members.as_slice().iter().map(|&rank| (rank, block));
-        Ok(Self::new(holder, Members::new(routes, (me, contexts), resources)))
+        Ok(Self::new(holder, Members::new(routes, (me, contexts), resources), 0))
     }
 
-    fn new(holder: H, members: Members) -> Self {
-        let (me, size) = (members.me, members.size());
-        let topology =
-            Topology { me, size, hosts: None, is_one_host: false, limits: &Limits::DEFAULT };
+    fn new(holder: H, members: Members, remote: usize) -> Self {
+        let (me, size) = (members.me, members.size() - remote);
+        let topology = Topology {
+            me,
+            size,
+            remote,
+            hosts: None,
+            is_one_host: false,
+            limits: &Limits::DEFAULT,
+        };
         Self {
             holder,
             members: Arc::new(members),
@@ -108,15 +119,36 @@ impl<H: Holder> Group<H> {
         Rank(self.members.me as u32)
     }
 
-    /// The number of ranks in the group.
+    /// The number of ranks in the group, or on this rank's side of a
+    /// [two-sided](crate#two-sided-groups) one.
     #[inline]
     pub fn size(&self) -> u32 {
-        self.members.size() as u32
+        self.topology.size as u32
     }
 
-    /// Each member's rank in the job.
+    /// The number of ranks on the other side, which is zero unless the group is two-sided.
+    #[inline]
+    pub fn remote_size(&self) -> u32 {
+        self.topology.remote as u32
+    }
+
+    /// Each member's rank in the job. Those of another side come last.
     pub fn members(&self) -> &RankMap {
         &self.members.ranks
+    }
+
+    fn own_side(&self) -> &[Rank] {
+        &self.members.ranks.as_slice()[..self.topology.size]
+    }
+
+    /// The error of what only an ordinary group can do.
+    fn two_sided_error(&self) -> Error {
+        Error::local(self.members.own_job_rank(), Cause::Other, "the group is two-sided")
+    }
+
+    /// Has the next collective take the lane of the last, so that it starts when that has ended.
+    fn stay_in_lane(&mut self) {
+        self.made = self.made.wrapping_add(LANES - 1);
     }
 
     /// Runs a collective, and returns when this rank's part is over. It can then be run again.
@@ -241,7 +273,7 @@ impl<H: Holder> Group<H> {
     }
 
     fn member(&self, rank: Rank) -> Result<usize> {
-        let (me, size) = (self.members.own_job_rank(), self.size());
+        let (me, size) = (self.members.own_job_rank(), self.members.size() as u32);
         let outside = || {
             Error::local(me, Cause::InvalidRank, format!("there is no {rank} in a group of {size}"))
         };

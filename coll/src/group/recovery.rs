@@ -2,11 +2,10 @@
 
 use std::task::Poll;
 
-use bytemuck::Zeroable;
 use pml::{Holder, Port, Rank, Tag, Task};
 
 use super::Group;
-use super::split::Entry;
+use super::entry::{Entry, Founder};
 use crate::error::Fault;
 use crate::members::{Channel, Members};
 use crate::{Cause, Error, Result};
@@ -52,22 +51,28 @@ impl<H: Holder> Group<H> {
     ///
     /// # Errors
     ///
-    /// The worker has failed, or the others have taken this rank for dead.
+    /// The group is two-sided, the worker has failed, or the others have taken this rank for dead.
     pub fn shrink(&mut self) -> Result<Self> {
+        if self.remote_size() > 0 {
+            return Err(self.two_sided_error());
+        }
         match self.failure() {
             Some(error) => self.revoke_for(error.rank(), error.cause()),
             None => self.revoke(),
         }
-        let contexts = self.holder.worker().reserve_contexts();
-        let entries = self.greet_all(self.entry(Some(0), 0, &contexts))?;
+        let founder = Founder::new(self.holder.clone(), &self.members);
+        let entries = self.greet_all(founder.entry)?;
         let is_member = self.agree(entries.iter().map(|it| u8::from(it.is_some())).collect())?;
         if is_member[self.members.me] == 0 {
             let me = self.members.own_job_rank();
             return Err(Error::local(me, Cause::Lost, "the other survivors have lost this rank"));
         }
         let survivors = || (0..entries.len()).filter(|&member| is_member[member] != 0);
-        let entry = |member: usize| (member, entries[member].unwrap_or(Entry::zeroed()));
-        let part = self.part(&Vec::from_iter(survivors().map(entry)), contexts);
+        let entry = |member: usize| {
+            let rank = self.members.job_rank(member);
+            entries[member].unwrap_or(Entry::missing(rank, rank))
+        };
+        let part = founder.found(&Vec::from_iter(survivors().map(entry)), &[]);
         // A member that this rank has not heard from is dead. Without its host, this rank's
         // schedules would not fit the others', so it must run none.
         if let Some(dead) = survivors().find(|&member| entries[member].is_none()) {

@@ -1,28 +1,16 @@
-//! Making groups from others.
+//! Making groups from others, with all of their ranks taking part.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
-use pml::{ContextBlock, Holder, Rank, Reservation};
+use pml::{Holder, Rank};
 
 use super::Group;
-use crate::members::Members;
-use crate::{Cause, Error, InPlace, RankMap, Result, all_gather};
+use super::entry::Choice;
+use super::splitting::Splitting;
+use crate::{Cause, Error, RankMap, Result};
 
 /// The well-known contexts in which the world is made.
 const FIRST_CONTEXTS: u32 = 0;
-
-/// What a rank tells the others when a group is made.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Entry {
-    host: [u8; 16],
-    /// The colour plus one, or zero for none.
-    colour: u64,
-    key: i32,
-    block: ContextBlock,
-}
 
 /// # Making groups
 ///
@@ -47,18 +35,30 @@ impl<H: Holder> Group<H> {
 
     /// The ranks that pass the same `colour`, ordered by `key` and then by their ranks here.
     pub fn split(&mut self, colour: u32, key: i32) -> Result<Self> {
-        self.split_some(Some(colour), key).map(|it| it.expect("it has a colour"))
+        let part = self.split_some(Some(colour), key)?;
+        part.ok_or_else(|| self.no_other_side())
     }
 
-    /// A split in which a rank with no colour gets no group.
+    /// A split in which a rank with no colour gets no group. Nor does one whose colour the other
+    /// side of a two-sided group lacks.
     pub fn split_some(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        self.divide(colour, key, |own, other| own.colour == other.colour)
+        self.start_split(colour, key)?.wait()
+    }
+
+    /// Starts a split without waiting for it.
+    pub fn start_split(&mut self, colour: Option<u32>, key: i32) -> Result<Splitting<H>> {
+        Splitting::start(self, Choice { colour, key, ..Choice::default() })
     }
 
     /// The ranks on this host. Containers with networks of their own count as separate hosts.
     pub fn split_by_host(&mut self) -> Result<Self> {
-        let part = self.divide(Some(0), 0, |own, other| own.host == other.host)?;
-        Ok(part.expect("it has a colour"))
+        let part = self.split_some_by_host(Some(0), 0)?;
+        part.ok_or_else(|| self.no_other_side())
+    }
+
+    /// A [split](Self::split_some) that also keeps the ranks of different hosts apart.
+    pub fn split_some_by_host(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+        Splitting::start(self, Choice { colour, key, by_host: true, ..Choice::default() })?.wait()
     }
 
     /// The group of `ranks`, in that order, or `None` on any other rank. Every rank of this group
@@ -75,18 +75,24 @@ impl<H: Holder> Group<H> {
         let part = self.split_some(position.map(|_| 0), position.unwrap_or(0) as i32)?;
         let listed = ranks.iter().map(|rank| self.members.job_rank(rank.0 as usize));
         match part {
-            Some(part) if !part.members().as_slice().iter().copied().eq(listed) => Err(
+            Some(part) if !part.own_side().iter().copied().eq(listed) => Err(
                 part.refuse(Error::local(me, Cause::Mismatch, "the ranks passed different lists"))
             ),
             part => Ok(part),
         }
     }
 
-    /// Takes part in any of these collectives so as to make it fail, as
+    /// Both sides of a two-sided group as an ordinary one. Each rank of a side passes the same
+    /// `is_high`, and a side that passes `true` comes second if the other does not.
+    pub fn merge(&mut self, is_high: bool) -> Result<Self> {
+        let choice = Choice { colour: Some(0), key: is_high.into(), merges: true, by_host: false };
+        Splitting::start(self, choice)?.wait().map(|it| it.expect("it has a colour"))
+    }
+
+    /// Starts this rank's part in any of these collectives so as to make it fail, as
     /// [`Collective::abstain`](crate::Collective::abstain) does.
-    pub fn abstain_from_split(&mut self, code: u8) -> Error {
-        let refused = self.run(&mut all_gather(InPlace, [0_u8; 0]).abstain(code));
-        refused.expect_err("it abstained")
+    pub fn abstain_from_split(&mut self, code: u8) -> Result<Splitting<H>> {
+        Splitting::abstain(self, code)
     }
 
     /// Learns which members share a host, unless that is known or makes no difference. Only a
@@ -98,53 +104,14 @@ impl<H: Holder> Group<H> {
 
     #[cold]
     fn exchange_hosts(&mut self) -> Result<()> {
-        let entries =
-            self.exchange(self.entry(None, 0, &self.holder.worker().reserve_contexts()))?;
-        self.set_hosts(&Vec::from_iter(entries.iter().map(|entry| entry.host)));
+        let mut hosts = vec![[0; 16]; self.members.size()];
+        self.all_gather([self.members.resources.host], &mut hosts)?;
+        self.set_hosts(&hosts);
         Ok(())
     }
 
-    pub(super) fn entry(&self, colour: Option<u32>, key: i32, contexts: &Reservation) -> Entry {
-        let colour = colour.map_or(0, |it| u64::from(it) + 1);
-        Entry { host: self.members.resources.host, colour, key, block: contexts.block() }
-    }
-
-    fn exchange(&mut self, own: Entry) -> Result<Vec<Entry>> {
-        let mut entries = vec![own; self.members.size()];
-        self.all_gather(InPlace, &mut entries).map(|()| entries)
-    }
-
-    fn divide(
-        &mut self,
-        colour: Option<u32>,
-        key: i32,
-        belongs: impl Fn(&Entry, &Entry) -> bool,
-    ) -> Result<Option<Self>> {
-        let contexts = self.holder.worker().reserve_contexts();
-        let own = self.entry(colour, key, &contexts);
-        let entries = self.exchange(own)?;
-        let part = colour.map(|_| {
-            let mut part =
-                Vec::from_iter(entries.into_iter().enumerate().filter(|(_, it)| belongs(&own, it)));
-            part.sort_by_key(|(_, entry)| entry.key);
-            self.part(&part, contexts)
-        });
-        // A death may fail the call on some ranks only. Nobody passes this barrier until all have
-        // made the new group, so those that fail can revoke it rather than leave the rest waiting.
-        if let Err(error) = self.barrier() {
-            part.inspect(|part| part.revoke_for(error.rank(), error.cause()));
-            return Err(error);
-        }
-        Ok(part)
-    }
-
-    /// The group of these members, among which is this rank with its `contexts`.
-    pub(super) fn part(&self, entries: &[(usize, Entry)], contexts: Reservation) -> Self {
-        let routes = entries.iter().map(|(member, it)| (self.members.job_rank(*member), it.block));
-        let own = (self.members.own_job_rank(), contexts);
-        let members = Members::new(routes, own, Arc::clone(&self.members.resources));
-        let mut part = Self::new(self.holder.clone(), members);
-        part.set_hosts(&Vec::from_iter(entries.iter().map(|(_, entry)| entry.host)));
-        part
+    fn no_other_side(&self) -> Error {
+        let why = "no rank of the other side belongs with this one";
+        Error::local(self.members.own_job_rank(), Cause::Mismatch, why)
     }
 }

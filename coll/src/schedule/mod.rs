@@ -13,6 +13,7 @@
 //!    stream has ended, however long it is.
 //! 3. At most one receive from each rank is posted at a time, since a stream may end early.
 
+mod across;
 mod all_gather;
 mod all_reduce;
 mod all_to_all;
@@ -177,6 +178,7 @@ impl Schedule {
         let builder =
             &mut Builder::new(&self.plan, &self.topology, &mut self.cursor, &mut self.pass);
         match self.plan.kind {
+            _ if self.plan.remote > 0 => across::next_pass(builder),
             Kind::Barrier => all_gather::barrier(builder),
             Kind::Broadcast => rooted::broadcast(builder),
             Kind::Reduce => rooted::reduce(builder),

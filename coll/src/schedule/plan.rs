@@ -23,6 +23,10 @@ pub(crate) enum Kind {
 
 impl Kind {
     pub(crate) const COUNT: usize = Self::Neighbours as usize + 1;
+
+    pub(crate) fn is_rooted(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
 }
 
 /// How a buffer is divided into one block for each rank.
@@ -71,6 +75,8 @@ pub(crate) struct Plan {
     pub(crate) commutes: bool,
     pub(crate) reduces_on_arrival: bool,
     pub(crate) root: usize,
+    /// The number of ranks on the other side, or zero if the collective stays within one.
+    pub(crate) remote: usize,
     /// The bytes of the vector, or of this rank's own block.
     pub(crate) len: usize,
     /// The bytes of one operand. Segments are cut between them.
@@ -93,6 +99,7 @@ impl Plan {
             commutes: true,
             reduces_on_arrival: true,
             root: 0,
+            remote: 0,
             len: 0,
             element: 1,
             sent: Split::Equal(0),
@@ -113,7 +120,14 @@ impl Plan {
         };
         let is_swap = self.kind == Kind::AllToAll && self.in_place;
         let form = self.kind as usize | usize::from(is_swap) << 4 | usize::from(self.commutes) << 5;
-        let hash = mix(mix(1, form | self.root << 8), self.element);
+        // Two sides number the root differently.
+        let root = if self.remote > 0 { 0 } else { self.root };
+        let hash = mix(mix(1, form | root << 8), self.element);
+        let has_blocks =
+            matches!(self.kind, Kind::Gather | Kind::Scatter | Kind::AllGather | Kind::AllToAll);
+        if self.remote > 0 {
+            return mix(hash, if has_blocks { usize::MAX } else { self.len });
+        }
         let lens = |split: &Split| (0..size).map(|rank| split.block(rank).len()).fold(hash, mix);
         match (self.kind, self.is_varying) {
             (_, false) => mix(hash, self.len),

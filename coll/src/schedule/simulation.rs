@@ -202,6 +202,7 @@ fn schedule(
     Schedule::new(
         plan.clone(),
         Topology {
+            remote: 0,
             me,
             size: hosts.len(),
             hosts: known.clone(),

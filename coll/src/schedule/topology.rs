@@ -46,7 +46,10 @@ impl Hosts {
 #[derive(Debug, Clone)]
 pub(crate) struct Topology {
     pub(crate) me: usize,
+    /// In a two-sided group, this and the hosts describe this rank's side.
     pub(crate) size: usize,
+    /// The number of ranks on the other side, if there is one.
+    pub(crate) remote: usize,
     pub(crate) hosts: Option<Arc<Hosts>>,
     /// Whether the ranks are known to be on one host.
     pub(crate) is_one_host: bool,

@@ -3,62 +3,31 @@
 use coll::{Blocks, Raw};
 
 use crate::abi::*;
-use crate::collective::{Call, no_data, out_of_line};
-use crate::datatype::{Buffer, Datatype, non_negative, too_large};
+use crate::blocks::{self, Varying};
+use crate::collective::{Call, Form, Role, no_data, out_of_line};
+use crate::datatype::Buffer;
 use crate::error::Result;
 use crate::pointer::Ptr;
-
-/// One block for each rank, each with a length and a displacement of its own.
-fn varying(
-    call: &Call,
-    buffer: Address,
-    counts: Ptr<impl Count>,
-    displacements: Ptr<impl Count>,
-    datatype: MPI_Datatype,
-) -> Result<(Raw, Blocks)> {
-    let (size, datatype) = (call.size() as c_int, Datatype::committed(datatype)?);
-    let (displacements, counts) = (displacements.array(size)?, counts.array(size)?);
-    let blocks = || {
-        displacements.iter().zip(counts).map(|(at, count)| (at.get().into(), count.get().into()))
-    };
-    // The buffer that `coll` gets runs from the lowest element that is used to the highest.
-    let (mut low, mut high) = (i64::MAX, i64::MIN);
-    for (at, count) in blocks() {
-        if non_negative(count)? > 0 {
-            (low, high) =
-                (low.min(at), high.max(i64::checked_add(at, count).ok_or_else(too_large)?));
-        }
-    }
-    let (low, high) = if low < high { (low, high) } else { (0, 0) };
-    let all = datatype.elements(buffer, low, high.checked_sub(low).ok_or_else(too_large)?)?;
-    let bytes = |at: i64| (at - low) as usize * datatype.layout().size();
-    let ranges =
-        blocks().map(|(at, count)| if count > 0 { bytes(at)..bytes(at + count) } else { 0..0 });
-    Ok((all.into_collective(), Blocks::ranges(ranges)))
-}
-
-fn no_blocks() -> (Raw, Blocks) {
-    (no_data(), Blocks::default())
-}
 
 /// A rank's own block in a gather or a scatter, and the buffer of all. Only the root has the
 /// second, and only its own may be in place.
 #[inline(always)]
 fn rooted<B>(
-    is_root: bool,
+    role: Role,
     own: Buffer,
     all: impl FnOnce() -> Result<B>,
     none: impl FnOnce() -> B,
 ) -> Result<(Option<Raw>, B)> {
-    Ok(if is_root {
-        (own.blocks_unless_in_place(1)?, all()?)
-    } else {
-        (Some(own.blocks(1)?), none())
+    Ok(match role {
+        Role::Both => (own.blocks_unless_in_place(1)?, all()?),
+        Role::Member => (Some(own.blocks(1)?), none()),
+        Role::Root => (None, all()?),
+        Role::Neither => (None, none()),
     })
 }
 
-pub(crate) fn barrier(comm: MPI_Comm) -> Result<()> {
-    Call::new(comm)?.run_valid(&mut coll::barrier())
+pub(crate) fn barrier(comm: MPI_Comm, form: Form) -> Result<()> {
+    Call::new(comm, form)?.run(Ok(()), || (), |()| coll::barrier())
 }
 
 pub(crate) fn bcast(
@@ -67,10 +36,12 @@ pub(crate) fn bcast(
     datatype: MPI_Datatype,
     root: c_int,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let call = Call::new(comm)?;
-    let (root, buffer) = (call.root(root)?, Buffer::new(buffer, count, datatype));
-    call.run(buffer.blocks(1), no_data, |buffer| coll::broadcast(buffer, root))
+    let call = Call::new(comm, form)?;
+    let ((root, role), buffer) = (call.root(root)?, Buffer::new(buffer, count, datatype));
+    let buffer = if role == Role::Neither { Ok(no_data()) } else { buffer.blocks(1) };
+    call.run(buffer, no_data, |buffer| coll::broadcast(buffer, root))
 }
 
 pub(crate) fn gather(
@@ -82,10 +53,11 @@ pub(crate) fn gather(
     recvtype: MPI_Datatype,
     root: c_int,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, own) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let (root, all) = (call.root(root)?, Buffer::new(recvbuf, recvcount, recvtype));
-    let arguments = rooted(call.is(root), own, || all.blocks(call.size()), no_data);
+    let (call, own) = (Call::new(comm, form)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let ((root, role), all) = (call.root(root)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let arguments = rooted(role, own, || all.blocks(call.blocks()), no_data);
     call.run(arguments, || (None, no_data()), |(own, all)| coll::gather(own, all, root))
 }
 
@@ -99,13 +71,16 @@ pub(crate) fn gatherv(
     recvtype: MPI_Datatype,
     root: c_int,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, own) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let (root, all) = (call.root(root)?, || varying(&call, recvbuf, recvcounts, displs, recvtype));
-    let arguments = rooted(call.is(root), own, all, no_blocks);
+    let (call, own) = (Call::new(comm, form)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let ((root, role), all) = (call.root(root)?, || {
+        Varying::new(recvbuf, recvcounts, displs).all(call.blocks(), recvtype)
+    });
+    let arguments = rooted(role, own, all, blocks::none);
     call.run(
         arguments,
-        || (None, no_blocks()),
+        || (None, blocks::none()),
         |(own, (all, blocks))| coll::gather_varying(own, all, &blocks, root),
     )
 }
@@ -119,10 +94,11 @@ pub(crate) fn scatter(
     recvtype: MPI_Datatype,
     root: c_int,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, own) = (Call::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
-    let (root, all) = (call.root(root)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let arguments = rooted(call.is(root), own, || all.blocks(call.size()), no_data);
+    let (call, own) = (Call::new(comm, form)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let ((root, role), all) = (call.root(root)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let arguments = rooted(role, own, || all.blocks(call.blocks()), no_data);
     call.run(arguments, || (None, no_data()), |(own, all)| coll::scatter(all, own, root))
 }
 
@@ -136,13 +112,16 @@ pub(crate) fn scatterv(
     recvtype: MPI_Datatype,
     root: c_int,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, own) = (Call::new(comm)?, Buffer::new(recvbuf, recvcount, recvtype));
-    let (root, all) = (call.root(root)?, || varying(&call, sendbuf, sendcounts, displs, sendtype));
-    let arguments = rooted(call.is(root), own, all, no_blocks);
+    let (call, own) = (Call::new(comm, form)?, Buffer::new(recvbuf, recvcount, recvtype));
+    let ((root, role), all) = (call.root(root)?, || {
+        Varying::new(sendbuf, sendcounts, displs).all(call.blocks(), sendtype)
+    });
+    let arguments = rooted(role, own, all, blocks::none);
     call.run(
         arguments,
-        || (None, no_blocks()),
+        || (None, blocks::none()),
         |(own, (all, blocks))| coll::scatter_varying(all, &blocks, own, root),
     )
 }
@@ -155,10 +134,11 @@ pub(crate) fn allgather(
     recvcount: impl Into<i64>,
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, own) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let all = || Buffer::new(recvbuf, recvcount, recvtype).blocks(call.size());
-    let arguments = rooted(true, own, all, no_data);
+    let (call, own) = (Call::new(comm, form)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let all = || Buffer::new(recvbuf, recvcount, recvtype).blocks(call.blocks());
+    let arguments = rooted(Role::Both, own, all, no_data);
     call.run(arguments, || (None, no_data()), |(own, all)| coll::all_gather(own, all))
 }
 
@@ -171,13 +151,14 @@ pub(crate) fn allgatherv(
     displs: Ptr<impl Count>,
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, own) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let all = || varying(&call, recvbuf, recvcounts, displs, recvtype);
-    let arguments = rooted(true, own, all, no_blocks);
+    let (call, own) = (Call::new(comm, form)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let all = || Varying::new(recvbuf, recvcounts, displs).all(call.blocks(), recvtype);
+    let arguments = rooted(Role::Both, own, all, blocks::none);
     call.run(
         arguments,
-        || (None, no_blocks()),
+        || (None, blocks::none()),
         |(own, (all, blocks))| coll::all_gather_varying(own, all, &blocks),
     )
 }
@@ -190,13 +171,15 @@ pub(crate) fn alltoall(
     recvcount: impl Into<i64>,
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, sent) = (Call::new(comm)?, Buffer::new(sendbuf, sendcount, sendtype));
-    let (received, size) = (Buffer::new(recvbuf, recvcount, recvtype), call.size());
-    if let Some(sent) = sent.plain_blocks(size)
+    let (call, sent) = (Call::new(comm, form)?, Buffer::new(sendbuf, sendcount, sendtype));
+    let (received, size) = (Buffer::new(recvbuf, recvcount, recvtype), call.blocks());
+    if call.is_blocking()
+        && let Some(sent) = sent.plain_blocks(size)
         && let Some(received) = received.plain_blocks(size)
     {
-        return call.run_valid(&mut coll::all_to_all(sent, received));
+        return call.run_now(&mut coll::all_to_all(sent, received));
     }
     out_of_line(move || {
         let arguments =
@@ -219,15 +202,42 @@ pub(crate) fn alltoallv(
     rdispls: Ptr<impl Count>,
     recvtype: MPI_Datatype,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let call = Call::new(comm)?;
+    let call = Call::new(comm, form)?;
+    let size = call.blocks();
     let sent =
-        (sendbuf != MPI_IN_PLACE).then(|| varying(&call, sendbuf, sendcounts, sdispls, sendtype));
-    let received = || varying(&call, recvbuf, recvcounts, rdispls, recvtype);
-    let arguments = sent.transpose().and_then(|sent| Ok((sent.unzip(), received()?)));
+        Varying::new(sendbuf, sendcounts, sdispls).unless_in_place(|it| it.all(size, sendtype));
+    all_to_all_varying(&call, sent, Varying::new(recvbuf, recvcounts, rdispls).all(size, recvtype))
+}
+
+pub(crate) fn alltoallw(
+    sendbuf: Address,
+    sendcounts: Ptr<impl Count>,
+    sdispls: Ptr<impl Count>,
+    sendtypes: Ptr<MPI_Datatype>,
+    recvbuf: Address,
+    recvcounts: Ptr<impl Count>,
+    rdispls: Ptr<impl Count>,
+    recvtypes: Ptr<MPI_Datatype>,
+    comm: MPI_Comm,
+    form: Form,
+) -> Result<()> {
+    let call = Call::new(comm, form)?;
+    let (size, sent) = (call.blocks(), Varying::new(sendbuf, sendcounts, sdispls));
+    let sent = sent.unless_in_place(|it| it.typed(size, 0..size, sendtypes));
+    let received = Varying::new(recvbuf, recvcounts, rdispls).typed(size, 0..size, recvtypes);
+    all_to_all_varying(&call, sent, received)
+}
+
+fn all_to_all_varying(
+    call: &Call,
+    sent: Result<Option<(Raw, Blocks)>>,
+    received: Result<(Raw, Blocks)>,
+) -> Result<()> {
     call.run(
-        arguments,
-        || ((None, None), no_blocks()),
+        sent.and_then(|sent| Ok((sent.unzip(), received?))),
+        || ((None, None), blocks::none()),
         |((input, sent), (output, received))| {
             coll::all_to_all_varying(input, sent.as_ref().unwrap_or(&received), output, &received)
         },

@@ -6,8 +6,9 @@ use pml::Deadline;
 
 use crate::abi::*;
 use crate::error::{Error, Result};
+use crate::generalized::Generalized;
 use crate::pointer::Ptr;
-use crate::request::{self, Found, complete};
+use crate::request::{self, Found, RequestSlot, complete};
 use crate::runtime;
 use crate::worker::AnyWorker;
 
@@ -24,7 +25,16 @@ pub(crate) fn waitall(
     requests: Ptr<MPI_Request>,
     statuses: Ptr<MPI_Status>,
 ) -> Result<()> {
-    complete_each(requests.array(count)?.iter(), statuses)
+    let worker = &runtime::get()?.worker;
+    each(
+        requests.array(count)?.iter(),
+        statuses,
+        (
+            #[inline(always)]
+            |handle: &_, status| complete(worker, handle, status),
+            complete_one,
+        ),
+    )
 }
 
 /// For the calls that are not worth a copy of the fast path.
@@ -33,16 +43,25 @@ fn complete_one(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<(
     complete(&runtime::get()?.worker, handle, status)
 }
 
-/// Completes requests into consecutive statuses.
+/// Fills in the status of a request that is over, and leaves it as it is.
+fn peek(handle: &Cell<MPI_Request>, status: Ptr<MPI_Status>) -> Result<()> {
+    Found::new(handle.get())?.peek(&runtime::get()?.worker, status)
+}
+
+/// [`complete_one`] or [`peek`].
+type Action = fn(&Cell<MPI_Request>, Ptr<MPI_Status>) -> Result<()>;
+
+/// Has `action` report on requests in consecutive statuses.
 #[inline(always)]
-fn complete_each<'call>(
+fn each<'call>(
     mut handles: impl Iterator<Item = &'call Cell<MPI_Request>>,
     statuses: Ptr<MPI_Status>,
+    (action, after_error): (impl Fn(&Cell<MPI_Request>, Ptr<MPI_Status>) -> Result<()>, Action),
 ) -> Result<()> {
-    let (worker, mut done) = (&runtime::get()?.worker, 0);
+    let mut done = 0;
     while let Some(handle) = handles.next() {
-        if let Err(error) = complete(worker, handle, statuses.at(done)) {
-            return Err(complete_rest(error, done, handles, statuses));
+        if let Err(error) = action(handle, statuses.at(done)) {
+            return Err(report_rest(error, done, handles, statuses, after_error));
         }
         done += 1;
     }
@@ -52,19 +71,20 @@ fn complete_each<'call>(
 /// Request number `failed` had an error, so every status must now say how its own went.
 #[cold]
 #[inline(never)]
-fn complete_rest<'call>(
+fn report_rest<'call>(
     error: Error,
     failed: usize,
     rest: impl Iterator<Item = &'call Cell<MPI_Request>>,
     statuses: Ptr<MPI_Status>,
+    action: Action,
 ) -> Error {
     // The rest may never finish now, and must not hold up the end of the job.
-    if error.is_fatal() || error.class() == MPI_ERR_REQUEST {
+    if error.is_fatal() || error.code() == MPI_ERR_REQUEST {
         return error;
     }
-    let rest = rest.zip(failed + 1..).map(|(handle, at)| complete_one(handle, statuses.at(at)));
-    let rest = rest.map(|outcome| outcome.map_or_else(|error| error.class(), |()| MPI_SUCCESS));
-    let classes = std::iter::repeat_n(MPI_SUCCESS, failed).chain([error.class()]).chain(rest);
+    let rest = rest.zip(failed + 1..).map(|(handle, at)| action(handle, statuses.at(at)));
+    let rest = rest.map(|outcome| outcome.map_or_else(|error| error.code(), |()| MPI_SUCCESS));
+    let classes = std::iter::repeat_n(MPI_SUCCESS, failed).chain([error.code()]).chain(rest);
     for (at, error) in classes.enumerate() {
         if let Some(status) = statuses.at(at).optional() {
             status.set(MPI_Status { error, ..status.get() });
@@ -78,9 +98,18 @@ pub(crate) fn test(
     flag: Ptr<c_int>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let (worker, handle, flag) = (&runtime::get()?.worker, request.cell()?, flag.cell()?);
-    flag.set(Found::new(handle.get())?.test(worker).into());
-    if flag.get() == 0 { Ok(()) } else { complete_one(handle, status) }
+    test_one(request.cell()?, flag, status, complete_one)
+}
+
+fn test_one(
+    handle: &Cell<MPI_Request>,
+    flag: Ptr<c_int>,
+    status: Ptr<MPI_Status>,
+    action: Action,
+) -> Result<()> {
+    let (worker, flag) = (&runtime::get()?.worker, flag.cell()?);
+    flag.set(Found::new(handle.get())?.test(worker)?.into());
+    if flag.get() == 0 { Ok(()) } else { action(handle, status) }
 }
 
 pub(crate) fn testall(
@@ -89,15 +118,24 @@ pub(crate) fn testall(
     flag: Ptr<c_int>,
     statuses: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let (worker, handles, flag) = (&runtime::get()?.worker, requests.array(count)?, flag.cell()?);
+    all(requests.array(count)?, flag, statuses, complete_one)
+}
+
+fn all(
+    handles: Handles<'_>,
+    flag: Ptr<c_int>,
+    statuses: Ptr<MPI_Status>,
+    action: Action,
+) -> Result<()> {
+    let (worker, flag) = (&runtime::get()?.worker, flag.cell()?);
     flag.set(0);
     for handle in handles {
-        if !Found::new(handle.get())?.test(worker) {
+        if !Found::new(handle.get())?.test(worker)? {
             return Ok(());
         }
     }
     flag.set(1);
-    complete_each(handles.iter(), statuses)
+    each(handles.iter(), statuses, (action, action))
 }
 
 /// Fills `indices` with the positions of active requests that are over, once there are any or the
@@ -150,13 +188,14 @@ fn scan(
     Ok(found)
 }
 
-/// Completes one request, and says through `flag` whether there is nothing more to wait for.
+/// Has `action` deal with one request, and says through `flag` whether there is nothing more to wait for.
 fn any(
     handles: Handles<'_>,
     until: Deadline,
     index: Ptr<c_int>,
     flag: &Cell<c_int>,
     status: Ptr<MPI_Status>,
+    action: Action,
 ) -> Result<()> {
     let index = index.cell()?;
     index.set(MPI_UNDEFINED);
@@ -165,7 +204,7 @@ fn any(
     match found {
         None => status.set_unless_null(MPI_Status::EMPTY),
         Some(0) => {}
-        Some(_) => complete_one(&handles[index.get() as usize], status)?,
+        Some(_) => action(&handles[index.get() as usize], status)?,
     }
     Ok(())
 }
@@ -176,7 +215,7 @@ pub(crate) fn waitany(
     index: Ptr<c_int>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    any(requests.array(count)?, Deadline::Never, index, &Cell::new(0), status)
+    any(requests.array(count)?, Deadline::Never, index, &Cell::new(0), status, complete_one)
 }
 
 pub(crate) fn testany(
@@ -186,7 +225,7 @@ pub(crate) fn testany(
     flag: Ptr<c_int>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    any(requests.array(count)?, Deadline::Now, index, flag.cell()?, status)
+    any(requests.array(count)?, Deadline::Now, index, flag.cell()?, status, complete_one)
 }
 
 fn some(
@@ -195,12 +234,13 @@ fn some(
     count: Ptr<c_int>,
     indices: Ptr<c_int>,
     statuses: Ptr<MPI_Status>,
+    action: Action,
 ) -> Result<()> {
     let indices = indices.array(handles.len() as c_int)?;
     count.set(MPI_UNDEFINED)?;
     let Some(found) = find_over(handles, indices, until)? else { return Ok(()) };
     count.set(found as c_int)?;
-    complete_each(indices[..found].iter().map(|at| &handles[at.get() as usize]), statuses)
+    each(indices[..found].iter().map(|at| &handles[at.get() as usize]), statuses, (action, action))
 }
 
 pub(crate) fn waitsome(
@@ -210,7 +250,7 @@ pub(crate) fn waitsome(
     indices: Ptr<c_int>,
     statuses: Ptr<MPI_Status>,
 ) -> Result<()> {
-    some(requests.array(incount)?, Deadline::Never, outcount, indices, statuses)
+    some(requests.array(incount)?, Deadline::Never, outcount, indices, statuses, complete_one)
 }
 
 pub(crate) fn testsome(
@@ -220,7 +260,7 @@ pub(crate) fn testsome(
     indices: Ptr<c_int>,
     statuses: Ptr<MPI_Status>,
 ) -> Result<()> {
-    some(requests.array(incount)?, Deadline::Now, outcount, indices, statuses)
+    some(requests.array(incount)?, Deadline::Now, outcount, indices, statuses, complete_one)
 }
 
 pub(crate) fn request_get_status(
@@ -228,10 +268,36 @@ pub(crate) fn request_get_status(
     flag: Ptr<c_int>,
     status: Ptr<MPI_Status>,
 ) -> Result<()> {
-    let worker = &runtime::get()?.worker;
-    flag.set(1)?;
-    let request = Found::new(request)?;
-    flag.set((request.test(worker) && request.peek(worker, status)?).into())
+    test_one(&Cell::new(request), flag, status, peek)
+}
+
+pub(crate) fn request_get_status_all(
+    count: c_int,
+    requests: Ptr<MPI_Request>,
+    flag: Ptr<c_int>,
+    statuses: Ptr<MPI_Status>,
+) -> Result<()> {
+    all(requests.array(count)?, flag, statuses, peek)
+}
+
+pub(crate) fn request_get_status_any(
+    count: c_int,
+    requests: Ptr<MPI_Request>,
+    index: Ptr<c_int>,
+    flag: Ptr<c_int>,
+    status: Ptr<MPI_Status>,
+) -> Result<()> {
+    any(requests.array(count)?, Deadline::Now, index, flag.cell()?, status, peek)
+}
+
+pub(crate) fn request_get_status_some(
+    incount: c_int,
+    requests: Ptr<MPI_Request>,
+    outcount: Ptr<c_int>,
+    indices: Ptr<c_int>,
+    statuses: Ptr<MPI_Status>,
+) -> Result<()> {
+    some(requests.array(incount)?, Deadline::Now, outcount, indices, statuses, peek)
 }
 
 pub(crate) fn cancel(request: Ptr<MPI_Request>) -> Result<()> {
@@ -241,4 +307,20 @@ pub(crate) fn cancel(request: Ptr<MPI_Request>) -> Result<()> {
 
 pub(crate) fn request_free(request: Ptr<MPI_Request>) -> Result<()> {
     request::free(&runtime::get()?.worker, request.cell()?)
+}
+
+pub(crate) fn grequest_start(
+    query: Address,
+    free: Address,
+    cancel: Address,
+    state: Address,
+    request: Ptr<MPI_Request>,
+) -> Result<()> {
+    let (comm, generalized) =
+        (runtime::comm(MPI_COMM_SELF)?, Generalized::new(query, free, cancel, state));
+    RequestSlot::new(request).map(|slot| slot.put_generalized(comm, generalized))
+}
+
+pub(crate) fn grequest_complete(request: MPI_Request) -> Result<()> {
+    request::complete_generalized(&runtime::get()?.worker, request)
 }

@@ -1,12 +1,10 @@
 //! Starting and ending, and what needs no communication.
 
-use std::sync::LazyLock;
-use std::time::Instant;
-
-use rustix::time::{ClockId, clock_getres};
+use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
 
 use crate::abi::*;
-use crate::error::{self, Error, Result, ensure};
+use crate::error::{Error, Result, ensure, error};
+use crate::info::Info;
 use crate::pointer::Ptr;
 use crate::{lifecycle, runtime};
 
@@ -47,6 +45,10 @@ pub(crate) fn query_thread(provided: Ptr<c_int>) -> Result<()> {
     provided.set(runtime::get()?.thread_level)
 }
 
+pub(crate) fn is_thread_main(flag: Ptr<c_int>) -> Result<()> {
+    flag.set((runtime::get()?.main_thread == rustix::thread::gettid()).into())
+}
+
 pub(crate) fn get_version(version: Ptr<c_int>, subversion: Ptr<c_int>) -> Result<()> {
     version.set(MPI_VERSION).and(subversion.set(MPI_SUBVERSION))
 }
@@ -64,24 +66,32 @@ pub(crate) fn get_processor_name(name: Ptr<u8>, len: Ptr<c_int>) -> Result<()> {
     len.set(name.write_text(rustix::system::uname().nodename().to_bytes(), MPI_MAX_PROCESSOR_NAME)?)
 }
 
+fn seconds(time: Timespec) -> f64 {
+    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+}
+
+/// It counts from the host's start, so its ranks agree, and a double still resolves a few
+/// nanoseconds after a year.
 pub(crate) fn wtime() -> f64 {
-    // Counting from the first call leaves the double's digits for the nanoseconds.
-    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
-    EPOCH.elapsed().as_secs_f64()
+    seconds(clock_gettime(ClockId::Monotonic))
 }
 
 pub(crate) fn wtick() -> f64 {
-    let tick = clock_getres(ClockId::Monotonic);
-    tick.tv_sec as f64 + tick.tv_nsec as f64 * 1e-9
+    let now = wtime();
+    seconds(clock_getres(ClockId::Monotonic)).max(now.next_up() - now)
 }
 
 pub(crate) fn alloc_mem(size: MPI_Aint, info: MPI_Info, base: Address) -> Result<()> {
     ensure!(size >= 0, MPI_ERR_ARG, "cannot allocate {size} bytes");
-    let known = [MPI_INFO_NULL, MPI_INFO_ENV].contains(&info);
-    ensure!(known, MPI_ERR_INFO, "{:#x} is not an info object", info.0);
+    let asked = Info::hints(info)?.get(b"mpi_minimum_memory_alignment").map(|text| {
+        let number = str::from_utf8(text).ok().and_then(|text| text.trim().parse::<usize>().ok());
+        let invalid = || error!(MPI_ERR_INFO_VALUE, "the alignment is not a power of two");
+        number.filter(|number| number.is_power_of_two()).ok_or_else(invalid)
+    });
+    let alignment = asked.transpose()?.unwrap_or(1).max(ALIGNMENT);
     let (base, mut memory) = (base.cast().cell()?, std::ptr::null_mut());
     // SAFETY: `memory` is writable, and the alignment is a power of two.
-    if unsafe { libc::posix_memalign(&mut memory, ALIGNMENT, size as usize) } != 0 {
+    if unsafe { libc::posix_memalign(&mut memory, alignment, size as usize) } != 0 {
         return Err(Error::out_of_memory(size as usize));
     }
     base.set(Address::of(memory));
@@ -92,14 +102,6 @@ pub(crate) fn free_mem(base: Address) -> Result<()> {
     // SAFETY: the C caller promises that it came from `alloc_mem`.
     unsafe { libc::free(base.as_ptr().cast()) };
     Ok(())
-}
-
-pub(crate) fn error_class(code: c_int, class: Ptr<c_int>) -> Result<()> {
-    error::class_name(code).and_then(|_| class.set(code))
-}
-
-pub(crate) fn error_string(code: c_int, text: Ptr<u8>, len: Ptr<c_int>) -> Result<()> {
-    len.set(text.write_text(error::describe(code)?.as_bytes(), MPI_MAX_ERROR_STRING)?)
 }
 
 /// The standard gives it a meaning only in a profiling library.

@@ -4,11 +4,20 @@
 #![expect(clippy::too_many_arguments, reason = "the standard chose them")]
 
 pub(crate) mod attribute;
+pub(crate) mod buffer;
+pub(crate) mod cartesian;
 pub(crate) mod collective;
 pub(crate) mod communicator;
 pub(crate) mod completion;
+pub(crate) mod constructor;
 pub(crate) mod datatype;
 pub(crate) mod environment;
+pub(crate) mod error;
+pub(crate) mod graph;
+pub(crate) mod group;
+pub(crate) mod info;
+pub(crate) mod integer;
+pub(crate) mod neighbour;
 pub(crate) mod persistent;
 pub(crate) mod receive;
 pub(crate) mod reduction;

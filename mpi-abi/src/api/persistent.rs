@@ -3,9 +3,10 @@
 use crate::abi::*;
 use crate::datatype::Buffer;
 use crate::error::{Result, error};
+use crate::message::Persistent;
 use crate::mode::Mode;
 use crate::pointer::Ptr;
-use crate::request::{Found, Persistent, RequestSlot};
+use crate::request::{Found, RequestSlot};
 use crate::runtime;
 
 pub(crate) use self::send_init as rsend_init;

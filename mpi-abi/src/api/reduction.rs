@@ -3,7 +3,7 @@
 use coll::Blocks;
 
 use crate::abi::*;
-use crate::collective::{Call, no_data, out_of_line};
+use crate::collective::{Call, Form, Role, no_data, out_of_line};
 use crate::datatype::{Buffer, Datatype, non_negative, too_large};
 use crate::error::{Result, ensure, error};
 use crate::object::Object;
@@ -35,13 +35,16 @@ pub(crate) fn reduce(
     op: MPI_Op,
     root: c_int,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, input) = (Call::new(comm)?, Buffer::new(sendbuf, count, datatype));
-    let root = call.root(root)?;
-    let arguments = match call.is(root) {
-        true => arguments(sendbuf, Buffer { address: recvbuf, ..input }, op),
-        false => Reduction::new(op, datatype, input.count)
-            .and_then(|reduction| Ok((Some(input.blocks(1)?), no_data(), reduction))),
+    let (call, input) = (Call::new(comm, form)?, Buffer::new(sendbuf, count, datatype));
+    let ((root, role), output) = (call.root(root)?, Buffer { address: recvbuf, ..input });
+    let reduction = || Reduction::new(op, datatype, input.count);
+    let arguments = match role {
+        Role::Both => arguments(sendbuf, output, op),
+        Role::Member => reduction().and_then(|op| Ok((Some(input.blocks(1)?), no_data(), op))),
+        Role::Root => reduction().and_then(|op| Ok((None, output.blocks(1)?, op))),
+        Role::Neither => Ok(stand_ins(op)),
     };
     call.run(
         arguments,
@@ -57,21 +60,61 @@ pub(crate) fn allreduce(
     datatype: MPI_Datatype,
     op: MPI_Op,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, output) = (Call::new(comm)?, Buffer::new(recvbuf, count, datatype));
+    let (call, output) = (Call::new(comm, form)?, Buffer::new(recvbuf, count, datatype));
     // Most calls have plain arrays and a predefined operation, and many are short.
-    if let Some(op) = &Reduction::predefined(op, datatype)
+    if call.is_blocking()
+        && let Some(op) = &Reduction::predefined(op, datatype)
         && let Some(plain) = output.plain_blocks(1)
         && sendbuf != recvbuf
         && let input = (Buffer { address: sendbuf, ..output }).plain_blocks(1)
         && (input.is_some() || sendbuf == MPI_IN_PLACE)
     {
-        return call.run_valid(&mut coll::all_reduce(input, plain, op));
+        return call.run_now(&mut coll::all_reduce(input, plain, op));
     }
     out_of_line(move || {
         let make = |(input, output, op)| coll::all_reduce(input, output, op);
         call.run(arguments(sendbuf, output, op), || stand_ins(op), make)
     })
+}
+
+pub(crate) fn scan(
+    sendbuf: Address,
+    recvbuf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    op: MPI_Op,
+    comm: MPI_Comm,
+    form: Form,
+) -> Result<()> {
+    let (call, output) = (Call::new(comm, form)?, Buffer::new(recvbuf, count, datatype));
+    call.comm.check_intra()?;
+    let make = |(input, output, op)| coll::scan(input, output, op);
+    call.run(arguments(sendbuf, output, op), || stand_ins(op), make)
+}
+
+pub(crate) fn exscan(
+    sendbuf: Address,
+    recvbuf: Address,
+    count: impl Into<i64>,
+    datatype: MPI_Datatype,
+    op: MPI_Op,
+    comm: MPI_Comm,
+    form: Form,
+) -> Result<()> {
+    let (call, output) = (Call::new(comm, form)?, Buffer::new(recvbuf, count, datatype));
+    call.comm.check_intra()?;
+    // Rank 0 gets no result, so it needs no receive buffer. Its only one is never written.
+    let arguments = match call.comm.rank() == 0 && sendbuf != MPI_IN_PLACE {
+        true => arguments(MPI_IN_PLACE, Buffer { address: sendbuf, ..output }, op),
+        false => arguments(sendbuf, output, op),
+    };
+    call.run(
+        arguments,
+        || stand_ins(op),
+        |(input, output, op)| coll::exclusive_scan(input, output, op),
+    )
 }
 
 /// For a rank that gets `own` of the `total` elements.
@@ -89,10 +132,11 @@ pub(crate) fn reduce_scatter(
     datatype: MPI_Datatype,
     op: MPI_Op,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let call = Call::new(comm)?;
+    let call = Call::new(comm, form)?;
     let arguments = (|| {
-        let counts = recvcounts.array(call.size() as c_int)?;
+        let counts = recvcounts.array(call.comm.size() as c_int)?;
         let total = counts.iter().try_fold(0_i64, |total, count| {
             total.checked_add(non_negative(count.get())? as i64).ok_or_else(too_large)
         })?;
@@ -115,9 +159,10 @@ pub(crate) fn reduce_scatter_block(
     datatype: MPI_Datatype,
     op: MPI_Op,
     comm: MPI_Comm,
+    form: Form,
 ) -> Result<()> {
-    let (call, own) = (Call::new(comm)?, Buffer::new(recvbuf, recvcount, datatype));
-    let arguments = scattering(sendbuf, own, own.count.saturating_mul(call.size() as i64), op);
+    let (call, own) = (Call::new(comm, form)?, Buffer::new(recvbuf, recvcount, datatype));
+    let arguments = scattering(sendbuf, own, own.count.saturating_mul(call.comm.size() as i64), op);
     call.run(
         arguments,
         || stand_ins(op),

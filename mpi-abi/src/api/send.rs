@@ -3,7 +3,7 @@
 use crate::abi::*;
 use crate::datatype::Buffer;
 use crate::error::Result;
-use crate::mode::{Attached, Mode};
+use crate::mode::Mode;
 use crate::pointer::Ptr;
 use crate::request::{RequestSlot, SENT};
 use crate::runtime;
@@ -102,7 +102,7 @@ pub(crate) fn ibsend(
 #[inline(never)]
 fn send_in_mode(mode: Mode, buffer: Buffer, dest: c_int, tag: c_int, comm: MPI_Comm) -> Result<()> {
     let (worker, comm) = runtime::enter(comm)?;
-    mode.send(worker, comm.dest(dest, tag)?, &buffer.data()?)
+    mode.send((worker, &comm), comm.dest(dest, tag)?, &buffer.data()?)
 }
 
 #[inline(never)]
@@ -116,18 +116,7 @@ fn isend_in_mode(
 ) -> Result<()> {
     let (worker, comm) = runtime::enter(comm)?;
     let (dest, data, slot) = (comm.dest(dest, tag)?, buffer.data()?, RequestSlot::new(request)?);
-    slot.put(comm, mode.start(worker, dest, &data)?);
-    Ok(())
-}
-
-pub(crate) fn buffer_attach(buffer: Address, size: impl Count) -> Result<()> {
-    Attached::attach(&runtime::get()?.worker, buffer, size.into())
-}
-
-pub(crate) fn buffer_detach(buffer: Address, size: Ptr<impl Count>) -> Result<()> {
-    let (buffer, size) = (buffer.cast().cell()?, size.cell()?);
-    let (address, len) = Attached::detach(&runtime::get()?.worker)?;
-    buffer.set(address);
-    size.set(Count::or_undefined(Some(len)));
+    let transfer = mode.start((worker, &comm), dest, &data)?;
+    slot.put(comm, transfer);
     Ok(())
 }

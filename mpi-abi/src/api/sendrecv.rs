@@ -98,7 +98,7 @@ pub(crate) fn isendrecv(
     let outgoing = Buffer::new(sendbuf, sendcount, sendtype).data()?;
     let incoming = Buffer::new(recvbuf, recvcount, recvtype).data()?;
     let slot = RequestSlot::new(request)?;
-    let send = Mode::Standard.start(worker, dest, &outgoing)?;
+    let send = Mode::Standard.start((worker, &comm), dest, &outgoing)?;
     slot.put(comm, Transfer::pair(send, worker.irecv(from, &incoming)));
     Ok(())
 }

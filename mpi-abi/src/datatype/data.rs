@@ -20,6 +20,11 @@ impl Data {
         Ok(Self(layout.at(address.0, count)?))
     }
 
+    /// The parts one after another.
+    pub(crate) fn joined(parts: Vec<Self>) -> Result<Self> {
+        Ok(Self(Shape::joined(parts.into_iter().map(|part| part.0))?))
+    }
+
     /// The message's length in bytes.
     pub(crate) fn len(&self) -> usize {
         self.0.packed_len()

@@ -1,0 +1,192 @@
+//! Making a group while the other ranks of its parent do something else.
+
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use pml::{Dest, Holder, Pattern, Rank, Tag};
+
+use super::Group;
+use super::entry::{Entry, Founder};
+use crate::error::Fault;
+use crate::members::{Channel, Members};
+use crate::{Cause, Error, RankMap, Result};
+
+/// A way for some ranks of a group to find each other. Its messages match no others of that group.
+/// Threads may share it, if those that use it at the same time pass different tags.
+///
+/// ```
+/// use coll::pml::{Rank, Tag};
+/// use coll::{Group, RankMap};
+///
+/// # let worker = coll::pml::Worker::join()?;
+/// let world = Group::world(&worker)?;
+/// let evens = RankMap::new((0..world.size()).step_by(2).map(Rank));
+/// if evens.position(worker.rank()).is_some() {
+///     Group::create(&worker, &world.bootstrap(), &evens, Tag(0))?.barrier()?;
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct Bootstrap(Arc<Members>);
+
+impl Bootstrap {
+    /// The way to and from `rank`, by its number in the job.
+    fn route(&self, rank: Rank, tag: Tag) -> Result<(Dest, Pattern)> {
+        let Self(parent) = self;
+        let member = parent.ranks.position(rank).ok_or_else(|| {
+            let why = format!("{rank} of the job is not in the parent group");
+            Error::local(parent.own_job_rank(), Cause::InvalidRank, why)
+        })?;
+        let from = Pattern::from((rank, tag)).context(parent.context(Channel::BOOTSTRAP));
+        Ok((parent.dest(member, Channel::BOOTSTRAP, tag), from))
+    }
+
+    /// Gives every one of `ranks` the entries of all, by Bruck's algorithm. A rank goes through
+    /// every round whatever happens, and passes on what it lacks as missing.
+    fn exchange(
+        &self,
+        holder: &impl Holder,
+        (ranks, me): (&[Rank], usize),
+        tag: Tag,
+        own: Entry,
+    ) -> Result<Vec<Entry>> {
+        let size = ranks.len();
+        let ahead = |distance: usize| ranks[(me + distance) % size];
+        let missing =
+            |distance: usize| Entry::missing(ahead(distance), ahead(1 << distance.ilog2()));
+        let mut entries = Vec::from_iter([own].into_iter().chain((1..size).map(missing)));
+        for known in (0..).map(|round| 1 << round).take_while(|&known| known < size) {
+            let count = known.min(size - known);
+            let (to, from) =
+                (self.route(ahead(size - known), tag)?, self.route(ahead(known), tag)?);
+            let (sent, received) = entries.split_at_mut(known);
+            // An error leaves the entries missing, which is what the caller looks for.
+            let _ = holder.worker().scope(|scope| {
+                let send = scope.isend(to.0, &sent[..count]);
+                let _ = scope.irecv(from.1, &mut received[..count]).wait();
+                Ok(send.wait().is_ok())
+            });
+        }
+        entries.rotate_right(me);
+        Ok(entries)
+    }
+}
+
+/// What is wrong with `entries`, if they are not those of `ranks`.
+fn check(entries: &[Entry], ranks: &[Rank], me: Rank) -> Result<()> {
+    if !entries.iter().map(|it| Rank(it.rank)).eq(ranks.iter().copied()) {
+        return Err(Error::local(me, Cause::Mismatch, "the ranks passed different lists"));
+    }
+    let Some(lost) = entries.iter().find(|it| it.is_member == 0) else { return Ok(()) };
+    Err(Fault { rank: Rank(lost.colour), cause: Cause::Lost, revokes: false }.into())
+}
+
+/// # Making groups without the whole parent
+impl<H: Holder> Group<H> {
+    /// What [`create`](Self::create) and [`connect`](Self::connect) take as the parent.
+    pub fn bootstrap(&self) -> Bootstrap {
+        Bootstrap(Arc::clone(&self.members))
+    }
+
+    /// The group of `ranks`, which are numbered as in the job and are all in `parent`. Only they
+    /// call it, with the same list and tag.
+    pub fn create(holder: H, parent: &Bootstrap, ranks: &RankMap, tag: Tag) -> Result<Self> {
+        let me = parent.0.own_job_rank();
+        let is_distinct =
+            (0..).zip(ranks.as_slice()).all(|(at, &it)| ranks.position(it) == Some(at));
+        let Some(position) = ranks.position(me).filter(|_| is_distinct) else {
+            let why = "the list lacks this rank, or repeats one";
+            return Err(Error::local(me, Cause::InvalidRank, why));
+        };
+        let ranks = ranks.as_slice();
+        ranks.iter().try_for_each(|&rank| parent.route(rank, tag).map(drop))?;
+
+        let founder = Founder::new(holder.clone(), &parent.0);
+        let entries = parent.exchange(&holder, (ranks, position), tag, founder.entry)?;
+        let first = check(&entries, ranks, me);
+        // As in a split, nobody goes on unless all know the group, and can revoke it.
+        let own =
+            first.as_ref().map_or_else(|it| Entry::missing(me, it.rank()), |()| founder.entry);
+        let second = parent.exchange(&holder, (ranks, position), tag, own)?;
+        let group = first.map(|()| founder.found(&entries, &[]))?;
+        check(&second, ranks, me).map_err(|error| group.refuse(error)).map(|()| group)
+    }
+
+    /// Makes a [two-sided group](crate#two-sided-groups) of this group and another, with which it
+    /// has no rank in common. It is a collective of both.
+    ///
+    /// Each names one of its ranks as its `leader`. Only that one needs `remote`: a parent that both
+    /// leaders are in, the other's rank in the job, and a tag. A leader that has none makes its own
+    /// side fail.
+    pub fn connect(
+        &mut self,
+        leader: Rank,
+        remote: Option<(&Bootstrap, Rank, Tag)>,
+    ) -> Result<Self> {
+        let founder = Founder::new(self.holder.clone(), &self.members);
+        let mut own_side = vec![founder.entry; self.size() as usize];
+        let gathered = match self.remote_size() {
+            0 => self.all_gather([founder.entry], &mut own_side),
+            _ => Err(self.two_sided_error()),
+        };
+        let mut other_side = Ok(Vec::new());
+        if leader == self.rank() {
+            // An empty list tells the other side that this one has failed.
+            other_side = self.swap_lists(remote, gathered.as_ref().map_or(&[], |()| &own_side));
+        }
+        gathered?;
+
+        let mut count = [other_side.as_ref().map_or(0, Vec::len)];
+        let told = self.broadcast(&mut count, leader);
+        let mut other_side = other_side?;
+        let heard = told.and_then(|()| self.hear_list(leader, count[0], &mut other_side));
+        if leader != self.rank() {
+            heard.clone()?;
+        }
+        // The other side may be waiting in the new group, so whoever knows that revokes it.
+        let mut group = founder.found(&own_side, &other_side);
+        let made = heard.and_then(|()| self.barrier()).and_then(|()| group.barrier());
+        made.map_err(|error| group.refuse(error)).map(|()| group)
+    }
+
+    /// The leaders' part of [`connect`](Self::connect). The list that it gives is not empty.
+    fn swap_lists(
+        &self,
+        remote: Option<(&Bootstrap, Rank, Tag)>,
+        own_side: &[Entry],
+    ) -> Result<Vec<Entry>> {
+        let (me, worker) = (self.members.own_job_rank(), self.holder.worker());
+        let invalid = |why| Error::local(me, Cause::InvalidRank, why);
+        let (parent, leader, tag) = remote.ok_or_else(|| invalid("there is no remote leader"))?;
+        let is_ours = |rank| self.members.ranks.position(rank).is_some();
+        if is_ours(leader) {
+            return Err(invalid("the remote leader is in this group"));
+        }
+        let (to, from) = parent.route(leader, tag)?;
+        let swapped = worker.scope(|scope| {
+            let send = scope.isend(to, own_side);
+            let (_, other_side) = worker.recv_vec::<Entry>(from)?;
+            Ok(send.wait().map(|_| other_side)?)
+        });
+        match swapped.map_err(|error| self.worker_error(&error))? {
+            list if list.is_empty() => {
+                Err(Error::local(leader, Cause::Other, format!("the group of {leader} has failed")))
+            }
+            list if list.iter().any(|it| is_ours(Rank(it.rank))) => {
+                Err(invalid("the two groups have a rank in common"))
+            }
+            list => Ok(list),
+        }
+    }
+
+    /// Passes the other side's `count` entries on from the leader.
+    fn hear_list(&mut self, leader: Rank, count: usize, list: &mut Vec<Entry>) -> Result<()> {
+        if count == 0 {
+            let leader = self.members.job_rank(leader.0 as usize);
+            let why = format!("{leader} could not connect to the other group");
+            return Err(Error::local(leader, Cause::Other, why));
+        }
+        list.resize(count, Entry::zeroed());
+        self.broadcast(list, leader)
+    }
+}

@@ -1,0 +1,154 @@
+//! The steps that every way of making a communicator shares.
+
+use std::cell::{Cell, RefCell};
+
+use pml::Rank;
+
+use crate::abi::*;
+use crate::activity::Activity;
+use crate::any_group::{AnyGroup, AnySplitting};
+use crate::attribute::Attributes;
+use crate::comm::{Comm, CommRef};
+use crate::error::{Error, Result};
+use crate::object::Vacant;
+use crate::pointer::Ptr;
+use crate::runtime;
+use crate::topology::Topology;
+
+/// A communicator that is being made from another. All that could fail on this rank alone has been
+/// done, so that the others are not left with a communicator that this one lacks.
+pub(crate) struct Creation<'call> {
+    pub(crate) parent: CommRef,
+    slot: Vacant<Comm>,
+    out: &'call Cell<MPI_Comm>,
+}
+
+impl Creation<'_> {
+    /// For one that involves only its members.
+    pub(crate) fn among_members(parent: CommRef, out: Ptr<MPI_Comm>) -> Result<Self> {
+        out.set(MPI_COMM_NULL)?;
+        Ok(Self { parent, slot: Vacant::new()?, out: out.cell()? })
+    }
+
+    /// For a split of `parent`. If `check` finds the arguments bad, the split fails on all ranks.
+    pub(crate) fn begin<A>(
+        parent: MPI_Comm,
+        out: Ptr<MPI_Comm>,
+        check: impl FnOnce(&Comm) -> Result<A>,
+    ) -> Result<(Self, A)> {
+        Self::prepare(parent, out, check).map_err(|(error, refusal)| {
+            refusal.map(AnySplitting::wait);
+            error
+        })
+    }
+
+    /// The same, but it leaves such a failing split under way.
+    fn prepare<A>(
+        parent: MPI_Comm,
+        out: Ptr<MPI_Comm>,
+        check: impl FnOnce(&Comm) -> Result<A>,
+    ) -> Result<(Self, A), (Error, Option<AnySplitting>)> {
+        out.set_unless_null(MPI_COMM_NULL);
+        let parent = runtime::comm(parent).map_err(|error| (error, None))?;
+        let prepared =
+            Self::among_members(parent.clone(), out).and_then(|it| Ok((it, check(&parent)?)));
+        prepared.map_err(|error| {
+            let refusal = parent.abstain_from_split(&error);
+            (error, refusal)
+        })
+    }
+
+    /// The new communicator, which the program does not have yet.
+    pub(crate) fn adopt(&self, group: AnyGroup) -> Comm {
+        Comm::new(group, MPI_Comm(self.slot.handle()), self.parent.handler().handler)
+    }
+
+    pub(crate) fn split(&self, colour: Option<u32>, key: c_int) -> Result<Option<Comm>> {
+        let group = self.parent.in_group(|group| group.start_split(colour, key))??.wait()?;
+        Ok(group.map(|group| self.adopt(group)))
+    }
+
+    /// Gives the program the communicator, if this rank has one.
+    pub(crate) fn finish(self, comm: Option<Comm>) -> Result<()> {
+        if let Some(comm) = comm {
+            self.out.set(MPI_Comm(self.slot.fill(comm).handle()));
+        }
+        Ok(())
+    }
+
+    /// Both, with the topology that `make` gives for this rank's new number.
+    pub(crate) fn split_with_topology(
+        self,
+        colour: Option<u32>,
+        make: impl FnOnce(Rank) -> Topology,
+    ) -> Result<()> {
+        let mut comm = self.split(colour, 0)?;
+        if let Some(comm) = &mut comm {
+            comm.topology = Some(make(Rank(comm.rank() as u32)).into());
+        }
+        self.finish(comm)
+    }
+}
+
+/// A duplication under way. The program has the handle, which becomes valid at the end.
+pub(crate) struct Duplication {
+    parent: CommRef,
+    handler: MPI_Errhandler,
+    /// `None` once it has ended.
+    pending: RefCell<Option<(AnySplitting, Vacant<Comm>, Attributes)>>,
+    outcome: RefCell<Result<()>>,
+}
+
+impl Duplication {
+    /// Copies the attributes as they are now, and starts it unless `checked` is an error.
+    pub(crate) fn start<A>(
+        parent: MPI_Comm,
+        out: Ptr<MPI_Comm>,
+        checked: Result<A>,
+    ) -> Result<(Self, A)> {
+        let attributes = Attributes::default();
+        let started = Creation::prepare(parent, out, |comm| {
+            let arguments = checked?;
+            comm.attributes.copy_to(parent, &attributes).map(|()| arguments)
+        });
+        let started = started.map_err(|(error, _)| error).and_then(|(creation, arguments)| {
+            let splitting = creation.parent.in_group(|group| group.start_split(Some(0), 0))??;
+            Ok((creation, splitting, arguments))
+        });
+        let (Creation { parent, slot, out }, splitting, arguments) =
+            started.inspect_err(|_| _ = attributes.clear(MPI_COMM_NULL))?;
+        out.set(MPI_Comm(slot.handle()));
+        let (handler, pending) =
+            (parent.handler().handler, Some((splitting, slot, attributes)).into());
+        Ok((Self { parent, handler, pending, outcome: Ok(()).into() }, arguments))
+    }
+
+    /// Waits for it to end, unless it has.
+    pub(crate) fn wait(&self) -> Result<()> {
+        if let Some((splitting, slot, attributes)) = self.pending.take() {
+            match splitting.wait() {
+                Ok(group) => {
+                    let group = group.expect("every rank has the colour");
+                    let mut comm = Comm::new(group, MPI_Comm(slot.handle()), self.handler);
+                    (comm.attributes, comm.topology) = (attributes, self.parent.topology.clone());
+                    slot.fill(comm);
+                }
+                Err(error) => {
+                    let _ = attributes.clear(MPI_COMM_NULL);
+                    *self.outcome.borrow_mut() = Err(error);
+                }
+            }
+        }
+        self.outcome.borrow().clone()
+    }
+}
+
+impl Activity for Duplication {
+    fn is_over(&self) -> Option<bool> {
+        Some(self.pending.borrow().as_ref().is_none_or(|(splitting, ..)| splitting.is_over()))
+    }
+
+    fn outcome(&self) -> Result<()> {
+        self.wait()
+    }
+}
