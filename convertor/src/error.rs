@@ -20,6 +20,12 @@ pub enum Error {
         /// The position of that range in the list, from zero.
         dimension: usize,
     },
+    /// A distribution has empty blocks, or its process is not one of its processes.
+    #[error("the distribution of dimension {dimension} has empty blocks or no such process")]
+    InvalidDistribution {
+        /// The position of that distribution in the list, from zero.
+        dimension: usize,
+    },
     /// Some of a view's data lies before or after its slice.
     #[error("the data spans bytes {start}..{end}, but the slice has {len}")]
     OutsideSlice {

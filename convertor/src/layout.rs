@@ -3,6 +3,7 @@
 use std::borrow::Borrow;
 use std::ops::Range;
 
+use crate::distribution::Distribution;
 use crate::error::{Error, Result};
 use crate::join::Joiner;
 use crate::shape::Shape;
@@ -89,10 +90,20 @@ impl Layout {
         self.contiguous(block)?.repeated(count, stride as i128 * self.extent() as i128)
     }
 
+    /// The same with `stride` in bytes, as with `MPI_Type_create_hvector`.
+    pub fn hvector(&self, count: usize, block: usize, stride: isize) -> Result<Self> {
+        self.contiguous(block)?.repeated(count, stride as i128)
+    }
+
     /// Blocks given as `(displacement, length)`, both in elements, as with `MPI_Type_indexed`.
     pub fn indexed(&self, blocks: impl IntoIterator<Item = (isize, usize)>) -> Result<Self> {
         let extent = self.extent() as i128;
         Self::of_blocks(blocks.into_iter().map(|(at, count)| (at as i128 * extent, count, self)))
+    }
+
+    /// The same with displacements in bytes, as with `MPI_Type_create_hindexed`.
+    pub fn hindexed(&self, blocks: impl IntoIterator<Item = (isize, usize)>) -> Result<Self> {
+        Self::structure(blocks.into_iter().map(|(at, count)| (at, count, self)))
     }
 
     /// Fields given as `(displacement in bytes, number of elements, their layout)`, as with
@@ -130,6 +141,48 @@ impl Layout {
             let explicit_bounds = Some(Span::new(0, len as i128 * extent)?);
             let block = (range.start as i128 * extent, range.len(), &layout);
             layout = Self { explicit_bounds, ..Self::of_blocks([block])? };
+        }
+        Ok(layout)
+    }
+
+    /// One process's share of a row-major array of these elements, as with
+    /// `MPI_Type_create_darray`. The last dimension varies fastest, and the extent is that of the
+    /// whole array. For a column-major array, reverse the list.
+    ///
+    /// ```
+    /// use convertor::{Distribution, Layout, View};
+    ///
+    /// let second_of_two = Distribution { len: 7, block: 2, processes: 2, process: 1 };
+    /// let mut share = [0; 3];
+    /// View::new(&b"abcdefg"[..], &Layout::of::<u8>().darray([second_of_two])?)?.pack(0, &mut share)?;
+    /// assert_eq!(&share, b"cdg");
+    /// # Ok::<(), convertor::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidDistribution`] if a block is empty or a process is out of range.
+    pub fn darray(
+        &self,
+        dimensions: impl IntoIterator<Item = Distribution, IntoIter: DoubleEndedIterator>,
+    ) -> Result<Self> {
+        let (mut dimensions, mut layout) = (dimensions.into_iter(), self.clone());
+        while let Some(share) = dimensions.next_back() {
+            if !share.is_valid() {
+                return Err(Error::InvalidDistribution { dimension: dimensions.count() });
+            }
+            let Distribution { len, block, processes, process } = share;
+            let extent = layout.extent() as i128;
+            let explicit_bounds = Some(Span::new(0, len as i128 * extent)?);
+            // The start of a block that lies beyond the array is never used.
+            let start = |number: usize| number.saturating_mul(block).min(len) as i128 * extent;
+            let whole = match share.whole_blocks() {
+                0 => Self::EMPTY,
+                count => layout.contiguous(block)?.repeated(count, start(processes))?,
+            };
+            let short = (start(len / block), share.short_block(), &layout);
+            let blocks = Self::of_blocks([(start(process), 1, &whole), short])?;
+            layout = Self { explicit_bounds, ..blocks };
         }
         Ok(layout)
     }
