@@ -2,6 +2,10 @@
 
 use crate::table::{Constant, Function, Parameter, Section};
 
+/// Large-count forms that cannot share a generic Rust function with their plain form.
+const SEPARATE_LARGE_FORMS: [&str; 3] =
+    ["MPI_Type_create_resized_c", "MPI_Type_get_contents_c", "MPI_Type_get_envelope_c"];
+
 /// For each function, one body, and two exported names that jump to it.
 pub(crate) fn exports(sections: &[Section<Function>]) -> String {
     let mut text = String::new();
@@ -31,14 +35,16 @@ fn export(function: &Function, module: Option<&str>) -> String {
     let is_tool = name.starts_with("MPI_T_");
     let returns_code = function.returns == "int" && !name.ends_with("_toint");
     let call = module.map(|module| {
-        let short = name["MPI_".len()..].trim_start_matches("T_").trim_end_matches("_c");
+        let mut short = name["MPI_".len()..].trim_start_matches("T_").trim_end_matches("_x");
+        if !SEPARATE_LARGE_FORMS.contains(&name) {
+            short = short.trim_end_matches("_c");
+        }
         format!("crate::{module}::{}({arguments})", short.to_lowercase())
     });
     let body = match call {
         Some(call) if is_tool => format!("guard_tool(|| {call})"),
         Some(call) if returns_code => format!("guard({name:?}, {comm}, || {call})"),
         Some(call) => call,
-        None if is_tool => "MPI_T_ERR_NOT_SUPPORTED".into(),
         None if returns_code => format!("unsupported({name:?}, {comm})"),
         None => format!("unsupported_conversion({name:?})"),
     };
@@ -57,7 +63,8 @@ fn rust_type(&Parameter { base, pointers }: &Parameter) -> String {
         ("MPI_User_function", 1) => "Option<UserFunction<c_int>>".into(),
         ("MPI_User_function_c", 1) => "Option<UserFunction<MPI_Count>>".into(),
         (_, 0 | 1) if base.ends_with("_function") => "Address".into(),
-        ("int", 0) => "c_int".into(),
+        ("MPI_T_event_instance" | "MPI_T_event_registration", 0) => "Address".into(),
+        ("int" | "MPI_T_cb_safety" | "MPI_T_source_order", 0) => "c_int".into(),
         ("char", 0) => "u8".into(),
         ("double", 0) => "f64".into(),
         (_, 0) => base.into(),

@@ -41,7 +41,7 @@ impl Address {
 }
 
 /// What is an `int` in a function, and 64 bits wide in its large-count form.
-pub(crate) trait Count: Copy + From<c_int> + TryFrom<usize> + Into<i64> {
+pub(crate) trait Count: Copy + From<c_int> + TryFrom<usize> + Into<i64> + 'static {
     /// `MPI_UNDEFINED` if there is no number, or it does not fit.
     fn or_undefined(number: Option<usize>) -> Self {
         number.and_then(|number| number.try_into().ok()).unwrap_or(MPI_UNDEFINED.into())

@@ -13,12 +13,12 @@ mod kernels;
 
 mod error;
 
-// The slots that handles point to, and C's pointers.
+// Attributes, the slots that handles point to, and C's pointers.
+mod attribute;
 mod object;
 mod pointer;
 
 // Objects that need no communication, and a send or receive under way.
-mod attribute;
 mod datatype;
 mod group;
 mod transfer;
@@ -27,8 +27,9 @@ mod transfer;
 mod background;
 mod worker;
 
-// `coll`'s groups, and then the communicators that have one each.
+// Packing into a program's buffer, `coll`'s groups, and then the communicators that have one each.
 mod any_group;
+mod pack;
 
 mod comm;
 

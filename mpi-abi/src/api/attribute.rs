@@ -1,7 +1,8 @@
-//! Attributes of communicators.
+//! Attributes of communicators and datatypes.
 
 use crate::abi::*;
-use crate::attribute::Keyval;
+use crate::attribute::{Keyval, Owner};
+use crate::datatype::Datatype;
 use crate::error::Result;
 use crate::pointer::Ptr;
 use crate::runtime;
@@ -17,25 +18,38 @@ static PREDEFINED: [(c_int, Option<c_int>); 7] = [
     (MPI_UNIVERSE_SIZE, None),
 ];
 
-pub(crate) fn comm_create_keyval(
+fn create_keyval<H: Owner>(
     copy: Address,
     delete: Address,
     keyval: Ptr<c_int>,
     state: Address,
 ) -> Result<()> {
     runtime::get()?;
-    keyval.cell()?.set(Keyval::create(copy, delete, state)?);
+    keyval.cell()?.set(Keyval::create::<H>(copy, delete, state)?);
     Ok(())
 }
 
-pub(crate) fn comm_free_keyval(keyval: Ptr<c_int>) -> Result<()> {
+fn free_keyval<H: Owner>(keyval: Ptr<c_int>) -> Result<()> {
     runtime::get()?;
-    Keyval::free(keyval.get()?)?;
+    Keyval::free::<H>(keyval.get()?)?;
     keyval.set(MPI_KEYVAL_INVALID)
 }
 
+pub(crate) fn comm_create_keyval(
+    copy: Address,
+    delete: Address,
+    keyval: Ptr<c_int>,
+    state: Address,
+) -> Result<()> {
+    create_keyval::<MPI_Comm>(copy, delete, keyval, state)
+}
+
+pub(crate) fn comm_free_keyval(keyval: Ptr<c_int>) -> Result<()> {
+    free_keyval::<MPI_Comm>(keyval)
+}
+
 pub(crate) fn comm_set_attr(comm: MPI_Comm, keyval: c_int, value: Address) -> Result<()> {
-    runtime::get()?.comm(comm)?.attributes.set(comm, Keyval::find(keyval)?, value)
+    runtime::get()?.comm(comm)?.attributes.set(comm, Keyval::find::<MPI_Comm>(keyval)?, value)
 }
 
 pub(crate) fn comm_get_attr(
@@ -47,11 +61,51 @@ pub(crate) fn comm_get_attr(
     let (comm, out) = (runtime::get()?.comm(comm)?, value.cast().cell()?);
     let found = match PREDEFINED.iter().find(|(key, _)| *key == keyval) {
         Some((_, value)) => value.as_ref().map(|value| Address::of(value)),
-        None => comm.attributes.get(&*Keyval::find(keyval)?),
+        None => comm.attributes.get(&*Keyval::find::<MPI_Comm>(keyval)?),
     };
     flag.set(found.inspect(|&value| out.set(value)).is_some().into())
 }
 
 pub(crate) fn comm_delete_attr(comm: MPI_Comm, keyval: c_int) -> Result<()> {
-    runtime::get()?.comm(comm)?.attributes.delete(comm, &*Keyval::find(keyval)?)
+    runtime::get()?.comm(comm)?.attributes.delete(comm, &*Keyval::find::<MPI_Comm>(keyval)?)
+}
+
+// The deprecated names.
+pub(crate) use self::{
+    comm_create_keyval as keyval_create, comm_delete_attr as attr_delete,
+    comm_free_keyval as keyval_free, comm_get_attr as attr_get, comm_set_attr as attr_put,
+};
+
+pub(crate) fn type_create_keyval(
+    copy: Address,
+    delete: Address,
+    keyval: Ptr<c_int>,
+    state: Address,
+) -> Result<()> {
+    create_keyval::<MPI_Datatype>(copy, delete, keyval, state)
+}
+
+pub(crate) fn type_free_keyval(keyval: Ptr<c_int>) -> Result<()> {
+    free_keyval::<MPI_Datatype>(keyval)
+}
+
+pub(crate) fn type_set_attr(datatype: MPI_Datatype, keyval: c_int, value: Address) -> Result<()> {
+    let key = Keyval::find::<MPI_Datatype>(keyval)?;
+    Datatype::find(datatype)?.attributes().set(datatype, key, value)
+}
+
+pub(crate) fn type_get_attr(
+    datatype: MPI_Datatype,
+    keyval: c_int,
+    value: Address,
+    flag: Ptr<c_int>,
+) -> Result<()> {
+    let (key, out) = (Keyval::find::<MPI_Datatype>(keyval)?, value.cast().cell()?);
+    let found = Datatype::find(datatype)?.attributes().get(&key);
+    flag.set(found.inspect(|&value| out.set(value)).is_some().into())
+}
+
+pub(crate) fn type_delete_attr(datatype: MPI_Datatype, keyval: c_int) -> Result<()> {
+    let key = Keyval::find::<MPI_Datatype>(keyval)?;
+    Datatype::find(datatype)?.attributes().delete(datatype, &key)
 }

@@ -5,11 +5,9 @@ use coll::Blocks;
 use crate::abi::*;
 use crate::collective::{Call, no_data, out_of_line};
 use crate::datatype::{Buffer, Datatype, non_negative, too_large};
-use crate::error::{Result, ensure, error};
-use crate::object::Object;
-use crate::op::{self, Callback, Reduction, UserOp};
+use crate::error::{Result, ensure};
+use crate::op::Reduction;
 use crate::pointer::Ptr;
-use crate::runtime;
 
 /// The input, the output and the operation.
 type Arguments = (Option<coll::Raw>, coll::Raw, Reduction);
@@ -123,32 +121,4 @@ pub(crate) fn reduce_scatter_block(
         || stand_ins(op),
         |(input, output, op)| coll::reduce_scatter(input, output, op),
     )
-}
-
-pub(crate) fn reduce_local(
-    inbuf: Address,
-    inoutbuf: Address,
-    count: impl Into<i64>,
-    datatype: MPI_Datatype,
-    op: MPI_Op,
-) -> Result<()> {
-    op::reduce_local(&runtime::get()?.worker, op, Buffer::new(inbuf, count, datatype), inoutbuf)
-}
-
-pub(crate) fn op_create(
-    function: Option<impl Into<Callback>>,
-    commute: c_int,
-    op: Ptr<MPI_Op>,
-) -> Result<()> {
-    runtime::get()?;
-    let function = function.ok_or_else(|| error!(MPI_ERR_ARG, "the function is null"))?.into();
-    op.cell()?.set(MPI_Op(Object::new(UserOp { function, commutes: commute != 0 })?.handle()));
-    Ok(())
-}
-
-pub(crate) fn op_free(op: Ptr<MPI_Op>) -> Result<()> {
-    runtime::get()?;
-    let freed = Object::<UserOp>::free(op.get()?.0);
-    ensure!(freed, MPI_ERR_OP, "that is not an operation that the program has made");
-    op.set(MPI_OP_NULL)
 }

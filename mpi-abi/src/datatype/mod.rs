@@ -1,31 +1,34 @@
 //! Datatypes, and buffers described by them.
 
+mod buffer;
+mod contents;
 mod data;
+mod definition;
+mod derived;
+mod fortran;
 mod predefined;
+mod scalar;
 
-use std::borrow::Borrow;
-use std::sync::Arc;
+use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use convertor::Layout;
-pub(crate) use data::Data;
-use pml::Raw;
-pub(crate) use predefined::Predefined;
 
+pub(crate) use self::buffer::Buffer;
+pub(crate) use self::contents::{Contents, Numbers};
+pub(crate) use self::data::Data;
+pub(crate) use self::definition::Definition;
+pub(crate) use self::derived::{Derived, Retained};
+pub(crate) use self::fortran::{match_size, parameterized};
+pub(crate) use self::predefined::{Predefined, pair_of};
+pub(crate) use self::scalar::Scalar;
 use crate::abi::*;
+use crate::attribute::Attributes;
 use crate::error::{Error, Result, ensure, error};
-use crate::object::{Object, pooled};
-
-/// A datatype that the program has made.
-#[derive(Clone)]
-pub(crate) struct Derived(Arc<Definition>);
-
-struct Definition {
-    layout: Layout,
-    committed: AtomicBool,
-}
-
-pooled!(Derived);
+use crate::kernels::Kernel;
+use crate::object::Object;
+use crate::threads::lock;
 
 /// What any datatype's handle stands for.
 pub(crate) enum Datatype {
@@ -33,40 +36,82 @@ pub(crate) enum Datatype {
     Derived(Derived),
 }
 
+/// A definition, and what the program can change through one handle to it.
+struct State {
+    definition: Arc<Definition>,
+    is_committed: AtomicBool,
+    name: Mutex<Vec<u8>>,
+    attributes: Attributes,
+}
+
+impl State {
+    fn new(definition: Arc<Definition>, is_committed: bool, name: &str) -> Self {
+        let (name, attributes) = (Mutex::new(name.into()), Attributes::default());
+        Self { definition, is_committed: is_committed.into(), name, attributes }
+    }
+}
+
 impl Datatype {
     pub(crate) fn find(handle: MPI_Datatype) -> Result<Self> {
         let derived = || Object::cloned(handle.0).map(Self::Derived);
-        Predefined::find(handle).map(Self::Predefined).or_else(derived).ok_or_else(|| {
-            error!(MPI_ERR_TYPE, "{:#x} is not a datatype of C or C++, or has been freed", handle.0)
-        })
+        Predefined::find(handle).map(Self::Predefined).or_else(derived).ok_or_else(
+            || match handle {
+                MPI_DATATYPE_NULL => error!(MPI_ERR_TYPE, "the datatype is MPI_DATATYPE_NULL"),
+                _ => error!(MPI_ERR_TYPE, "the handle is not a datatype, or has been freed"),
+            },
+        )
     }
 
     /// A datatype that is fit for communication.
     pub(crate) fn committed(handle: MPI_Datatype) -> Result<Self> {
         let datatype = Self::find(handle)?;
-        ensure!(datatype.is_committed(), MPI_ERR_TYPE, "the datatype has not been committed");
+        ensure!(datatype.is_committed(), MPI_ERR_TYPE, "{datatype} has not been committed");
         Ok(datatype)
     }
 
-    pub(crate) fn create(layout: Layout, committed: bool) -> Result<MPI_Datatype> {
-        let derived = Derived(Arc::new(Definition { layout, committed: committed.into() }));
-        Ok(MPI_Datatype(Object::new(derived)?.handle()))
-    }
-
-    pub(crate) fn is_committed(&self) -> bool {
-        !matches!(self, Self::Derived(derived) if !derived.0.committed.load(Relaxed))
-    }
-
-    pub(crate) fn commit(&self) {
-        if let Self::Derived(derived) = self {
-            derived.0.committed.store(true, Relaxed);
+    fn state(&self) -> &State {
+        match self {
+            Self::Predefined(predefined) => &predefined.state,
+            Self::Derived(derived) => derived.state(),
         }
     }
 
+    pub(crate) fn definition(&self) -> &Arc<Definition> {
+        &self.state().definition
+    }
+
     pub(crate) fn layout(&self) -> &Layout {
+        &self.definition().layout
+    }
+
+    pub(crate) fn attributes(&self) -> &Attributes {
+        &self.state().attributes
+    }
+
+    pub(crate) fn is_committed(&self) -> bool {
+        self.state().is_committed.load(Relaxed)
+    }
+
+    pub(crate) fn commit(&self) {
+        self.state().is_committed.store(true, Relaxed);
+    }
+
+    pub(crate) fn name(&self) -> Vec<u8> {
+        lock(&self.state().name).clone()
+    }
+
+    /// Keeps as much of `name` as the standard's limit allows, without the spaces at its end.
+    pub(crate) fn set_name(&self, name: &[u8]) {
+        let name = &name[..name.len().min(MPI_MAX_OBJECT_NAME as usize - 1)];
+        let len = name.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1);
+        *lock(&self.state().name) = name[..len].into();
+    }
+
+    /// The code for a predefined operation, if that applies.
+    pub(crate) fn kernel(&self, op: MPI_Op) -> Option<Kernel> {
         match self {
-            Self::Predefined(predefined) => &predefined.layout,
-            Self::Derived(derived) => &derived.0.layout,
+            Self::Predefined(predefined) => predefined.kernel(op),
+            Self::Derived(derived) => derived.equivalent()?.kernel(op),
         }
     }
 
@@ -87,9 +132,14 @@ impl Datatype {
     }
 }
 
-impl Borrow<Layout> for Datatype {
-    fn borrow(&self) -> &Layout {
-        self.layout()
+/// Its name, or else the function that made it.
+impl fmt::Display for Datatype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.name()[..], self) {
+            ([], Self::Predefined(predefined)) => f.write_str(predefined.name),
+            ([], _) => write!(f, "a datatype from {}", self.definition().contents.constructor()),
+            (name, _) => f.write_str(&String::from_utf8_lossy(name)),
+        }
     }
 }
 
@@ -100,65 +150,4 @@ pub(crate) fn non_negative(count: impl Into<i64>) -> Result<usize> {
 
 pub(crate) fn too_large() -> Error {
     convertor::Error::TooLarge.into()
-}
-
-/// A buffer, count and datatype as the program gave them.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Buffer {
-    pub(crate) address: Address,
-    pub(crate) count: i64,
-    pub(crate) datatype: MPI_Datatype,
-}
-
-impl Buffer {
-    #[inline(always)]
-    pub(crate) fn new(address: Address, count: impl Into<i64>, datatype: MPI_Datatype) -> Self {
-        Self { address, count: count.into(), datatype }
-    }
-
-    /// The length, if this is the common case: a plain array of a predefined type, in good order.
-    #[inline(always)]
-    fn plain_len(self) -> Option<usize> {
-        let size = predefined::dense_size(self.datatype);
-        // The bound keeps the product from overflowing, and turns negative counts away too.
-        if size == 0 || self.count as u64 >= 1 << 56 || self.address.0 <= MPI_IN_PLACE.0 {
-            return None;
-        }
-        Some(self.count as usize * size)
-    }
-
-    /// The bytes, in that case.
-    #[inline(always)]
-    pub(crate) fn plain(self) -> Option<Raw> {
-        // SAFETY: the standard leaves the buffer to the library until its request is completed. It
-        // is the C caller's memory, and that caller answers for what it sends being initialised.
-        self.plain_len().map(|len| unsafe { Raw::new(self.address.as_ptr(), len) })
-    }
-
-    /// The buffer of a collective, with `blocks` times the count, in that case.
-    #[inline(always)]
-    pub(crate) fn plain_blocks(self, blocks: usize) -> Option<coll::Raw> {
-        let len = Self { count: self.count.checked_mul(blocks as i64)?, ..self }.plain_len()?;
-        // SAFETY: as in `plain`.
-        Some(unsafe { coll::Raw::new(self.address.as_ptr(), len) })
-    }
-
-    /// The same in any case.
-    pub(crate) fn blocks(self, blocks: usize) -> Result<coll::Raw> {
-        if let Some(plain) = self.plain_blocks(blocks) {
-            return Ok(plain);
-        }
-        non_negative(self.count)?;
-        let all = Self { count: self.count.saturating_mul(blocks as i64), ..self };
-        all.data().map(Data::into_collective)
-    }
-
-    pub(crate) fn data(self) -> Result<Data> {
-        Datatype::committed(self.datatype)?.elements(self.address, 0, self.count)
-    }
-
-    /// `None` for `MPI_IN_PLACE`, whose count and datatype mean nothing.
-    pub(crate) fn blocks_unless_in_place(self, blocks: usize) -> Result<Option<coll::Raw>> {
-        (self.address != MPI_IN_PLACE).then(|| self.blocks(blocks)).transpose()
-    }
 }

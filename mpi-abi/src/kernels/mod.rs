@@ -5,9 +5,10 @@ mod number;
 
 use bytemuck::{Pod, Zeroable};
 use coll::op::{BitAnd, BitOr, BitXor, Commutative, Max, Min, Operator, Product, Sum};
+use half::f16;
 
-pub(crate) use self::number::LongDouble;
 use self::number::Real;
+pub(crate) use self::number::{LongDouble, Quad};
 use crate::abi::*;
 
 /// [`Operator::combine`] for one operation on packed elements of one datatype.
@@ -55,23 +56,38 @@ macro_rules! implement {
     };
 }
 
-implement!(Primitive::arithmetic for [i8, i16, i32, i64, u8, u16, u32, u64, f32, f64] {
+implement!(Primitive::arithmetic for [i8, i16, i32, i64, i128, u8, u16, u32, u64, f16, f32, f64] {
     MPI_SUM => Sum, MPI_PROD => Product, MPI_MIN => Min, MPI_MAX => Max
 });
-implement!(Integer::bitwise for [i8, i16, i32, i64, u8, u16, u32, u64] {
+implement!(Integer::bitwise for [i8, i16, i32, i64, i128, u8, u16, u32, u64] {
     MPI_BAND => BitAnd, MPI_BOR => BitOr, MPI_BXOR => BitXor
 });
 
+/// The operations on a type that is computed in software.
+fn software<T: Real + PartialOrd>(op: MPI_Op) -> Option<Kernel> {
+    match op {
+        _ if !T::IS_KNOWN => None,
+        MPI_SUM => kernel!(T, |a, b| a.plus(b)),
+        MPI_PROD => kernel!(T, |a, b| a.times(b)),
+        MPI_MIN => kernel!(T, |a, b| if is_nan(a) || a < b { a } else { b }),
+        MPI_MAX => kernel!(T, |a, b| if is_nan(a) || a > b { a } else { b }),
+        _ => None,
+    }
+}
+
+fn is_nan(value: impl PartialOrd) -> bool {
+    value.partial_cmp(&value).is_none()
+}
+
 impl Primitive for LongDouble {
     fn arithmetic(op: MPI_Op) -> Option<Kernel> {
-        match op {
-            _ if !Self::IS_KNOWN => None,
-            MPI_SUM => kernel!(Self, |a, b| a.plus(b)),
-            MPI_PROD => kernel!(Self, |a, b| a.times(b)),
-            MPI_MIN => kernel!(Self, |a, b| if a < b { a } else { b }),
-            MPI_MAX => kernel!(Self, |a, b| if a > b { a } else { b }),
-            _ => None,
-        }
+        software::<Self>(op)
+    }
+}
+
+impl Primitive for Quad {
+    fn arithmetic(op: MPI_Op) -> Option<Kernel> {
+        software::<Self>(op)
     }
 }
 
@@ -122,31 +138,31 @@ pub(crate) fn complex<C: Complex>(op: MPI_Op) -> Option<Kernel> {
 
 /// An element of `MPI_DOUBLE_INT` and its kin, as C lays it out.
 #[repr(C)]
-pub(crate) struct Pair<T> {
+pub(crate) struct Pair<T, I> {
     value: T,
-    pub(crate) index: c_int,
+    pub(crate) index: I,
 }
 
 /// The same without its padding, as it is in a message.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
-struct PackedPair<T>(T, c_int);
+struct PackedPair<T, I>(T, I);
 
-pub(crate) fn pair<T: Pod + PartialOrd>(op: MPI_Op) -> Option<Kernel> {
+pub(crate) fn pair<T: Pod + PartialOrd, I: Pod + PartialOrd>(op: MPI_Op) -> Option<Kernel> {
     /// The one whose value `wins`, or of equal values the one with the lower index.
     #[inline(always)]
-    fn locate<T: Pod + PartialOrd>(
-        left: PackedPair<T>,
-        right: PackedPair<T>,
+    fn locate<T: Pod + PartialOrd, I: Pod + PartialOrd>(
+        left: PackedPair<T, I>,
+        right: PackedPair<T, I>,
         wins: fn(&T, &T) -> bool,
-    ) -> PackedPair<T> {
+    ) -> PackedPair<T, I> {
         let (PackedPair(a, i), PackedPair(b, j)) = (left, right);
         if wins(&a, &b) || (a == b && i < j) { left } else { right }
     }
     match op {
         _ if size_of::<T>() == size_of::<LongDouble>() && !LongDouble::IS_KNOWN => None,
-        MPI_MINLOC => kernel!(PackedPair<T>, |a, b| locate(a, b, T::lt)),
-        MPI_MAXLOC => kernel!(PackedPair<T>, |a, b| locate(a, b, T::gt)),
+        MPI_MINLOC => kernel!(PackedPair<T, I>, |a, b| locate(a, b, T::lt)),
+        MPI_MAXLOC => kernel!(PackedPair<T, I>, |a, b| locate(a, b, T::gt)),
         _ => None,
     }
 }

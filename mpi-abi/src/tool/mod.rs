@@ -2,7 +2,9 @@
 
 #![expect(clippy::too_many_arguments, reason = "the standard chose them")]
 
+pub(crate) mod category;
 pub(crate) mod control;
+pub(crate) mod event;
 pub(crate) mod performance;
 
 use std::collections::BTreeMap;
@@ -103,7 +105,8 @@ fn nth<T>(items: impl IntoIterator<Item = T>, index: c_int) -> Result<T> {
 }
 
 fn give_index(found: Option<usize>, index: Ptr<c_int>) -> Result<()> {
-    index.set(found.ok_or_else(|| error!(MPI_T_ERR_INVALID_NAME, "no such variable"))? as c_int)
+    index
+        .set(found.ok_or_else(|| error!(MPI_T_ERR_INVALID_NAME, "nothing has that name"))? as c_int)
 }
 
 pub(crate) fn init_thread(required: c_int, provided: Ptr<c_int>) -> Result<()> {
@@ -149,13 +152,3 @@ pub(crate) fn enum_get_item(
     value.set_unless_null(index);
     give_text(&device, name, name_len)
 }
-
-/// There are no categories, events or sources of events, and that never changes.
-pub(crate) fn category_get_num(number: Ptr<c_int>) -> Result<()> {
-    tool().and_then(|_| number.set(0))
-}
-
-pub(crate) use self::{
-    category_get_num as category_changed, category_get_num as event_get_num,
-    category_get_num as source_get_num,
-};

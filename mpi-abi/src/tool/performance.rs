@@ -39,7 +39,7 @@ impl HandleState {
 }
 
 impl Tool {
-    fn variables(&self) -> Result<Vec<Variable>> {
+    pub(super) fn variables(&self) -> Result<Vec<Variable>> {
         Ok(self.snapshot()?.map(|snapshot| snapshot.variables).unwrap_or_default())
     }
 

@@ -1,74 +1,22 @@
 //! Reduction operations.
 
+mod handle;
+
 use std::sync::Mutex;
 use std::{ptr, slice};
 
 use coll::op::Operator;
 use convertor::{Layout, Shape};
+use static_assertions::assert_impl_all;
 
+pub(crate) use self::handle::{Callback, Op, UserOp, is_for_windows};
 use crate::abi::*;
-use crate::datatype::{Buffer, Datatype, Predefined, too_large};
-use crate::error::{Result, error};
+use crate::datatype::{Buffer, Datatype, Predefined, Retained, too_large};
+use crate::error::{Result, ensure, error};
 use crate::kernels::Kernel;
-use crate::object::{Object, pooled};
+use crate::object::Object;
 use crate::threads::lock;
 use crate::worker::{AnyWorker, zeroed};
-
-/// The function of an operation that the program has made.
-#[derive(Clone, Copy)]
-pub(crate) enum Callback {
-    Int(UserFunction<c_int>),
-    Large(UserFunction<MPI_Count>),
-}
-
-impl From<UserFunction<c_int>> for Callback {
-    fn from(function: UserFunction<c_int>) -> Self {
-        Self::Int(function)
-    }
-}
-
-impl From<UserFunction<MPI_Count>> for Callback {
-    fn from(function: UserFunction<MPI_Count>) -> Self {
-        Self::Large(function)
-    }
-}
-
-/// An operation that the program has made.
-#[derive(Clone, Copy)]
-pub(crate) struct UserOp {
-    pub(crate) function: Callback,
-    pub(crate) commutes: bool,
-}
-
-pooled!(UserOp);
-
-impl UserOp {
-    /// `right = left op right` for `count` elements that lie `extent` apart.
-    ///
-    /// # Safety
-    ///
-    /// Both are host memory that holds as many elements of `datatype`.
-    unsafe fn call(
-        self,
-        [left, right]: [Address; 2],
-        count: usize,
-        (datatype, extent): (MPI_Datatype, isize),
-    ) {
-        let most = c_int::MAX as usize;
-        for first in (0..count).step_by(most) {
-            let offset = extent.wrapping_mul(first as isize);
-            let (left, right) = (left.offset(offset), right.offset(offset));
-            let (mut len, mut datatype) = (most.min(count - first) as c_int, datatype);
-            // SAFETY: the program gave the function for this, and both hold `len` elements.
-            unsafe {
-                match self.function {
-                    Callback::Int(call) => call(left, right, &mut len, &mut datatype),
-                    Callback::Large(call) => call(left, right, &mut len.into(), &mut datatype),
-                }
-            }
-        }
-    }
-}
 
 /// About the most bytes that are laid out for a call of the program's function, or that
 /// `MPI_Reduce_local` holds, at a time.
@@ -81,6 +29,9 @@ pub(crate) struct Reduction {
     element: usize,
 }
 
+// A collective that outlasts its call takes its reduction to the progress thread.
+assert_impl_all!(Reduction: Send);
+
 enum Code {
     Predefined(Kernel),
     User(Box<UserCode>),
@@ -88,7 +39,8 @@ enum Code {
 
 struct UserCode {
     op: UserOp,
-    datatype: MPI_Datatype,
+    /// The function may ask about the datatype after the program has freed it.
+    datatype: Retained,
     /// Whether packed elements are laid out as the datatype says.
     is_dense: bool,
     operands: Mutex<[Operand; 2]>,
@@ -117,25 +69,36 @@ impl Operand {
 impl Reduction {
     /// For vectors of up to about `count` elements.
     pub(crate) fn new(op: MPI_Op, datatype: MPI_Datatype, count: i64) -> Result<Self> {
-        Self::predefined(op, datatype).map_or_else(|| Self::of_user(op, datatype, count), Ok)
+        Self::predefined(op, datatype).map_or_else(|| Self::general(op, datatype, count), Ok)
     }
 
     #[inline(always)]
     pub(crate) fn predefined(op: MPI_Op, datatype: MPI_Datatype) -> Option<Self> {
         let datatype = Predefined::find(datatype)?;
-        Some(Self { code: Code::Predefined(datatype.kernel(op)?), element: datatype.layout.size() })
+        Some(Self { code: Code::Predefined(datatype.kernel(op)?), element: datatype.size })
     }
 
-    fn of_user(op: MPI_Op, handle: MPI_Datatype, count: i64) -> Result<Self> {
+    fn general(op: MPI_Op, handle: MPI_Datatype, count: i64) -> Result<Self> {
         let datatype = Datatype::committed(handle)?;
-        let misfit = || error!(MPI_ERR_OP, "{:#x} is not an operation on this datatype", op.0);
-        let (op, layout) = (Object::cloned(op.0).ok_or_else(misfit)?, datatype.layout());
-        let most = PIECE / layout.extent().unsigned_abs().max(layout.size()).max(1);
+        let name = match Op::find(op)? {
+            Op::User(user) => return Self::of_user(user, datatype.retain(handle), count),
+            Op::Predefined(name) => name,
+        };
+        ensure!(!is_for_windows(op), MPI_ERR_OP, "{name} applies to windows, not to reductions");
+        let (kernel, element) = (datatype.kernel(op), datatype.layout().size());
+        let kernel =
+            kernel.ok_or_else(|| error!(MPI_ERR_OP, "{name} does not apply to {datatype}"));
+        Ok(Self { code: Code::Predefined(kernel?), element })
+    }
+
+    fn of_user(op: UserOp, datatype: Retained, count: i64) -> Result<Self> {
+        let (layout, element) = (datatype.layout(), datatype.layout().size());
+        let most = PIECE / layout.extent().unsigned_abs().max(element).max(1);
         let count = most.min(count.try_into().unwrap_or(0)).max(1);
         let is_dense = layout.at(0, 2)?.contiguous() == Some(0);
         let operands = Mutex::new([Operand::new(layout, count)?, Operand::new(layout, count)?]);
-        let code = Code::User(Box::new(UserCode { op, datatype: handle, is_dense, operands }));
-        Ok(Self { code, element: layout.size() })
+        let code = Code::User(Box::new(UserCode { op, datatype, is_dense, operands }));
+        Ok(Self { code, element })
     }
 
     /// Stands in for a reduction with bad arguments. It commutes if `op` does, so that its messages
@@ -220,7 +183,7 @@ impl UserCode {
     ///
     /// As for [`Operator::combine`], with elements of `element` bytes.
     unsafe fn combine(&self, packed: [*const u8; 2], out: *mut u8, total: usize, element: usize) {
-        let ([left, right], datatype) = (packed, (self.datatype, element as isize));
+        let ([left, right], datatype) = (packed, (self.datatype.handle(), element as isize));
         if self.is_dense && left != out {
             // SAFETY: as the caller promises, and the function writes only its second operand.
             return unsafe {
@@ -238,7 +201,7 @@ impl UserCode {
                 for (operand, packed) in operands.iter().zip(packed) {
                     operand.shape.unpack(0, slice::from_raw_parts(packed.add(at), len));
                 }
-                self.op.call(origins, len / element, (self.datatype, 0));
+                self.op.call(origins, len / element, (self.datatype.handle(), 0));
                 operands[1].shape.pack(0, slice::from_raw_parts_mut(out.add(at), len));
             }
         }
