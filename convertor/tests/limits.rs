@@ -4,7 +4,7 @@ use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
 use std::ops::Deref;
 
-use convertor::{Error, Layout, View};
+use convertor::{Distribution, Error, Layout, View};
 
 thread_local! {
     /// How many allocations this thread has made, and how many bytes it holds.
@@ -77,6 +77,16 @@ fn bad_arguments_are_errors() {
     }
     let outside = word.subarray([(2, 0..2), (3, 1..4), (2, 0..1)]);
     assert_eq!(outside.err(), Some(Error::OutsideArray { dimension: 1 }));
+    let whole = Distribution { len: 4, block: usize::MAX, processes: usize::MAX, process: 0 };
+    assert_eq!(word.darray([whole]).unwrap().size(), 32);
+    assert_eq!(
+        word.darray([Distribution { len: usize::MAX, ..whole }]).err(),
+        Some(Error::TooLarge)
+    );
+    for invalid in [Distribution { block: 0, ..whole }, Distribution { processes: 0, ..whole }] {
+        let refused = word.darray([whole, invalid, whole]).err();
+        assert_eq!(refused, Some(Error::InvalidDistribution { dimension: 1 }));
+    }
     assert_eq!(View::strided(&[0_u64][..], 0..1, usize::MAX, 2).err(), Some(Error::TooLarge));
 
     let mut view = View::new(vec![0_u64], &word).unwrap();

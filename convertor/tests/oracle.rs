@@ -1,6 +1,6 @@
 //! Random layouts, beside type maps that list every byte as the MPI standard defines them.
 
-use convertor::{Error, Layout, Pieces, View};
+use convertor::{Distribution, Error, Layout, Pieces, View};
 use fastrand::Rng;
 
 /// A type map, worked out the slow way.
@@ -51,7 +51,7 @@ fn random(rng: &mut Rng, depth: u32) -> (Layout, Map) {
     }
     let (old, part) = random(rng, depth - 1);
     let (extent, mut map) = (part.bounds().1, Map::default());
-    let layout = match rng.u8(..6) {
+    let layout = match rng.u8(..9) {
         _ if part.bytes.len() > 400 || part.markers.len() > 400 => return (old, part),
         0 => {
             let count = rng.usize(..5);
@@ -81,6 +81,31 @@ fn random(rng: &mut Rng, depth: u32) -> (Layout, Map) {
             let (low, extent) = (rng.isize(-9..9), rng.isize(-9..30));
             map = Map { markers: vec![(low, low + extent)], ..part };
             old.resized(low, extent)
+        }
+        5 => {
+            let (count, block, stride) = (rng.usize(..5), rng.usize(..4), rng.isize(-30..60));
+            (0..count as isize).for_each(|n| map.add(n * stride, block, &part));
+            old.hvector(count, block, stride)
+        }
+        6 => {
+            let blocks: Vec<_> =
+                (0..rng.usize(..40)).map(|_| (rng.isize(-40..90), rng.usize(..3))).collect();
+            blocks.iter().for_each(|&(at, len)| map.add(at, len, &part));
+            old.hindexed(blocks)
+        }
+        7 => {
+            let [rows, columns] = [(); 2].map(|()| {
+                let (len, block, processes) = (rng.usize(..9), rng.usize(1..5), rng.usize(1..4));
+                Distribution { len, block, processes, process: rng.usize(..processes) }
+            });
+            let own = |of: Distribution| {
+                (0..of.len).filter(move |at| at / of.block % of.processes == of.process)
+            };
+            for at in own(rows).flat_map(|row| own(columns).map(move |at| row * columns.len + at)) {
+                map.add(at as isize * extent, 1, &part);
+            }
+            map.markers = vec![(0, (rows.len * columns.len) as isize * extent)];
+            old.darray([rows, columns])
         }
         _ => {
             let [(height, rows), (width, columns)] = [(); 2].map(|()| {

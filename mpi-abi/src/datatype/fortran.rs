@@ -25,6 +25,9 @@ const REALS: [(c_int, c_int, MPI_Datatype, MPI_Datatype); 4] = [
     (33, 4931, MPI_REAL16, MPI_COMPLEX32),
 ];
 
+/// A type class that MPICH's header for this ABI has as an extension, and that mpi4py uses.
+const MPIX_TYPECLASS_LOGICAL: c_int = 191;
+
 /// The handles so far, by combiner, precision and range. The same arguments give the same handle.
 static PARAMETERIZED: Mutex<BTreeMap<[c_int; 3], MPI_Datatype>> = Mutex::new(BTreeMap::new());
 
@@ -64,6 +67,9 @@ pub(crate) fn match_size(class: c_int, size: c_int) -> Result<MPI_Datatype> {
         MPI_TYPECLASS_REAL => ("real", &[MPI_REAL2, MPI_REAL4, MPI_REAL8, MPI_REAL16]),
         MPI_TYPECLASS_COMPLEX => {
             ("complex", &[MPI_COMPLEX4, MPI_COMPLEX8, MPI_COMPLEX16, MPI_COMPLEX32])
+        }
+        MPIX_TYPECLASS_LOGICAL => {
+            ("logical", &[MPI_LOGICAL1, MPI_LOGICAL2, MPI_LOGICAL4, MPI_LOGICAL8, MPI_LOGICAL16])
         }
         _ => return Err(error!(MPI_ERR_ARG, "{class} is not a type class")),
     };

@@ -43,6 +43,29 @@ static void derived_datatype(void) {
     FOR(i, 100) EQ(got[i], (i % 2 ? -1 : prev) * 1000003 + i);
 }
 
+/* The message, the packed bytes or both are on the device, in either representation. */
+static void packing(void) {
+    enum { N = 600, BYTES = N / 2 * sizeof(int) };
+    MPI_Datatype evens;
+    MPI_Type_vector(N / 2, 1, 2, MPI_INT, &evens);
+    MPI_Type_commit(&evens);
+    FOR(way, 4) {
+        int *out = upload(rank, N), *packed = (way % 2 ? upload : pattern)(0, N), *in = pattern(-1, N);
+        if (way < 2) {
+            MPI_Pack(out, 1, evens, packed, BYTES, &(int){0}, WORLD);
+            MPI_Unpack(packed, BYTES, &(int){0}, in + 1, 1, evens, WORLD);
+            MPI_Unpack(packed, BYTES, &(int){0}, out + 1, 1, evens, WORLD);
+        } else {
+            MPI_Pack_external("external32", out, 1, evens, packed, BYTES, &(MPI_Aint){0});
+            MPI_Unpack_external("external32", packed, BYTES, &(MPI_Aint){0}, in + 1, 1, evens);
+            MPI_Unpack_external("external32", packed, BYTES, &(MPI_Aint){0}, out + 1, 1, evens);
+        }
+        int *got = download(out, N);
+        FOR(i, N) EQ(got[i], rank * 1000003 + i - i % 2);
+        FOR(i, N) EQ(in[i], i % 2 ? got[i] : i - 1000003);
+    }
+}
+
 static void collectives(int n) {
     int *own = upload(rank, n), *all = upload(-1, n * size), *swapped = upload(-1, n * size), *got;
     MPI_Allgather(own, n, MPI_INT, all, n, MPI_INT, WORLD);
@@ -68,5 +91,6 @@ int main(void) {
     CU(cuCtxSetCurrent, (void *), context);
     FOR(is_long, 2) messages(is_long ? 500000 : 2), collectives(is_long ? 100000 : 2);
     derived_datatype();
+    packing();
     return MPI_Finalize();
 }

@@ -53,6 +53,31 @@ static void deep_datatypes(void) {
     }
 }
 
+/* Each level adds a field of another kind than the last, so the signature is as deep as the type. */
+static void deep_signature(void) {
+    MPI_Datatype type, inner;
+    MPI_Status status;
+    MPI_Aint position = 0;
+    int count, *values = pattern(0, DEPTH), *packed = pattern(0, DEPTH);
+    MPI_Type_dup(MPI_INT, &type);
+    FOR(level, DEPTH - 1) {
+        inner = type;
+        MPI_Type_create_struct(2, (int[]){1, level % 2 + 1}, (MPI_Aint[]){0, (level + 1) * sizeof(int)},
+                               (MPI_Datatype[]){inner, level % 2 ? MPI_SHORT : MPI_INT}, &type);
+        MPI_Type_free(&inner);
+    }
+    MPI_Type_commit(&type);
+    MPI_Status_set_elements(&status, MPI_INT, 3);
+    MPI_Get_elements(&status, type, &count);
+    EQ(count, 4);
+    MPI_Pack_external("external32", values, 1, type, packed, DEPTH * sizeof(int), &position);
+    memset(values, 0, DEPTH * sizeof(int));
+    MPI_Unpack_external("external32", packed, position, &(MPI_Aint){0}, values, 1, type);
+    CHECK(is_pattern(values, 0, DEPTH));
+    MPI_Type_free(&type);
+    free(values), free(packed);
+}
+
 /* Each level has many blocks, which takes the most stack to walk. */
 static void bushy_datatypes(void) {
     int places[16];
@@ -175,6 +200,7 @@ int main(int argc, char **argv) {
     start(thread_level(argv[1]));
 #define CASE(name) if (!strcmp(argv[2], name) && (known = 1))
     CASE("deep-datatypes") on_small_stack(deep_datatypes), on_small_stack(bushy_datatypes);
+    CASE("deep-datatypes") on_small_stack(deep_signature);
     CASE("long-datatypes") long_datatypes();
     CASE("long-reductions") long_reductions();
     CASE("completions") completions();

@@ -1,5 +1,6 @@
 /* What Tagwire promises beyond the standard, on two ranks. Usage: tagwire CASE */
 #include "check.h"
+#include "datatypes.h"
 #include <pthread.h>
 #include <stdatomic.h>
 
@@ -16,7 +17,6 @@ static void unsupported(void) {
     EQ(PMPI_Info_create(&(MPI_Info){0}), MPI_ERR_UNSUPPORTED_OPERATION);
     MPI_Error_string(MPI_ERR_UNSUPPORTED_OPERATION, text, &len);
     CHECK(strstr(text, "MPI_Info_create"));
-    EQ(MPI_T_event_get_index("any", &len), MPI_T_ERR_NOT_SUPPORTED);
 }
 
 static void bad_handles(void) {
@@ -29,7 +29,6 @@ static void bad_handles(void) {
     EQ(MPI_Barrier((MPI_Comm)type), MPI_ERR_COMM);
     EQ(MPI_Barrier(NULL), MPI_ERR_COMM);
     EQ(MPI_Send(&rank, 1, (MPI_Datatype)comm, 0, 0, WORLD), MPI_ERR_TYPE);
-    EQ(MPI_Send(&rank, 1, MPI_INTEGER, 0, 0, WORLD), MPI_ERR_TYPE);
     EQ(MPI_Send(MPI_IN_PLACE, 1, MPI_INT, 0, 0, WORLD), MPI_ERR_BUFFER);
     EQ(MPI_Send_c(&rank, INT64_MAX, MPI_INT, 0, 0, WORLD), MPI_ERR_COUNT);
     EQ(MPI_Type_contiguous(INT32_MAX, type, &huge), MPI_ERR_COUNT);
@@ -121,6 +120,23 @@ static void performance_variables(void) {
     EQ(MPI_T_pvar_read(session, slots, values), MPI_T_ERR_INVALID_SESSION);
 }
 
+/* Each variable is in the category of its component. */
+static void categories(void) {
+    char name[64];
+    int index, counts[2], members[64], len;
+    EQ(MPI_T_category_get_index("sm", &index), MPI_SUCCESS);
+    MPI_T_category_get_info(index, NULL, NULL, NULL, NULL, counts, counts + 1, NULL);
+    CHECK(counts[0] > 0 && counts[1] > 0 && counts[1] <= LEN(members));
+    MPI_T_category_get_pvars(index, LEN(members), members);
+    FOR(i, counts[1]) {
+        len = sizeof name;
+        MPI_T_pvar_get_info(members[i], name, &len, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+        CHECK(!strncmp(name, "sm_", 3));
+    }
+    EQ(MPI_T_event_handle_alloc(0, NULL, MPI_INFO_NULL, &(MPI_T_event_registration){0}), MPI_T_ERR_INVALID_INDEX);
+    EQ(MPI_T_event_handle_free(NULL, NULL, NULL), MPI_T_ERR_INVALID_HANDLE);
+}
+
 /* The tool interface works before MPI_Init and after MPI_Finalize too. */
 static void tools(void) {
     int before, during, after;
@@ -131,6 +147,7 @@ static void tools(void) {
     start(MPI_THREAD_SINGLE);
     control_variables();
     performance_variables();
+    categories();
     MPI_T_pvar_get_num(&during);
     MPI_Finalize();
     MPI_T_pvar_get_num(&after);
@@ -258,6 +275,7 @@ int main(int argc, char **argv) {
     start(MPI_THREAD_SINGLE);
     CASE("unsupported") unsupported();
     CASE("bad-handles") bad_handles();
+    CASE("datatypes") datatypes();
     CASE("profiling") profiling();
     CASE("automatic") automatic_buffer();
     CASE("fairness") fairness();

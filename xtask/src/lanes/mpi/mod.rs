@@ -163,6 +163,7 @@ impl Lane<'_> {
             "unsupported",
             "bad-handles",
             "tools",
+            "datatypes",
             "profiling",
             "automatic",
             "fairness",
