@@ -48,7 +48,6 @@ fn export(function: &Function, section: &Section<Function>) -> String {
         Some(call) if is_tool => format!("guard_tool(|| {call})"),
         Some(call) if returns_code => format!("guard({name:?}, {comm}, || {call})"),
         Some(call) => call,
-        None if is_tool => "MPI_T_ERR_NOT_SUPPORTED".into(),
         None => format!("unsupported({name:?}, {comm})"),
     };
 
@@ -66,7 +65,8 @@ fn rust_type(&Parameter { base, pointers }: &Parameter) -> String {
         ("MPI_User_function", 1) => "Option<UserFunction<c_int>>".into(),
         ("MPI_User_function_c", 1) => "Option<UserFunction<MPI_Count>>".into(),
         (_, 0 | 1) if base.ends_with("_function") => "Address".into(),
-        ("int", 0) => "c_int".into(),
+        ("MPI_T_event_instance" | "MPI_T_event_registration", 0) => "Address".into(),
+        ("int" | "MPI_T_cb_safety" | "MPI_T_source_order", 0) => "c_int".into(),
         ("char", 0) => "u8".into(),
         ("double", 0) => "f64".into(),
         (_, 0) => base.into(),

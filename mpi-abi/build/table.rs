@@ -55,6 +55,10 @@ impl Constant {
     }
 }
 
+/// Large-count forms that cannot share a generic Rust function with their plain form.
+const SEPARATE_LARGE_FORMS: [&str; 3] =
+    ["MPI_Type_create_resized_c", "MPI_Type_get_contents_c", "MPI_Type_get_envelope_c"];
+
 pub(crate) struct Function {
     pub(crate) returns: &'static str,
     pub(crate) name: &'static str,
@@ -77,7 +81,9 @@ impl Function {
 
     /// The name in lower case, without the prefix or the suffix of a large-count form.
     pub(crate) fn short_name(&self) -> String {
-        self.name["MPI_".len()..].trim_start_matches("T_").trim_end_matches("_c").to_lowercase()
+        let name = self.name["MPI_".len()..].trim_start_matches("T_").trim_end_matches("_x");
+        let is_separate = SEPARATE_LARGE_FORMS.contains(&self.name);
+        if is_separate { name } else { name.trim_end_matches("_c") }.to_lowercase()
     }
 
     /// The fixed parameters.

@@ -14,13 +14,13 @@ mod kernels;
 
 mod error;
 
-// The slots that handles point to, and C's pointers.
+// Attributes, the slots that handles point to, and C's pointers.
+mod attribute;
 mod object;
 mod pointer;
 
 // Objects that need no communication, and what requests stand for.
 mod activity;
-mod attribute;
 mod datatype;
 mod generalized;
 mod group;
@@ -34,9 +34,10 @@ mod blocks;
 mod nonblocking;
 mod worker;
 
-// `coll`'s groups and the buffers of sends, and then the communicators that have them.
+// `coll`'s groups, the buffers of sends and packing, and then communicators.
 mod any_group;
 mod buffered;
+mod pack;
 
 mod comm;
 
