@@ -13,7 +13,7 @@ use pmi::{Client, Error};
 #[derive(Debug, Arbitrary)]
 enum Input {
     /// Each call is answered as usual, but for the edits.
-    Script { greeting: [Option<Edit>; 3], calls: Vec<(Call, Vec<Edit>)> },
+    Script { greeting: [Option<Edit>; 4], calls: Vec<(Call, Vec<Edit>)> },
     /// What one client puts under this limit on a value's length, another gets.
     RoundTrip { limit: u16, value: Vec<u8> },
 }
@@ -37,11 +37,12 @@ impl Call {
     }
 }
 
-fn greeting(limit: u16) -> [String; 3] {
+fn greeting(limit: u16) -> [String; 4] {
     [
         "cmd=response_to_init pmi_version=1 rc=0\n".to_owned(),
         format!("cmd=maxes keylen_max=64 vallen_max={limit}\n"),
         "cmd=my_kvsname kvsname=job\n".to_owned(),
+        "cmd=appnum appnum=0\n".to_owned(),
     ]
 }
 

@@ -54,7 +54,7 @@ impl Job {
         let ranks = [(); 3].map(|()| {
             let (ours, theirs) = UnixStream::pair().unwrap();
             ours.set_nonblocking(true).and(theirs.set_nonblocking(true)).unwrap();
-            server.add(theirs);
+            server.add(theirs, 0);
             ours
         });
         Self { server, ranks }

@@ -56,6 +56,9 @@ fn ring() -> Result<ExitCode, Box<dyn Error>> {
     }
     let launcher = job.launcher_pid().map_or("unknown".to_owned(), |pid| pid.to_string());
     let protocol = job.protocol();
+    if let Some(appnum) = job.appnum().filter(|&appnum| appnum > 0) {
+        print!("in program {appnum}, ");
+    }
     println!("rank {rank} of {size} checked rank {next} over {protocol}; launcher {launcher}");
     job.finalize()?;
     Ok(ExitCode::SUCCESS)

@@ -88,6 +88,13 @@ impl Client {
         self.manager.position().size
     }
 
+    /// Which of the job's programs this process runs, counted from 0: under
+    /// `mpiexec -n 1 a : -n 2 b` it is 0 for `a` and 1 for `b`. This is MPI's `MPI_APPNUM`. It is
+    /// `None` if the launcher does not say, as under `srun --mpi=pmi2`.
+    pub fn appnum(&self) -> Option<u32> {
+        self.manager.appnum()
+    }
+
     /// The protocol in use: `"PMI-1"` or `"PMIx"`.
     pub fn protocol(&self) -> &'static str {
         self.manager.protocol()

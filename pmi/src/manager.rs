@@ -9,6 +9,7 @@ use crate::Result;
 pub(crate) trait Manager: fmt::Debug + Send {
     fn protocol(&self) -> &'static str;
     fn position(&self) -> Position;
+    fn appnum(&self) -> Option<u32>;
     fn launcher_pid(&self) -> Option<u32>;
     fn put(&mut self, key: &str, value: &[u8]) -> Result<()>;
     fn fence(&mut self) -> Result<()>;

@@ -38,6 +38,7 @@ pub(super) enum Event {
 #[derive(Debug)]
 struct Connection {
     socket: Option<UnixStream>,
+    appnum: usize,
     unread: Vec<u8>,
     in_barrier: bool,
     exited: bool,
@@ -65,11 +66,13 @@ impl Server {
         }
     }
 
-    /// Takes on the next rank. Its socket must be non-blocking.
-    pub(super) fn add(&mut self, socket: UnixStream) {
+    /// Takes on the next rank, which runs the job's program number `appnum`. Its socket must be
+    /// non-blocking.
+    pub(super) fn add(&mut self, socket: UnixStream, appnum: usize) {
         let socket = Some(socket);
         self.connections.push(Connection {
             socket,
+            appnum,
             unread: Vec::new(),
             in_barrier: false,
             exited: false,
@@ -131,7 +134,7 @@ impl Server {
                 "maxes rc=0 kvsname_max={MAX_NAME} keylen_max={MAX_KEY} vallen_max={MAX_VALUE}"
             ),
             "get_my_kvsname" => format!("my_kvsname rc=0 kvsname=tagwire{}", std::process::id()),
-            "get_appnum" => "appnum rc=0 appnum=0".to_owned(),
+            "get_appnum" => format!("appnum rc=0 appnum={}", self.connections[rank].appnum),
             "get_universe_size" => format!("universe_size rc=0 size={}", self.size),
             "put" => match (field("key"), field("value")) {
                 (Some(key), Some(value)) if key.len() < MAX_KEY && value.len() < MAX_VALUE => {

@@ -108,7 +108,7 @@ impl<'a> Supervisor<'a> {
             let spawned = spawner.spawn(rank, &mut pipes);
             let (pid, socket) = spawned.map_err(|error| spawner.explain(rank, &error))?;
             rank_table.add(pid);
-            server.add(socket);
+            server.add(socket, 0);
             Ok(())
         });
         if started.is_err() {

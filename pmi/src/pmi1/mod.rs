@@ -27,6 +27,7 @@ const MAX_VALUE: usize = 513;
 pub(crate) struct Pmi1 {
     wire: Wire,
     position: Position,
+    appnum: Option<u32>,
     /// The name of the job's key-value store.
     store: String,
     /// The most characters in one value.
@@ -73,10 +74,16 @@ impl Pmi1 {
             return Err(maxes.unexpected());
         }
         let store = wire.call("cmd=get_my_kvsname", "my_kvsname", awaited)?;
+        let appnum = match wire.call("cmd=get_appnum", "appnum", awaited) {
+            Err(Error::Refused { .. }) => None,
+            // A manager that has no number for this process answers -1.
+            reply => reply?.number::<i32>("appnum")?.try_into().ok(),
+        };
         Ok(Self {
             store: store.field("kvsname")?.to_owned(),
             wire,
             position,
+            appnum,
             max_value,
             takes_leaving,
         })
@@ -95,6 +102,10 @@ impl Manager for Pmi1 {
 
     fn position(&self) -> Position {
         self.position
+    }
+
+    fn appnum(&self) -> Option<u32> {
+        self.appnum
     }
 
     fn launcher_pid(&self) -> Option<u32> {

@@ -36,6 +36,7 @@ fn manage(mut socket: UnixStream, trigger: &str, quirk: Quirk) -> Vec<String> {
             (None, "init") => "rc=0 pmi_subversion=2 cmd=response_to_init".to_owned(),
             (None, "get_maxes") => "cmd=maxes keylen_max=64 vallen_max=1024".to_owned(),
             (None, "get_my_kvsname") => "cmd=my_kvsname kvsname=job".to_owned(),
+            (None, "get_appnum") => "cmd=appnum appnum=3".to_owned(),
             (None, "put") => {
                 assert!(fields["key"].len() < 64);
                 assert!(
@@ -117,6 +118,15 @@ fn joining_takes_as_many_requests_in_a_job_of_any_size() {
 }
 
 #[test]
+fn the_appnum_is_the_managers_unless_it_has_none() {
+    let _watchdog = watchdog();
+    assert_eq!(join(4).0.appnum(), Some(3));
+    for reply in ["cmd=appnum rc=0 appnum=-1", "cmd=appnum rc=1"] {
+        assert_eq!(join_quirky("cmd=get_appnum", Quirk::Says(reply)).appnum(), None, "{reply}");
+    }
+}
+
+#[test]
 fn misuse_is_an_error_that_harms_nothing() {
     let _watchdog = watchdog();
     let (mut client, _) = join(2);
@@ -140,6 +150,7 @@ fn a_fence_that_never_opens_times_out_and_says_what_it_waited_for() {
     let mut client = Client::new(Pmi1 {
         wire,
         position,
+        appnum: None,
         store: "job".into(),
         max_value: MAX_VALUE,
         takes_leaving: false,

@@ -23,6 +23,7 @@ pub(crate) struct Pmix {
     caller: Caller,
     me: Proc,
     position: Position,
+    appnum: Option<u32>,
     launcher_pid: Option<u32>,
     uncommitted: bool,
 }
@@ -33,9 +34,14 @@ impl Pmix {
         let library = load(server.as_ref().and_then(|server| server.library.as_deref()))?;
         let caller = Caller { library, timeout };
         let awaited = Awaited::Greeting;
-        let (me, size) = caller.call(awaited, |library| {
+        let (me, size, appnum) = caller.call(awaited, |library| {
             let me = library.init()?;
-            Ok((me, library.get(me.job(), c"pmix.job.size")?))
+            let size = library.get(me.job(), c"pmix.job.size")?;
+            let appnum = match library.get(me, c"pmix.appnum") {
+                Ok(Found::Number(appnum)) => Some(appnum),
+                Ok(Found::Bytes(_)) | Err(_) => None,
+            };
+            Ok((me, size, appnum))
         })?;
         let position = match size {
             Found::Number(size) => Position::new(me.rank, size),
@@ -46,7 +52,7 @@ impl Pmix {
             answer: format!("rank {} and the size {size:?}", me.rank),
         })?;
         let launcher_pid = server.map(|server| server.pid);
-        Ok(Self { caller, me, position, launcher_pid, uncommitted: false })
+        Ok(Self { caller, me, position, appnum, launcher_pid, uncommitted: false })
     }
 }
 
@@ -57,6 +63,10 @@ impl Manager for Pmix {
 
     fn position(&self) -> Position {
         self.position
+    }
+
+    fn appnum(&self) -> Option<u32> {
+        self.appnum
     }
 
     fn launcher_pid(&self) -> Option<u32> {

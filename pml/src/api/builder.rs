@@ -220,10 +220,11 @@ impl Unconnected {
         let Self { rank, size, settings, stack, .. } = self;
         let (memory, drop_queue) = (AssertUnwindSafe(stack.memory.clone()), Arc::default());
         let launcher = directory.launcher().map(pmi::Client::notifier);
+        let appnum = directory.launcher().and_then(pmi::Client::appnum);
         let engine =
             Engine::new((rank, size), settings, stack, directory, Arc::clone(&drop_queue))?;
         let (contexts, broken_barrier) = (Arc::default(), OnceLock::new());
-        let outside = Outside { launcher, memory, drop_queue, contexts, broken_barrier };
+        let outside = Outside { launcher, appnum, memory, drop_queue, contexts, broken_barrier };
         Ok(Worker { driver: Exclusive::new(outside, engine), rank, size })
     }
 }

@@ -132,6 +132,13 @@ impl<M: Sharing> Worker<M> {
         self.size
     }
 
+    /// Which of the job's programs this rank runs, counted from 0: under
+    /// `tagwire run -n 1 a : -n 2 b` it is 0 for `a` and 1 for `b`. It is `None` if no launcher
+    /// has said.
+    pub fn appnum(&self) -> Option<u32> {
+        self.driver.outside().appnum
+    }
+
     /// Sends `data`, and returns when it may be changed again; see [`Dest`] for the modes.
     #[inline(always)]
     pub fn send<S: Source + ?Sized>(&self, dest: impl Into<Dest>, data: &S) -> Result<()> {

@@ -13,6 +13,7 @@ use crate::reserved::Pool;
 /// so that its address tells the worker from others.
 pub(crate) struct Outside {
     pub(crate) launcher: Option<pmi::Notifier>,
+    pub(crate) appnum: Option<u32>,
     /// Only ever lent out, so no panic can leave it half changed.
     pub(crate) memory: AssertUnwindSafe<Option<Arc<dyn Memory>>>,
     pub(crate) drop_queue: Arc<DropQueue>,
