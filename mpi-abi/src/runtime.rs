@@ -24,6 +24,7 @@ pub(crate) struct Runtime {
     pub(crate) thread_level: c_int,
     /// The thread that called `MPI_Init`.
     pub(crate) main_thread: Pid,
+    pub(crate) appnum: Option<c_int>,
     world: CommRef,
     myself: CommRef,
 }
@@ -70,7 +71,7 @@ pub(crate) fn thread_level(required: c_int) -> c_int {
 
 /// Makes the runtime, and lets every function reach it.
 pub(crate) fn start(worker: Worker, thread_level: c_int) -> Result<()> {
-    let (rank, size) = (worker.rank(), worker.size());
+    let (rank, size, appnum) = (worker.rank(), worker.size(), worker.appnum());
     // The communicators refer to the worker, so that is put in its place first.
     let runtime = Box::into_raw(Box::new(MaybeUninit::<Runtime>::uninit())).cast::<Runtime>();
     // SAFETY: each field of the allocation is written once, before it is used. The worker stays
@@ -91,6 +92,7 @@ pub(crate) fn start(worker: Worker, thread_level: c_int) -> Result<()> {
             "MPI_COMM_SELF",
         )?);
         (&raw mut (*runtime).main_thread).write(gettid());
+        (&raw mut (*runtime).appnum).write(appnum.map(|it| it as c_int));
         (&raw mut (*runtime).thread_level).write(thread_level);
     }
     RUNTIME.store(runtime, Release);

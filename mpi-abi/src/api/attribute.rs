@@ -1,22 +1,30 @@
 //! Attributes of communicators and datatypes.
 
+use std::ptr;
+
 use crate::abi::*;
 use crate::attribute::{Keyval, Owner};
+use crate::codes;
 use crate::datatype::Datatype;
 use crate::error::Result;
 use crate::pointer::Ptr;
-use crate::runtime;
+use crate::runtime::{self, Runtime};
 
-/// The attributes that every communicator has. `None` is for one that the standard leaves optional.
-static PREDEFINED: [(c_int, Option<c_int>); 7] = [
-    (MPI_TAG_UB, Some(c_int::MAX)),
-    (MPI_IO, Some(MPI_ANY_SOURCE)),
-    (MPI_HOST, Some(MPI_PROC_NULL)),
-    (MPI_WTIME_IS_GLOBAL, Some(0)),
-    (MPI_LASTUSEDCODE, Some(MPI_ERR_LASTCODE)),
-    (MPI_APPNUM, None),
-    (MPI_UNIVERSE_SIZE, None),
-];
+/// The value of an attribute that every communicator has, if `keyval` is for one. It is `None` for
+/// one that the standard leaves optional.
+fn predefined(runtime: &'static Runtime, keyval: c_int) -> Option<Option<*const c_int>> {
+    let value: Option<&'static c_int> = match keyval {
+        MPI_TAG_UB => Some(&c_int::MAX),
+        MPI_IO => Some(&MPI_ANY_SOURCE),
+        MPI_HOST => Some(&MPI_PROC_NULL),
+        MPI_WTIME_IS_GLOBAL => Some(&0),
+        MPI_LASTUSEDCODE => return Some(Some(codes::LAST_USED.as_ptr())),
+        MPI_APPNUM => runtime.appnum.as_ref(),
+        MPI_UNIVERSE_SIZE => None,
+        _ => return None,
+    };
+    Some(value.map(ptr::from_ref))
+}
 
 fn create_keyval<H: Owner>(
     copy: Address,
@@ -49,7 +57,7 @@ pub(crate) fn comm_free_keyval(keyval: Ptr<c_int>) -> Result<()> {
 }
 
 pub(crate) fn comm_set_attr(comm: MPI_Comm, keyval: c_int, value: Address) -> Result<()> {
-    runtime::get()?.comm(comm)?.attributes.set(comm, Keyval::find::<MPI_Comm>(keyval)?, value)
+    runtime::comm(comm)?.attributes.set(comm, Keyval::find::<MPI_Comm>(keyval)?, value)
 }
 
 pub(crate) fn comm_get_attr(
@@ -58,16 +66,16 @@ pub(crate) fn comm_get_attr(
     value: Address,
     flag: Ptr<c_int>,
 ) -> Result<()> {
-    let (comm, out) = (runtime::get()?.comm(comm)?, value.cast().cell()?);
-    let found = match PREDEFINED.iter().find(|(key, _)| *key == keyval) {
-        Some((_, value)) => value.as_ref().map(|value| Address::of(value)),
+    let (comm, out) = (runtime::comm(comm)?, value.cast().cell()?);
+    let found = match predefined(runtime::get()?, keyval) {
+        Some(value) => value.map(Address::of),
         None => comm.attributes.get(&*Keyval::find::<MPI_Comm>(keyval)?),
     };
     flag.set(found.inspect(|&value| out.set(value)).is_some().into())
 }
 
 pub(crate) fn comm_delete_attr(comm: MPI_Comm, keyval: c_int) -> Result<()> {
-    runtime::get()?.comm(comm)?.attributes.delete(comm, &*Keyval::find::<MPI_Comm>(keyval)?)
+    runtime::comm(comm)?.attributes.delete(comm, &*Keyval::find::<MPI_Comm>(keyval)?)
 }
 
 // The deprecated names.

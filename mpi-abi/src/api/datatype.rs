@@ -152,7 +152,7 @@ fn contents(
 }
 
 pub(crate) fn type_set_name(datatype: MPI_Datatype, name: Ptr<u8>) -> Result<()> {
-    Datatype::find(datatype)?.set_name(name.read_text()?);
+    Datatype::find(datatype)?.set_name(name.read_name()?);
     Ok(())
 }
 

@@ -77,7 +77,7 @@ pub(crate) fn pack_size(
     comm: MPI_Comm,
     size: Ptr<impl Count>,
 ) -> Result<()> {
-    runtime::get()?.comm(comm)?;
+    runtime::comm(comm)?;
     let len = Datatype::find(datatype)?.layout().size().checked_mul(non_negative(count)?);
     size.set(Count::or_undefined(len))
 }

@@ -100,11 +100,8 @@ impl Datatype {
         lock(&self.state().name).clone()
     }
 
-    /// Keeps as much of `name` as the standard's limit allows, without the spaces at its end.
-    pub(crate) fn set_name(&self, name: &[u8]) {
-        let name = &name[..name.len().min(MPI_MAX_OBJECT_NAME as usize - 1)];
-        let len = name.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1);
-        *lock(&self.state().name) = name[..len].into();
+    pub(crate) fn set_name(&self, name: Vec<u8>) {
+        *lock(&self.state().name) = name.into();
     }
 
     /// The code for a predefined operation, if that applies.

@@ -86,7 +86,7 @@ TEST(collectives_are_under_way_together_and_outlive_their_handles) {
 }
 
 TEST(persistent_collectives_start_again_and_in_any_order) {
-    int in[2], out[2], flag;
+    int in[2] = {0}, out[2], flag;
     MPI_Request requests[2];
     FOR(i, 2) MPI_Allreduce_init(&in[i], &out[i], 1, MPI_INT, MPI_SUM, WORLD, MPI_INFO_NULL, &requests[i]);
     MPI_Testall(2, requests, &flag, MPI_STATUSES_IGNORE), CHECK(flag);
