@@ -1,5 +1,7 @@
 //! Ranks as the points of a Cartesian grid.
 
+use std::cmp::Reverse;
+
 use pml::Rank;
 
 /// One dimension of a [`Grid`].
@@ -118,12 +120,18 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
+    /// Of two with the same difference, the one with the longer axes wins, as in MPICH.
+    fn may_win(&self, spread: u32) -> bool {
+        let rank = |spread, lens: &[u32]| (spread, Reverse(lens.first().copied()));
+        self.best.as_ref().is_none_or(|(least, lens)| rank(spread, &self.lens) < rank(*least, lens))
+    }
+
     fn extend(&mut self, rest: u32) {
         let left = self.count - self.lens.len();
         if rest == 1 {
             let last = if left == 0 { self.lens.last().copied() } else { None };
             let spread = self.lens.first().map_or(0, |first| first - last.unwrap_or(1));
-            if self.best.as_ref().is_none_or(|(best, _)| spread < *best) {
+            if self.may_win(spread) {
                 self.best = Some((spread, self.lens.clone()));
             }
             return;
@@ -132,8 +140,7 @@ impl Search<'_> {
         let can_reach = |len: u32| len.checked_pow(left.min(32) as u32).is_none_or(|it| it >= rest);
         for &len in self.divisors.iter().take_while(|&&len| len <= most) {
             let spread = self.lens.first().map_or(0, |first| first - len);
-            let may_win = self.best.as_ref().is_none_or(|(best, _)| spread < *best);
-            if rest.is_multiple_of(len) && can_reach(len) && may_win {
+            if rest.is_multiple_of(len) && can_reach(len) && self.may_win(spread) {
                 self.lens.push(len);
                 self.extend(rest / len);
                 self.lens.pop();

@@ -78,6 +78,21 @@ impl AnyGroup {
         with_worker!(&worker.kind, it => Ok(Group::create(it, parent, members, tag)?.into()))
     }
 
+    /// Makes the group of `members` and connects it. Only its `leader` has `remote`.
+    pub(crate) fn create_two_sided(
+        worker: &'static AnyWorker,
+        parent: &Bootstrap,
+        (members, leader): (&RankMap, Rank),
+        remote: Option<Rank>,
+        tag: Tag,
+    ) -> Result<Self> {
+        with_worker!(&worker.kind, it => {
+            let decline = |error: &_| remote.into_iter().for_each(|to| parent.decline(&it, to, tag, error));
+            let mut side = Group::create(it, parent, members, tag).inspect_err(decline)?;
+            Ok(side.connect(leader, remote.map(|remote| (parent, remote, tag)))?.into())
+        })
+    }
+
     pub(crate) fn start_split(&mut self, colour: Option<u32>, key: i32) -> Result<AnySplitting> {
         with_group!(self, it => Ok(it.start_split(colour, key)?.into()))
     }

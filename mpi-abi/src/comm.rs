@@ -35,7 +35,7 @@ pub(crate) struct Comm {
     pub(crate) attributes: Attributes,
     pub(crate) topology: Option<Arc<Topology>>,
     pub(crate) buffer: Attachment,
-    collectives: Serial<AnyGroup>,
+    collectives: Serial<Option<AnyGroup>>,
     /// Unlike the collectives, this may be used by several threads at once.
     pub(crate) bootstrap: Bootstrap,
     /// How many deaths had been reported when it was made.
@@ -60,29 +60,47 @@ impl Comm {
     }
 
     pub(crate) fn new(collectives: AnyGroup, handle: MPI_Comm, handler: MPI_Errhandler) -> Self {
-        let (members, rank, size, contexts, bootstrap) = with_group!(&collectives, it => {
-            let (rank, size) = (it.rank().0 as usize, it.size() as usize);
-            (it.members().clone(), rank, size, Vec::from_iter(it.contexts()), it.bootstrap())
+        let (members, rank, size, bootstrap) = with_group!(&collectives, it => {
+            (it.members().clone(), it.rank().0 as usize, it.size() as usize, it.bootstrap())
         });
-        let (group, peers, first_peer) = match members.as_slice().split_at(size) {
-            (_, []) => (Group(members.clone()), Group(members.clone()), 0),
-            (own, other) => {
-                (Group::new(own.iter().copied()), Group::new(other.iter().copied()), size)
-            }
+        let groups = match members.as_slice().split_at(size) {
+            (_, []) => (Group(members.clone()), None),
+            (own, other) => (Group::new(own.to_vec()), Some(Group::new(other.to_vec()))),
         };
+        let mut comm = Self::unbound(groups, rank, bootstrap, Handler { comm: handle, handler });
+        comm.bind(collectives);
+        comm
+    }
+
+    /// A duplicate without attributes, which cannot communicate until it is [bound](Self::bind).
+    pub(crate) fn unbound_duplicate(&self, handle: MPI_Comm) -> Self {
+        let (groups, handler) = (
+            (self.group.clone(), self.remote().cloned()),
+            Handler { comm: handle, ..self.handler() },
+        );
+        let comm = Self::unbound(groups, self.rank, self.bootstrap.clone(), handler);
+        Self { topology: self.topology.clone(), ..comm }
+    }
+
+    fn unbound(
+        (group, remote): (Group, Option<Group>),
+        rank: usize,
+        bootstrap: Bootstrap,
+        Handler { comm: handle, handler }: Handler,
+    ) -> Self {
         Self {
-            context: contexts[rank],
-            routes: members.as_slice().iter().copied().zip(contexts).skip(first_peer).collect(),
+            routes: Box::default(),
+            context: Context::default(),
             rank,
+            is_inter: remote.is_some(),
+            peers: remote.unwrap_or_else(|| group.clone()),
             group,
-            peers,
-            is_inter: first_peer > 0,
             handle,
             name: Mutex::default(),
             attributes: Attributes::default(),
             topology: None,
             buffer: Attachment::default(),
-            collectives: Serial::new(collectives),
+            collectives: Serial::new(None),
             bootstrap,
             earlier_deaths: deaths::count(),
             has_skipped_collective: false.into(),
@@ -91,25 +109,39 @@ impl Comm {
         }
     }
 
+    /// Gives it the contexts of a group that has its members.
+    pub(crate) fn bind(&mut self, collectives: AnyGroup) {
+        let (contexts, bootstrap) =
+            with_group!(&collectives, it => (Vec::from_iter(it.contexts()), it.bootstrap()));
+        let theirs = &contexts[contexts.len() - self.peers.members().len()..];
+        self.routes = self.peers.members().iter().copied().zip(theirs.iter().copied()).collect();
+        (self.context, self.bootstrap) = (contexts[self.rank], bootstrap);
+        self.collectives = Serial::new(Some(collectives));
+    }
+
     /// Runs `work` on the group that makes its collectives.
     #[inline(always)]
     pub(crate) fn in_group<R>(&self, work: impl FnOnce(&mut AnyGroup) -> R) -> Result<R> {
-        let is_busy = || error!(MPI_ERR_OTHER, "a collective is under way on this communicator");
-        self.collectives.with(work).ok_or_else(is_busy)
+        let is_busy = || error!(MPI_ERR_OTHER, "a reduction operation cannot make a collective");
+        let is_unbound = || error!(MPI_ERR_COMM, "its duplication is under way, or has failed");
+        let done = self.collectives.with(
+            #[inline(always)]
+            |group| group.as_mut().map(work),
+        );
+        done.ok_or_else(is_busy)?.ok_or_else(is_unbound)
     }
 
     /// Tells the other members that this rank makes no collective on it, because of `error`.
     pub(crate) fn revoke_for(&self, error: &Error) {
         let (me, cause) = (self.own_job_rank(), Cause::Abstained(error.abstention()));
-        self.collectives.with(|group| with_group!(group, it => it.revoke_for(me, cause)));
+        let _ = self.in_group(|group| with_group!(group, it => it.revoke_for(me, cause)));
     }
 
     /// Starts this rank's part in a split so that `error` fails it on all ranks. If the job is about
     /// to end they are not told, since their errors would hide this one.
     #[cold]
     pub(crate) fn abstain_from_split(&self, error: &Error) -> Option<AnySplitting> {
-        let abstain =
-            || self.collectives.with(|it| it.abstain_from_split(error.abstention()))?.ok();
+        let abstain = || self.in_group(|it| it.abstain_from_split(error.abstention())).ok()?.ok();
         if self.handler().is_fatal() { None } else { abstain() }
     }
 
@@ -130,7 +162,8 @@ impl Comm {
         let death = deaths::after(earlier_deaths).map(|rank| (rank, Cause::Lost));
         let skipped = (self.own_job_rank(), Cause::InvalidRank);
         let skipped = self.has_skipped_collective.load(Relaxed).then_some(skipped);
-        self.collectives.with(|group| {
+        self.collectives.try_with(|group| {
+            let Some(group) = group else { return };
             with_group!(group, it => {
                 let failure = || it.failure().map(|error| (error.rank(), error.cause()));
                 if let Some((rank, cause)) = death.or_else(failure).or(skipped) {

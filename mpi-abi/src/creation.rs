@@ -7,7 +7,6 @@ use pml::Rank;
 use crate::abi::*;
 use crate::activity::Activity;
 use crate::any_group::{AnyGroup, AnySplitting};
-use crate::attribute::Attributes;
 use crate::comm::{Comm, CommRef};
 use crate::error::{Error, Result};
 use crate::object::Vacant;
@@ -90,65 +89,61 @@ impl Creation<'_> {
     }
 }
 
-/// A duplication under way. The program has the handle, which becomes valid at the end.
+/// A duplication under way. The program has the handle, but may communicate on it only afterwards.
 pub(crate) struct Duplication {
-    parent: CommRef,
-    handler: MPI_Errhandler,
+    comm: CommRef,
     /// `None` once it has ended.
-    pending: RefCell<Option<(AnySplitting, Vacant<Comm>, Attributes)>>,
+    splitting: RefCell<Option<AnySplitting>>,
     outcome: RefCell<Result<()>>,
 }
 
 impl Duplication {
     /// Copies the attributes as they are now, and starts it unless `checked` is an error.
     pub(crate) fn start<A>(
-        parent: MPI_Comm,
+        handle: MPI_Comm,
         out: Ptr<MPI_Comm>,
         checked: Result<A>,
     ) -> Result<(Self, A)> {
-        let attributes = Attributes::default();
-        let started = Creation::prepare(parent, out, |comm| {
-            let arguments = checked?;
-            comm.attributes.copy_to(parent, &attributes).map(|()| arguments)
-        });
-        let started = started.map_err(|(error, _)| error).and_then(|(creation, arguments)| {
-            let splitting = creation.parent.in_group(|group| group.start_split(Some(0), 0))??;
-            Ok((creation, splitting, arguments))
-        });
-        let (Creation { parent, slot, out }, splitting, arguments) =
-            started.inspect_err(|_| _ = attributes.clear(MPI_COMM_NULL))?;
-        out.set(MPI_Comm(slot.handle()));
-        let (handler, pending) =
-            (parent.handler().handler, Some((splitting, slot, attributes)).into());
-        Ok((Self { parent, handler, pending, outcome: Ok(()).into() }, arguments))
+        let (Creation { parent, slot, out }, arguments) =
+            Creation::prepare(handle, out, |_| checked).map_err(|(error, _)| error)?;
+        let comm = parent.unbound_duplicate(MPI_Comm(slot.handle()));
+        let comm = CommRef::share(slot.fill(comm));
+        let copied = parent.attributes.copy_to(handle, &comm.attributes);
+        let started = copied
+            .inspect_err(|error| drop(parent.abstain_from_split(error)))
+            .and_then(|()| parent.in_group(|group| group.start_split(Some(0), 0))?);
+        let splitting = Some(started.inspect_err(|_| discard(&comm))?).into();
+        out.set(comm.handler().comm);
+        Ok((Self { comm, splitting, outcome: Ok(()).into() }, arguments))
     }
 
-    /// Waits for it to end, unless it has.
-    pub(crate) fn wait(&self) -> Result<()> {
-        if let Some((splitting, slot, attributes)) = self.pending.take() {
-            match splitting.wait() {
-                Ok(group) => {
-                    let group = group.expect("every rank has the colour");
-                    let mut comm = Comm::new(group, MPI_Comm(slot.handle()), self.handler);
-                    (comm.attributes, comm.topology) = (attributes, self.parent.topology.clone());
-                    slot.fill(comm);
-                }
-                Err(error) => {
-                    let _ = attributes.clear(MPI_COMM_NULL);
-                    *self.outcome.borrow_mut() = Err(error);
-                }
-            }
-        }
-        self.outcome.borrow().clone()
+    /// Waits for it. If it fails, the program has no new communicator.
+    pub(crate) fn wait(self, out: Ptr<MPI_Comm>) -> Result<()> {
+        self.outcome().inspect_err(|_| {
+            discard(&self.comm);
+            out.set_unless_null(MPI_COMM_NULL);
+        })
     }
+}
+
+fn discard(comm: &CommRef) {
+    let _ = comm.attributes.clear(comm.handler().comm);
+    drop(comm.free_handle());
 }
 
 impl Activity for Duplication {
     fn is_over(&self) -> Option<bool> {
-        Some(self.pending.borrow().as_ref().is_none_or(|(splitting, ..)| splitting.is_over()))
+        Some(self.splitting.borrow().as_ref().is_none_or(AnySplitting::is_over))
     }
 
     fn outcome(&self) -> Result<()> {
-        self.wait()
+        if let Some(splitting) = self.splitting.take() {
+            *self.outcome.borrow_mut() = splitting.wait().map(|group| {
+                let group = group.expect("every rank has the colour");
+                // SAFETY: the standard forbids any use of the communicator until this has ended.
+                unsafe { self.comm.object().change(|comm| comm.bind(group)) };
+            });
+        }
+        self.outcome.borrow().clone()
     }
 }

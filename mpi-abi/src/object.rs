@@ -193,6 +193,14 @@ impl<T: Pooled> Object<T> {
 
     /// # Safety
     ///
+    /// Nothing else uses the value during `change`.
+    pub(crate) unsafe fn change(self, change: impl FnOnce(&mut T)) {
+        // SAFETY: the slot was filled, and the caller promises that this is its only use.
+        change(unsafe { (*self.0.value.get()).assume_init_mut() });
+    }
+
+    /// # Safety
+    ///
     /// No copy of this object, nor any reference to its value, is used again.
     #[inline(always)]
     pub(crate) unsafe fn remove(self) -> T {

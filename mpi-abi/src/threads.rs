@@ -1,11 +1,10 @@
 //! Whether the library has to lock, and how it does.
 
-use std::cell::UnsafeCell;
-use std::sync::atomic::{
-    AtomicBool,
-    Ordering::{Acquire, Relaxed, Release},
-};
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use parking_lot::ReentrantMutex;
 
 static THREADED: AtomicBool = AtomicBool::new(false);
 
@@ -25,37 +24,30 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A value that the standard has only one thread use at a time. A mutex would cost a short
-/// collective dearly, since its atomic instructions wait for the store that sends the message.
+/// A value that threads take turns with. Without threads it takes no lock, whose atomic instructions
+/// would cost a short collective dearly, since they wait for the store that sends the message.
 pub(crate) struct Serial<T> {
-    is_in_use: AtomicBool,
-    value: UnsafeCell<T>,
+    turn: ReentrantMutex<()>,
+    value: RefCell<T>,
 }
 
-// SAFETY: the C caller keeps threads from using it at once, as the standard asks.
+// SAFETY: the cell is used under the lock, unless the C caller keeps threads apart.
 unsafe impl<T> Sync for Serial<T> {}
 
 impl<T> Serial<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self { is_in_use: false.into(), value: value.into() }
+        Self { turn: ReentrantMutex::new(()), value: value.into() }
     }
 
-    /// `None` if it is in use: always if by this thread, and nearly always if by another.
+    /// Waits for any other thread that is using it. `None` if this thread is.
     #[inline(always)]
     pub(crate) fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        struct Leave<'a>(&'a AtomicBool);
-        impl Drop for Leave<'_> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                self.0.store(false, Release);
-            }
-        }
-        if self.is_in_use.load(Acquire) {
-            return None;
-        }
-        self.is_in_use.store(true, Relaxed);
-        let _leave = Leave(&self.is_in_use);
-        // SAFETY: the flag shows that this thread is not using it, and no other may.
-        Some(work(unsafe { &mut *self.value.get() }))
+        let _turn = is_threaded().then(|| self.turn.lock());
+        Some(work(&mut *self.value.try_borrow_mut().ok()?))
+    }
+
+    /// The same, but `None` if any thread is.
+    pub(crate) fn try_with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        self.turn.try_lock().and_then(|_turn| self.with(work))
     }
 }

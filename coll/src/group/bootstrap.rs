@@ -7,7 +7,6 @@ use pml::{Dest, Holder, Pattern, Rank, Tag};
 
 use super::Group;
 use super::entry::{Entry, Founder};
-use crate::error::Fault;
 use crate::members::{Channel, Members};
 use crate::{Cause, Error, RankMap, Result};
 
@@ -52,8 +51,7 @@ impl Bootstrap {
     ) -> Result<Vec<Entry>> {
         let size = ranks.len();
         let ahead = |distance: usize| ranks[(me + distance) % size];
-        let missing =
-            |distance: usize| Entry::missing(ahead(distance), ahead(1 << distance.ilog2()));
+        let missing = |distance: usize| Entry::lost(ahead(distance), ahead(1 << distance.ilog2()));
         let mut entries = Vec::from_iter([own].into_iter().chain((1..size).map(missing)));
         for known in (0..).map(|round| 1 << round).take_while(|&known| known < size) {
             let count = known.min(size - known);
@@ -70,6 +68,31 @@ impl Bootstrap {
         entries.rotate_right(me);
         Ok(entries)
     }
+
+    /// The leaders' part of a connection: each gets the entries of the other's side.
+    fn swap(
+        &self,
+        holder: &impl Holder,
+        leader: Rank,
+        tag: Tag,
+        own_side: &[Entry],
+    ) -> Result<Vec<Entry>> {
+        let ((to, from), worker) = (self.route(leader, tag)?, holder.worker());
+        let swapped = worker.scope(|scope| {
+            let send = scope.isend(to, own_side);
+            let (_, other_side) = worker.recv_vec::<Entry>(from)?;
+            Ok(send.wait().map(|_| other_side)?)
+        });
+        let other_side = swapped.map_err(|error| Error::of_worker(worker.rank(), &error))?;
+        Entry::check(&other_side).map(|()| other_side)
+    }
+
+    /// For a leader that has no group to [connect](Group::connect), because of `error`. The other
+    /// side, whose `leader` is numbered as in the job, gets that error instead of waiting.
+    pub fn decline(&self, holder: &impl Holder, leader: Rank, tag: Tag, error: &Error) {
+        // Whatever else goes wrong, the other side is not left waiting.
+        let _ = self.swap(holder, leader, tag, &[Entry::missing(leader, error.fault())]);
+    }
 }
 
 /// What is wrong with `entries`, if they are not those of `ranks`.
@@ -77,8 +100,7 @@ fn check(entries: &[Entry], ranks: &[Rank], me: Rank) -> Result<()> {
     if !entries.iter().map(|it| Rank(it.rank)).eq(ranks.iter().copied()) {
         return Err(Error::local(me, Cause::Mismatch, "the ranks passed different lists"));
     }
-    let Some(lost) = entries.iter().find(|it| it.is_member == 0) else { return Ok(()) };
-    Err(Fault { rank: Rank(lost.colour), cause: Cause::Lost, revokes: false }.into())
+    Entry::check(entries)
 }
 
 /// # Making groups without the whole parent
@@ -106,7 +128,7 @@ impl<H: Holder> Group<H> {
         let first = check(&entries, ranks, me);
         // As in a split, nobody goes on unless all know the group, and can revoke it.
         let own =
-            first.as_ref().map_or_else(|it| Entry::missing(me, it.rank()), |()| founder.entry);
+            first.as_ref().map_or_else(|it| Entry::missing(me, it.fault()), |()| founder.entry);
         let second = parent.exchange(&holder, (ranks, position), tag, own)?;
         let group = first.map(|()| founder.found(&entries, &[]))?;
         check(&second, ranks, me).map_err(|error| group.refuse(error)).map(|()| group)
@@ -129,64 +151,49 @@ impl<H: Holder> Group<H> {
             0 => self.all_gather([founder.entry], &mut own_side),
             _ => Err(self.two_sided_error()),
         };
-        let mut other_side = Ok(Vec::new());
-        if leader == self.rank() {
-            // An empty list tells the other side that this one has failed.
-            other_side = self.swap_lists(remote, gathered.as_ref().map_or(&[], |()| &own_side));
+        let is_leader = leader == self.rank();
+        if let (Err(error), Some((parent, rank, tag)), true) = (&gathered, remote, is_leader) {
+            parent.decline(&self.holder, rank, tag, error);
         }
         gathered?;
 
-        let mut count = [other_side.as_ref().map_or(0, Vec::len)];
-        let told = self.broadcast(&mut count, leader);
-        let mut other_side = other_side?;
-        let heard = told.and_then(|()| self.hear_list(leader, count[0], &mut other_side));
-        if leader != self.rank() {
-            heard.clone()?;
+        let found =
+            if is_leader { self.find_other_side(remote, &own_side) } else { Ok(Vec::new()) };
+        let mut other_side =
+            found.clone().unwrap_or_else(|error| vec![Entry::missing(error.rank(), error.fault())]);
+        let told = self.broadcast_list(&mut other_side, leader);
+        found?;
+        if !is_leader {
+            told.clone().and_then(|()| Entry::check(&other_side))?;
         }
         // The other side may be waiting in the new group, so whoever knows that revokes it.
         let mut group = founder.found(&own_side, &other_side);
-        let made = heard.and_then(|()| self.barrier()).and_then(|()| group.barrier());
+        let made = told.and_then(|()| self.barrier()).and_then(|()| group.barrier());
         made.map_err(|error| group.refuse(error)).map(|()| group)
     }
 
-    /// The leaders' part of [`connect`](Self::connect). The list that it gives is not empty.
-    fn swap_lists(
+    fn find_other_side(
         &self,
         remote: Option<(&Bootstrap, Rank, Tag)>,
         own_side: &[Entry],
     ) -> Result<Vec<Entry>> {
-        let (me, worker) = (self.members.own_job_rank(), self.holder.worker());
-        let invalid = |why| Error::local(me, Cause::InvalidRank, why);
+        let invalid = |why| Error::local(self.members.own_job_rank(), Cause::InvalidRank, why);
         let (parent, leader, tag) = remote.ok_or_else(|| invalid("there is no remote leader"))?;
         let is_ours = |rank| self.members.ranks.position(rank).is_some();
         if is_ours(leader) {
             return Err(invalid("the remote leader is in this group"));
         }
-        let (to, from) = parent.route(leader, tag)?;
-        let swapped = worker.scope(|scope| {
-            let send = scope.isend(to, own_side);
-            let (_, other_side) = worker.recv_vec::<Entry>(from)?;
-            Ok(send.wait().map(|_| other_side)?)
-        });
-        match swapped.map_err(|error| self.worker_error(&error))? {
-            list if list.is_empty() => {
-                Err(Error::local(leader, Cause::Other, format!("the group of {leader} has failed")))
-            }
-            list if list.iter().any(|it| is_ours(Rank(it.rank))) => {
-                Err(invalid("the two groups have a rank in common"))
-            }
-            list => Ok(list),
+        let other_side = parent.swap(&self.holder, leader, tag, own_side)?;
+        match other_side.iter().any(|it| is_ours(Rank(it.rank))) {
+            true => Err(invalid("the two groups have a rank in common")),
+            false => Ok(other_side),
         }
     }
 
-    /// Passes the other side's `count` entries on from the leader.
-    fn hear_list(&mut self, leader: Rank, count: usize, list: &mut Vec<Entry>) -> Result<()> {
-        if count == 0 {
-            let leader = self.members.job_rank(leader.0 as usize);
-            let why = format!("{leader} could not connect to the other group");
-            return Err(Error::local(leader, Cause::Other, why));
-        }
-        list.resize(count, Entry::zeroed());
-        self.broadcast(list, leader)
+    fn broadcast_list(&mut self, list: &mut Vec<Entry>, root: Rank) -> Result<()> {
+        let mut len = [list.len()];
+        self.broadcast(&mut len, root)?;
+        list.resize(len[0], Entry::zeroed());
+        self.broadcast(list, root)
     }
 }

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use pml::{ContextBlock, Holder, Rank, Reservation};
+use pml::{ContextBlock, Holder, Rank, Reservation, Tag};
 
 use super::Group;
+use crate::error::Fault;
 use crate::members::{Members, Resources};
+use crate::{Cause, Result, tag};
 
 /// One rank's arguments for a split.
 #[derive(Debug, Clone, Copy, Default)]
@@ -27,15 +29,26 @@ pub(super) struct Entry {
     block: ContextBlock,
     /// Zero for a rank that is in none of the new groups.
     pub(super) is_member: u32,
-    /// In an entry that is [missing](Self::missing), the rank to blame.
+    /// In an entry that is [missing](Self::missing), the fault.
     pub(super) colour: u32,
     pub(super) key: i32,
 }
 
 impl Entry {
-    /// Stands for a rank that has not been heard from, because of `culprit`.
-    pub(super) fn missing(rank: Rank, culprit: Rank) -> Self {
-        Self { rank: rank.0, colour: culprit.0, ..Self::zeroed() }
+    /// Stands for a rank that has not been heard from, because of `fault`.
+    pub(super) fn missing(Rank(rank): Rank, fault: Fault) -> Self {
+        Self { rank, colour: tag::of_fault(Fault { revokes: false, ..fault }).0, ..Self::zeroed() }
+    }
+
+    /// The same because `culprit` is dead.
+    pub(super) fn lost(rank: Rank, culprit: Rank) -> Self {
+        Self::missing(rank, Fault { rank: culprit, cause: Cause::Lost, revokes: false })
+    }
+
+    /// The fault of the first of `entries` that is missing.
+    pub(super) fn check(entries: &[Self]) -> Result<()> {
+        let missing = entries.iter().find(|entry| entry.is_member == 0);
+        missing.and_then(|it| tag::fault(Tag(it.colour))).map_or(Ok(()), |fault| Err(fault.into()))
     }
 }
 

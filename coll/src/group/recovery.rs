@@ -70,7 +70,7 @@ impl<H: Holder> Group<H> {
         let survivors = || (0..entries.len()).filter(|&member| is_member[member] != 0);
         let entry = |member: usize| {
             let rank = self.members.job_rank(member);
-            entries[member].unwrap_or(Entry::missing(rank, rank))
+            entries[member].unwrap_or(Entry::lost(rank, rank))
         };
         let part = founder.found(&Vec::from_iter(survivors().map(entry)), &[]);
         // A member that this rank has not heard from is dead. Without its host, this rank's

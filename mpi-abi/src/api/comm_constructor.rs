@@ -6,9 +6,9 @@ use pml::{Rank, Tag};
 
 use crate::abi::*;
 use crate::any_group::AnyGroup;
-use crate::comm::{Comm, CommRef};
+use crate::comm::Comm;
 use crate::creation::{Creation, Duplication};
-use crate::error::{Error, Handler, Result, ensure, error};
+use crate::error::{Handler, Result, ensure, error};
 use crate::group::Group;
 use crate::info::Info;
 use crate::pointer::Ptr;
@@ -20,8 +20,7 @@ pub(crate) fn comm_dup(comm: MPI_Comm, new: Ptr<MPI_Comm>) -> Result<()> {
 }
 
 pub(crate) fn comm_dup_with_info(comm: MPI_Comm, info: MPI_Info, new: Ptr<MPI_Comm>) -> Result<()> {
-    let (duplication, _) = Duplication::start(comm, new, Info::hints(info))?;
-    duplication.wait().inspect_err(|_| new.set_unless_null(MPI_COMM_NULL))
+    Duplication::start(comm, new, Info::hints(info))?.0.wait(new)
 }
 
 pub(crate) fn comm_idup(
@@ -181,26 +180,16 @@ pub(crate) fn intercomm_create_from_groups(
         if [local, remote].contains(&MPI_GROUP_EMPTY) {
             return Ok(None);
         }
-        let local = Group::find(local)?;
-        let is_leader = local.member(leader.into())? == runtime::get()?.rank();
-        let Some(mut side) = create(world, &local, tag)? else { return Ok(None) };
+        let (local, runtime) = (Group::find(local)?, runtime::get()?);
+        let is_leader = local.member(leader.into())? == runtime.rank();
+        // A leader whose arguments are bad still takes part, so that its own side fails too.
         let remote =
-            is_leader.then(|| Ok((world, Group::find(remote)?.member(remote_leader.into())?, tag)));
-        connect(&mut side, Rank(leader as u32), remote).map(Some)
+            is_leader.then(|| Group::find(remote)?.member(remote_leader.into())).transpose();
+        let (side, rank) = ((&local.0, Rank(leader as u32)), remote.clone().unwrap_or(None));
+        remote
+            .and(AnyGroup::create_two_sided(&runtime.worker, &world.bootstrap, side, rank, tag))
+            .map(Some)
     })
-}
-
-/// Only the leader has `remote`. If that is an error, it is the one that the leader reports.
-fn connect(
-    side: &mut AnyGroup,
-    leader: Rank,
-    remote: Option<Result<(&Comm, Rank, Tag)>>,
-) -> Result<AnyGroup> {
-    let remote = remote.transpose();
-    let route = remote.as_ref().ok().copied().flatten();
-    let connected =
-        side.connect(leader, route.map(|(comm, rank, tag)| (&comm.bootstrap, rank, tag)));
-    remote.and(connected)
 }
 
 pub(crate) fn intercomm_create(
@@ -214,13 +203,14 @@ pub(crate) fn intercomm_create(
     let creation = Creation::among_members(runtime::comm(local)?, new)?;
     let local = &creation.parent;
     let leader = local.check_intra().and_then(|()| local.check_rank(leader))?;
-    let peer: Option<Result<CommRef>> =
-        (leader.0 as usize == local.rank()).then(|| runtime::comm(peer));
-    let remote = peer.as_ref().map(|peer| {
-        let peer = &**peer.as_ref().map_err(Error::clone)?;
-        Ok((peer, peer.peers.member(remote_leader.into())?, check_tag(tag)?))
+    let remote = (leader.0 as usize == local.rank()).then(|| -> Result<_> {
+        let peer = runtime::comm(peer)?;
+        Ok((peer.bootstrap.clone(), peer.peers.member(remote_leader.into())?, check_tag(tag)?))
     });
-    let both = creation.adopt(local.in_group(|side| connect(side, leader, remote))??);
+    // A leader whose arguments are bad still takes part, so that its own side fails too.
+    let route = remote.iter().flatten().map(|(parent, rank, tag)| (parent, *rank, *tag)).next();
+    let connected = local.in_group(|side| side.connect(leader, route))?;
+    let both = creation.adopt(remote.transpose().and(connected)?);
     creation.finish(Some(both))
 }
 

@@ -10,13 +10,13 @@ static void unsupported(void) {
     char text[MPI_MAX_ERROR_STRING];
     int len;
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
-    EQ(MPI_Scan(&rank, &len, 1, MPI_INT, MPI_SUM, WORLD), MPI_ERR_UNSUPPORTED_OPERATION);
+    EQ(MPI_Comm_accept("", MPI_INFO_NULL, 0, WORLD, &(MPI_Comm){0}), MPI_ERR_UNSUPPORTED_OPERATION);
     MPI_Error_string(MPI_ERR_UNSUPPORTED_OPERATION, text, &len);
-    CHECK(strstr(text, "MPI_Scan"));
+    CHECK(strstr(text, "MPI_Comm_accept"));
     handle_errors(MPI_ERRORS_RETURN);
-    EQ(PMPI_Info_create(&(MPI_Info){0}), MPI_ERR_UNSUPPORTED_OPERATION);
+    EQ(PMPI_File_delete("", MPI_INFO_NULL), MPI_ERR_UNSUPPORTED_OPERATION);
     MPI_Error_string(MPI_ERR_UNSUPPORTED_OPERATION, text, &len);
-    CHECK(strstr(text, "MPI_Info_create"));
+    CHECK(strstr(text, "MPI_File_delete"));
 }
 
 static void bad_handles(void) {
@@ -231,18 +231,100 @@ static void cancel_race(void) {
     MPI_Request_free(&request);
 }
 
+/* The buffer holds one long message, so each cancellation must give its space back. */
 static void cancel_send(void) {
+    enum { LONG = 100000, ROOM = LONG * sizeof(int) + MPI_BSEND_OVERHEAD };
+    int *data = pattern(rank, LONG), cancelled, found;
+    void *buffer = malloc(ROOM);
     MPI_Request request;
     MPI_Status status;
-    int cancelled, found;
-    MPI_Issend(&rank, 1, MPI_INT, next, 0, WORLD, &request);
-    MPI_Barrier(WORLD);
-    MPI_Cancel(&request);
-    MPI_Wait(&request, &status);
-    MPI_Test_cancelled(&status, &cancelled);
-    MPI_Barrier(WORLD);
-    MPI_Iprobe(prev, 0, WORLD, &found, IGNORE);
-    CHECK(cancelled && !found);
+    MPI_Buffer_attach(buffer, ROOM);
+    FOR(form, 5) {
+        int count = form % 2 ? LONG : 1;
+        if (form == 0) MPI_Issend(data, count, MPI_INT, next, 0, WORLD, &request);
+        else if (form < 3) MPI_Ibsend(data, count, MPI_INT, next, 0, WORLD, &request);
+        else MPI_Bsend_init(data, count, MPI_INT, next, 0, WORLD, &request), MPI_Start(&request);
+        MPI_Barrier(WORLD);
+        MPI_Cancel(&request);
+        MPI_Wait(&request, &status);
+        MPI_Test_cancelled(&status, &cancelled);
+        MPI_Barrier(WORLD);
+        MPI_Iprobe(prev, 0, WORLD, &found, IGNORE);
+        CHECK(cancelled && !found);
+        MPI_Barrier(WORLD);
+        if (form >= 3) MPI_Request_free(&request);
+    }
+    /* Short ones that are not cancelled hold up no detach, although they wait for their receives. */
+    FOR(i, 3) MPI_Ibsend(&i, 1, MPI_INT, next, 0, WORLD, &request), MPI_Wait(&request, IGNORE);
+    MPI_Buffer_detach(&buffer, &found);
+    FOR(i, 3) MPI_Recv(&found, 1, MPI_INT, prev, 0, WORLD, IGNORE), EQ(found, i);
+    free(data), free(buffer);
+}
+
+static int count_call(void *calls) { return ++*(int *)calls, MPI_SUCCESS; }
+static int fail_query(void *code, MPI_Status *status) { return (void)status, *(int *)code; }
+static void ignore_error(MPI_Comm *comm, int *code, ...) { (void)comm, (void)code; }
+
+/* What the standard asks of requests and error codes, and MPICH 5.0.2 does otherwise. */
+static void strict(void) {
+    MPI_Request request, copy;
+    MPI_Errhandler handler;
+    MPI_Comm comm;
+    int calls = 0, class, code, flag;
+    char text[3];
+    MPI_Comm_create_errhandler(ignore_error, &handler);
+    handle_errors(handler);
+    MPI_Grequest_start(NULL, count_call, NULL, &calls, &request);
+    copy = request, MPI_Request_free(&request), EQ(calls, 0);
+    MPI_Grequest_complete(copy), EQ(calls, 1);
+
+    MPI_Add_error_class(&class), MPI_Add_error_code(class, &code), MPI_Add_error_string(code, "no");
+    MPI_Grequest_start(fail_query, NULL, NULL, &code, &request), MPI_Grequest_complete(request);
+    EQ(MPI_Wait(&request, IGNORE), code);
+    EQ(MPI_Remove_error_code(code), MPI_ERR_ARG);
+    EQ(MPI_Remove_error_class(class), MPI_ERR_ARG);
+    EQ(MPI_Remove_error_string(code) | MPI_Remove_error_code(code) | MPI_Remove_error_class(class), 0);
+    EQ(MPI_Error_class(code, &class), MPI_ERR_ARG);
+
+    MPI_Barrier_init(WORLD, MPI_INFO_NULL, &request);
+    MPI_Testall(1, &request, &flag, MPI_STATUSES_IGNORE), CHECK(flag);
+    MPI_Start(&request);
+    EQ(MPI_Start(&request), MPI_ERR_REQUEST);
+    EQ(MPI_Cancel(&request), MPI_ERR_REQUEST);
+    EQ(MPI_Request_free(&request), MPI_ERR_REQUEST);
+    EQ(MPI_Wait(&request, IGNORE) | MPI_Request_free(&request), MPI_SUCCESS);
+
+    MPI_Comm_idup(WORLD, &comm, &request);
+    EQ(MPI_Barrier(comm), MPI_ERR_COMM);
+    EQ(MPI_Wait(&request, IGNORE) | MPI_Barrier(comm) | MPI_Comm_free(&comm), MPI_SUCCESS);
+    MPI_Info_get(MPI_INFO_ENV, "thread_level", 2, text, &flag), CHECK(flag && !strcmp(text, "MP"));
+}
+
+/* Run as two programs of one rank each. The other's clock is not ahead, although one rank looked
+ * at its own a second earlier. */
+static void two_programs(void) {
+    int *appnum, flag;
+    double theirs;
+    MPI_Comm_get_attr(WORLD, MPI_APPNUM, &appnum, &flag), CHECK(flag && *appnum == rank);
+    double now = MPI_Wtime();
+    MPI_Sendrecv(&now, 1, MPI_DOUBLE, next, 0, &theirs, 1, MPI_DOUBLE, prev, 0, WORLD, IGNORE);
+    CHECK(theirs <= MPI_Wtime());
+}
+
+static void *add_ones(void *unused) {
+    FOR(i, 2000) {
+        int sum = 1;
+        MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, WORLD), EQ(sum, size);
+    }
+    return unused;
+}
+
+/* The standard forbids this, but osu_latency_mt does it. */
+static void shared_collectives(void) {
+    pthread_t thread;
+    EQ(pthread_create(&thread, NULL, add_ones, NULL), 0);
+    add_ones(NULL);
+    pthread_join(thread, NULL);
 }
 
 /* With four ranks, one of them hears of the death in MPI_Finalize only from another. */
@@ -272,7 +354,11 @@ int main(int argc, char **argv) {
     CASE("tools") return tools(), 0;
     CASE("before-init") MPI_Barrier(WORLD);
     CASE("cancel-race") return start(MPI_THREAD_MULTIPLE), cancel_race(), MPI_Finalize();
+    CASE("shared-collectives") return start(MPI_THREAD_MULTIPLE), shared_collectives(), MPI_Finalize();
+    CASE("two-programs") if (getenv("EARLY")) MPI_Wtime(), sleep(1);
     start(MPI_THREAD_SINGLE);
+    CASE("strict") strict();
+    CASE("two-programs") two_programs();
     CASE("unsupported") unsupported();
     CASE("bad-handles") bad_handles();
     CASE("datatypes") datatypes();

@@ -93,6 +93,23 @@ COLLECTIVE(reduce_scatter, MPI_Reduce_scatter(OUT, in, room, INT, MPI_SUM, comm)
 COLLECTIVE(reduce_scatter_block, MPI_Reduce_scatter_block(OUT, in, capacity, INT, MPI_SUM, comm), 1,
            sum(call, rank * n + i))
 
+static MPI_Request request;
+
+static int wait_for(int code) { return code ? code : MPI_Wait(&request, IGNORE); }
+
+static int start_once(int code) {
+    if (code != MPI_SUCCESS) return code;
+    code = wait_for(MPI_Start(&request));
+    EQ(MPI_Request_free(&request), MPI_SUCCESS);
+    return code;
+}
+
+COLLECTIVE(ialltoall, wait_for(MPI_Ialltoall(OUT, n, INT, in, capacity, INT, comm, &request)), size,
+           value(call, who, rank * n + i))
+COLLECTIVE(allreduce_init,
+           start_once(MPI_Allreduce_init(OUT, in, capacity, INT, MPI_SUM, comm, MPI_INFO_NULL, &request)),
+           1, sum(call, i))
+
 /* A new communicator must not leave a rank waiting either, even if another member never got it. */
 static int use_new(int code, MPI_Comm *comm) {
     if (code != MPI_SUCCESS) return EQ(*comm, MPI_COMM_NULL), code;
@@ -112,7 +129,35 @@ static int comm_split(const struct call *call) {
     return use_new(MPI_Comm_split(call->comm, color, -rank, &comm), &comm);
 }
 
-#define ROW(name, flow) {#name, flow, name}
+static int comm_idup(const struct call *call) {
+    MPI_Comm comm = MPI_COMM_NULL;
+    int code = wait_for(MPI_Comm_idup(call->comm, call->flaw == NULL_BUFFER ? NULL : &comm, &request));
+    return code ? code : use_new(code, &comm);
+}
+
+/* Every `step`th rank of the call's communicator, from `first` on. */
+static MPI_Group some_ranks(const struct call *call, int first, int step) {
+    MPI_Group all, some;
+    MPI_Comm_group(call->comm, &all);
+    MPI_Group_range_incl(all, 1, (int[][3]){{first, size - 1, step}}, &some);
+    MPI_Group_free(&all);
+    return some;
+}
+
+static int comm_create_group(const struct call *call) {
+    MPI_Comm comm;
+    return use_new(MPI_Comm_create_group(call->comm, some_ranks(call, 0, 1), 3, &comm), &comm);
+}
+
+static int intercomm_create(const struct call *call) {
+    MPI_Group ours = some_ranks(call, rank % 2, 2), theirs = some_ranks(call, 1 - rank % 2, 2);
+    MPI_Comm comm;
+    int code = MPI_Intercomm_create_from_groups(ours, 0, theirs, 0, "", MPI_INFO_NULL, MPI_ERRORS_RETURN, &comm);
+    return use_new(code, &comm);
+}
+
+#define ROW(name, flow) {#name, flow, name, 0}
+#define MEMBERS_ONLY(name) {#name, ALL_TO_ALL, name, 1}
 const struct collective collectives[] = {
     ROW(barrier, ALL_TO_ALL),        ROW(bcast, FROM_ROOT),
     ROW(gather, TO_ROOT),            ROW(gatherv, TO_ROOT),
@@ -123,5 +168,7 @@ const struct collective collectives[] = {
     ROW(reduce_in_order, TO_ROOT),   ROW(allreduce, ALL_TO_ALL),
     ROW(reduce_scatter, ALL_TO_ALL), ROW(reduce_scatter_block, ALL_TO_ALL),
     ROW(comm_dup, ALL_TO_ALL),       ROW(comm_split, ALL_TO_ALL),
-    {NULL, ALL_TO_ALL, NULL},
+    ROW(ialltoall, ALL_TO_ALL),      ROW(allreduce_init, ALL_TO_ALL),
+    ROW(comm_idup, ALL_TO_ALL),      MEMBERS_ONLY(comm_create_group),
+    MEMBERS_ONLY(intercomm_create),  {NULL, ALL_TO_ALL, NULL, 0},
 };

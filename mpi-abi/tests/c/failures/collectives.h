@@ -21,6 +21,8 @@ struct collective {
     enum flow flow;
     /* Returns the call's error code. If that is MPI_SUCCESS, the result has been checked. */
     int (*run)(const struct call *);
+    /* Whether a rank with a bad argument cannot know the others, and so cannot tell them. */
+    int is_members_only;
 };
 
 /* Ends with a null name. */

@@ -59,6 +59,7 @@ static void local(void) {
         for (enum flaw flaw = TOO_SHORT; flaw <= NO_MEMORY; flaw++) {
             /* Refusing small allocations would stop more than the collective. */
             if (flaw == NO_MEMORY && length < LEN(counts) - 1) continue;
+            if (it->is_members_only) continue;
             int root = (culprit + length + flaw) % size;
             struct call call = {WORLD, counts[length], root, ++serial, rank == culprit ? flaw : NO_FLAW};
             int code = it->run(&call);

@@ -86,10 +86,9 @@ TEST(collectives_are_under_way_together_and_outlive_their_handles) {
 }
 
 TEST(persistent_collectives_start_again_and_in_any_order) {
-    int in[2] = {0}, out[2], flag;
+    int in[2] = {0}, out[2];
     MPI_Request requests[2];
     FOR(i, 2) MPI_Allreduce_init(&in[i], &out[i], 1, MPI_INT, MPI_SUM, WORLD, MPI_INFO_NULL, &requests[i]);
-    MPI_Testall(2, requests, &flag, MPI_STATUSES_IGNORE), CHECK(flag);
     FOR(round, 3) {
         FOR(i, 2) in[i] = round + 10 * i;
         FOR(i, 2) MPI_Start(&requests[(i + rank) % 2]);

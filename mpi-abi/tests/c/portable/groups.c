@@ -122,6 +122,8 @@ TEST(duplications_do_not_block) {
     MPI_Comm_delete_attr(WORLD, key);
     MPI_Comm_idup_with_info(WORLD, MPI_INFO_ENV, &comms[5], &requests[5]);
     if (next > 0) MPI_Send(NULL, 0, MPI_INT, next, 0, WORLD);
+    /* The standard forbids this, but mpi4py does it. */
+    MPI_Comm_set_errhandler(comms[0], MPI_ERRORS_ABORT);
     MPI_Waitall(6, requests, MPI_STATUSES_IGNORE);
     FOR(i, 6) {
         MPI_Comm_get_attr(comms[i], key, &value, &flag);

@@ -169,10 +169,16 @@ impl Lane<'_> {
             "fairness",
             "cancel-race",
             "cancel-send",
+            "strict",
+            "shared-collectives",
         ] {
             shell::run(self.on_tagwire(2, "sm", &program).arg(case))?;
             println!("ok: {case}");
         }
+        let mut both = self.launcher(1, "sm");
+        both.args(["-env", "EARLY", "1"]).arg(&program).args(["two-programs", ":", "-n", "1"]);
+        shell::run(both.arg(&program).arg("two-programs"))?;
+        println!("ok: MPI_APPNUM, and one clock");
         for &(case, code, text) in ENDINGS {
             let mut command = self.dist.launcher();
             command.env("TAGWIRE_BTL", "sm");
