@@ -2,8 +2,8 @@
 
 /// One process's share of one dimension of an array, for [`Layout::darray`](crate::Layout::darray).
 ///
-/// The dimension is cut into blocks, of which the last may be short, and they go to the processes in
-/// turn. Blocks of `len.div_ceil(processes)` therefore give each process one piece.
+/// The dimension is cut into blocks, of which the last may be short, and they go to the processes
+/// in turn. Blocks of `len.div_ceil(processes)` therefore give each process one piece.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Distribution {
     /// The array's length in this dimension.

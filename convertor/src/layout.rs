@@ -153,8 +153,8 @@ impl Layout {
     /// use convertor::{Distribution, Layout, View};
     ///
     /// let second_of_two = Distribution { len: 7, block: 2, processes: 2, process: 1 };
-    /// let mut share = [0; 3];
-    /// View::new(&b"abcdefg"[..], &Layout::of::<u8>().darray([second_of_two])?)?.pack(0, &mut share)?;
+    /// let (layout, mut share) = (Layout::of::<u8>().darray([second_of_two])?, [0; 3]);
+    /// View::new(&b"abcdefg"[..], &layout)?.pack(0, &mut share)?;
     /// assert_eq!(&share, b"cdg");
     /// # Ok::<(), convertor::Error>(())
     /// ```

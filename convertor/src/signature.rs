@@ -12,8 +12,8 @@ pub trait Scalar: Copy + PartialEq {
     fn size(self) -> usize;
 }
 
-/// The sequence of scalars in one element, like MPI's type signature. It is no larger than the calls
-/// that made it, and cloning one is cheap.
+/// The sequence of scalars in one element, like MPI's type signature. It is no larger than the
+/// calls that made it, and cloning one is cheap.
 ///
 /// ```
 /// use convertor::{Scalar, Signature};
@@ -115,8 +115,8 @@ impl<S: Scalar> Signature<S> {
         self.measure(len, |length| (length.bytes, length.scalars))
     }
 
-    /// The bytes in the first `scalars` scalars of a message of these elements. `None` if no message
-    /// could have that many.
+    /// The bytes in the first `scalars` scalars of a message of these elements. `None` if no
+    /// message could have that many.
     pub fn len_of(&self, scalars: usize) -> Option<usize> {
         valid_len(self.measure(scalars, |length| (length.scalars, length.bytes))).ok()
     }

@@ -255,8 +255,8 @@ pub(crate) fn type_create_darray<N: Count>(
     old: MPI_Datatype,
     new: Ptr<MPI_Datatype>,
 ) -> Result<()> {
-    // The grid is row-major whatever the array's order is. This many processes lie in the dimensions
-    // that have not been described yet.
+    // The grid is row-major whatever the array's order is. This many processes lie in the
+    // dimensions that have not been described yet.
     let mut remaining = positive(size, "the number of processes")?;
     ensure!((0..size).contains(&rank), MPI_ERR_RANK, "there is no rank {rank} among {size}");
     positive(ndims, "the number of dimensions")?;

@@ -16,16 +16,22 @@
 static void errors_name_datatypes_and_operations(void) {
     MPI_Datatype type;
     int x[4] = {0}, y[4] = {0};
-    REFUSES(MPI_Reduce_local(x, y, 1, MPI_BYTE, MPI_SUM), MPI_ERR_OP, "MPI_SUM does not apply to MPI_BYTE");
-    REFUSES(MPI_Reduce_local(x, y, 1, MPI_INTEGER, MPI_LOR), MPI_ERR_OP, "MPI_LOR does not apply to MPI_INTEGER");
-    REFUSES(MPI_Reduce_local(x, y, 1, MPI_INT, MPI_REPLACE), MPI_ERR_OP, "MPI_REPLACE applies to windows");
+    REFUSES(MPI_Reduce_local(x, y, 1, MPI_BYTE, MPI_SUM), MPI_ERR_OP,
+            "MPI_SUM does not apply to MPI_BYTE");
+    REFUSES(MPI_Reduce_local(x, y, 1, MPI_INTEGER, MPI_LOR), MPI_ERR_OP,
+            "MPI_LOR does not apply to MPI_INTEGER");
+    REFUSES(MPI_Reduce_local(x, y, 1, MPI_INT, MPI_REPLACE), MPI_ERR_OP,
+            "MPI_REPLACE applies to windows");
     REFUSES(MPI_Send(x, 1, MPI_DATATYPE_NULL, 0, 0, WORLD), MPI_ERR_TYPE, "MPI_DATATYPE_NULL");
     MPI_Type_vector(2, 1, 2, MPI_INT, &type);
-    REFUSES(MPI_Send(x, 1, type, 0, 0, WORLD), MPI_ERR_TYPE, "from MPI_Type_vector has not been committed");
-    REFUSES(MPI_Type_get_contents(type, 2, 0, 1, x, NULL, &type), MPI_ERR_ARG, "room for 3 integers");
+    REFUSES(MPI_Send(x, 1, type, 0, 0, WORLD), MPI_ERR_TYPE,
+            "from MPI_Type_vector has not been committed");
+    REFUSES(MPI_Type_get_contents(type, 2, 0, 1, x, NULL, &type), MPI_ERR_ARG,
+            "room for 3 integers");
     MPI_Type_commit(&type);
     MPI_Type_set_name(type, "column  ");
-    REFUSES(MPI_Reduce_local(x, y, 1, type, MPI_MAX), MPI_ERR_OP, "MPI_MAX does not apply to column");
+    REFUSES(MPI_Reduce_local(x, y, 1, type, MPI_MAX), MPI_ERR_OP,
+            "MPI_MAX does not apply to column");
     MPI_Type_free(&type);
     MPI_Type_create_resized_c(MPI_INT, 0, 8, &type);
     REFUSES(MPI_Type_get_envelope(type, x, x + 1, x + 2, x + 3), MPI_ERR_TYPE, "_c form");
@@ -36,15 +42,18 @@ static void errors_name_datatypes_and_operations(void) {
 
 static void arrays_are_checked(void) {
     MPI_Datatype type;
-    static const MPI_Count bad[][3] = {{4, 5, 0}, {4, 2, 3}, {4, 2, -1}, {4, -1, 0}, {0, 0, 0}, {4, 2, INT64_MAX}};
+    static const MPI_Count bad[][3] = {
+        {4, 5, 0}, {4, 2, 3}, {4, 2, -1}, {4, -1, 0}, {0, 0, 0}, {4, 2, INT64_MAX},
+    };
     FOR(i, LEN(bad))
-        FAILS(MPI_Type_create_subarray_c(1, bad[i], bad[i] + 1, bad[i] + 2, MPI_ORDER_C, MPI_INT, &type), MPI_ERR_ARG);
+        FAILS(MPI_Type_create_subarray_c(1, bad[i], bad[i] + 1, bad[i] + 2, MPI_ORDER_C, MPI_INT,
+                                         &type), MPI_ERR_ARG);
     int one = 1, block = MPI_DISTRIBUTE_BLOCK;
     FAILS(MPI_Type_create_subarray(1, &one, &one, (int[]){0}, 0, MPI_INT, &type), MPI_ERR_ARG);
     FAILS(MPI_Type_create_subarray(0, &one, &one, &one, MPI_ORDER_C, MPI_INT, &type), MPI_ERR_ARG);
 #define DARRAY(who, len, darg, processes)                                                          \
-    MPI_Type_create_darray_c(2, who, 1, (MPI_Count[]){len}, &block, (int[]){darg}, (int[]){processes}, \
-                             MPI_ORDER_C, MPI_INT, &type)
+    MPI_Type_create_darray_c(2, who, 1, (MPI_Count[]){len}, &block, (int[]){darg},                 \
+                             (int[]){processes}, MPI_ORDER_C, MPI_INT, &type)
     REFUSES(DARRAY(0, 8, 3, 2), MPI_ERR_ARG, "2 blocks of 3 do not cover 8");
     FAILS(DARRAY(0, 8, 4, 3), MPI_ERR_ARG);
     FAILS(DARRAY(0, 8, 0, 2), MPI_ERR_ARG);
@@ -62,7 +71,8 @@ static void packing_stays_inside_its_buffer(void) {
     FAILS(MPI_Pack(&word, 1, MPI_INT, NULL, 8, &position, WORLD), MPI_ERR_BUFFER);
     FAILS(MPI_Pack_external("external32", &word, 1, MPI_INT, packed, 4, &at), MPI_ERR_TRUNCATE);
     FAILS(MPI_Unpack_external("external32", packed, 4, &at, &word, 1, MPI_INT), MPI_ERR_TRUNCATE);
-    FAILS(MPI_Pack_external("native", &word, 1, MPI_INT, packed, 8, &at), MPI_ERR_UNSUPPORTED_DATAREP);
+    FAILS(MPI_Pack_external("native", &word, 1, MPI_INT, packed, 8, &at),
+          MPI_ERR_UNSUPPORTED_DATAREP);
     REFUSES(MPI_Pack_external("external32", &(long){1L << 31}, 1, MPI_LONG, packed, 8, &at),
             MPI_ERR_CONVERSION, "MPI_LONG");
     CHECK(position == 1 && at == 1 && word == 5 && !strcmp(packed, "unused"));
@@ -71,7 +81,8 @@ static void packing_stays_inside_its_buffer(void) {
 /* The message is long enough that its values straddle the pieces in which it is converted. */
 static void external32_converts_each_field(void) {
     enum { COUNT = 40000, LEN32 = 11 };
-    static struct field { char letter; long number; wchar_t wide; int truth; } out[COUNT], in[COUNT];
+    struct field { char letter; long number; wchar_t wide; int truth; };
+    static struct field out[COUNT], in[COUNT];
     static char packed[LEN32 * COUNT];
     MPI_Aint places[4], position = 0;
     MPI_Datatype type;
@@ -81,7 +92,8 @@ static void external32_converts_each_field(void) {
                            (MPI_Datatype[]){MPI_CHAR, MPI_LONG, MPI_WCHAR, MPI_LOGICAL}, &type);
     MPI_Type_commit(&type);
     FOR(i, COUNT) out[i] = (struct field){'a' + i % 26, -i, 0x20ac + i, i << 8};
-    EQ(MPI_Pack_external("external32", out, COUNT, type, packed, sizeof packed, &position), MPI_SUCCESS);
+    EQ(MPI_Pack_external("external32", out, COUNT, type, packed, sizeof packed, &position),
+       MPI_SUCCESS);
     EQ(position, sizeof packed);
     CHECK(!memcmp(packed + LEN32, "b\xff\xff\xff\xff\x20\xad\0\0\1\0", LEN32));
     position = 0;
@@ -102,7 +114,11 @@ static void external32_converts_each_field(void) {
 
 /* C has no portable names for these, so the operands are given in external32. */
 static void unusual_sizes_have_their_operations(void) {
-    static const struct { MPI_Datatype type; MPI_Op op; char operands[2][32], result[32]; } cases[] = {
+    static const struct {
+        MPI_Datatype type;
+        MPI_Op op;
+        char operands[2][32], result[32];
+    } cases[] = {
         {MPI_REAL2, MPI_SUM, {"\x3e", "\x40"}, "\x43"},
         {MPI_COMPLEX4, MPI_PROD, {"\0\0\x40", "\0\0\x40"}, "\xc4"},
         {MPI_REAL16, MPI_SUM, {"\x3f\xff\x80", "\x40"}, "\x40\0\xc0"},
@@ -113,7 +129,8 @@ static void unusual_sizes_have_their_operations(void) {
     };
     FOR(i, LEN(cases)) {
         _Alignas(16) char values[2][32], result[32] = {0};
-        FOR(j, 2) MPI_Unpack_external("external32", cases[i].operands[j], 32, &(MPI_Aint){0}, values[j], 1, cases[i].type);
+        FOR(j, 2) MPI_Unpack_external("external32", cases[i].operands[j], 32, &(MPI_Aint){0},
+                                      values[j], 1, cases[i].type);
         EQ(MPI_Reduce_local(values[0], values[1], 1, cases[i].type, cases[i].op), MPI_SUCCESS);
         MPI_Pack_external("external32", values[1], 1, cases[i].type, result, 32, &(MPI_Aint){0});
         CHECK(!memcmp(result, cases[i].result, 32));

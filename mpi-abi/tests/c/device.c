@@ -50,7 +50,8 @@ static void packing(void) {
     MPI_Type_vector(N / 2, 1, 2, MPI_INT, &evens);
     MPI_Type_commit(&evens);
     FOR(way, 4) {
-        int *out = upload(rank, N), *packed = (way % 2 ? upload : pattern)(0, N), *in = pattern(-1, N);
+        int *out = upload(rank, N), *packed = (way % 2 ? upload : pattern)(0, N);
+        int *in = pattern(-1, N);
         if (way < 2) {
             MPI_Pack(out, 1, evens, packed, BYTES, &(int){0}, WORLD);
             MPI_Unpack(packed, BYTES, &(int){0}, in + 1, 1, evens, WORLD);

@@ -53,7 +53,7 @@ static void deep_datatypes(void) {
     }
 }
 
-/* Each level adds a field of another kind than the last, so the signature is as deep as the type. */
+/* The levels add ints and shorts in turn, so the signature is as deep as the datatype. */
 static void deep_signature(void) {
     MPI_Datatype type, inner;
     MPI_Status status;
@@ -62,7 +62,8 @@ static void deep_signature(void) {
     MPI_Type_dup(MPI_INT, &type);
     FOR(level, DEPTH - 1) {
         inner = type;
-        MPI_Type_create_struct(2, (int[]){1, level % 2 + 1}, (MPI_Aint[]){0, (level + 1) * sizeof(int)},
+        MPI_Type_create_struct(2, (int[]){1, level % 2 + 1},
+                               (MPI_Aint[]){0, (level + 1) * sizeof(int)},
                                (MPI_Datatype[]){inner, level % 2 ? MPI_SHORT : MPI_INT}, &type);
         MPI_Type_free(&inner);
     }

@@ -130,10 +130,12 @@ static void categories(void) {
     MPI_T_category_get_pvars(index, LEN(members), members);
     FOR(i, counts[1]) {
         len = sizeof name;
-        MPI_T_pvar_get_info(members[i], name, &len, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL);
+        MPI_T_pvar_get_info(members[i], name, &len, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
+                            NULL, NULL);
         CHECK(!strncmp(name, "sm_", 3));
     }
-    EQ(MPI_T_event_handle_alloc(0, NULL, MPI_INFO_NULL, &(MPI_T_event_registration){0}), MPI_T_ERR_INVALID_INDEX);
+    EQ(MPI_T_event_handle_alloc(0, NULL, MPI_INFO_NULL, &(MPI_T_event_registration){0}),
+       MPI_T_ERR_INVALID_INDEX);
     EQ(MPI_T_event_handle_free(NULL, NULL, NULL), MPI_T_ERR_INVALID_HANDLE);
 }
 

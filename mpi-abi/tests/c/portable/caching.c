@@ -30,7 +30,8 @@ TEST(caching_on_datatypes_follows_dup_and_free) {
     int keys[3];
     MPI_Type_contiguous(3, MPI_SHORT, &type);
     FOR(i, 3) {
-        MPI_Type_create_keyval(copiers[i], i == 2 ? delete_from_type : MPI_TYPE_NULL_DELETE_FN, keys + i, "state");
+        MPI_Type_create_keyval(copiers[i], i == 2 ? delete_from_type : MPI_TYPE_NULL_DELETE_FN,
+                               keys + i, "state");
         MPI_Type_set_attr(type, keys[i], "old");
     }
     MPI_Type_set_attr(type, keys[2], "new");

@@ -21,7 +21,8 @@ static void show_ints(const char *name, MPI_Datatype type) {
     MPI_Count narrow[] = {bytes, lb, extent, true_lb, true_extent, true_lb, true_extent};
     FOR(i, LEN(wide)) EQ(wide[i], narrow[i]);
     FOR(i, LEN(memory)) memory[i] = i - HALF;
-    MPI_Sendrecv(memory + HALF, 2, type, next, 0, chosen, LEN(chosen), MPI_INT, prev, 0, WORLD, &status);
+    MPI_Sendrecv(memory + HALF, 2, type, next, 0, chosen, LEN(chosen), MPI_INT, prev, 0, WORLD,
+                 &status);
     *text = 0;
     FOR(i, count_of(&status, MPI_INT)) len += sprintf(text + len, " %d", chosen[i]);
     SHOW("%s: %ld+%ld:%s", name, (long)lb, (long)extent, text);
@@ -132,8 +133,9 @@ TEST(constructors_of_distributed_arrays_deal_out_every_element) {
     };
     FOR(i, LEN(cases)) FOR(is_fortran, 2) FOR(who, 6) {
         MPI_Datatype type;
-        MPI_Type_create_darray(6, who, 3, INTS(5, 2, 4), cases[i].kinds, cases[i].dargs, cases[i].grid,
-                               is_fortran ? MPI_ORDER_FORTRAN : MPI_ORDER_C, MPI_INT, &type);
+        MPI_Type_create_darray(6, who, 3, INTS(5, 2, 4), cases[i].kinds, cases[i].dargs,
+                               cases[i].grid, is_fortran ? MPI_ORDER_FORTRAN : MPI_ORDER_C,
+                               MPI_INT, &type);
         show_ints("darray", type);
     }
 }

@@ -16,7 +16,8 @@
 #define NUMBER(T, D) GIVES(T, D, MPI_SUM, -3, 5, 2); GIVES(T, D, MPI_PROD, -3, 5, -15)
 #define ORDERED(T, D) NUMBER(T, D); GIVES(T, D, MPI_MIN, -3, 5, -3); GIVES(T, D, MPI_MAX, -3, 5, 5)
 #define WHOLE(T, D) ORDERED(T, D); GIVES(T, D, MPI_BAND, 6, 3, 2); GIVES(T, D, MPI_BXOR, 6, 3, 5)
-#define TRUTH(T, D) GIVES(T, D, MPI_LAND, 1, 0, 0); GIVES(T, D, MPI_LOR, 1, 0, 1); GIVES(T, D, MPI_LXOR, 1, 1, 0)
+#define TRUTH(T, D)                                                                                \
+    GIVES(T, D, MPI_LAND, 1, 0, 0); GIVES(T, D, MPI_LOR, 1, 0, 1); GIVES(T, D, MPI_LXOR, 1, 1, 0)
 #define COMPLEX(T, D) NUMBER(T, D); GIVES(T, D, MPI_PROD, 1 + 2 * I, 3 - I, 5 + 5 * I)
 
 TEST(fortran_datatypes_have_their_operations) {

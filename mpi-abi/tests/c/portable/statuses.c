@@ -15,9 +15,10 @@ TEST(statuses_count_the_basic_elements_of_a_partial_message) {
     static char out[200], in[400];
     MPI_Datatype inner, outer;
     MPI_Status status;
-    MPI_Type_create_struct(2, (int[]){1, 2}, (MPI_Aint[]){0, 8}, (MPI_Datatype[]){MPI_SHORT, MPI_DOUBLE},
-                           &inner);
-    MPI_Type_create_struct(2, (int[]){3, 2}, (MPI_Aint[]){0, 16}, (MPI_Datatype[]){MPI_INT, inner}, &outer);
+    MPI_Type_create_struct(2, (int[]){1, 2}, (MPI_Aint[]){0, 8},
+                           (MPI_Datatype[]){MPI_SHORT, MPI_DOUBLE}, &inner);
+    MPI_Type_create_struct(2, (int[]){3, 2}, (MPI_Aint[]){0, 16}, (MPI_Datatype[]){MPI_INT, inner},
+                           &outer);
     MPI_Type_commit(&outer);
     static const int sizes[] = {4, 4, 4, 2, 8, 8, 2, 8, 8};
     int len = 0;
@@ -49,7 +50,8 @@ TEST(statuses_give_back_what_was_set) {
         EQ(count_of(&status, MPI_INT), i ? MPI_UNDEFINED : 3);
     }
     FOR(i, 2) {
-        (i ? MPI_Status_set_elements_x : MPI_Status_set_elements_c)(&status, MPI_INT, (1LL << 33) + i);
+        (i ? MPI_Status_set_elements_x : MPI_Status_set_elements_c)(&status, MPI_INT,
+                                                                    (1LL << 33) + i);
         MPI_Get_elements_c(&status, MPI_INT, &wide);
         MPI_Get_elements(&status, MPI_INT, &got);
         CHECK(wide == (1LL << 33) + i && got == MPI_UNDEFINED);
