@@ -37,6 +37,9 @@ pub struct Layout {
     pub(crate) shape: Shape,
     /// What the data spans, if there is any. Views are sound because every run lies within it.
     data: Option<Span>,
+    /// What the extent covers before it is padded. It is the same, except that it includes the
+    /// padding of elements that were placed at byte displacements.
+    covered: Option<Span>,
     /// Bounds set by `resized`, which replace the data's in every layout made of this one.
     explicit_bounds: Option<Span>,
     /// The strictest alignment of any part.
@@ -70,13 +73,14 @@ impl Span {
 }
 
 impl Layout {
-    const EMPTY: Self = Self { shape: Shape::EMPTY, data: None, explicit_bounds: None, align: 1 };
+    const EMPTY: Self =
+        Self { shape: Shape::EMPTY, data: None, covered: None, explicit_bounds: None, align: 1 };
 
     /// All the bytes of one `T`.
     pub fn of<T>() -> Self {
         let data = (size_of::<T>() > 0).then_some(Span { low: 0, high: size_of::<T>() as isize });
         let (shape, align) = (Shape::run(0, size_of::<T>()), align_of::<T>() as isize);
-        Self { shape, data, explicit_bounds: None, align }
+        Self { shape, data, covered: data, explicit_bounds: None, align }
     }
 
     /// `count` consecutive elements, as with `MPI_Type_contiguous`.
@@ -90,9 +94,10 @@ impl Layout {
         self.contiguous(block)?.repeated(count, stride as i128 * self.extent() as i128)
     }
 
-    /// The same with `stride` in bytes, as with `MPI_Type_create_hvector`.
+    /// The same with `stride` in bytes, as with `MPI_Type_create_hvector`. The extent covers the
+    /// padding of every element, as in MPICH and Open MPI, even if the stride is not aligned.
     pub fn hvector(&self, count: usize, block: usize, stride: isize) -> Result<Self> {
-        self.contiguous(block)?.repeated(count, stride as i128)
+        self.with_padding().contiguous(block)?.repeated(count, stride as i128)
     }
 
     /// Blocks given as `(displacement, length)`, both in elements, as with `MPI_Type_indexed`.
@@ -101,9 +106,11 @@ impl Layout {
         Self::of_blocks(blocks.into_iter().map(|(at, count)| (at as i128 * extent, count, self)))
     }
 
-    /// The same with displacements in bytes, as with `MPI_Type_create_hindexed`.
+    /// The same with displacements in bytes, as with `MPI_Type_create_hindexed`. The extent
+    /// covers padding as that of an [`hvector`](Self::hvector) does.
     pub fn hindexed(&self, blocks: impl IntoIterator<Item = (isize, usize)>) -> Result<Self> {
-        Self::structure(blocks.into_iter().map(|(at, count)| (at, count, self)))
+        let element = self.with_padding();
+        Self::structure(blocks.into_iter().map(|(at, count)| (at, count, &element)))
     }
 
     /// Fields given as `(displacement in bytes, number of elements, their layout)`, as with
@@ -203,9 +210,8 @@ impl Layout {
     /// negative.
     #[inline]
     pub fn extent(&self) -> isize {
-        let Span { low, high } = self.data.unwrap_or_default();
-        let padded = (high - low + self.align - 1) & -self.align;
-        self.explicit_bounds.map_or(padded, |bounds| bounds.high - bounds.low)
+        let Span { low, high } = self.explicit_bounds.or(self.padded()).unwrap_or_default();
+        high - low
     }
 
     /// The displacements from the lowest byte of data to the highest, whatever the extent is. It
@@ -220,6 +226,18 @@ impl Layout {
     #[inline]
     pub fn at(&self, address: usize, count: usize) -> Result<Shape> {
         Ok(self.shape.repeated(count, self.extent())?.shifted(address as isize))
+    }
+
+    /// The bounds, unless there are explicit ones.
+    #[inline]
+    fn padded(&self) -> Option<Span> {
+        let Span { low, high } = self.covered?;
+        Some(Span { low, high: low + ((high - low + self.align - 1) & -self.align) })
+    }
+
+    /// The same, but the extent of any layout made of it covers its padding too.
+    fn with_padding(&self) -> Self {
+        Self { covered: self.padded(), ..self.clone() }
     }
 
     /// `count` copies, `stride` bytes apart.
@@ -249,8 +267,11 @@ impl Layout {
         let Some(later) = count.checked_sub(1) else { return Ok(()) };
         // The limit is far enough out for a span to refuse it, and too near to overflow in one.
         let last = at + stride.saturating_mul(later as i128).clamp(-1 << 100, 1 << 100);
-        let spans =
-            [(&mut self.data, part.data), (&mut self.explicit_bounds, part.explicit_bounds)];
+        let spans = [
+            (&mut self.data, part.data),
+            (&mut self.covered, part.covered),
+            (&mut self.explicit_bounds, part.explicit_bounds),
+        ];
         for (all, span) in spans {
             if let Some(span) = span {
                 let swept = span.swept(at, last)?;

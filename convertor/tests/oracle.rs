@@ -10,6 +10,8 @@ struct Map {
     bytes: Vec<isize>,
     /// The lower and upper bound of each resized part.
     markers: Vec<(isize, isize)>,
+    /// Where the padding ends of each part that `hvector` or `hindexed` placed.
+    padding: Vec<isize>,
     align: isize,
 }
 
@@ -26,7 +28,14 @@ impl Map {
             return (low, high - low);
         }
         let (low, high) = self.true_bounds();
+        let high = self.padding.iter().copied().fold(high, isize::max);
         (low, (high - low..).find(|extent| extent % self.align.max(1) == 0).unwrap())
+    }
+
+    fn with_padding(&self) -> Self {
+        let (low, extent) = Self { markers: Vec::new(), ..self.clone() }.bounds();
+        let padding = self.bytes.first().map(|_| low + extent).into_iter().collect();
+        Self { padding, ..self.clone() }
     }
 
     /// Appends `count` consecutive elements of `part`, from `at` bytes on.
@@ -35,6 +44,7 @@ impl Map {
         for origin in (0..count as isize).map(|element| at + element * extent) {
             self.bytes.extend(part.bytes.iter().map(|byte| origin + byte));
             self.markers.extend(part.markers.iter().map(|it| (origin + it.0, origin + it.1)));
+            self.padding.extend(part.padding.iter().map(|end| origin + end));
             self.align = self.align.max(part.align);
         }
     }
@@ -42,7 +52,7 @@ impl Map {
 
 fn scalar<T>() -> (Layout, Map) {
     let bytes = (0..size_of::<T>() as isize).collect();
-    (Layout::of::<T>(), Map { bytes, markers: Vec::new(), align: align_of::<T>() as isize })
+    (Layout::of::<T>(), Map { bytes, align: align_of::<T>() as isize, ..Map::default() })
 }
 
 fn random(rng: &mut Rng, depth: u32) -> (Layout, Map) {
@@ -84,13 +94,13 @@ fn random(rng: &mut Rng, depth: u32) -> (Layout, Map) {
         }
         5 => {
             let (count, block, stride) = (rng.usize(..5), rng.usize(..4), rng.isize(-30..60));
-            (0..count as isize).for_each(|n| map.add(n * stride, block, &part));
+            (0..count as isize).for_each(|n| map.add(n * stride, block, &part.with_padding()));
             old.hvector(count, block, stride)
         }
         6 => {
             let blocks: Vec<_> =
                 (0..rng.usize(..40)).map(|_| (rng.isize(-40..90), rng.usize(..3))).collect();
-            blocks.iter().for_each(|&(at, len)| map.add(at, len, &part));
+            blocks.iter().for_each(|&(at, len)| map.add(at, len, &part.with_padding()));
             old.hindexed(blocks)
         }
         7 => {

@@ -29,12 +29,12 @@ TEST(caching_on_datatypes_follows_dup_and_free) {
     MPI_Datatype type, copy, pair;
     int keys[3];
     MPI_Type_contiguous(3, MPI_SHORT, &type);
-    FOR(i, 3) {
+    FOR(i, 3)
         MPI_Type_create_keyval(copiers[i], i == 2 ? delete_from_type : MPI_TYPE_NULL_DELETE_FN,
                                keys + i, "state");
-        MPI_Type_set_attr(type, keys[i], "old");
-    }
-    MPI_Type_set_attr(type, keys[2], "new");
+    /* MPICH 5.0.2 may fail to replace an attribute that is not the only one. */
+    MPI_Type_set_attr(type, keys[2], "old");
+    FOR(i, 3) MPI_Type_set_attr(type, keys[2 - i], "new");
     MPI_Type_dup(type, &copy);
     FOR(i, 3) SHOW("the duplicate has %s", attribute_of(copy, keys[i]));
     MPI_Type_contiguous(2, MPI_INT, &pair);
