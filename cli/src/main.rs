@@ -4,6 +4,8 @@ mod info;
 mod perf;
 mod run;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -13,7 +15,7 @@ use clap::Parser;
 #[command(name = "tagwire", version)]
 enum Command {
     /// Start ranks of a program on this host
-    Run(run::Job),
+    Run(Box<run::Segment>),
     /// Measure latency, message rate and bandwidth between ranks
     Perf(perf::Perf),
     /// Show transports, devices and settings, and why anything is off
@@ -24,14 +26,27 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse() {
-        Command::Run(job) => job.launch(),
-        Command::Perf(perf) => perf.run(),
-        Command::Info(info) => info.run(),
-        Command::Supervise(supervise) => supervise.run(),
+    let words: Vec<_> = std::env::args_os().collect();
+    let result = match launcher(&words) {
+        Some((name, words)) => run::Job::parse(name, words).launch(),
+        None => match Command::parse() {
+            Command::Run(_) => unreachable!("it is listed only for the help"),
+            Command::Perf(perf) => perf.run(),
+            Command::Info(info) => info.run(),
+            Command::Supervise(supervise) => supervise.run(),
+        },
     };
     result.unwrap_or_else(|error| {
         eprintln!("tagwire: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+/// The launcher's name and arguments, if that is what was started. It reads them itself.
+fn launcher(words: &[OsString]) -> Option<(&str, &[OsString])> {
+    let (program, rest) = words.split_first()?;
+    match Path::new(program).file_name().and_then(|name| name.to_str()) {
+        Some(name @ ("mpiexec" | "mpirun")) => Some((name, rest)),
+        _ => (rest.first()? == "run").then(|| ("tagwire run", &rest[1..])),
+    }
 }

@@ -110,11 +110,14 @@ impl Perf {
         if first { results.print(self.json).context("cannot print the results") } else { Ok(()) }
     }
 
-    /// Becomes `tagwire run`, with two ranks of this same command.
+    /// Becomes `tagwire run`, with two ranks of this same command. Each is held to one core, so
+    /// that it does not move during a measurement.
     fn launch(&self) -> Result<ExitCode> {
         let tagwire = std::env::current_exe().context("cannot find the tagwire program")?;
         let mut run = Command::new(&tagwire);
-        run.args(["run", "-n", "2"]).arg(&tagwire).args(std::env::args_os().skip(1));
+        run.args(["run", "-n", "2", "--bind-to", "core", "--"])
+            .arg(&tagwire)
+            .args(std::env::args_os().skip(1));
         if !self.no_progress && !io::stderr().is_terminal() {
             run.arg("--no-progress");
         }

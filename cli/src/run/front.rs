@@ -28,8 +28,10 @@ pub(super) fn run(job: &Job) -> Result<ExitCode> {
         supervisor.process_group(0);
     }
     let mut supervisor = supervisor
-        .args(["supervise", "--lifeline", &lifeline.as_raw_fd().to_string()])
-        .args(job.to_arguments())
+        // Under the name `mpiexec`, this program would be another front.
+        .arg0("tagwire")
+        .args(["supervise", "--lifeline", &lifeline.as_raw_fd().to_string(), "--"])
+        .args(&job.words)
         .spawn()
         .context("cannot start the job's supervisor")?;
     drop(lifeline);

@@ -5,37 +5,60 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::ValueEnum;
+use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches};
 
-use super::binding::BindTo;
-
-const DEFAULT_GRACE: u32 = 3;
+use super::binding::{BindTo, Binding};
+use super::options::{Options, Program, Segment, Variable};
+use super::output::Label;
+use super::syntax;
 
 /// A job for this host.
-#[derive(Debug, clap::Args)]
+#[derive(Debug)]
 pub(crate) struct Job {
-    /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    /// The command line, from which the supervisor makes the same job.
+    pub(super) words: Vec<OsString>,
+    pub(super) options: Options,
+    pub(super) programs: Vec<Program>,
+    /// The ranks of all programs together.
     pub(super) ranks: u32,
-
-    /// Where ranks may run
-    #[arg(long, value_enum, value_name = "WHAT", default_value_t)]
-    pub(super) bind_to: BindTo,
-
-    /// Let the other ranks carry on when one fails
-    #[arg(long)]
-    pub(super) keep_going: bool,
-
-    /// How long ranks have to exit, once told to, before they are killed
-    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_GRACE)]
-    grace: u32,
-
-    /// The program and its arguments
-    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
-    pub(super) command: Vec<OsString>,
+    pub(super) binding: Binding,
+    pub(super) timeout: Option<Duration>,
 }
 
 impl Job {
+    /// Reads the `words` that follow the launcher's `name`. It exits if they are wrong, or ask for
+    /// the help or the version.
+    pub(crate) fn parse(name: &str, words: &[OsString]) -> Self {
+        let mut command =
+            Segment::command().bin_name(name).display_name(format!("{name} (Tagwire)"));
+        command.build();
+        Self::try_parse(&command, words).unwrap_or_else(|error| error.format(&mut command).exit())
+    }
+
+    fn try_parse(command: &clap::Command, words: &[OsString]) -> Result<Self, clap::Error> {
+        let invalid = |message| clap::Error::raw(ErrorKind::InvalidValue, message);
+        let (mut options, mut programs) = (None, Vec::new());
+        for words in syntax::segments(command, words).map_err(invalid)? {
+            let matches = command.clone().try_get_matches_from(words)?;
+            let segment = Segment::from_arg_matches(&matches)?;
+            options.get_or_insert(segment.options);
+            programs.push(segment.program);
+        }
+        let options = options.expect("a command line has at least one segment");
+
+        let ranks = programs.iter().try_fold(0_u32, |sum, it| sum.checked_add(it.ranks()));
+        let ranks = ranks.ok_or_else(|| invalid("the programs have too many ranks".to_owned()))?;
+        let cores_per_rank = options.cores_per_rank.or(options.map_by.and_then(|it| it.cores));
+        if cores_per_rank.is_some() && !matches!(options.bind_to, BindTo::Auto | BindTo::Core) {
+            let message = "a number of cores for each rank needs `--bind-to auto` or `core`";
+            return Err(invalid(message.to_owned()));
+        }
+        let binding = Binding { to: options.bind_to, cores_per_rank };
+        let timeout = timeout(options.timeout).map_err(invalid)?;
+        Ok(Self { words: words.to_vec(), options, programs, ranks, binding, timeout })
+    }
+
     /// Runs the job to its end and returns its status.
     ///
     /// Call it before starting any thread, or that thread would take the signals meant for the job.
@@ -44,20 +67,38 @@ impl Job {
     }
 
     pub(super) fn grace(&self) -> Duration {
-        Duration::from_secs(self.grace.into())
+        Duration::from_secs(self.options.grace.into())
     }
 
-    /// The command line that parses back to this job.
-    pub(super) fn to_arguments(&self) -> Vec<OsString> {
-        let Self { ranks, bind_to, keep_going, grace, command } = self;
-        let bind_to = bind_to.to_possible_value().expect("no choice is hidden");
-        let mut options = vec![
-            format!("--ranks={ranks}"),
-            format!("--bind-to={}", bind_to.get_name()),
-            format!("--grace={grace}"),
-        ];
-        options.extend(keep_going.then(|| "--keep-going".to_owned()));
-        options.push("--".to_owned());
-        options.into_iter().map(OsString::from).chain(command.iter().cloned()).collect()
+    pub(super) fn label(&self) -> Label {
+        match self.options {
+            Options { tag_output: true, .. } => Label::RankAndStream,
+            Options { prepend_rank: true, .. } => Label::Rank,
+            _ => Label::None,
+        }
     }
+
+    /// The index of each rank's program, in the order of the ranks.
+    pub(super) fn appnums(&self) -> impl Iterator<Item = usize> {
+        let programs = self.programs.iter().enumerate();
+        programs.flat_map(|(appnum, program)| std::iter::repeat_n(appnum, program.ranks() as usize))
+    }
+
+    /// The variables to set for a program. Of two with one name, the later counts.
+    pub(super) fn variables(&self, appnum: usize) -> impl Iterator<Item = &Variable> {
+        let (first, own) = (&self.programs[0], &self.programs[appnum]);
+        [&self.options.genv, &first.export, &own.export, &own.env].into_iter().flatten()
+    }
+}
+
+/// The limit from `--timeout`, or else from MPICH's variable. Zero or less means none.
+fn timeout(option: Option<i32>) -> Result<Option<Duration>, String> {
+    let variable = std::env::var_os("MPIEXEC_TIMEOUT").filter(|text| !text.is_empty());
+    let seconds = match (option, variable) {
+        (Some(seconds), _) => seconds,
+        (None, Some(text)) => (text.to_string_lossy().parse())
+            .map_err(|_| format!("MPIEXEC_TIMEOUT={text:?} is not a whole number of seconds"))?,
+        (None, None) => 0,
+    };
+    Ok((seconds > 0).then(|| Duration::from_secs(seconds as u64)))
 }

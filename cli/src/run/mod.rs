@@ -1,4 +1,4 @@
-//! `tagwire run`: the launcher for one host.
+//! `tagwire run`, which is also `mpiexec` and `mpirun`: the launcher for one host.
 //!
 //! ```text
 //! tagwire run                the front: takes the user's signals, returns the job's status
@@ -18,13 +18,16 @@ mod descendants;
 mod front;
 mod job;
 mod liveness;
+mod options;
 mod output;
 mod pmi_server;
 mod rank_table;
 mod ranks;
 mod signals;
 mod supervisor;
+mod syntax;
 mod terminator;
 
 pub(crate) use job::Job;
+pub(crate) use options::Segment;
 pub(crate) use supervisor::Supervise;

@@ -1,5 +1,6 @@
 //! The ranks' parent: it decides when the job ends, and with what status.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
@@ -25,6 +26,8 @@ use super::{Job, descendants};
 const WRAPPED_INTERVAL: Duration = Duration::from_secs(1);
 /// How often to look at the ranks that may have failed first.
 const SUSPECT_INTERVAL: Duration = Duration::from_millis(100);
+/// The status of a job that has run out of time, as from the `timeout` command.
+const TIMED_OUT: u8 = 124;
 
 /// The arguments by which the front starts the supervisor.
 #[derive(Debug, clap::Args)]
@@ -33,8 +36,9 @@ pub(crate) struct Supervise {
     #[arg(long, value_parser = clap::value_parser!(RawFd).range(3..))]
     lifeline: RawFd,
 
-    #[command(flatten)]
-    job: Job,
+    /// The front's own arguments
+    #[arg(last = true)]
+    words: Vec<OsString>,
 }
 
 impl Supervise {
@@ -46,7 +50,8 @@ impl Supervise {
         // owner.
         let lifeline = unsafe { PipeReader::from_raw_fd(self.lifeline) };
 
-        let mut supervisor = Supervisor::start(&self.job, lifeline)?;
+        let job = Job::parse("tagwire run", &self.words);
+        let mut supervisor = Supervisor::start(&job, lifeline)?;
         let supervised = supervisor.supervise();
         descendants::kill_all(&[]);
         supervised?;
@@ -84,6 +89,8 @@ struct Supervisor<'a> {
     rank_table: RankTable,
     causes: Causes,
     phase: Phase,
+    /// When the job's time is up.
+    time_limit: Option<Instant>,
     /// When to look next at the processes that `/proc` alone tells about.
     next_look: Option<Instant>,
     /// The ranks whose failures the user has not been told of.
@@ -102,13 +109,17 @@ impl<'a> Supervisor<'a> {
         let signals = Signals::take_over().context("cannot watch for signals")?;
         descendants::adopt_orphans().context("cannot become the job's reaper")?;
         let spawner = Spawner::new(job).context("cannot prepare the ranks")?;
-        let mut pipes = Pipes::new().context("cannot prepare for the ranks' output")?;
+        if job.options.report_bindings {
+            spawner.report_bindings();
+        }
+        let time_limit = job.timeout.map(|timeout| Instant::now() + timeout);
+        let mut pipes = Pipes::new(job.label()).context("cannot prepare for the ranks' output")?;
         let (mut server, mut rank_table) = (Server::new(job.ranks), RankTable::default());
-        let started = (0..job.ranks).try_for_each(|rank| {
-            let spawned = spawner.spawn(rank, &mut pipes);
-            let (pid, socket) = spawned.map_err(|error| spawner.explain(rank, &error))?;
+        let started = (0..).zip(job.appnums()).try_for_each(|(rank, appnum)| {
+            let spawned = spawner.spawn(rank, appnum, &mut pipes);
+            let (pid, socket) = spawned.map_err(|error| spawner.explain(rank, appnum, &error))?;
             rank_table.add(pid);
-            server.add(socket, 0);
+            server.add(socket, appnum);
             Ok(())
         });
         if started.is_err() {
@@ -126,6 +137,7 @@ impl<'a> Supervisor<'a> {
             rank_table,
             causes: Causes::new(job.ranks as usize),
             phase: Phase::Running,
+            time_limit,
             next_look: None,
             unreported: Vec::new(),
             gone: Vec::new(),
@@ -145,6 +157,7 @@ impl<'a> Supervisor<'a> {
             if self.rank_table.is_empty() && matches!(self.phase, Phase::Running) {
                 self.end();
             }
+            self.enforce_time_limit();
             let Some(lifeline) = &self.lifeline else { break };
             let (ranks, sockets): (Vec<_>, Vec<_>) = self.server.sockets().unzip();
             let fds = [lifeline.as_fd(), self.signals.as_fd()].into_iter().chain(sockets);
@@ -177,12 +190,14 @@ impl<'a> Supervisor<'a> {
         Ok(())
     }
 
-    /// Waits for the last output to be taken, unless the user has stopped waiting.
+    /// Waits for the last output to be taken, unless the user has stopped waiting or time is up.
     fn finish(mut self) -> Result<ExitCode> {
         let status = self.causes.in_order().first().map(|(_, it)| it.status).or(self.status);
         self.output.close();
         let interrupted = matches!(self.phase, Phase::Interrupted { .. });
-        let mut deadline = interrupted.then(|| Instant::now() + self.job.grace());
+        let now = Instant::now();
+        let patience = if interrupted { Some(now) } else { self.time_limit.map(|it| it.max(now)) };
+        let mut deadline = patience.map(|end| end + self.job.grace());
         while let Some(lifeline) = &self.lifeline {
             match wait_for([self.output.as_fd(), lifeline.as_fd()], deadline)?.as_deref() {
                 Some([true, _]) => {
@@ -190,7 +205,8 @@ impl<'a> Supervisor<'a> {
                     return Ok(status.unwrap_or(0).into());
                 }
                 Some(_) if self.read_lifeline().is_some_and(signals::ends_the_job) => {
-                    deadline.get_or_insert_with(|| Instant::now() + self.job.grace());
+                    deadline =
+                        deadline.into_iter().chain([Instant::now() + self.job.grace()]).min();
                 }
                 Some(_) => {}
                 None => break,
@@ -201,8 +217,18 @@ impl<'a> Supervisor<'a> {
 
     fn deadline(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Running | Phase::Failing { .. } => self.next_look,
+            Phase::Running => self.next_look.into_iter().chain(self.time_limit).min(),
+            Phase::Failing { .. } => self.next_look,
             Phase::Interrupted { deadline, .. } | Phase::Ending { deadline } => Some(deadline),
+        }
+    }
+
+    fn enforce_time_limit(&mut self) {
+        if let (Phase::Running, Some(timeout)) = (self.phase, self.job.timeout)
+            && self.time_limit.is_some_and(|limit| limit <= Instant::now())
+        {
+            self.fail(TIMED_OUT, format_args!("the job has reached its time limit of {timeout:?}"));
+            self.end();
         }
     }
 
@@ -366,7 +392,7 @@ impl<'a> Supervisor<'a> {
 
     /// Decides whether the job goes on, after all that has just been learnt.
     fn decide_outcome(&mut self) {
-        let is_fatal = self.aborted || !(self.job.keep_going || self.unreported.is_empty());
+        let is_fatal = self.aborted || !(self.job.options.keep_going || self.unreported.is_empty());
         if is_fatal && matches!(self.phase, Phase::Running) {
             self.phase = Phase::Failing { deadline: Instant::now() + self.job.grace() };
             self.next_look = None;

@@ -3,6 +3,7 @@
 mod causes;
 mod endings;
 mod finalizing;
+mod habits;
 mod joining;
 mod stacks;
 mod starting;

@@ -2,7 +2,7 @@
 
 use rustix::thread::sched_getaffinity;
 
-use crate::support::{finish, script, shell, tagwire_run};
+use crate::support::{TAGWIRE, finish, script, shell, tagwire_run};
 
 #[test]
 fn each_rank_learns_its_place_and_gets_its_arguments_untouched() {
@@ -29,13 +29,34 @@ fn ranks_are_bound_when_they_fit_and_only_then() {
         lines.dedup();
         lines
     };
-    let bound = placements(format!("-n {cpus}"));
-    assert_eq!(bound.len(), cpus as usize);
-    assert!(bound.iter().all(|line| line.starts_with("1 ")), "{bound:?}");
-    for options in [format!("-n {}", cpus + 1), format!("-n {cpus} --bind-to none")] {
+    for options in [format!("-n {cpus}"), format!("-n {cpus} --bind-to core")] {
+        let bound = placements(options);
+        assert_eq!(bound.len(), cpus as usize);
+        assert!(bound.iter().all(|line| line.starts_with("1 ")), "{bound:?}");
+    }
+    let lone = "-n 1".to_owned();
+    for options in [lone, format!("-n {}", cpus + 1), format!("-n {cpus} --bind-to none")] {
         let unbound = placements(options);
         assert!(unbound.len() == 1 && unbound[0].starts_with(&format!("{cpus} ")), "{unbound:?}");
     }
+}
+
+#[test]
+fn a_rank_is_held_to_the_cores_that_were_asked_for_and_reported() {
+    let placement = |options: &str| {
+        let rank = "grep Cpus_allowed_list: /proc/$$/status | cut -f2";
+        let job = finish(&mut script(&format!("--report-bindings {options}"), rank));
+        assert_eq!(job.stderr, format!("tagwire: rank 0 is bound to CPUs {}", job.stdout));
+        job.stdout
+    };
+    let one_core = placement("--cores-per-rank 1");
+    for options in ["--map-by slot:PE=1", "-bind-to core:1"] {
+        assert_eq!(placement(options), one_core, "{options}");
+    }
+    // A launcher that is itself such a rank has one core to give.
+    let mut nested = tagwire_run("--cores-per-rank 1");
+    nested.args([TAGWIRE, "run", "--cores-per-rank", "2", "true"]);
+    finish(&mut nested).expect(1, "needs 1 x 2 cores, and the launcher may use 1;");
 }
 
 #[test]

@@ -19,6 +19,32 @@ fn the_streams_stay_apart_and_an_unfinished_line_is_not_lost() {
 }
 
 #[test]
+fn text_without_a_line_end_arrives_while_its_rank_runs() {
+    for rank in ["printf ..; exec sleep 1000", "while printf .; do sleep 0.05; done"] {
+        let mut job = Running::start(&mut script("-n 1", rank));
+        job.expect_text("..");
+        job.signal(Signal::TERM);
+        assert_eq!(job.wait(), Some(143));
+    }
+}
+
+#[test]
+fn a_line_that_stdio_has_cut_waits_for_its_end() {
+    // One write of 4,096 bytes, which ends within a line. Rank 1's text is due after it would be.
+    let ranks = r#"if [ $PMI_RANK = 0 ]; then
+            printf '%4092s\ncut' | dd bs=4096 iflag=fullblock status=none; touch "$0/written"
+        else
+            until [ -e "$0/written" ]; do sleep 0.05; done; printf other
+        fi; exec sleep 1000"#;
+    let folder = tempfile::tempdir().unwrap();
+    let mut job = Running::start(script("-n 2", ranks).arg(folder.path()));
+    job.lines(1);
+    job.expect_text("other");
+    job.signal(Signal::TERM);
+    assert_eq!(job.finish().stdout, "cut");
+}
+
+#[test]
 fn streams_that_share_a_file_keep_their_order() {
     let job = "tagwire run -n 1 sh -c 'echo 1 >&2; echo 2; echo 3 >&2; exit 9' 2>&1";
     assert_eq!(finish(&mut shell(job)).stdout, "1\n2\n3\ntagwire: rank 0 exited with status 9\n");

@@ -93,6 +93,13 @@ impl Running {
         lines
     }
 
+    /// Waits for exactly this output, which need not end a line.
+    pub(crate) fn expect_text(&mut self, expected: &str) {
+        let mut text = vec![0; expected.len()];
+        self.stdout.read_exact(&mut text).unwrap();
+        assert_eq!(String::from_utf8_lossy(&text), expected);
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
     }

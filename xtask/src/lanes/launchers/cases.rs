@@ -24,6 +24,7 @@ pub(super) fn run(launchers: &Launchers<'_>, sandbox: &Sandbox, filter: &str) ->
     let cases = [
         case!(four_kibibytes_reach_the_next_rank, Launcher::ALL),
         case!(an_all_to_all_is_verified, Launcher::ALL),
+        case!(each_rank_learns_which_program_it_runs, [Tagwire, Hydra, HydraPort, OpenMpi]),
         case!(sixty_four_ranks_fit_in_1024_descriptors, [Tagwire]),
         case!(a_job_runs_where_its_process_group_has_no_number, [Tagwire]),
         case!(three_hosts_use_shared_memory_within_and_udp_between, [Hydra]),
@@ -136,6 +137,13 @@ fn four_kibibytes_reach_the_next_rank(cluster: &Cluster<'_>, launcher: Launcher)
 
 fn an_all_to_all_is_verified(cluster: &Cluster<'_>, launcher: Launcher) -> Result<()> {
     cluster.all_to_all(&mut cluster.launchers.job(launcher, 4), 4).map(drop)
+}
+
+fn each_rank_learns_which_program_it_runs(cluster: &Cluster<'_>, launcher: Launcher) -> Result<()> {
+    let (mut job, ring) = (cluster.launchers.job(launcher, 2), cluster.launchers.example("ring"));
+    let job = Finished::run(job.arg(&ring).args([":", "-n", "1"]).arg(&ring))?;
+    job.exited_with(0)?.printed("in program 1, rank 2 of 3")?;
+    job.check(job.output.matches("in program").count() == 1, "the rest in program 0").map(drop)
 }
 
 fn sixty_four_ranks_fit_in_1024_descriptors(
