@@ -3,6 +3,7 @@
 mod info;
 mod perf;
 mod run;
+mod unsupported;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -20,6 +21,8 @@ enum Command {
     Perf(perf::Perf),
     /// Show transports, devices and settings, and why anything is off
     Info(info::Info),
+    /// List the MPI functions that a program or library imports and Tagwire lacks
+    Unsupported(unsupported::Unsupported),
     /// The second process of `tagwire run`
     #[command(hide = true)]
     Supervise(run::Supervise),
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
             Command::Run(_) => unreachable!("it is listed only for the help"),
             Command::Perf(perf) => perf.run(),
             Command::Info(info) => info.run(),
+            Command::Unsupported(unsupported) => unsupported.run(),
             Command::Supervise(supervise) => supervise.run(),
         },
     };

@@ -23,11 +23,14 @@ fn definitions(Section { heading, rows, .. }: &Section<Constant>) -> String {
 }
 
 fn prototypes(section: &Section<Function>) -> String {
-    let title = section.module().map_or("Not supported", |_| section.title);
+    let (title, attribute) = match section.module() {
+        Some(_) => (section.title, ""),
+        None => ("Not supported", "TAGWIRE_UNSUPPORTED\n"),
+    };
     let mut text = format!("\n/* {title} */\n");
     for prefix in ["", "P"] {
         for Function { returns, name, signature } in &section.rows {
-            text += &format!("{returns} {prefix}{name}({signature});\n");
+            text += &format!("{attribute}{returns} {prefix}{name}({signature});\n");
         }
     }
     text
