@@ -49,8 +49,19 @@ impl Dist {
             fs::create_dir_all(to.parent().unwrap_or(&self.0))?;
             fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))?;
         }
-        symlink("libmpi_abi.so.1", self.0.join("lib/libmpi_abi.so"))?;
-        Ok(symlink("mpicc", self.0.join("bin/mpicxx"))?)
+        for (target, link) in [
+            ("tagwire", "bin/mpiexec"),
+            ("tagwire", "bin/mpirun"),
+            ("mpicc", "bin/mpicxx"),
+            ("mpicc", "bin/mpic++"),
+            ("mpicc", "bin/mpiCC"),
+            ("libmpi_abi.so.1", "lib/libmpi_abi.so"),
+            // For a Makefile that passes `-lmpi` to the plain compiler.
+            ("libmpi_abi.so.1", "lib/libmpi.so"),
+        ] {
+            symlink(target, self.0.join(link))?;
+        }
+        Ok(())
     }
 
     pub(crate) fn tagwire(&self) -> PathBuf {

@@ -22,7 +22,7 @@ enum Task {
     Bench(bench::Bench),
     /// Regenerate the bindings to rdma-core from its headers
     Bindings,
-    /// Build target/dist: the MPI library, its header, mpicc and the tagwire command
+    /// Build target/dist: the MPI library, its header, mpicc, mpiexec and the tagwire command
     Dist,
     /// Run a command in an emulated machine that has software RDMA devices
     Guest(guest::Guest),

@@ -3,6 +3,7 @@
 mod compatibility;
 mod counts;
 mod cuda;
+mod dist;
 mod fuzz;
 mod gpu;
 mod install;
@@ -23,6 +24,8 @@ pub(crate) enum Lane {
     Compatibility,
     /// Programs that pick their own CUDA version of cudarc, on the simulated driver
     Cuda,
+    /// The compiler wrappers, mpiexec and the header's warnings, and CMake beside other MPIs
+    Dist,
     /// Every parser under cargo-fuzz and AddressSanitizer
     Fuzz(fuzz::Options),
     /// The CUDA tests on a real GPU, here or packed for a machine without Rust
@@ -56,6 +59,7 @@ impl Lane {
         match self {
             Self::Compatibility => compatibility::run(),
             Self::Cuda => cuda::run(),
+            Self::Dist => dist::run(),
             Self::Fuzz(options) => options.run(),
             Self::Gpu(options) => options.run(),
             Self::Counts => counts::run(),
