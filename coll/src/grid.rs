@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn extreme_sizes_and_counts_balance() {
-        assert_eq!(Grid::balance(1, 0), []);
+        assert!(Grid::balance(1, 0).is_empty());
         assert_eq!(Grid::balance(2_147_483_647, 2), [2_147_483_647, 1]);
         assert_eq!(Grid::balance(1 << 30, 100_000)[29..31], [2, 1]);
         for count in 1..16 {

@@ -9,6 +9,7 @@ mod request;
 mod executor;
 mod form;
 mod members;
+mod sequence;
 
 mod schedule;
 

@@ -9,7 +9,6 @@ use pml::{Rank, Tag};
 
 use crate::Cause;
 use crate::error::Fault;
-use crate::members::LANES;
 
 const FAULT: u32 = 1 << 31;
 const FLAG: u32 = 1 << 30;
@@ -17,10 +16,10 @@ const FLAG: u32 = 1 << 30;
 const RANK_BITS: u32 = 24;
 const TURN: u32 = 7;
 
-/// `number` is the collective's, among those of its group.
+/// `number` is the collective's, among those of its lane.
 #[inline]
 pub(crate) fn of_data(signature: u64, number: u32, is_last: bool) -> Tag {
-    let (signature, turn) = ((signature >> 34) as u32 & !TURN, (number / LANES) & TURN);
+    let (signature, turn) = ((signature >> 34) as u32 & !TURN, number & TURN);
     Tag(signature | turn | if is_last { 0 } else { FLAG })
 }
 

@@ -110,7 +110,8 @@ impl Comm {
     }
 
     /// Gives it the contexts of a group that has its members.
-    pub(crate) fn bind(&mut self, collectives: AnyGroup) {
+    pub(crate) fn bind(&mut self, mut collectives: AnyGroup) {
+        with_group!(&mut collectives, it => it.order_blocking_apart());
         let (contexts, bootstrap) =
             with_group!(&collectives, it => (Vec::from_iter(it.contexts()), it.bootstrap()));
         let theirs = &contexts[contexts.len() - self.peers.members().len()..];

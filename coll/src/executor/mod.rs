@@ -17,15 +17,16 @@ use self::memory::Memory;
 use self::transfers::{Outcome, Transfers, Trouble};
 use crate::buffer::Region;
 use crate::form::{Form, Key, Operands, Problem};
-use crate::members::{Channel, LANES, Members};
+use crate::members::{Channel, Members};
 use crate::op::Erased;
 use crate::schedule::{Kind, Plan, Schedule, Step, Topology};
+use crate::sequence::Turn;
 use crate::{Cause, Error, Result};
 
 /// One rank's part in one collective at a time. It keeps its memory for the next.
 pub(crate) struct Executor {
     members: Arc<Members>,
-    /// The number of the group's collectives before this one.
+    /// The number of the lane's collectives before this one.
     number: u32,
     lane: Channel,
     schedule: Schedule,
@@ -160,8 +161,8 @@ impl Executor {
 
     /// Says which of the group's collectives it is, and gives the context of its lane.
     #[inline]
-    pub(crate) fn set_number(&mut self, number: u32) -> Context {
-        (self.number, self.lane) = (number, Channel::lane(number % LANES));
+    pub(crate) fn set_turn(&mut self, Turn { lane, number }: Turn) -> Context {
+        (self.number, self.lane) = (number, lane);
         self.members.context(self.lane)
     }
 

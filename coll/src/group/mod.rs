@@ -20,6 +20,7 @@ use crate::members::{Channel, LANES, Members, Resources};
 use crate::op::Operator;
 use crate::request::hand_back;
 use crate::schedule::{Hosts, Kind, Limits, Topology};
+use crate::sequence::Sequence;
 use crate::{
     Cause, Collective, Error, Failed, Input, Output, Persistent, RankMap, Request, Result,
 };
@@ -39,8 +40,9 @@ pub struct Group<H: Holder> {
     members: Arc<Members>,
     topology: Topology,
     knows_hosts: bool,
-    /// The number of collectives that have been made.
-    made: u32,
+    sequence: Sequence,
+    /// That of the blocking collectives, if they are ordered apart from the others.
+    blocking: Option<Sequence>,
     /// For blocking collectives: one for each kind, which is likely to be repeated as it was.
     executors: [Option<Box<Executor>>; Kind::COUNT],
 }
@@ -89,14 +91,18 @@ impl<H: Holder> Group<H> {
             members: Arc::new(members),
             topology,
             knows_hosts: size <= 2,
-            made: 0,
+            sequence: Sequence::new(0..LANES),
+            blocking: None,
             executors: Default::default(),
         }
     }
 
-    /// Replaces the members' hosts and the algorithms' limits.
+    /// Replaces the members' hosts and the algorithms' limits. Members with no host become the other
+    /// side.
     #[cfg(test)]
     pub(crate) fn pretend(&mut self, hosts: &[usize], limits: &'static Limits) {
+        (self.topology.size, self.topology.remote) =
+            (hosts.len(), self.members.size() - hosts.len());
         self.topology.limits = limits;
         self.set_hosts(hosts);
     }
@@ -146,9 +152,14 @@ impl<H: Holder> Group<H> {
         Error::local(self.members.own_job_rank(), Cause::Other, "the group is two-sided")
     }
 
-    /// Has the next collective take the lane of the last, so that it starts when that has ended.
-    fn stay_in_lane(&mut self) {
-        self.made = self.made.wrapping_add(LANES - 1);
+    /// Lets ranks differ in how they interleave the collectives that they [run](Self::run) with those
+    /// that they [start](Self::start), as some MPI programs do. Splits count as started. In return,
+    /// all ranks must make each collective in the same one of those ways, and only three started
+    /// ones move at a time.
+    ///
+    /// Every member calls it before the group's first collective.
+    pub fn order_blocking_apart(&mut self) {
+        (self.sequence, self.blocking) = (Sequence::new(1..LANES), Some(Sequence::new(0..1)));
     }
 
     /// Runs a collective, and returns when this rank's part is over. It can then be run again.
@@ -169,8 +180,11 @@ impl<H: Holder> Group<H> {
         if let Err(error) = unsafe { collective.load(executor) } {
             return Err(self.refuse(error));
         }
-        let ran = self.holder.worker().run(executor.set_number(self.made), &mut **executor);
-        self.made = self.made.wrapping_add(ran.is_ok().into());
+        let sequence = self.blocking.as_mut().unwrap_or(&mut self.sequence);
+        let ran = self.holder.worker().run(executor.set_turn(sequence.next()), &mut **executor);
+        if ran.is_ok() {
+            sequence.advance();
+        }
         executor.outcome(ran)
     }
 
@@ -210,10 +224,10 @@ impl<H: Holder> Group<H> {
         if let Err(error) = unsafe { parts.collective.get_mut().load(executor) } {
             return Err(Failed { error: self.refuse(error), collective: Persistent(parts) });
         }
-        let context = executor.set_number(self.made);
+        let context = executor.set_turn(self.sequence.next());
         match pml::Request::spawn(self.holder.clone(), context, parts) {
             Ok(request) => {
-                self.made = self.made.wrapping_add(1);
+                self.sequence.advance();
                 Ok(Request(request))
             }
             Err(refused) => Err(hand_back(Err(refused)).expect_err("the worker refused")),

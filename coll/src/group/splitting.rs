@@ -42,7 +42,7 @@ impl<H: Holder> Splitting<H> {
             let all = all_gather([own], vec![own; count as usize]).with(|form| {
                 (form.is_local, form.abstention) = (is_local, abstention.map(|it| it % 32))
             });
-            parent.start(all).inspect(|_| parent.stay_in_lane()).map_err(Error::from)
+            parent.start(all).inspect(|_| parent.sequence.stay_in_lane()).map_err(Error::from)
         };
         let own_side = exchange(size, true)?;
         let other_side = (remote > 0).then(|| exchange(remote, false)).transpose()?;

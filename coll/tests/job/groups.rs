@@ -1,7 +1,7 @@
 //! Making groups, and their tagged messages.
 
 use coll::op::Sum;
-use coll::{Cause, Group, InPlace};
+use coll::{Cause, Group, InPlace, RankMap};
 use pml::{Any, Deadline, Error, Holder, Rank, Tag};
 
 use crate::on_world;
@@ -36,6 +36,47 @@ fn each_way_of_making_a_group_gives_its_members_in_order() {
         }
         let own_list = [Rank(me), Rank((me + 1) % 5)];
         assert_eq!(world.subset(&own_list).unwrap_err().cause(), Cause::Mismatch);
+        world.barrier()
+    });
+}
+
+#[test]
+fn a_group_is_made_by_its_members_alone() {
+    on_world(6, |world, me| {
+        let (worker, parent) = (*world.holder(), world.bootstrap());
+        let create = |ranks: &[u32]| {
+            Group::create(worker, &parent, &RankMap::new(ranks.iter().copied().map(Rank)), Tag(1))
+        };
+        match me {
+            3 => assert_eq!(create(&[0, 1]).unwrap_err().cause(), Cause::InvalidRank),
+            _ => assert_eq!(gathered(&mut create(&[5, 0, 4, 1, 2])?), [5, 0, 4, 1, 2]),
+        }
+        assert_eq!(create(&[me, 6]).unwrap_err().cause(), Cause::InvalidRank);
+        assert_eq!(create(&[me, me]).unwrap_err().cause(), Cause::InvalidRank);
+        Ok(())
+    });
+}
+
+#[test]
+fn two_groups_connect_unless_one_declines() {
+    on_world(5, |world, me| {
+        let (parent, other_leader) = (world.bootstrap(), Rank(1 - me % 2));
+        let mut side = world.split(me % 2, 0)?;
+        let mut both = side.connect(Rank(0), Some((&parent, other_leader, Tag(0))))?;
+        assert_eq!((both.size(), both.remote_size()), (side.size(), 5 - side.size()));
+        assert_eq!(gathered(&mut both.merge(me % 2 == 0)?), [1, 3, 0, 2, 4]);
+        assert_eq!(both.shrink().unwrap_err().cause(), Cause::Other);
+
+        let refusal = side.abstain_from_split(7)?.wait().unwrap_err();
+        match me {
+            1 => parent.decline(world.holder(), other_leader, Tag(0), &refusal),
+            3 => {}
+            _ => {
+                let failed = side.connect(Rank(0), Some((&parent, other_leader, Tag(0))));
+                let error = failed.unwrap_err();
+                assert_eq!((error.rank(), error.cause()), (Rank(1), Cause::Abstained(7)));
+            }
+        }
         world.barrier()
     });
 }

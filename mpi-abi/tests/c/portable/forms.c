@@ -85,6 +85,16 @@ TEST(collectives_are_under_way_together_and_outlive_their_handles) {
     }
 }
 
+/* The standard forbids this, but Open MPI and MPICH allow it, and programs have come to count on it. */
+TEST(blocking_and_non_blocking_collectives_have_an_order_each) {
+    MPI_Request request;
+    int sum, most;
+    if (rank % 2) MPI_Iallreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, WORLD, &request);
+    FOR(i, 5) MPI_Allreduce(&rank, &most, 1, MPI_INT, MPI_MAX, WORLD), EQ(most, size - 1);
+    if (rank % 2 == 0) MPI_Iallreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, WORLD, &request);
+    MPI_Wait(&request, IGNORE), EQ(sum, size * (size - 1) / 2);
+}
+
 TEST(persistent_collectives_start_again_and_in_any_order) {
     int in[2] = {0}, out[2];
     MPI_Request requests[2];

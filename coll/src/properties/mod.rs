@@ -2,6 +2,8 @@
 //!
 //! The limits are made tiny and the hosts made up, so that little data reaches every algorithm.
 
+mod across;
+
 use std::ops::Range;
 
 use btl::local::{Config, Network};
