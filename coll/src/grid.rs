@@ -60,8 +60,8 @@ impl Grid {
         coordinates
     }
 
-    /// The rank at `coordinates`, which wrap round on periodic axes. `None` if one is beyond the end
-    /// of another axis, or there are too few.
+    /// The rank at `coordinates`, which wrap round on periodic axes. `None` if one is beyond the
+    /// end of another axis, or there are too few.
     pub fn rank(&self, coordinates: impl IntoIterator<Item = i64>) -> Option<Rank> {
         let mut coordinates = coordinates.into_iter();
         let rank = self.axes.iter().try_fold(0, |rank, axis| {

@@ -3,8 +3,8 @@
 use crate::abi::*;
 use crate::error::{Result, error};
 
-/// Such as a non-blocking collective. It has an empty status, and cannot be cancelled. Whether it is
-/// over changes only when some operation of the worker ends.
+/// Such as a non-blocking collective. It has an empty status, and cannot be cancelled. Whether it
+/// is over changes only when some operation of the worker ends.
 pub(crate) trait Activity {
     /// `None` while a persistent one is inactive. It makes no progress.
     fn is_over(&self) -> Option<bool>;

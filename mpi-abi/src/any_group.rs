@@ -87,7 +87,7 @@ impl AnyGroup {
         tag: Tag,
     ) -> Result<Self> {
         with_worker!(&worker.kind, it => {
-            let decline = |error: &_| remote.into_iter().for_each(|to| parent.decline(&it, to, tag, error));
+            let decline = |error: &_| _ = remote.map(|to| parent.decline(&it, to, tag, error));
             let mut side = Group::create(it, parent, members, tag).inspect_err(decline)?;
             Ok(side.connect(leader, remote.map(|remote| (parent, remote, tag)))?.into())
         })

@@ -28,8 +28,8 @@ pub(crate) fn push(transfer: Transfer) {
 
 /// For `MPI_Finalize` once every message has arrived, and gives the first error that any has had.
 /// Receives that have matched get their data, and the others are cancelled. Sends that are not over
-/// are left to the worker's close, because a receiver refuses unmatched messages only when it closes
-/// too.
+/// are left to the worker's close, because a receiver refuses unmatched messages only when it
+/// closes too.
 pub(crate) fn finish() -> Result<()> {
     let mut all = lock(&BACKGROUND).take().unwrap_or_default();
     all.transfers.retain(|transfer| transfer.is_receive() || transfer.is_over());

@@ -138,8 +138,8 @@ impl Comm {
         let _ = self.in_group(|group| with_group!(group, it => it.revoke_for(me, cause)));
     }
 
-    /// Starts this rank's part in a split so that `error` fails it on all ranks. If the job is about
-    /// to end they are not told, since their errors would hide this one.
+    /// Starts this rank's part in a split so that `error` fails it on all ranks. If the job is
+    /// about to end they are not told, since their errors would hide this one.
     #[cold]
     pub(crate) fn abstain_from_split(&self, error: &Error) -> Option<AnySplitting> {
         let abstain = || self.in_group(|it| it.abstain_from_split(error.abstention())).ok()?.ok();

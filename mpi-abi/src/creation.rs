@@ -35,26 +35,21 @@ impl Creation<'_> {
         out: Ptr<MPI_Comm>,
         check: impl FnOnce(&Comm) -> Result<A>,
     ) -> Result<(Self, A)> {
-        Self::prepare(parent, out, check).map_err(|(error, refusal)| {
-            refusal.map(AnySplitting::wait);
-            error
-        })
+        Self::prepare(parent, out, check, |failing| _ = failing.wait())
     }
 
-    /// The same, but it leaves such a failing split under way.
+    /// The same, where `on_failure` gets that split.
     fn prepare<A>(
         parent: MPI_Comm,
         out: Ptr<MPI_Comm>,
         check: impl FnOnce(&Comm) -> Result<A>,
-    ) -> Result<(Self, A), (Error, Option<AnySplitting>)> {
+        on_failure: fn(AnySplitting),
+    ) -> Result<(Self, A)> {
         out.set_unless_null(MPI_COMM_NULL);
-        let parent = runtime::comm(parent).map_err(|error| (error, None))?;
-        let prepared =
-            Self::among_members(parent.clone(), out).and_then(|it| Ok((it, check(&parent)?)));
-        prepared.map_err(|error| {
-            let refusal = parent.abstain_from_split(&error);
-            (error, refusal)
-        })
+        let parent = runtime::comm(parent)?;
+        Self::among_members(parent.clone(), out)
+            .and_then(|creation| Ok((creation, check(&parent)?)))
+            .inspect_err(|error| parent.abstain_from_split(error).into_iter().for_each(on_failure))
     }
 
     /// The new communicator, which the program does not have yet.
@@ -105,7 +100,7 @@ impl Duplication {
         checked: Result<A>,
     ) -> Result<(Self, A)> {
         let (Creation { parent, slot, out }, arguments) =
-            Creation::prepare(handle, out, |_| checked).map_err(|(error, _)| error)?;
+            Creation::prepare(handle, out, |_| checked, drop)?;
         let comm = parent.unbound_duplicate(MPI_Comm(slot.handle()));
         let comm = CommRef::share(slot.fill(comm));
         let copied = parent.attributes.copy_to(handle, &comm.attributes);

@@ -188,7 +188,8 @@ impl From<convertor::Error> for Error {
     }
 }
 
-/// The name of one of the standard's classes, and the details if this thread's last error was of it.
+/// The name of one of the standard's classes, and the details if this thread's last error was of
+/// it.
 pub(crate) fn describe(code: c_int) -> Option<String> {
     let name = codes::name(code)?;
     let detailed = LATEST.try_with(|latest| {

@@ -21,8 +21,30 @@ pub(crate) struct Generalized {
     free: Address,
     cancel: Address,
     state: Address,
-    /// `COMPLETE` and `FREED`, which different threads may set. Whoever sets the second ends it.
-    flags: AtomicU8,
+    pub(crate) flags: Flags,
+}
+
+/// `COMPLETE` and `FREED`, which different threads may set. Whoever sets the second ends the
+/// request.
+#[derive(Default)]
+pub(crate) struct Flags(AtomicU8);
+
+impl Flags {
+    pub(crate) fn is_complete(&self) -> bool {
+        self.0.load(Acquire) & COMPLETE != 0
+    }
+
+    /// Says whether it had been freed. If not, another thread may remove it from here on.
+    pub(crate) fn mark_complete(&self) -> Result<bool> {
+        let before = self.0.fetch_or(COMPLETE, AcqRel);
+        ensure!(before & COMPLETE == 0, MPI_ERR_REQUEST, "the request is complete already");
+        Ok(before & FREED != 0)
+    }
+
+    /// Says whether it was complete. If not, another thread may remove it from here on.
+    pub(crate) fn mark_freed(&self) -> bool {
+        self.0.fetch_or(FREED, AcqRel) & COMPLETE != 0
+    }
 }
 
 fn check(code: Option<c_int>) -> Result<()> {
@@ -32,23 +54,7 @@ fn check(code: Option<c_int>) -> Result<()> {
 
 impl Generalized {
     pub(crate) fn new(query: Address, free: Address, cancel: Address, state: Address) -> Self {
-        Self { query, free, cancel, state, flags: 0.into() }
-    }
-
-    pub(crate) fn is_complete(&self) -> bool {
-        self.flags.load(Acquire) & COMPLETE != 0
-    }
-
-    /// Says whether it had been freed. If not, another thread may remove it from here on.
-    pub(crate) fn mark_complete(&self) -> Result<bool> {
-        let before = self.flags.fetch_or(COMPLETE, AcqRel);
-        ensure!(before & COMPLETE == 0, MPI_ERR_REQUEST, "the request is complete already");
-        Ok(before & FREED != 0)
-    }
-
-    /// Says whether it was complete. If not, another thread may remove it from here on.
-    pub(crate) fn mark_freed(&self) -> bool {
-        self.flags.fetch_or(FREED, AcqRel) & COMPLETE != 0
+        Self { query, free, cancel, state, flags: Flags::default() }
     }
 
     /// The callback gets a status even if the program ignores it.
@@ -64,7 +70,7 @@ impl Generalized {
     }
 
     pub(crate) fn cancel(&self) -> Result<()> {
-        let (state, is_complete) = (self.state, self.is_complete().into());
+        let (state, is_complete) = (self.state, self.flags.is_complete().into());
         // SAFETY: the program gave this as an `MPI_Grequest_cancel_function`.
         check(unsafe {
             transmute::<*mut u8, Option<CancelFn>>(self.cancel.as_ptr())

@@ -144,7 +144,7 @@ impl Request {
         match &self.kind {
             Kind::Message(message) => message.transfer().map(Transfer::is_over),
             Kind::Activity(activity) => activity.is_over(),
-            Kind::Generalized(generalized) => Some(generalized.is_complete()),
+            Kind::Generalized(generalized) => Some(generalized.flags.is_complete()),
         }
     }
 
@@ -277,7 +277,7 @@ pub(crate) fn free(worker: &'static AnyWorker, handle: &Cell<MPI_Request>) -> Re
                 let refusal = error!(MPI_ERR_REQUEST, "a collective must be completed, not freed");
                 return request.blame(Err(refusal));
             }
-            Kind::Generalized(generalized) => generalized.mark_freed().then_some(request),
+            Kind::Generalized(generalized) => generalized.flags.mark_freed().then_some(request),
             _ => Some(request),
         },
     };
@@ -291,12 +291,11 @@ pub(crate) fn complete_generalized(worker: &AnyWorker, handle: MPI_Request) -> R
     if let Found::Object(request) = Found::new(handle)?
         && let Kind::Generalized(generalized) = &request.kind
     {
+        if !generalized.flags.mark_complete()? {
+            return worker.wake();
+        }
         // SAFETY: a request that has been freed has waited only for this call.
-        return if generalized.mark_complete()? {
-            unsafe { Request::remove(request) }
-        } else {
-            worker.wake()
-        };
+        return unsafe { Request::remove(request) };
     }
     Err(error!(MPI_ERR_REQUEST, "it is not a generalized request"))
 }

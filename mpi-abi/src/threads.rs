@@ -24,8 +24,9 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A value that threads take turns with. Without threads it takes no lock, whose atomic instructions
-/// would cost a short collective dearly, since they wait for the store that sends the message.
+/// A value that threads take turns with. Without threads it takes no lock, whose atomic
+/// instructions would cost a short collective dearly, since they wait for the store that sends the
+/// message.
 pub(crate) struct Serial<T> {
     turn: ReentrantMutex<()>,
     value: RefCell<T>,

@@ -93,8 +93,10 @@ impl Token {
 
     /// Whether it has yet to end.
     pub(crate) fn exists(self, worker: &AnyWorker) -> bool {
-        // SAFETY: the token is the worker's, and the request is not used.
-        with_worker!(&worker.kind, it => unsafe { it.resume(self.0) }.map(ManuallyDrop::new).is_some())
+        with_worker!(&worker.kind, it => {
+            // SAFETY: the token is the worker's, and the request is not used.
+            unsafe { it.resume(self.0) }.map(ManuallyDrop::new).is_some()
+        })
     }
 
     /// Ends the operation if it has succeeded already, and says whether it did.

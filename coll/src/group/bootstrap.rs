@@ -137,9 +137,9 @@ impl<H: Holder> Group<H> {
     /// Makes a [two-sided group](crate#two-sided-groups) of this group and another, with which it
     /// has no rank in common. It is a collective of both.
     ///
-    /// Each names one of its ranks as its `leader`. Only that one needs `remote`: a parent that both
-    /// leaders are in, the other's rank in the job, and a tag. A leader that has none makes its own
-    /// side fail.
+    /// Each names one of its ranks as its `leader`. Only that one needs `remote`: a parent that
+    /// both leaders are in, the other's rank in the job, and a tag. A leader that has none makes
+    /// its own side fail.
     pub fn connect(
         &mut self,
         leader: Rank,

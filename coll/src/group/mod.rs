@@ -97,8 +97,8 @@ impl<H: Holder> Group<H> {
         }
     }
 
-    /// Replaces the members' hosts and the algorithms' limits. Members with no host become the other
-    /// side.
+    /// Replaces the members' hosts and the algorithms' limits. Members with no host become the
+    /// other side.
     #[cfg(test)]
     pub(crate) fn pretend(&mut self, hosts: &[usize], limits: &'static Limits) {
         (self.topology.size, self.topology.remote) =
@@ -152,10 +152,10 @@ impl<H: Holder> Group<H> {
         Error::local(self.members.own_job_rank(), Cause::Other, "the group is two-sided")
     }
 
-    /// Lets ranks differ in how they interleave the collectives that they [run](Self::run) with those
-    /// that they [start](Self::start), as some MPI programs do. Splits count as started. In return,
-    /// all ranks must make each collective in the same one of those ways, and only three started
-    /// ones move at a time.
+    /// Lets ranks differ in how they interleave the collectives that they [run](Self::run) with
+    /// those that they [start](Self::start), as some MPI programs do. Splits count as started. In
+    /// return, all ranks must make each collective in the same one of those ways, and only three
+    /// started ones move at a time.
     ///
     /// Every member calls it before the group's first collective.
     pub fn order_blocking_apart(&mut self) {

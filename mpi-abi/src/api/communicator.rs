@@ -96,9 +96,7 @@ pub(crate) fn comm_free(handle: Ptr<MPI_Comm>) -> Result<()> {
 
 pub(crate) fn comm_disconnect(handle: Ptr<MPI_Comm>) -> Result<()> {
     free(handle, |comm| {
-        let worker = &runtime::get()?.worker;
-        comm.buffer.detach(worker)?;
-        worker.flush()?;
+        comm.buffer.detach(&runtime::get()?.worker)?;
         Call::new(handle.get()?, Form::Blocking)?.run_now(&mut coll::barrier())
     })
 }

@@ -188,7 +188,8 @@ fn scan(
     Ok(found)
 }
 
-/// Has `action` deal with one request, and says through `flag` whether there is nothing more to wait for.
+/// Has `action` deal with one request, and says through `flag` whether there is nothing more to
+/// wait for.
 fn any(
     handles: Handles<'_>,
     until: Deadline,

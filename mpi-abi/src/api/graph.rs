@@ -177,7 +177,8 @@ fn deliver(comm: &Comm, mut ends: Vec<End>) -> Result<Vec<End>> {
         with_group!(group, it => {
             it.all_to_all(&sent, &mut received)?;
             let mut own = vec![End::default(); received.iter().sum()];
-            it.all_to_all_varying(&ends, &Blocks::counts(sent), &mut own, &Blocks::counts(received))?;
+            let (sent, received) = (Blocks::counts(sent), Blocks::counts(received));
+            it.all_to_all_varying(&ends, &sent, &mut own, &received)?;
             Ok(own)
         })
     })?

@@ -101,7 +101,7 @@ impl Datatype {
     }
 
     pub(crate) fn set_name(&self, name: Vec<u8>) {
-        *lock(&self.state().name) = name.into();
+        *lock(&self.state().name) = name;
     }
 
     /// The code for a predefined operation, if that applies.

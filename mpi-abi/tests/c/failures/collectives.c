@@ -75,16 +75,18 @@ COLLECTIVE(scatter, MPI_Scatter(out, n, INT, IN, capacity, INT, root, comm), 1,
            value(call, root, rank * n + i))
 COLLECTIVE(scatterv, MPI_Scatterv(out, counts, places, INT, IN, capacity, INT, root, comm), 1,
            value(call, root, rank * n + i))
-COLLECTIVE(allgather, MPI_Allgather(OUT, n, INT, in, capacity, INT, comm), size, value(call, who, i))
+COLLECTIVE(allgather, MPI_Allgather(OUT, n, INT, in, capacity, INT, comm), size,
+           value(call, who, i))
 COLLECTIVE(allgatherv, MPI_Allgatherv(OUT, n, INT, in, room, places, INT, comm), size,
            value(call, who, i))
 COLLECTIVE(alltoall, MPI_Alltoall(OUT, n, INT, in, capacity, INT, comm), size,
            value(call, who, rank * n + i))
-COLLECTIVE(alltoall_in_place, MPI_Alltoall(in_place(size * n), 0, INT, IN, capacity, INT, comm), size,
-           value(call, who, rank * n + i))
+COLLECTIVE(alltoall_in_place, MPI_Alltoall(in_place(size * n), 0, INT, IN, capacity, INT, comm),
+           size, value(call, who, rank * n + i))
 COLLECTIVE(alltoallv, MPI_Alltoallv(OUT, counts, places, INT, in, room, places, INT, comm), size,
            value(call, who, rank * n + i))
-COLLECTIVE(reduce, MPI_Reduce(OUT, in, capacity, INT, MPI_SUM, root, comm), rank == root, sum(call, i))
+COLLECTIVE(reduce, MPI_Reduce(OUT, in, capacity, INT, MPI_SUM, root, comm), rank == root,
+           sum(call, i))
 COLLECTIVE(reduce_in_order, MPI_Reduce(OUT, in, capacity, INT, first(), root, comm), rank == root,
            value(call, 0, i))
 COLLECTIVE(allreduce, MPI_Allreduce(OUT, in, capacity, INT, MPI_SUM, comm), 1, sum(call, i))
@@ -107,7 +109,8 @@ static int start_once(int code) {
 COLLECTIVE(ialltoall, wait_for(MPI_Ialltoall(OUT, n, INT, in, capacity, INT, comm, &request)), size,
            value(call, who, rank * n + i))
 COLLECTIVE(allreduce_init,
-           start_once(MPI_Allreduce_init(OUT, in, capacity, INT, MPI_SUM, comm, MPI_INFO_NULL, &request)),
+           start_once(MPI_Allreduce_init(OUT, in, capacity, INT, MPI_SUM, comm, MPI_INFO_NULL,
+                                         &request)),
            1, sum(call, i))
 
 /* A new communicator must not leave a rank waiting either, even if another member never got it. */
@@ -131,7 +134,8 @@ static int comm_split(const struct call *call) {
 
 static int comm_idup(const struct call *call) {
     MPI_Comm comm = MPI_COMM_NULL;
-    int code = wait_for(MPI_Comm_idup(call->comm, call->flaw == NULL_BUFFER ? NULL : &comm, &request));
+    int code = wait_for(MPI_Comm_idup(call->comm, call->flaw == NULL_BUFFER ? NULL : &comm,
+                                      &request));
     return code ? code : use_new(code, &comm);
 }
 
@@ -152,7 +156,8 @@ static int comm_create_group(const struct call *call) {
 static int intercomm_create(const struct call *call) {
     MPI_Group ours = some_ranks(call, rank % 2, 2), theirs = some_ranks(call, 1 - rank % 2, 2);
     MPI_Comm comm;
-    int code = MPI_Intercomm_create_from_groups(ours, 0, theirs, 0, "", MPI_INFO_NULL, MPI_ERRORS_RETURN, &comm);
+    int code = MPI_Intercomm_create_from_groups(ours, 0, theirs, 0, "", MPI_INFO_NULL,
+                                                MPI_ERRORS_RETURN, &comm);
     return use_new(code, &comm);
 }
 

@@ -1,4 +1,4 @@
-/* Non-blocking and persistent collectives, scans, and all-to-alls with a datatype for each block. */
+/* Non-blocking and persistent collectives, scans, and MPI_Alltoallw. */
 #include "../check.h"
 #include "forms.h"
 
@@ -26,7 +26,8 @@ TEST(every_collective_has_three_forms) {
         FOR(i, size) EQ(all[i], back[i]);
         COLLECTIVE(Alltoall, Ialltoall, mine, 1, MPI_INT, all, 1, MPI_INT, WORLD);
         FOR(i, size) EQ(all[i], 100 * i + rank);
-        COLLECTIVE(Alltoallv, Ialltoallv, mine, ones, back, MPI_INT, all, ones, back, MPI_INT, WORLD);
+        COLLECTIVE(Alltoallv, Ialltoallv, mine, ones, back, MPI_INT, all, ones, back, MPI_INT,
+                   WORLD);
         FOR(i, size) EQ(all[back[i]], 100 * i + back[rank]);
 
         COLLECTIVE(Reduce, Ireduce, &rank, &one, 1, MPI_INT, MPI_SUM, root, WORLD);
@@ -35,7 +36,8 @@ TEST(every_collective_has_three_forms) {
         EQ(one, 100 * root);
         COLLECTIVE(Reduce_scatter, Ireduce_scatter, mine, &one, ones, MPI_INT, MPI_SUM, WORLD);
         EQ(one, 100 * total + size * rank);
-        COLLECTIVE(Reduce_scatter_block, Ireduce_scatter_block, mine, &one, 1, MPI_INT, MPI_MIN, WORLD);
+        COLLECTIVE(Reduce_scatter_block, Ireduce_scatter_block, mine, &one, 1, MPI_INT, MPI_MIN,
+                   WORLD);
         EQ(one, rank);
         COLLECTIVE(Scan, Iscan, &rank, &one, 1, MPI_INT, MPI_SUM, WORLD);
         EQ(one, rank * (rank + 1) / 2);
@@ -52,7 +54,8 @@ TEST(each_block_of_an_alltoallw_has_its_own_datatype) {
     FOR(i, size) {
         FOR(j, 3) out[i][j] = 100 * rank + 10 * i + j;
         ones[i] = 1, from[i] = i * sizeof *out, sent[i] = i % 2 ? ends : pair;
-        counts[i] = 1 + i % 2, to[i] = (size - 1 - i) * sizeof *in, received[i] = i % 2 ? MPI_INT : pair;
+        counts[i] = 1 + i % 2, to[i] = (size - 1 - i) * sizeof *in;
+        received[i] = i % 2 ? MPI_INT : pair;
     }
     FOR(form, FORMS) {
         memset(in, 0, sizeof in);
@@ -85,7 +88,7 @@ TEST(collectives_are_under_way_together_and_outlive_their_handles) {
     }
 }
 
-/* The standard forbids this, but Open MPI and MPICH allow it, and programs have come to count on it. */
+/* The standard forbids this, but Open MPI and MPICH allow it, and programs count on it. */
 TEST(blocking_and_non_blocking_collectives_have_an_order_each) {
     MPI_Request request;
     int sum, most;
@@ -98,7 +101,8 @@ TEST(blocking_and_non_blocking_collectives_have_an_order_each) {
 TEST(persistent_collectives_start_again_and_in_any_order) {
     int in[2] = {0}, out[2];
     MPI_Request requests[2];
-    FOR(i, 2) MPI_Allreduce_init(&in[i], &out[i], 1, MPI_INT, MPI_SUM, WORLD, MPI_INFO_NULL, &requests[i]);
+    FOR(i, 2) MPI_Allreduce_init(&in[i], &out[i], 1, MPI_INT, MPI_SUM, WORLD, MPI_INFO_NULL,
+                                 &requests[i]);
     FOR(round, 3) {
         FOR(i, 2) in[i] = round + 10 * i;
         FOR(i, 2) MPI_Start(&requests[(i + rank) % 2]);

@@ -44,7 +44,8 @@ static void comm_has_ranks(MPI_Comm comm, int count, int first, int step) {
 }
 
 TEST(groups_are_ordered_sets) {
-    MPI_Group world = world_group(), evens = range(0, size - 1, 2), back = range(size - 1, 0, -1), new;
+    MPI_Group world = world_group(), evens = range(0, size - 1, 2);
+    MPI_Group back = range(size - 1, 0, -1), new;
     int last = size - 1, result;
     MPI_Group_incl(world, 1, &last, &new), has_ranks(new, 1, last, 1);
     MPI_Group_excl(world, 1, &last, &new), has_ranks(new, size - 1, 0, 1);
@@ -98,7 +99,8 @@ TEST(a_split_by_type_finds_the_host) {
     MPI_Info info;
     MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, -rank, MPI_INFO_NULL, &comm);
     comm_has_ranks(comm, size, size - 1, -1);
-    MPI_Comm_split_type(WORLD, rank ? MPI_COMM_TYPE_SHARED : MPI_UNDEFINED, 0, MPI_INFO_NULL, &comm);
+    MPI_Comm_split_type(WORLD, rank ? MPI_COMM_TYPE_SHARED : MPI_UNDEFINED, 0, MPI_INFO_NULL,
+                        &comm);
     if (rank) comm_has_ranks(comm, size - 1, 1, 1);
     else CHECK(comm == MPI_COMM_NULL);
     MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_HW_GUIDED, 0, MPI_INFO_NULL, &comm);

@@ -70,7 +70,8 @@ TEST(an_intercommunicator_is_copied_split_and_merged) {
     MPI_Comm_create(both, leader, &new);
     if (me == 0) remote_is(new, 1, their_first, 1);
     else CHECK(new == MPI_COMM_NULL);
-    MPI_Intercomm_create_from_groups(ours, 0, theirs, 0, "sides", MPI_INFO_NULL, MPI_ERRORS_ABORT, &new);
+    MPI_Intercomm_create_from_groups(ours, 0, theirs, 0, "sides", MPI_INFO_NULL, MPI_ERRORS_ABORT,
+                                     &new);
     remote_is(new, remote, their_first, 1);
     MPI_Group_free(&ours), MPI_Group_free(&theirs), MPI_Group_free(&leader);
 
@@ -116,7 +117,8 @@ TEST(an_intercommunicators_collectives_cross_over) {
         FOR(i, remote) EQ(all[i], back[i]);
         COLLECTIVE(Alltoall, Ialltoall, mine, 1, MPI_INT, all, 1, MPI_INT, both);
         FOR(i, remote) EQ(all[i], 1000 * (their_first + i) + me);
-        COLLECTIVE(Reduce_scatter_block, Ireduce_scatter_block, mine, all, remote, MPI_INT, MPI_SUM, both);
+        COLLECTIVE(Reduce_scatter_block, Ireduce_scatter_block, mine, all, remote, MPI_INT,
+                   MPI_SUM, both);
         FOR(i, remote) EQ(all[i], 1000 * theirs + remote * (me * remote + i));
     }
     MPI_Comm_free(&both);

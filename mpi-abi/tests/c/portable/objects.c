@@ -11,7 +11,8 @@ TEST(an_info_object_keeps_strings) {
     MPI_Info_dup(info, &copy), MPI_Info_delete(info, "colour");
     MPI_Info_get_nkeys(info, &len), EQ(len, 1);
     FOR(i, 2) MPI_Info_get_nthkey(copy, i, text), SHOW("key %s", text);
-    len = 4, MPI_Info_get_string(copy, "colour", &len, text, &flag), SHOW("%s %d %d", text, len, flag);
+    len = 4, MPI_Info_get_string(copy, "colour", &len, text, &flag);
+    SHOW("%s %d %d", text, len, flag);
     len = 0, MPI_Info_get_string(copy, "shape", &len, NULL, &flag), SHOW("%d %d", len, flag);
     len = 9, MPI_Info_get_string(info, "colour", &len, text, &flag), SHOW("%d %d", len, flag);
     MPI_Info_get(copy, "colour", 6, text, &flag), SHOW("%s", text);
@@ -24,7 +25,8 @@ TEST(an_info_object_keeps_strings) {
     MPI_Info_free(&info), MPI_Info_free(&copy), CHECK(info == MPI_INFO_NULL);
 
     MPI_Abi_get_info(&info);
-    len = sizeof text, MPI_Info_get_string(info, "mpi_count_size", &len, text, &flag), SHOW("%s", text);
+    len = sizeof text, MPI_Info_get_string(info, "mpi_count_size", &len, text, &flag);
+    SHOW("%s", text);
     MPI_Info_free(&info);
     MPI_Info_create_env(0, NULL, &info), MPI_Info_free(&info);
     MPI_Get_hw_resource_info(&info), MPI_Info_free(&info);
@@ -33,7 +35,10 @@ TEST(an_info_object_keeps_strings) {
 static MPI_Comm handled_comm;
 static int handled_code;
 
-static void note_error(MPI_Comm *comm, int *code, ...) { handled_comm = *comm, handled_code = *code; }
+static void note_error(MPI_Comm *comm, int *code, ...) {
+    handled_comm = *comm;
+    handled_code = *code;
+}
 
 TEST(a_programs_handler_gets_its_communicators_errors) {
     MPI_Errhandler handler, got;
@@ -66,7 +71,8 @@ TEST(a_program_adds_error_classes_and_codes) {
     MPI_Error_string(code, text, &len), SHOW("'%s'", text);
     MPI_Add_error_string(code, "first"), MPI_Add_error_string(code, "the mesh is tangled");
     MPI_Error_string(code, text, &len), SHOW("'%s' %d", text, len);
-    MPI_Add_error_class(&class), MPI_Add_error_code(class, &code), MPI_Add_error_string(code, "brief");
+    MPI_Add_error_class(&class), MPI_Add_error_code(class, &code);
+    MPI_Add_error_string(code, "brief");
     EQ(MPI_Remove_error_string(code), MPI_SUCCESS);
     EQ(MPI_Remove_error_code(code), MPI_SUCCESS);
     EQ(MPI_Remove_error_class(class), MPI_SUCCESS);
@@ -80,7 +86,10 @@ static int query(void *calls, MPI_Status *status) {
     return MPI_Status_set_cancelled(status, 0);
 }
 static int release(void *calls) { return strcat(calls, "f"), MPI_SUCCESS; }
-static int cancel(void *calls, int is_complete) { return strcat(calls, is_complete ? "C" : "c"), MPI_SUCCESS; }
+static int cancel(void *calls, int is_complete) {
+    strcat(calls, is_complete ? "C" : "c");
+    return MPI_SUCCESS;
+}
 
 static void *complete_soon(void *request) {
     int is_main;

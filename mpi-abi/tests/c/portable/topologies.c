@@ -38,7 +38,8 @@ TEST(a_cartesian_grid_maps_ranks_to_coordinates) {
     MPI_Cart_shift(copy, 0, 1, &from, &to);
     EQ(from, (rank + size - dims[1]) % size), EQ(to, (rank + dims[1]) % size);
     MPI_Cart_shift(copy, 1, -1, &from, &to);
-    EQ(from, at[1] + 1 < dims[1] ? rank + 1 : MPI_PROC_NULL), EQ(to, at[1] ? rank - 1 : MPI_PROC_NULL);
+    EQ(from, at[1] + 1 < dims[1] ? rank + 1 : MPI_PROC_NULL);
+    EQ(to, at[1] ? rank - 1 : MPI_PROC_NULL);
 
     MPI_Cart_sub(copy, (int[]){1, 0}, &row);
     MPI_Cart_get(row, 1, got_dims, got_periods, &got);
@@ -72,13 +73,16 @@ static void exchange_with_neighbours(MPI_Comm comm, int count, const int *from, 
     FOR(form, FORMS) {
         COLLECTIVE(Neighbor_allgather, Ineighbor_allgather, out, 1, MPI_INT, in, 1, MPI_INT, comm);
         GOT(forth, 1);
-        COLLECTIVE(Neighbor_allgatherv, Ineighbor_allgatherv, out, 1, MPI_INT, in, ones, back, MPI_INT, comm);
+        COLLECTIVE(Neighbor_allgatherv, Ineighbor_allgatherv, out, 1, MPI_INT, in, ones, back,
+                   MPI_INT, comm);
         GOT(back, 1);
         COLLECTIVE(Neighbor_alltoall, Ineighbor_alltoall, out, 1, MPI_INT, in, 1, MPI_INT, comm);
         GOT(forth, 0);
-        COLLECTIVE(Neighbor_alltoallv, Ineighbor_alltoallv, out, ones, forth, MPI_INT, in, ones, back, MPI_INT, comm);
+        COLLECTIVE(Neighbor_alltoallv, Ineighbor_alltoallv, out, ones, forth, MPI_INT, in, ones,
+                   back, MPI_INT, comm);
         GOT(back, 0);
-        COLLECTIVE(Neighbor_alltoallw, Ineighbor_alltoallw, out, ones, forth_bytes, ints, in, ones, back_bytes, ints, comm);
+        COLLECTIVE(Neighbor_alltoallw, Ineighbor_alltoallw, out, ones, forth_bytes, ints, in,
+                   ones, back_bytes, ints, comm);
         GOT(back, 0);
     }
     MPI_Comm_free(&comm);
@@ -123,9 +127,11 @@ static void is_ring(MPI_Comm ring, int is_weighted) {
 TEST(a_distributed_graph_is_given_by_its_ends_or_by_any_rank) {
     int sources[MOST], degrees[MOST], dests[MOST], weights[MOST];
     MPI_Comm ring;
-    MPI_Dist_graph_create_adjacent(WORLD, 1, &prev, MPI_UNWEIGHTED, 1, &next, MPI_UNWEIGHTED, MPI_INFO_NULL, 0, &ring);
+    MPI_Dist_graph_create_adjacent(WORLD, 1, &prev, MPI_UNWEIGHTED, 1, &next, MPI_UNWEIGHTED,
+                                   MPI_INFO_NULL, 0, &ring);
     is_ring(ring, 0);
     FOR(i, size) sources[i] = i, degrees[i] = 1, dests[i] = (i + 1) % size, weights[i] = 7 + i;
-    MPI_Dist_graph_create(WORLD, rank ? 0 : size, sources, degrees, dests, rank ? MPI_WEIGHTS_EMPTY : weights, MPI_INFO_NULL, 0, &ring);
+    MPI_Dist_graph_create(WORLD, rank ? 0 : size, sources, degrees, dests,
+                          rank ? MPI_WEIGHTS_EMPTY : weights, MPI_INFO_NULL, 0, &ring);
     is_ring(ring, 1);
 }
