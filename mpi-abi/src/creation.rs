@@ -8,7 +8,7 @@ use crate::abi::*;
 use crate::activity::Activity;
 use crate::any_group::{AnyGroup, AnySplitting};
 use crate::comm::{Comm, CommRef};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::object::Vacant;
 use crate::pointer::Ptr;
 use crate::runtime;
