@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use object::{Object, ObjectSymbol, ReadCache};
+use object::read::archive::ArchiveFile;
+use object::{Object, ObjectKind, ObjectSymbol, ReadCache, ReadRef};
 
 /// A link to the table that the MPI library is generated from. Cargo packages what it points to.
 const FUNCTIONS: &str = include_str!("../functions.txt");
@@ -15,10 +16,10 @@ const FUNCTIONS: &str = include_str!("../functions.txt");
 #[derive(Debug, clap::Args)]
 #[command(
     after_help = "The exit status is 0 if nothing is lacking, 1 if something is, and 2 if a \
-    file cannot be read."
+    file cannot be checked."
 )]
 pub(crate) struct Unsupported {
-    /// Programs, shared libraries or object files
+    /// Programs, shared or static libraries, or object files
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
 }
@@ -29,7 +30,7 @@ impl Unsupported {
         for path in &self.files {
             let file = path.display();
             let imports = imports(path).unwrap_or_else(|error| {
-                eprintln!("tagwire: cannot read {file}: {error:#}");
+                eprintln!("tagwire: cannot check {file}: {error:#}");
                 status = 2;
                 BTreeSet::new()
             });
@@ -68,9 +69,23 @@ fn imports(path: &Path) -> Result<BTreeSet<String>> {
     // Opening a named pipe would wait for its writer.
     ensure!(path.metadata()?.is_file(), "it is not a regular file");
     let data = ReadCache::new(File::open(path)?);
-    let file = object::File::parse(&data).context("it is not an ELF program, library or object")?;
+    let Ok(archive) = ArchiveFile::parse(&data) else { return elf_imports(&data) };
+    let members = archive.members().map(|member| elf_imports(member?.data(&data)?));
+    Ok(members.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+}
+
+fn elf_imports<'data>(data: impl ReadRef<'data>) -> Result<BTreeSet<String>> {
+    let file = object::File::parse(data).context("it is not an ELF program, library or object")?;
+    for library in file.import_libraries()? {
+        let name = String::from_utf8_lossy(library?.name());
+        let is_other = name.starts_with("libmpi.so") || name.starts_with("libmpich");
+        ensure!(!is_other, "it links {name}, which has another ABI; compile it again");
+    }
+    let is_bytecode = file.symbol_by_name("__gnu_lto_slim").is_some();
+    ensure!(!is_bytecode, "it was compiled with -flto; name the linked program instead");
     let mut symbols = file.dynamic_symbols().chain(file.symbols()).peekable();
-    ensure!(symbols.peek().is_some(), "it has no symbol table");
+    let is_object = file.kind() == ObjectKind::Relocatable;
+    ensure!(is_object || symbols.peek().is_some(), "it has no symbol table");
     let names = symbols.filter(|it| it.is_undefined()).filter_map(|it| it.name().ok());
     let without_version = names.filter_map(|name| name.split('@').next());
     Ok(without_version.filter(|name| is_mpi(name)).map(str::to_owned).collect())

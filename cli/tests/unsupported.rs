@@ -41,14 +41,22 @@ fn only_the_imports_that_tagwire_lacks_are_listed() {
 }
 
 #[test]
-fn a_file_that_cannot_be_read_is_named_and_the_rest_are_still_listed() {
+fn a_file_that_cannot_be_checked_is_named_and_the_rest_are_still_listed() {
     let _watchdog = testkit::watchdog();
     let folder = tempfile::tempdir().unwrap();
     compile(folder.path(), "a.o", &["-c"], &["MPI_Session_init"]);
-    for (file, why) in [("source.c", "not an ELF"), ("missing", "No such"), (".", "not a regular")]
-    {
-        let (status, out, err) = list(folder.path(), &[file, "a.o"]);
-        assert_eq!((status, out.as_str()), (Some(2), "a.o: MPI_Session_init\n"));
-        assert!(err.contains(&format!("cannot read {file}: ")) && err.contains(why), "{err}");
+    let archived = Command::new("ar").current_dir(&folder).args(["rc", "a.a", "a.o"]).status();
+    assert!(archived.unwrap().success());
+    compile(folder.path(), "libmpi.so", &["-shared"], &[]);
+    compile(folder.path(), "other.so", &["-shared", "-L.", "-Wl,--no-as-needed", "-lmpi"], &[]);
+    for (file, why) in [
+        ("source.c", "not an ELF"),
+        ("missing", "No such"),
+        (".", "not a regular"),
+        ("other.so", "links libmpi.so, which has another ABI"),
+    ] {
+        let (status, out, err) = list(folder.path(), &[file, "a.a"]);
+        assert_eq!((status, out.as_str()), (Some(2), "a.a: MPI_Session_init\n"));
+        assert!(err.contains(&format!("cannot check {file}: ")) && err.contains(why), "{err}");
     }
 }

@@ -18,6 +18,7 @@ use crate::topology::Topology;
 /// done, so that the others are not left with a communicator that this one lacks.
 pub(crate) struct Creation<'call> {
     pub(crate) parent: CommRef,
+    handler: MPI_Errhandler,
     slot: Vacant<Comm>,
     out: &'call Cell<MPI_Comm>,
 }
@@ -26,7 +27,12 @@ impl Creation<'_> {
     /// For one that involves only its members.
     pub(crate) fn among_members(parent: CommRef, out: Ptr<MPI_Comm>) -> Result<Self> {
         out.set(MPI_COMM_NULL)?;
-        Ok(Self { parent, slot: Vacant::new()?, out: out.cell()? })
+        Ok(Self {
+            handler: parent.handler().handler,
+            parent,
+            slot: Vacant::new()?,
+            out: out.cell()?,
+        })
     }
 
     /// For a split of `parent`. If `check` finds the arguments bad, the split fails on all ranks.
@@ -52,9 +58,14 @@ impl Creation<'_> {
             .inspect_err(|error| parent.abstain_from_split(error).into_iter().for_each(on_failure))
     }
 
+    /// Gives the new communicator this error handler instead of its parent's.
+    pub(crate) fn with_handler(self, handler: MPI_Errhandler) -> Self {
+        Self { handler, ..self }
+    }
+
     /// The new communicator, which the program does not have yet.
     pub(crate) fn adopt(&self, group: AnyGroup) -> Comm {
-        Comm::new(group, MPI_Comm(self.slot.handle()), self.parent.handler().handler)
+        Comm::new(group, MPI_Comm(self.slot.handle()), self.handler)
     }
 
     pub(crate) fn split(&self, colour: Option<u32>, key: c_int) -> Result<Option<Comm>> {
@@ -70,7 +81,15 @@ impl Creation<'_> {
         Ok(())
     }
 
-    /// Both, with the topology that `make` gives for this rank's new number.
+    /// The same for the communicator of `group`. Its frame is large, so it is kept from those of
+    /// the calls that communicate.
+    #[inline(never)]
+    pub(crate) fn finish_group(self, group: Option<AnyGroup>) -> Result<()> {
+        let comm = group.map(|group| self.adopt(group));
+        self.finish(comm)
+    }
+
+    /// Splits and finishes, with the topology that `make` gives for this rank's new number.
     pub(crate) fn split_with_topology(
         self,
         colour: Option<u32>,
@@ -99,7 +118,7 @@ impl Duplication {
         out: Ptr<MPI_Comm>,
         checked: Result<A>,
     ) -> Result<(Self, A)> {
-        let (Creation { parent, slot, out }, arguments) =
+        let (Creation { parent, slot, out, .. }, arguments) =
             Creation::prepare(handle, out, |_| checked, drop)?;
         let comm = parent.unbound_duplicate(MPI_Comm(slot.handle()));
         let comm = CommRef::share(slot.fill(comm));

@@ -3,8 +3,9 @@
 // The modules are in layers, lowest first, with an empty line between layers. A module imports only
 // from the layers that come before its own. The test in `layers.rs` checks that.
 
-// C's types and the standard's constants, and locking.
+// C's types and the standard's constants, its standard output, and locking.
 mod abi;
+mod stdio;
 mod threads;
 
 // Error codes, the ranks that are known to have died, and the predefined reduction operations.

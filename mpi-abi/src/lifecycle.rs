@@ -8,11 +8,12 @@ use crate::abi::*;
 use crate::comm::Comm;
 use crate::error::{Result, ensure};
 use crate::info::{Hints, Info};
-use crate::{background, buffered, runtime, threads, token, tool};
+use crate::{background, buffered, runtime, stdio, threads, token, tool};
 
 pub(crate) fn init(thread_level: c_int) -> Result<()> {
     ensure!(!runtime::is_initialized(), MPI_ERR_OTHER, "MPI can be initialized only once");
     threads::set_threaded(thread_level == MPI_THREAD_MULTIPLE || tool::has_threads());
+    stdio::buffer_by_line();
     let worker = Worker::join()?;
     *Info::environment() = environment(worker.size(), thread_level);
     runtime::start(worker, thread_level)

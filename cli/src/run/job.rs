@@ -38,7 +38,7 @@ impl Job {
 
     fn try_parse(command: &clap::Command, words: &[OsString]) -> Result<Self, clap::Error> {
         let invalid = |message| clap::Error::raw(ErrorKind::InvalidValue, message);
-        let (mut options, mut programs) = (None, Vec::new());
+        let (mut options, mut programs) = (None, Vec::<Program>::new());
         for words in syntax::segments(command, words).map_err(invalid)? {
             let matches = command.clone().try_get_matches_from(words)?;
             let segment = Segment::from_arg_matches(&matches)?;
@@ -47,9 +47,19 @@ impl Job {
         }
         let options = options.expect("a command line has at least one segment");
 
+        for program in programs.iter_mut().filter(|program| program.ranks.is_none()) {
+            program.ranks = match options.map_by.and_then(|it| it.per_part) {
+                Some((ranks, true)) => Some(ranks),
+                Some(_) => return Err(invalid("that `--map-by` needs `-n N` too".to_owned())),
+                None => options.ppn,
+            };
+        }
         let ranks = programs.iter().try_fold(0_u32, |sum, it| sum.checked_add(it.ranks()));
         let ranks = ranks.ok_or_else(|| invalid("the programs have too many ranks".to_owned()))?;
         let cores_per_rank = options.cores_per_rank.or(options.map_by.and_then(|it| it.cores));
+        // One hardware thread for each rank is what that binding gives anyway.
+        let cores_per_rank =
+            cores_per_rank.filter(|&it| (it, options.bind_to) != (1, BindTo::Hwthread));
         if cores_per_rank.is_some() && !matches!(options.bind_to, BindTo::Auto | BindTo::Core) {
             let message = "a number of cores for each rank needs `--bind-to auto` or `core`";
             return Err(invalid(message.to_owned()));

@@ -28,7 +28,7 @@ pub(crate) struct Segment {
 #[derive(Debug, clap::Args)]
 pub(super) struct Options {
     /// Where ranks may run
-    #[arg(long, value_enum, value_name = "WHAT", default_value_t)]
+    #[arg(long, value_enum, value_name = "WHAT", default_value_t, ignore_case = true)]
     pub(super) bind_to: BindTo,
 
     /// Bind each rank to this many cores
@@ -36,7 +36,13 @@ pub(super) struct Options {
     #[arg(value_parser = value_parser!(u32).range(1..))]
     pub(super) cores_per_rank: Option<u32>,
 
-    /// `slot`, `core` or `node`, which are alike on one host; `:PE=N` adds `--cores-per-rank N`
+    /// Ranks for each host, which stands in for a missing `-n`
+    #[arg(short = 'N', long, visible_alias = "npernode", value_name = "N")]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
+    pub(super) ppn: Option<u32>,
+
+    /// Any part of the host, since ranks are always spread over all of them. `:PE=N` adds
+    /// `--cores-per-rank N`, and `ppr:N:node` is `--ppn N`
     #[arg(long, value_name = "WHAT", value_parser = Mapping::parse)]
     pub(super) map_by: Option<Mapping>,
 
@@ -69,8 +75,16 @@ pub(super) struct Options {
     pub(super) grace: u32,
 
     /// Has no effect: there may always be more ranks than cores
-    #[arg(long, alias = "use-hwthread-cpus")]
+    #[arg(long, visible_alias = "use-hwthread-cpus")]
     oversubscribe: bool,
+
+    /// Has no effect: ranks are always the launcher's own children
+    #[arg(long, value_parser = ["fork"], value_name = "HOW")]
+    launcher: Option<String>,
+
+    /// Has no effect: rank 0 always reads standard input; for none, use `</dev/null`
+    #[arg(long, value_parser = ["0"], value_name = "RANK")]
+    stdin: Option<String>,
 
     /// Has no effect: any user may start a job
     #[arg(long)]
@@ -86,17 +100,17 @@ pub(super) struct Program {
     /// How many ranks to start [default: the slots of `--host`, or else 1]
     #[arg(short = 'n', long, short_alias = 'c', visible_alias = "np", value_name = "N")]
     #[arg(value_parser = value_parser!(u32).range(1..), help_heading = FOR_ONE_PROGRAM)]
-    ranks: Option<u32>,
-
-    /// Ranks for each host, which stands in for a missing `-n`
-    #[arg(short = 'N', long, visible_alias = "npernode", value_name = "N")]
-    #[arg(value_parser = value_parser!(u32).range(1..), help_heading = FOR_ONE_PROGRAM)]
-    ppn: Option<u32>,
+    pub(super) ranks: Option<u32>,
 
     /// This host, as `localhost` or by its own name
     #[arg(short = 'H', long = "host", visible_alias = "hosts", value_name = "HOST[:SLOTS]")]
     #[arg(value_parser = slots, help_heading = FOR_ONE_PROGRAM)]
-    slots: Option<u32>,
+    slots: Vec<u32>,
+
+    /// The same in a file, with a `HOST[:SLOTS]` or a `HOST slots=N` on each line
+    #[arg(short = 'f', long, alias = "machinefile", value_name = "FILE")]
+    #[arg(value_parser = PathBufValueParser::new().try_map(slots_in), help_heading = FOR_ONE_PROGRAM)]
+    hostfile: Option<u32>,
 
     /// Set a variable; before the first program, it is set for all of them
     #[arg(short = 'x', long, value_name = "NAME[=VALUE]")]
@@ -113,14 +127,15 @@ pub(super) struct Program {
     #[arg(value_parser = PathBufValueParser::new().try_map(directory))]
     pub(super) wdir: Option<PathBuf>,
 
-    /// The program and its arguments; after `--`, a `:` is an argument like any other
+    /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true)]
     pub(super) command: Vec<OsString>,
 }
 
 impl Program {
     pub(super) fn ranks(&self) -> u32 {
-        self.ranks.or(self.ppn).or(self.slots).unwrap_or(1)
+        let slots = self.slots.iter().copied().reduce(u32::saturating_add);
+        self.ranks.or(slots).or(self.hostfile).unwrap_or(1)
     }
 }
 
@@ -148,25 +163,32 @@ pub(super) fn split_at_equals(text: &OsStr) -> (&OsStr, Option<&OsStr>) {
 }
 
 /// What Open MPI's `--map-by` means on one host.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Mapping {
     pub(super) cores: Option<u32>,
+    /// The number in `ppr:N:PART`, and whether that part is the whole host.
+    pub(super) per_part: Option<(u32, bool)>,
 }
 
 impl Mapping {
     fn parse(text: &str) -> Result<Self, &'static str> {
+        const PARTS: &str = "slot node package socket numa l3cache l2cache l1cache core hwthread";
         const ADVICE: &str = "this launcher places ranks in order, spread over all caches and NUMA \
             nodes; use `-n N` with `--cores-per-rank N` or `--bind-to`";
-        let mut cores = None;
-        for part in text.to_lowercase().split([':', ',']) {
-            if let Some(number) = part.strip_prefix("pe=") {
-                let number = number.parse().ok().filter(|&number| number > 0);
-                cores = Some(number.ok_or("PE takes a number of cores")?);
-            } else if !["", "slot", "core", "node", "oversubscribe"].contains(&part) {
+        let positive = |text: &str| text.parse().ok().filter(|&number| number > 0);
+        let (text, mut mapping) = (text.to_lowercase(), Self::default());
+        let mut words = text.split([':', ',']).peekable();
+        while let Some(word) = words.next() {
+            if let Some(number) = word.strip_prefix("pe=") {
+                mapping.cores = Some(positive(number).ok_or("PE takes a number of cores")?);
+            } else if word == "ppr" {
+                let ranks = words.next().and_then(positive).ok_or("ppr takes a number of ranks")?;
+                mapping.per_part = Some((ranks, words.peek() == Some(&"node")));
+            } else if !PARTS.split(' ').chain(["", "span", "oversubscribe"]).any(|it| it == word) {
                 return Err(ADVICE);
             }
         }
-        Ok(Self { cores })
+        Ok(mapping)
     }
 }
 
@@ -188,6 +210,17 @@ fn slots(list: &str) -> Result<u32, String> {
         let sum = slots.parse().ok().filter(|&slots| slots > 0).and_then(|it| sum.checked_add(it));
         sum.ok_or_else(|| format!("`{slots}` is not a number of slots"))
     })
+}
+
+/// The same for a host file in Open MPI's form or MPICH's.
+fn slots_in(path: PathBuf) -> Result<u32, String> {
+    let text = std::fs::read_to_string(path).map_err(|error| error.to_string())?;
+    let entries = text.lines().filter_map(|line| {
+        let mut words = line.split('#').next()?.split_whitespace();
+        let (host, count) = (words.next()?, words.find_map(|word| word.strip_prefix("slots=")));
+        Some(count.map_or(host.to_owned(), |count| format!("{host}:{count}")))
+    });
+    slots(&Vec::from_iter(entries).join(","))
 }
 
 /// Goes by the names alone, since a name server may take long to answer.

@@ -190,14 +190,13 @@ impl<'a> Supervisor<'a> {
         Ok(())
     }
 
-    /// Waits for the last output to be taken, unless the user has stopped waiting or time is up.
+    /// Waits for the last output to be taken, unless the user or the time limit ended the job.
     fn finish(mut self) -> Result<ExitCode> {
         let status = self.causes.in_order().first().map(|(_, it)| it.status).or(self.status);
         self.output.close();
         let interrupted = matches!(self.phase, Phase::Interrupted { .. });
-        let now = Instant::now();
-        let patience = if interrupted { Some(now) } else { self.time_limit.map(|it| it.max(now)) };
-        let mut deadline = patience.map(|end| end + self.job.grace());
+        let is_over = interrupted || self.status == Some(TIMED_OUT);
+        let mut deadline = is_over.then(|| Instant::now() + self.job.grace());
         while let Some(lifeline) = &self.lifeline {
             match wait_for([self.output.as_fd(), lifeline.as_fd()], deadline)?.as_deref() {
                 Some([true, _]) => {

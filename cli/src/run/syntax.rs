@@ -13,12 +13,7 @@ use super::options::{FOR_ONE_PROGRAM, split_at_equals};
 /// Options of other launchers that this one cannot honour, and what to do instead.
 const ADVICE: &[(&str, &str)] = &[
     (
-        "f hostfile machinefile default-hostfile",
-        "it starts ranks on this host only; use `-n N` here, or srun or Open MPI's or MPICH's \
-         mpiexec for other hosts",
-    ),
-    (
-        "launcher launcher-exec bootstrap rmk prefix nolocal",
+        "launcher-exec bootstrap rmk prefix nolocal",
         "it starts ranks on this host only, as its own children; leave the option out",
     ),
     (
@@ -45,7 +40,6 @@ const ADVICE: &[(&str, &str)] = &[
         "use `--tag-output` or `-l`, or `sh -c './app >out.$PMI_RANK'` for a file for each rank",
     ),
     ("merge-stderr-to-stdout", "use the shell's `2>&1`"),
-    ("stdin", "rank 0 always reads standard input; use `</dev/null` to give it none"),
     ("disable-auto-cleanup enable-recovery with-ft continuous", "use `--keep-going`"),
     ("app configfile", "give the programs on the command line, with a `:` between them"),
     ("path", "use `-x PATH=DIR`, or give the program's path"),
@@ -68,12 +62,12 @@ pub(super) fn segments(
             let list = if is_own { &mut segment } else { &mut of_the_job };
             list.extend(rewrite(option, word, value, &mut words)?);
         }
-        let is_literal = words.first().is_some_and(|word| word == "--");
-        let colon = words.iter().position(|word| word == ":").filter(|_| !is_literal);
-        let program = &words[usize::from(is_literal)..colon.unwrap_or(words.len())];
+        let has_dashes = words.first().is_some_and(|word| word == "--");
+        let colon = words.iter().position(|word| word == ":");
+        let program = &words[usize::from(has_dashes)..colon.unwrap_or(words.len())];
         if program.is_empty() && (colon.is_some() || !segments.is_empty()) {
             return Err("a `:` needs a program on each side; to pass it to the program as an \
-                        argument, put `--` before the program"
+                        argument, use `sh -c './app :'`"
                 .to_owned());
         }
         segment.push("--".into());
@@ -151,7 +145,7 @@ fn rewrite(
 fn qualified_binding(to: &str, qualifiers: &str) -> Result<Vec<OsString>, String> {
     let mut words = vec![format!("--bind-to={to}").into()];
     for qualifier in qualifiers.to_lowercase().split([':', ',']) {
-        if to == "core" && qualifier.parse::<u32>().is_ok() {
+        if to.eq_ignore_ascii_case("core") && qualifier.parse::<u32>().is_ok() {
             words.push(format!("--cores-per-rank={qualifier}").into());
         } else if !["overload-allowed", "if-supported"].contains(&qualifier) {
             return Err(format!(

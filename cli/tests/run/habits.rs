@@ -29,6 +29,9 @@ fn mpiexec_and_mpirun_are_the_launcher_whether_linked_or_copied() {
 #[test]
 fn every_way_to_ask_for_three_ranks_gives_three() {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let hosts = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&hosts, "# This host\n\nlocalhost slots=2 max_slots=9\nlocalhost:1 # again\n")
+        .unwrap();
     for options in [
         "-np 3",
         "--np=3",
@@ -40,6 +43,11 @@ fn every_way_to_ask_for_three_ranks_gives_three() {
         "-H localhost,127.0.0.1:2",
         &format!("-hosts {host}:3"),
         "-host localhost -n 3",
+        "--host localhost --host localhost:2",
+        "--map-by ppr:3:node --bind-to NONE -launcher fork --stdin 0",
+        "-n 3 --map-by ppr:2:socket",
+        "-n 3 --map-by NUMA --bind-to l2cache",
+        &format!("-f {}", hosts.path().display()),
         "--allow-run-as-root --oversubscribe -np 3 --bind-to core:overload-allowed",
         "-allow-run-as-root -oversubscribe -n 3 -bind-to none --map-by :OVERSUBSCRIBE -genvall",
     ] {
@@ -80,9 +88,9 @@ fn a_worker_knows_which_program_it_is() {
 }
 
 #[test]
-fn a_colon_is_an_argument_after_two_dashes() {
-    let job = finish(&mut tagwire_run("-n 1 --grace 9 -- echo a : -- b"));
-    assert_eq!(job.expect(0, "").stdout, "a : -- b\n");
+fn each_program_may_follow_two_dashes_and_gets_the_jobs_ranks_for_each_host() {
+    let job = finish(&mut tagwire_run("-ppn 2 --grace 9 -- echo a : -- echo b"));
+    assert_eq!(job.expect(0, "").sorted_lines(), ["a", "a", "b", "b"]);
 }
 
 #[test]
@@ -101,9 +109,10 @@ fn a_bare_name_is_looked_for_on_the_path_and_then_in_the_working_directory() {
 fn what_cannot_be_honoured_starts_nothing_and_says_what_to_use() {
     for (words, advice) in [
         ("--host localhost,elsewhere.invalid:2 echo", "start the same program with srun"),
-        ("-hostfile hosts echo", "use `-n N` here"),
+        ("-hostfile /no/hosts echo", "No such file"),
         ("--mca btl self echo", "TAGWIRE_BTL"),
-        ("--map-by ppr:2:socket echo", "--cores-per-rank"),
+        ("--map-by ppr:2:socket echo", "needs `-n N`"),
+        ("--map-by dist echo", "--cores-per-rank"),
         ("-bind-to user:0,1 echo", "taskset"),
         ("--bind-to none --map-by slot:PE=1 echo", "needs `--bind-to auto` or `core`"),
         ("--no-such-option echo", "no option `--no-such-option`"),
@@ -136,6 +145,13 @@ fn a_job_ends_at_its_time_limit_and_not_before() {
 #[test]
 fn a_reader_that_stalls_does_not_keep_a_job_past_its_time_limit() {
     assert_eq!(Running::start(&mut script("--timeout 1 --grace 0", "yes")).wait(), Some(124));
+}
+
+#[test]
+fn a_job_that_ends_in_time_waits_for_its_reader() {
+    // More than the reader's pipe holds, and less than that and the rank's together.
+    let job = "tagwire run --timeout 2 --grace 0 head -c 100000 /dev/zero | (sleep 3; wc -c)";
+    assert_eq!(finish(&mut shell(job)).stdout, "100000\n");
 }
 
 #[test]

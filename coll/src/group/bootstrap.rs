@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
-use pml::{Dest, Holder, Pattern, Rank, Tag};
+use pml::{Dest, Holder, Pattern, Rank, Sharing, Tag, Worker};
 
 use super::Group;
 use super::entry::{Entry, Founder};
@@ -80,7 +80,7 @@ impl Bootstrap {
         let ((to, from), worker) = (self.route(leader, tag)?, holder.worker());
         let swapped = worker.scope(|scope| {
             let send = scope.isend(to, own_side);
-            let (_, other_side) = worker.recv_vec::<Entry>(from)?;
+            let other_side = receive_list(worker, from)?;
             Ok(send.wait().map(|_| other_side)?)
         });
         let other_side = swapped.map_err(|error| Error::of_worker(worker.rank(), &error))?;
@@ -93,6 +93,12 @@ impl Bootstrap {
         // Whatever else goes wrong, the other side is not left waiting.
         let _ = self.swap(holder, leader, tag, &[Entry::missing(leader, error.fault())]);
     }
+}
+
+/// It has a stack frame of its own, since one that also held a send would not fit a small stack.
+#[inline(never)]
+fn receive_list(worker: &Worker<impl Sharing>, from: Pattern) -> pml::Result<Vec<Entry>> {
+    worker.recv_vec(from).map(|(_, list)| list)
 }
 
 /// What is wrong with `entries`, if they are not those of `ranks`.

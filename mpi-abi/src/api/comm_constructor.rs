@@ -135,8 +135,7 @@ pub(crate) fn comm_create_group(
     let creation = Creation::among_members(runtime::comm(comm)?, new)?;
     let parent = creation.parent.check_intra().map(|()| &creation.parent)?;
     let made = create(parent, &subgroup(parent, group)?, check_tag(tag)?)?;
-    let made = made.map(|group| creation.adopt(group));
-    creation.finish(made)
+    creation.finish_group(made)
 }
 
 /// Makes a communicator that has no parent. `make` gets the world, and a tag for `text` that is not
@@ -150,8 +149,8 @@ fn from_groups(
     let made = Creation::among_members(world, new).and_then(|creation| {
         let text = Info::hints(info).and(text.read_text())?;
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(text);
-        let made = make(&creation.parent, Tag(hash as u32 | 1 << 31))?.map(|it| creation.adopt(it));
-        creation.finish(made.inspect(|comm| comm.set_handler(handler)))
+        let made = make(&creation.parent, Tag(hash as u32 | 1 << 31))?;
+        creation.with_handler(handler).finish_group(made)
     });
     made.map_err(|error| error.with_handler(Handler { comm: MPI_COMM_NULL, handler }))
 }
@@ -210,8 +209,7 @@ pub(crate) fn intercomm_create(
     // A leader whose arguments are bad still takes part, so that its own side fails too.
     let route = remote.iter().flatten().map(|(parent, rank, tag)| (parent, *rank, *tag)).next();
     let connected = local.in_group(|side| side.connect(leader, route))?;
-    let both = creation.adopt(remote.transpose().and(connected)?);
-    creation.finish(Some(both))
+    creation.finish_group(Some(remote.transpose().and(connected)?))
 }
 
 pub(crate) fn intercomm_merge(comm: MPI_Comm, high: c_int, new: Ptr<MPI_Comm>) -> Result<()> {
@@ -219,6 +217,6 @@ pub(crate) fn intercomm_merge(comm: MPI_Comm, high: c_int, new: Ptr<MPI_Comm>) -
         ensure!(comm.remote().is_some(), MPI_ERR_COMM, "it is not an intercommunicator");
         Ok(())
     })?;
-    let merged = creation.adopt(creation.parent.in_group(|group| group.merge(high != 0))??);
-    creation.finish(Some(merged))
+    let merged = creation.parent.in_group(|group| group.merge(high != 0))??;
+    creation.finish_group(Some(merged))
 }

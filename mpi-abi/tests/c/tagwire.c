@@ -358,7 +358,9 @@ int main(int argc, char **argv) {
     CASE("cancel-race") return start(MPI_THREAD_MULTIPLE), cancel_race(), MPI_Finalize();
     CASE("shared-collectives") return start(MPI_THREAD_MULTIPLE), shared_collectives(), MPI_Finalize();
     CASE("two-programs") if (getenv("EARLY")) MPI_Wtime(), sleep(1);
+    CASE("last-words") printf("before MPI_Init, "), fflush(stdout);
     start(MPI_THREAD_SINGLE);
+    CASE("last-words") puts("and after"), _exit(3);
     CASE("strict") strict();
     CASE("two-programs") two_programs();
     CASE("unsupported") unsupported();

@@ -22,6 +22,8 @@ pub(super) enum BindTo {
     Core,
     /// A hardware thread each if they fit, else anywhere
     Hwthread,
+    /// All of the L2 caches that the rank's share lies in
+    L2cache,
     /// All of the L3 caches that the rank's share lies in
     L3cache,
     /// All of the NUMA nodes that the rank's share lies in
@@ -82,6 +84,7 @@ impl Binding {
             BindTo::Core | BindTo::Hwthread => {
                 threads_in_turn(&by_number).take(ranks).map(|(_, cpu)| vec![cpu]).collect()
             }
+            BindTo::L2cache => widened(Level::L2),
             BindTo::L3cache => widened(Level::L3),
             BindTo::Numa => widened(Level::Numa),
             BindTo::Socket => widened(Level::Package),
@@ -95,7 +98,7 @@ impl Binding {
         ensure!(
             ranks <= cores.len() / each,
             "the job needs {ranks} x {each} cores, and the launcher may use {}; start fewer ranks, \
-             or lower `--cores-per-rank`",
+             or give each fewer cores",
             cores.len()
         );
         let mut shares = spread(cores, ranks);

@@ -11,7 +11,7 @@ use super::{Lane, ring, sources};
 pub(super) fn check(lane: &Lane<'_>) -> Result<()> {
     let dist = &lane.dist.0;
     let usual_path = env::var_os("PATH").unwrap_or_default();
-    for way in ["PATH", "MPI_HOME"] {
+    for way in ["PATH", "MPI_HOME", "MPI_ROOT"] {
         let ours = (way == "PATH").then(|| dist.join("bin"));
         let others = lane.peers.iter().map(|peer| peer.prefix.join("bin"));
         let path = ours.into_iter().chain(others).chain(env::split_paths(&usual_path));
@@ -19,7 +19,8 @@ pub(super) fn check(lane: &Lane<'_>) -> Result<()> {
 
         let mut configure = Command::new("cmake");
         configure.env("PATH", env::join_paths(path)?).env_remove("MPI_HOME");
-        configure.envs((way == "MPI_HOME").then_some(("MPI_HOME", dist)));
+        configure.envs((way != "PATH").then_some((way, dist)));
+        configure.envs((way == "MPI_ROOT").then_some(("CMAKE_PREFIX_PATH", &lane.peers[0].prefix)));
         configure.arg(format!("-DRING={}", ring().display()));
         lane.read(configure.arg("-S").arg(sources()).arg("-B").arg(&build))?;
         let cache = fs::read_to_string(build.join("CMakeCache.txt"))?;

@@ -56,7 +56,9 @@ impl Lane<'_> {
     /// Runs `command` in the scratch folder, where only its own search path leads to a library.
     fn outcome(&self, command: &mut Command) -> Result<Outcome> {
         command.current_dir(self.scratch).env_remove("LD_LIBRARY_PATH").env("TAGWIRE_BTL", "sm");
-        command.env_remove("MPI_CC").env_remove("MPI_CXX");
+        for family in ["MPI", "OMPI", "MPICH"] {
+            command.env_remove(format!("{family}_CC")).env_remove(format!("{family}_CXX"));
+        }
         let output = shell::limited(command, TIME_LIMIT).output();
         let output = output.with_context(|| format!("cannot start {command:?}"))?;
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

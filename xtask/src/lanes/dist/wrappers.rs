@@ -15,6 +15,7 @@ pub(super) fn check(lane: &Lane<'_>) -> Result<()> {
         r#"mpicc -c -o ring.o "$RING" -lmpi && mpicxx -o ring ring.o -L "$OTHER/lib" -l mpi -l m"#,
         r#"cc -o ring -I"$DIST/include" "$RING" -L"$DIST/lib" -Wl,-rpath,"$DIST/lib" -lmpi"#,
         r#"eval "cc $(mpicc --showme:compile) -o ring \"\$RING\" $(mpicc --showme:link)""#,
+        r#"MPI_CC=mpicc mpicc -o ring "$RING" && MPI_CC=false mpicc -cc=cc -o ring "$RING""#,
         r#"eval "$(mpic++ -link_info -o ring -x c++ "$RING")""#,
     ] {
         let script = format!(

@@ -179,6 +179,9 @@ impl Lane<'_> {
         both.args(["-env", "EARLY", "1"]).arg(&program).args(["two-programs", ":", "-n", "1"]);
         shell::run(both.arg(&program).arg("two-programs"))?;
         println!("ok: MPI_APPNUM, and one clock");
+        let last_words = self.on_tagwire(1, "sm", &program).arg("last-words").output()?.stdout;
+        ensure!(last_words == b"before MPI_Init, and after\n", "it printed {last_words:?}");
+        println!("ok: a line that is printed just before a rank dies");
         for &(case, code, text) in ENDINGS {
             let mut command = self.dist.launcher();
             command.env("TAGWIRE_BTL", "sm");
