@@ -15,7 +15,7 @@ pub(crate) struct Form {
     pub(crate) kind: Kind,
     pub(crate) root: Rank,
     pub(crate) abstention: Option<u8>,
-    /// Whether it stays within one side of a two-sided group.
+    /// Whether it stays within one side of an intergroup.
     pub(crate) is_local: bool,
     /// Apart, so that the forms without any are quick to make and to compare.
     pub(crate) lists: Option<Box<Lists>>,
@@ -123,7 +123,7 @@ impl Form {
     ) -> Result<Plan, Problem> {
         let remote = if self.is_local { 0 } else { remote };
         if remote > 0 && matches!(self.kind, Kind::Scan | Kind::ExclusiveScan | Kind::Neighbours) {
-            return Err(mismatch("a two-sided group has no scan and no neighbour exchange"));
+            return Err(mismatch("an intergroup has no scan and no neighbour exchange"));
         }
         let size = size + remote;
         let neighbours = &self.lists().neighbours;
@@ -210,7 +210,7 @@ impl Form {
         [input, output]: [&Region; 2],
     ) -> Result<(), Problem> {
         let len = |region: &Region| match region.is_in_place() {
-            true => Err(mismatch("nothing can be in place in a two-sided group")),
+            true => Err((Cause::Buffer, "nothing can be in place in an intergroup".into())),
             false => Ok(region.len()),
         };
         let (remote, is_root) = (plan.remote, me == plan.root);

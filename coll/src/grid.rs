@@ -120,7 +120,7 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// Of two with the same difference, the one with the longer axes wins, as in MPICH.
+    /// Of two with the same difference, the one with the longer axes wins.
     fn may_win(&self, spread: u32) -> bool {
         let rank = |spread, lens: &[u32]| (spread, Reverse(lens.first().copied()));
         self.best.as_ref().is_none_or(|(least, lens)| rank(spread, &self.lens) < rank(*least, lens))

@@ -21,8 +21,14 @@ pub(crate) trait Activity {
         Err(error!(MPI_ERR_REQUEST, "the request is not persistent"))
     }
 
-    /// Whether the program may free its request now.
-    fn can_be_freed(&self) -> bool {
-        self.is_over().is_none()
+    /// For when the program frees its request, which it may not if this fails.
+    fn abandon(&self) -> Result<()> {
+        match self.is_over() {
+            None => Ok(()),
+            Some(true) => self.outcome(),
+            Some(false) => {
+                Err(error!(MPI_ERR_REQUEST, "a collective must be completed, not freed"))
+            }
+        }
     }
 }

@@ -79,7 +79,7 @@ impl AnyGroup {
     }
 
     /// Makes the group of `members` and connects it. Only its `leader` has `remote`.
-    pub(crate) fn create_two_sided(
+    pub(crate) fn create_intergroup(
         worker: &'static AnyWorker,
         parent: &Bootstrap,
         (members, leader): (&RankMap, Rank),

@@ -73,8 +73,9 @@ impl Keyval {
 
     pub(crate) fn free<H: Owner>(id: c_int) -> Result<()> {
         Self::find::<H>(id)?;
+        // Dropping the key takes the lock, so that must have been let go.
         let key = lock(&KEYS).not_freed.remove(&id);
-        ensure!(key.is_some(), MPI_ERR_KEYVAL, "{id} is not a key that can be freed");
+        drop(key);
         Ok(())
     }
 
@@ -115,8 +116,7 @@ impl Drop for Keyval {
 }
 
 fn check(code: c_int) -> Result<()> {
-    let failed = || Err(Error::of_program(code, "an attribute's callback returned"));
-    if code == MPI_SUCCESS { Ok(()) } else { failed() }
+    Error::of_callback(code, "an attribute's")
 }
 
 /// One object's attributes, oldest first.

@@ -1,16 +1,17 @@
 //! Transfers that nobody will wait for: those of freed requests, and of abandoned send buffers.
 
-use std::mem;
 use std::sync::Mutex;
+
+use pml::Context;
 
 use crate::error::Result;
 use crate::threads::lock;
 use crate::transfer::Transfer;
 
 /// Keeps transfers until they are over. Dropping a receive would cancel it or put its message back.
-#[derive(Default)]
 struct Background {
-    transfers: Vec<Transfer>,
+    /// Each with the context of its communicator.
+    transfers: Vec<(Transfer, Context)>,
     /// How many were left when finished ones were last removed. That is next done at twice this
     /// number, so the cost for each transfer is constant.
     unfinished: usize,
@@ -20,44 +21,47 @@ struct Background {
 // SAFETY: threads share the library only when every transfer is on a `pml::Handle`.
 unsafe impl Send for Background {}
 
-static BACKGROUND: Mutex<Option<Background>> = Mutex::new(None);
+static BACKGROUND: Mutex<Background> =
+    Mutex::new(Background { transfers: Vec::new(), unfinished: 0, first_error: None });
 
-pub(crate) fn push(transfer: Transfer) {
-    lock(&BACKGROUND).get_or_insert_default().push(transfer);
+pub(crate) fn push(transfer: Transfer, context: Context) {
+    if let Transfer::Pair(pair) = transfer {
+        return <[Transfer; 2]>::from(*pair).into_iter().for_each(|half| push(half, context));
+    }
+    let all = &mut *lock(&BACKGROUND);
+    all.transfers.push((transfer, context));
+    if all.transfers.len() > 2 * all.unfinished {
+        let over = all.transfers.extract_if(.., |(transfer, _)| transfer.is_over()).collect();
+        all.first_error = all.first_error.take().or(end(over).err());
+        all.unfinished = all.transfers.len();
+    }
 }
 
-/// For `MPI_Finalize` once every message has arrived, and gives the first error that any has had.
-/// Receives that have matched get their data, and the others are cancelled. Sends that are not over
-/// are left to the worker's close, because a receiver refuses unmatched messages only when it
+/// Cancels the receives that nothing has matched, waits for the rest, and gives their first error.
+fn end(transfers: Vec<(Transfer, Context)>) -> pml::Result<()> {
+    transfers.iter().for_each(|(transfer, _)| transfer.cancel_receive());
+    let outcomes = transfers.into_iter().map(|(it, _)| match (it.is_receive(), it.wait()) {
+        (_, Ok(_) | Err(pml::Error::Cancelled)) => Ok(()),
+        // The ranks that could have matched it have finalized, which is as good as cancelling.
+        (true, Err(pml::Error::PeerClosed { .. } | pml::Error::NoPeers)) => Ok(()),
+        (_, Err(error)) => Err(error),
+    });
+    Vec::from_iter(outcomes).into_iter().collect()
+}
+
+/// Ends the transfers of one communicator, once all of its messages have arrived.
+pub(crate) fn finish_in(context: Context) -> Result<()> {
+    let own = lock(&BACKGROUND).transfers.extract_if(.., |it| it.1 == context).collect();
+    Ok(end(own)?)
+}
+
+/// The same for all, at `MPI_Finalize`, with the first error that any has had. Sends that are not
+/// over are left to the worker's close, because a receiver refuses unmatched messages only when it
 /// closes too.
 pub(crate) fn finish() -> Result<()> {
-    let mut all = lock(&BACKGROUND).take().unwrap_or_default();
-    all.transfers.retain(|transfer| transfer.is_receive() || transfer.is_over());
-    all.transfers.iter().for_each(Transfer::cancel_receive);
-    mem::take(&mut all.transfers).into_iter().for_each(|transfer| all.wait_for(transfer));
-    all.first_error.map_or(Ok(()), |error| Err(error.into()))
-}
-
-impl Background {
-    fn push(&mut self, transfer: Transfer) {
-        if let Transfer::Pair(pair) = transfer {
-            return <[Transfer; 2]>::from(*pair).into_iter().for_each(|half| self.push(half));
-        }
-        self.transfers.push(transfer);
-        if self.transfers.len() > 2 * self.unfinished {
-            let over: Vec<_> = self.transfers.extract_if(.., |it| it.is_over()).collect();
-            over.into_iter().for_each(|transfer| self.wait_for(transfer));
-            self.unfinished = self.transfers.len();
-        }
-    }
-
-    fn wait_for(&mut self, transfer: Transfer) {
-        let is_receive = transfer.is_receive();
-        match transfer.wait() {
-            Ok(_) | Err(pml::Error::Cancelled) => {}
-            // The ranks that could have matched it have finalized, which is as good as cancelling.
-            Err(pml::Error::PeerClosed { .. } | pml::Error::NoPeers) if is_receive => {}
-            Err(error) => _ = self.first_error.get_or_insert(error),
-        }
-    }
+    let all = &mut *lock(&BACKGROUND);
+    let mut transfers = std::mem::take(&mut all.transfers);
+    transfers.retain(|(transfer, _)| transfer.is_receive() || transfer.is_over());
+    let ended = end(transfers);
+    Ok(all.first_error.take().map_or(ended, Err)?)
 }

@@ -1,10 +1,11 @@
 //! Buffered sends. Each is a send of a copy, and what the program attaches only limits their bytes.
 
 use std::collections::BTreeMap;
+use std::ops::RangeBounds;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use pml::{Deadline, Dest};
+use pml::{Context, Deadline, Dest};
 
 use crate::abi::*;
 use crate::activity::Activity;
@@ -16,10 +17,14 @@ use crate::transfer::{Direction, Operation, Outcome, Transfer};
 use crate::worker::AnyWorker;
 
 /// A send that finds no space waits for it, unless no operation ends for this long.
-const PATIENCE: Duration = Duration::from_secs(1);
+const SPACE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Messages mostly leave in order, so it waits this long for the oldest before it looks at them
+/// all.
+const SWEEP_DELAY: Duration = Duration::from_micros(100);
 
 /// Programs count on a message of up to this length leaving without waiting for its receive. One
-/// that can be cancelled does wait, so it takes no space and holds up no flush.
+/// that can be cancelled is expedited once that is no longer so, or when a flush waits for it.
 const SHORT: usize = 64 << 10;
 
 /// The place for one attached buffer: that of the process, or of a communicator.
@@ -71,10 +76,19 @@ impl Queue {
             self.end(number);
         }
         if self.sends.len() > 2 * self.unfinished {
-            let over = self.sends.iter().filter(|(_, (transfer, _))| transfer.is_over());
-            Vec::from_iter(over.map(|(&number, _)| number)).into_iter().for_each(|it| self.end(it));
-            self.unfinished = self.sends.len();
+            self.sweep();
         }
+    }
+
+    fn sweep(&mut self) {
+        let over = self.sends.iter().filter(|(_, (transfer, _))| transfer.is_over());
+        Vec::from_iter(over.map(|(&number, _)| number)).into_iter().for_each(|it| self.end(it));
+        self.unfinished = self.sends.len();
+    }
+
+    fn expedite(&self, numbers: impl RangeBounds<u64>) {
+        let short = self.sends.range(numbers).filter(|(_, (_, len))| *len <= SHORT);
+        short.for_each(|(_, (transfer, _))| transfer.expedite());
     }
 }
 
@@ -106,11 +120,11 @@ impl Attachment {
         Flush::of(buffer).wait(worker).map(|()| attached)
     }
 
-    /// Detaches it without waiting. The messages go on as those of freed requests do.
-    pub(crate) fn abandon(&self) -> Result<()> {
+    /// Detaches it without waiting. The messages go on as those of freed requests in `context` do.
+    pub(crate) fn abandon(&self, context: Context) -> Result<()> {
         let Some(SendBuffer(shared)) = lock(&self.0).take() else { return Ok(()) };
         let Queue { sends, first_error, .. } = std::mem::take(&mut *lock(&shared.queue));
-        sends.into_values().for_each(|(transfer, _)| background::push(transfer));
+        sends.into_values().for_each(|(transfer, _)| background::push(transfer, context));
         first_error.map_or(Ok(()), |error| Err(error.into()))
     }
 }
@@ -120,14 +134,20 @@ impl SendBuffer {
     fn reserve(&self, worker: &AnyWorker, len: usize) -> Result<()> {
         let Shared { address, size, ref queue } = *self.0;
         let limit = if address == MPI_BUFFER_AUTOMATIC { usize::MAX } else { size };
-        let try_reserve = || {
+        let try_reserve = |may_sweep| {
             let queue = &mut *lock(queue);
             queue.reap();
+            if may_sweep && len > limit - queue.used {
+                queue.sweep();
+            }
             let fits = len <= limit - queue.used;
             queue.used += if fits { len } else { 0 };
             fits
         };
-        if len <= limit && worker.progress_until(|| PATIENCE.into(), try_reserve)? {
+        let wait = |timeout: Duration, may_sweep| {
+            worker.progress_until(|| timeout.into(), || try_reserve(may_sweep))
+        };
+        if len <= limit && (wait(SWEEP_DELAY, false)? || wait(SPACE_TIMEOUT, true)?) {
             return Ok(());
         }
         let free = limit - lock(queue).used;
@@ -161,9 +181,7 @@ impl SendBuffer {
         data: &Data,
     ) -> Result<Transfer> {
         let number = self.send(worker, dest.synchronous(), data)?;
-        let short = (data.len() <= SHORT).then(|| lock(&self.0.queue).take(number)).flatten();
-        let send =
-            BufferedSend { buffer: self, number, short: short.into(), retracted: OnceLock::new() };
+        let send = BufferedSend { buffer: self, number, retracted: OnceLock::new() };
         Ok(Transfer::boxed(Direction::Send, send))
     }
 }
@@ -172,8 +190,6 @@ impl SendBuffer {
 struct BufferedSend {
     buffer: SendBuffer,
     number: u64,
-    /// The transfer, if it is too short to be in the queue.
-    short: Mutex<Option<Transfer>>,
     retracted: OnceLock<Transfer>,
 }
 
@@ -189,8 +205,7 @@ impl Operation for BufferedSend {
     fn cancel(&self) {}
 
     fn retract(&self) {
-        let short = lock(&self.short).take();
-        if let Some(transfer) = short.or_else(|| lock(&self.buffer.0.queue).take(self.number)) {
+        if let Some(transfer) = lock(&self.buffer.0.queue).take(self.number) {
             self.retracted.get_or_init(|| transfer).retract();
         }
     }
@@ -200,13 +215,22 @@ impl Operation for BufferedSend {
     }
 }
 
+impl Drop for BufferedSend {
+    fn drop(&mut self) {
+        lock(&self.buffer.0.queue).expedite(self.number..=self.number);
+    }
+}
+
 /// Waits for the messages that a buffer had at one time.
 pub(crate) struct Flush(Option<(SendBuffer, u64)>);
 
 impl Flush {
     fn of(buffer: Option<SendBuffer>) -> Self {
         Self(buffer.map(|buffer| {
-            let newest = lock(&buffer.0.queue).next;
+            let queue = lock(&buffer.0.queue);
+            queue.expedite(..);
+            let newest = queue.next;
+            drop(queue);
             (buffer, newest)
         }))
     }
@@ -231,7 +255,7 @@ impl Activity for Flush {
         error.map_or(Ok(()), |error| Err(error.into()))
     }
 
-    fn can_be_freed(&self) -> bool {
-        true
+    fn abandon(&self) -> Result<()> {
+        Ok(())
     }
 }

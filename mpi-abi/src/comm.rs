@@ -183,6 +183,11 @@ impl Comm {
         self.rank
     }
 
+    /// The context in which this rank receives, which no other communicator has.
+    pub(crate) fn context(&self) -> Context {
+        self.context
+    }
+
     /// The size of the local group.
     pub(crate) fn size(&self) -> usize {
         self.group.members().len()

@@ -70,7 +70,17 @@ impl Error {
     pub(crate) fn of_program(code: c_int, source: &str) -> Self {
         let text = codes::text(code).filter(|text| !text.is_empty());
         let text = text.map_or(String::new(), |it| format!(": {}", String::from_utf8_lossy(&it)));
-        error!(codes::class(code).map_or(MPI_ERR_OTHER, |_| code), "{source} {code}{text}")
+        error!(code, "{source} {code}{text}")
+    }
+
+    /// What comes of `whose` callback returning `code`, which may be any number.
+    pub(crate) fn of_callback(code: c_int, whose: &str) -> Result<()> {
+        if code == MPI_SUCCESS {
+            return Ok(());
+        }
+        let mut error = Self::of_program(code, &format!("{whose} callback returned"));
+        error.0.code = codes::class(code).map_or(MPI_ERR_OTHER, |_| code);
+        Err(error)
     }
 
     pub(crate) fn no_request(handle: MPI_Request) -> Self {
@@ -133,7 +143,7 @@ impl From<pml::Error> for Error {
         let class = match error {
             Truncated { .. } => MPI_ERR_TRUNCATE,
             PeerFailed { .. } | Unreachable { .. } | NoPeers => MPI_ERR_PROC_ABORTED,
-            Buffer { .. } | Convertor { .. } | NoBufferSpace { .. } => MPI_ERR_BUFFER,
+            Buffer { .. } | Convertor { .. } => MPI_ERR_BUFFER,
             OutOfMemory => MPI_ERR_NO_MEM,
             _ => MPI_ERR_OTHER,
         };

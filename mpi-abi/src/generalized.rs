@@ -48,8 +48,7 @@ impl Flags {
 }
 
 fn check(code: Option<c_int>) -> Result<()> {
-    let failure = code.filter(|&code| code != MPI_SUCCESS);
-    failure.map_or(Ok(()), |code| Err(Error::of_program(code, "a request's callback returned")))
+    Error::of_callback(code.unwrap_or(MPI_SUCCESS), "a request's")
 }
 
 impl Generalized {

@@ -30,10 +30,6 @@ static NUMBERS: Mutex<Numbers> = Mutex::new(Numbers {
 
 impl Numbers {
     fn add(&mut self, handle: usize) -> usize {
-        if self.positions.len() >= self.limit {
-            self.remove_ended_tokens();
-            self.limit = 2 * self.positions.len() + 64;
-        }
         let position = self.unused.pop().unwrap_or_else(|| {
             self.handles.push(0);
             self.handles.len() - 1
@@ -42,24 +38,38 @@ impl Numbers {
         self.positions.insert(handle, position);
         position
     }
+}
 
-    fn remove_ended_tokens(&mut self) {
-        let Ok(runtime) = runtime::get() else { return };
-        self.positions.retain(|&handle, &mut position| {
-            let is_used =
-                Token::of(MPI_Request(handle)).is_none_or(|it| it.exists(&runtime.worker));
-            if !is_used {
-                self.handles[position] = 0;
-                self.unused.push(position);
-            }
-            is_used
-        });
+/// It asks the worker without holding the table, which a reduction inside the worker may want.
+fn remove_ended_tokens() {
+    let mut numbers = lock(&NUMBERS);
+    if numbers.positions.len() < numbers.limit {
+        return;
     }
+    let mut ended =
+        Vec::from_iter(numbers.positions.keys().filter_map(|&it| Token::of(MPI_Request(it))));
+    drop(numbers);
+    // Inside the worker, every token would seem to have ended.
+    let Some(runtime) = runtime::get().ok().filter(|it| it.worker.completions().is_ok()) else {
+        return;
+    };
+    ended.retain(|token| !token.exists(&runtime.worker));
+    numbers = lock(&NUMBERS);
+    for token in ended {
+        if let Some(position) = numbers.positions.remove(&token.handle().0) {
+            numbers.handles[position] = 0;
+            numbers.unused.push(position);
+        }
+    }
+    numbers.limit = 2 * numbers.positions.len() + 64;
 }
 
 pub(crate) fn of_handle(handle: usize) -> c_int {
     if handle < FIRST_OBJECT {
         return handle as c_int;
+    }
+    if Token::of(MPI_Request(handle)).is_some() {
+        remove_ended_tokens();
     }
     let mut numbers = lock(&NUMBERS);
     let known = numbers.positions.get(&handle).copied();

@@ -39,9 +39,9 @@ pub(crate) fn finalize() -> Result<()> {
     // The attributes go first, since their callbacks may still communicate.
     myself.attributes.clear(MPI_COMM_SELF)?;
     world.attributes.clear(MPI_COMM_WORLD)?;
-    let mut buffered = buffered::PROCESS.abandon();
+    let mut buffered = buffered::PROCESS.abandon(world.context());
     for comm in Comm::all() {
-        buffered = buffered.and(comm.buffer.abandon());
+        buffered = buffered.and(comm.buffer.abandon(comm.context()));
         comm.revoke_if_failed_since(0);
     }
     // A rank that left early would fail the probes and freed receives of those still at work. The

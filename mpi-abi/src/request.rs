@@ -202,9 +202,10 @@ impl Request {
         // SAFETY: as the caller promises.
         let Self { kind, comm } = unsafe { request.remove() };
         match kind {
-            Kind::Message(message) => {
-                message.into_transfer().into_iter().for_each(background::push)
-            }
+            Kind::Message(message) => message
+                .into_transfer()
+                .into_iter()
+                .for_each(|it| background::push(it, comm.context())),
             Kind::Activity(_) => {}
             Kind::Generalized(generalized) => {
                 generalized.free().map_err(|error| error.with_handler(comm.handler()))?;
@@ -271,11 +272,10 @@ pub(crate) fn free(worker: &'static AnyWorker, handle: &Cell<MPI_Request>) -> Re
     let request = match Found::new(handle.get())? {
         Found::Null => return Err(error!(MPI_ERR_REQUEST, "the request is null")),
         Found::Sent => None,
-        Found::Token(token) => token.into_transfer(worker).map(background::push).map(|()| None)?,
+        Found::Token(token) => token.detach(worker).map(|()| None)?,
         Found::Object(request) => match &request.kind {
-            Kind::Activity(activity) if !activity.can_be_freed() => {
-                let refusal = error!(MPI_ERR_REQUEST, "a collective must be completed, not freed");
-                return request.blame(Err(refusal));
+            Kind::Activity(activity) => {
+                request.blame(activity.abandon()).map(|()| Some(request))?
             }
             Kind::Generalized(generalized) => generalized.flags.mark_freed().then_some(request),
             _ => Some(request),

@@ -11,6 +11,7 @@ use std::sync::Mutex;
 use pml::{Deadline, Dest, Pattern, Raw, Status};
 
 use crate::abi::*;
+use crate::background;
 use crate::comm::{Comm, CommRef};
 use crate::error::{Error, Result};
 use crate::object::Object;
@@ -160,11 +161,16 @@ impl Token {
     }
 
     /// Ends the token, and lets the operation go on.
-    pub(crate) fn into_transfer(self, worker: &'static AnyWorker) -> Result<Transfer> {
-        with_worker!(&worker.kind, it => {
-            // SAFETY: the token is the worker's, and is not used again.
-            let (request, cookie) = unsafe { it.take_over(self.0) }.ok_or_else(|| self.has_ended())?;
-            Ok(Transfer::boxed(Cookie(cookie).direction(), request))
+    pub(crate) fn detach(self, worker: &'static AnyWorker) -> Result<()> {
+        // SAFETY: the token is the worker's, and ends only after its communicator has been read. It
+        // is not used again.
+        with_worker!(&worker.kind, it => unsafe {
+            let has_ended = || self.has_ended();
+            let cookie = Cookie(ManuallyDrop::new(it.resume(self.0).ok_or_else(has_ended)?).1);
+            let context = cookie.comm().context();
+            let (request, _) = it.take_over(self.0).ok_or_else(has_ended)?;
+            background::push(Transfer::boxed(cookie.direction(), request), context);
+            Ok(())
         })
     }
 }

@@ -31,6 +31,7 @@ pub(crate) trait Operation {
     fn outcome(&self) -> Option<Outcome>;
     fn cancel(&self);
     fn retract(&self);
+    fn expedite(&self) {}
     fn wait(self: Box<Self>) -> Outcome;
 }
 
@@ -49,6 +50,10 @@ impl<H: Holder, B> Operation for pml::Request<H, B> {
 
     fn retract(&self) {
         self.retract();
+    }
+
+    fn expedite(&self) {
+        self.expedite();
     }
 
     fn wait(self: Box<Self>) -> Outcome {
@@ -118,6 +123,11 @@ impl Transfer {
     /// Takes back a lone send, unless a receive has matched it or it has left without a handshake.
     pub(crate) fn retract(&self) {
         self.operation().into_iter().for_each(Operation::retract);
+    }
+
+    /// Lets a lone send end without its receive.
+    pub(crate) fn expedite(&self) {
+        self.operation().into_iter().for_each(Operation::expedite);
     }
 
     /// Cancels what nothing has matched. Returns `false`, and does nothing, for a send-receive that

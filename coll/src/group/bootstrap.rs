@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use pml::{Dest, Holder, Pattern, Rank, Sharing, Tag, Worker};
 
 use super::Group;
-use super::entry::{Entry, Founder};
+use super::entry::{Entry, GroupBuilder};
 use crate::members::{Channel, Members};
 use crate::{Cause, Error, RankMap, Result};
 
@@ -51,19 +51,25 @@ impl Bootstrap {
     ) -> Result<Vec<Entry>> {
         let size = ranks.len();
         let ahead = |distance: usize| ranks[(me + distance) % size];
-        let missing = |distance: usize| Entry::lost(ahead(distance), ahead(1 << distance.ilog2()));
-        let mut entries = Vec::from_iter([own].into_iter().chain((1..size).map(missing)));
+        let mut entries = vec![own; size];
         for known in (0..).map(|round| 1 << round).take_while(|&known| known < size) {
             let count = known.min(size - known);
             let (to, from) =
                 (self.route(ahead(size - known), tag)?, self.route(ahead(known), tag)?);
             let (sent, received) = entries.split_at_mut(known);
-            // An error leaves the entries missing, which is what the caller looks for.
-            let _ = holder.worker().scope(|scope| {
+            let heard = holder.worker().scope(|scope| {
                 let send = scope.isend(to.0, &sent[..count]);
-                let _ = scope.irecv(from.1, &mut received[..count]).wait();
-                Ok(send.wait().is_ok())
+                let heard = scope.irecv(from.1, &mut received[..count]).wait();
+                // If the send fails, its rank is gone, and whoever it should have sent to will say
+                // so.
+                let _ = send.wait();
+                Ok(heard.map(drop)?)
             });
+            if let Err(error) = heard {
+                let fault = Error::of_worker(Rank(own.rank), &error).fault();
+                (known..known + count)
+                    .for_each(|at| entries[at] = Entry::missing(ahead(at), fault));
+            }
         }
         entries.rotate_right(me);
         Ok(entries)
@@ -129,18 +135,18 @@ impl<H: Holder> Group<H> {
         let ranks = ranks.as_slice();
         ranks.iter().try_for_each(|&rank| parent.route(rank, tag).map(drop))?;
 
-        let founder = Founder::new(holder.clone(), &parent.0);
-        let entries = parent.exchange(&holder, (ranks, position), tag, founder.entry)?;
+        let builder = GroupBuilder::new(holder.clone(), &parent.0);
+        let entries = parent.exchange(&holder, (ranks, position), tag, builder.entry)?;
         let first = check(&entries, ranks, me);
         // As in a split, nobody goes on unless all know the group, and can revoke it.
         let own =
-            first.as_ref().map_or_else(|it| Entry::missing(me, it.fault()), |()| founder.entry);
+            first.as_ref().map_or_else(|it| Entry::missing(me, it.fault()), |()| builder.entry);
         let second = parent.exchange(&holder, (ranks, position), tag, own)?;
-        let group = first.map(|()| founder.found(&entries, &[]))?;
+        let group = first.map(|()| builder.build(&entries, &[]))?;
         check(&second, ranks, me).map_err(|error| group.refuse(error)).map(|()| group)
     }
 
-    /// Makes a [two-sided group](crate#two-sided-groups) of this group and another, with which it
+    /// Makes an [intergroup](crate#intergroups) of this group and another, with which it
     /// has no rank in common. It is a collective of both.
     ///
     /// Each names one of its ranks as its `leader`. Only that one needs `remote`: a parent that
@@ -151,11 +157,11 @@ impl<H: Holder> Group<H> {
         leader: Rank,
         remote: Option<(&Bootstrap, Rank, Tag)>,
     ) -> Result<Self> {
-        let founder = Founder::new(self.holder.clone(), &self.members);
-        let mut own_side = vec![founder.entry; self.size() as usize];
+        let builder = GroupBuilder::new(self.holder.clone(), &self.members);
+        let mut own_side = vec![builder.entry; self.size() as usize];
         let gathered = match self.remote_size() {
-            0 => self.all_gather([founder.entry], &mut own_side),
-            _ => Err(self.two_sided_error()),
+            0 => self.all_gather([builder.entry], &mut own_side),
+            _ => Err(self.intergroup_error()),
         };
         let is_leader = leader == self.rank();
         if let (Err(error), Some((parent, rank, tag)), true) = (&gathered, remote, is_leader) {
@@ -173,7 +179,7 @@ impl<H: Holder> Group<H> {
             told.clone().and_then(|()| Entry::check(&other_side))?;
         }
         // The other side may be waiting in the new group, so whoever knows that revokes it.
-        let mut group = founder.found(&own_side, &other_side);
+        let mut group = builder.build(&own_side, &other_side);
         let made = told.and_then(|()| self.barrier()).and_then(|()| group.barrier());
         made.map_err(|error| group.refuse(error)).map(|()| group)
     }

@@ -8,7 +8,7 @@ use pml::{ContextBlock, Holder, Rank, Reservation, Tag};
 use super::Group;
 use crate::error::Fault;
 use crate::members::{Members, Resources};
-use crate::{Cause, Result, tag};
+use crate::{Result, tag};
 
 /// One rank's arguments for a split.
 #[derive(Debug, Clone, Copy, Default)]
@@ -40,11 +40,6 @@ impl Entry {
         Self { rank, colour: tag::of_fault(Fault { revokes: false, ..fault }).0, ..Self::zeroed() }
     }
 
-    /// The same because `culprit` is dead.
-    pub(super) fn lost(rank: Rank, culprit: Rank) -> Self {
-        Self::missing(rank, Fault { rank: culprit, cause: Cause::Lost, revokes: false })
-    }
-
     /// The fault of the first of `entries` that is missing.
     pub(super) fn check(entries: &[Self]) -> Result<()> {
         let missing = entries.iter().find(|entry| entry.is_member == 0);
@@ -53,14 +48,14 @@ impl Entry {
 }
 
 /// This rank's side of a group that is being made.
-pub(super) struct Founder<H> {
+pub(super) struct GroupBuilder<H> {
     holder: H,
     contexts: Reservation,
     resources: Arc<Resources>,
     pub(super) entry: Entry,
 }
 
-impl<H: Holder> Founder<H> {
+impl<H: Holder> GroupBuilder<H> {
     pub(super) fn new(holder: H, parent: &Members) -> Self {
         let (contexts, resources) = (holder.worker().reserve_contexts(), parent.resources.clone());
         let (host, block) = (resources.host, contexts.block());
@@ -69,9 +64,9 @@ impl<H: Holder> Founder<H> {
         Self { holder, contexts, resources, entry }
     }
 
-    /// The group of `own_side`, among which is this rank. It is two-sided unless `other_side` is
-    /// empty.
-    pub(super) fn found(self, own_side: &[Entry], other_side: &[Entry]) -> Group<H> {
+    /// The group of `own_side`, among which is this rank. It is an intergroup unless `other_side`
+    /// is empty.
+    pub(super) fn build(self, own_side: &[Entry], other_side: &[Entry]) -> Group<H> {
         let routes = own_side.iter().chain(other_side).map(|it| (Rank(it.rank), it.block));
         let members = Members::new(routes, (Rank(self.entry.rank), self.contexts), self.resources);
         let mut group = Group::new(self.holder, members, other_side.len());

@@ -41,10 +41,17 @@ pub struct Group<H: Holder> {
     topology: Topology,
     knows_hosts: bool,
     sequence: Sequence,
-    /// That of the blocking collectives, if they are ordered apart from the others.
-    blocking: Option<Sequence>,
+    apart: Option<Apart>,
     /// For blocking collectives: one for each kind, which is likely to be repeated as it was.
     executors: [Option<Box<Executor>>; Kind::COUNT],
+}
+
+/// What a group needs if its blocking collectives are ordered apart from those that it starts.
+struct Apart {
+    blocking: Sequence,
+    /// Ranks find their hosts at different points among the started collectives, so those go on as
+    /// they began.
+    started: Topology,
 }
 
 impl<H: Holder> fmt::Debug for Group<H> {
@@ -92,7 +99,7 @@ impl<H: Holder> Group<H> {
             topology,
             knows_hosts: size <= 2,
             sequence: Sequence::new(0..LANES),
-            blocking: None,
+            apart: None,
             executors: Default::default(),
         }
     }
@@ -125,14 +132,14 @@ impl<H: Holder> Group<H> {
         Rank(self.members.me as u32)
     }
 
-    /// The number of ranks in the group, or on this rank's side of a
-    /// [two-sided](crate#two-sided-groups) one.
+    /// The number of ranks in the group, or on this rank's side of an
+    /// [intergroup](crate#intergroups).
     #[inline]
     pub fn size(&self) -> u32 {
         self.topology.size as u32
     }
 
-    /// The number of ranks on the other side, which is zero unless the group is two-sided.
+    /// The number of ranks on the other side, which is zero unless the group is an intergroup.
     #[inline]
     pub fn remote_size(&self) -> u32 {
         self.topology.remote as u32
@@ -148,8 +155,8 @@ impl<H: Holder> Group<H> {
     }
 
     /// The error of what only an ordinary group can do.
-    fn two_sided_error(&self) -> Error {
-        Error::local(self.members.own_job_rank(), Cause::Other, "the group is two-sided")
+    fn intergroup_error(&self) -> Error {
+        Error::local(self.members.own_job_rank(), Cause::Other, "the group is an intergroup")
     }
 
     /// Lets ranks differ in how they interleave the collectives that they [run](Self::run) with
@@ -159,7 +166,8 @@ impl<H: Holder> Group<H> {
     ///
     /// Every member calls it before the group's first collective.
     pub fn order_blocking_apart(&mut self) {
-        (self.sequence, self.blocking) = (Sequence::new(1..LANES), Some(Sequence::new(0..1)));
+        self.sequence = Sequence::new(1..LANES);
+        self.apart = Some(Apart { blocking: Sequence::new(0..1), started: self.topology.clone() });
     }
 
     /// Runs a collective, and returns when this rank's part is over. It can then be run again.
@@ -180,7 +188,7 @@ impl<H: Holder> Group<H> {
         if let Err(error) = unsafe { collective.load(executor) } {
             return Err(self.refuse(error));
         }
-        let sequence = self.blocking.as_mut().unwrap_or(&mut self.sequence);
+        let sequence = self.apart.as_mut().map_or(&mut self.sequence, |it| &mut it.blocking);
         let ran = self.holder.worker().run(executor.set_turn(sequence.next()), &mut **executor);
         if ran.is_ok() {
             sequence.advance();
@@ -217,7 +225,8 @@ impl<H: Holder> Group<H> {
         R: Operator<T> + Send + 'static,
     {
         let Persistent(mut parts) = collective.into();
-        let (members, topology) = (&self.members, &self.topology);
+        let topology = self.apart.as_ref().map_or(&self.topology, |it| &it.started);
+        let members = &self.members;
         parts.executor.take_if(|executor| !executor.serves(members, topology));
         let executor = parts.executor.get_or_insert_with(|| Executor::new(members, topology));
         // SAFETY: the collective is pinned, and out of reach until the request gives it back.

@@ -5,7 +5,7 @@ use std::task::Poll;
 use pml::{Holder, Port, Rank, Tag, Task};
 
 use super::Group;
-use super::entry::{Entry, Founder};
+use super::entry::{Entry, GroupBuilder};
 use crate::error::Fault;
 use crate::members::{Channel, Members};
 use crate::{Cause, Error, Result};
@@ -51,17 +51,18 @@ impl<H: Holder> Group<H> {
     ///
     /// # Errors
     ///
-    /// The group is two-sided, the worker has failed, or the others have taken this rank for dead.
+    /// The group is an intergroup, the worker has failed, or the others have taken this rank for
+    /// dead.
     pub fn shrink(&mut self) -> Result<Self> {
         if self.remote_size() > 0 {
-            return Err(self.two_sided_error());
+            return Err(self.intergroup_error());
         }
         match self.failure() {
             Some(error) => self.revoke_for(error.rank(), error.cause()),
             None => self.revoke(),
         }
-        let founder = Founder::new(self.holder.clone(), &self.members);
-        let entries = self.greet_all(founder.entry)?;
+        let builder = GroupBuilder::new(self.holder.clone(), &self.members);
+        let entries = self.greet_all(builder.entry)?;
         let is_member = self.agree(entries.iter().map(|it| u8::from(it.is_some())).collect())?;
         if is_member[self.members.me] == 0 {
             let me = self.members.own_job_rank();
@@ -70,9 +71,10 @@ impl<H: Holder> Group<H> {
         let survivors = || (0..entries.len()).filter(|&member| is_member[member] != 0);
         let entry = |member: usize| {
             let rank = self.members.job_rank(member);
-            entries[member].unwrap_or(Entry::lost(rank, rank))
+            entries[member]
+                .unwrap_or(Entry::missing(rank, Fault { rank, cause: Cause::Lost, revokes: true }))
         };
-        let part = founder.found(&Vec::from_iter(survivors().map(entry)), &[]);
+        let part = builder.build(&Vec::from_iter(survivors().map(entry)), &[]);
         // A member that this rank has not heard from is dead. Without its host, this rank's
         // schedules would not fit the others', so it must run none.
         if let Some(dead) = survivors().find(|&member| entries[member].is_none()) {

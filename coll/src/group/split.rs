@@ -40,7 +40,7 @@ impl<H: Holder> Group<H> {
     }
 
     /// A split in which a rank with no colour gets no group. Nor does one whose colour the other
-    /// side of a two-sided group lacks.
+    /// side of an intergroup lacks.
     pub fn split_some(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
         self.start_split(colour, key)?.wait()
     }
@@ -82,7 +82,7 @@ impl<H: Holder> Group<H> {
         }
     }
 
-    /// Both sides of a two-sided group as an ordinary one. Each rank of a side passes the same
+    /// Both sides of an intergroup as an ordinary one. Each rank of a side passes the same
     /// `is_high`, and a side that passes `true` comes second if the other does not.
     pub fn merge(&mut self, is_high: bool) -> Result<Self> {
         let choice = Choice { colour: Some(0), key: is_high.into(), merges: true, by_host: false };

@@ -5,7 +5,7 @@ use std::fmt;
 use pml::Holder;
 
 use super::Group;
-use super::entry::{Choice, Entry, Founder};
+use super::entry::{Choice, Entry, GroupBuilder};
 use crate::{Collective, Error, InPlace, Request, Result, all_gather, barrier};
 
 type Exchange<H> = Request<H, Collective<Entry, [Entry; 1], Vec<Entry>>>;
@@ -13,7 +13,7 @@ type Exchange<H> = Request<H, Collective<Entry, [Entry; 1], Vec<Entry>>>;
 /// A [split](Group::start_split) under way, which moves whenever its worker does.
 #[must_use = "the other ranks count on this one to get its group"]
 pub struct Splitting<H: Holder> {
-    founder: Founder<H>,
+    builder: GroupBuilder<H>,
     choice: Choice,
     own_side: Exchange<H>,
     other_side: Option<Exchange<H>>,
@@ -33,8 +33,8 @@ impl<H: Holder> Splitting<H> {
     }
 
     fn new(parent: &mut Group<H>, choice: Choice, abstention: Option<u8>) -> Result<Self> {
-        let mut founder = Founder::new(parent.holder.clone(), &parent.members);
-        let own = &mut founder.entry;
+        let mut builder = GroupBuilder::new(parent.holder.clone(), &parent.members);
+        let own = &mut builder.entry;
         (own.is_member, own.colour) = choice.colour.map_or((0, 0), |colour| (1, colour));
         own.key = choice.key;
         let (own, size, remote) = (*own, parent.size(), parent.remote_size());
@@ -46,7 +46,7 @@ impl<H: Holder> Splitting<H> {
         };
         let own_side = exchange(size, true)?;
         let other_side = (remote > 0).then(|| exchange(remote, false)).transpose()?;
-        Ok(Self { founder, choice, own_side, other_side, barrier: parent.start(barrier())? })
+        Ok(Self { builder, choice, own_side, other_side, barrier: parent.start(barrier())? })
     }
 
     /// Whether [`wait`](Self::wait) would return at once. It makes no progress.
@@ -56,8 +56,8 @@ impl<H: Holder> Splitting<H> {
 
     /// Waits for the new group, if this rank has one.
     pub fn wait(self) -> Result<Option<Group<H>>> {
-        let Self { founder, choice, own_side, other_side, barrier } = self;
-        let (passed, own) = (barrier.wait(), founder.entry);
+        let Self { builder, choice, own_side, other_side, barrier } = self;
+        let (passed, own) = (barrier.wait(), builder.entry);
         let members = |exchange: Exchange<H>| -> Result<_> {
             let mut entries = exchange.wait()?.into_inner().output;
             entries.retain(|it| it.is_member != 0 && it.colour == own.colour);
@@ -67,14 +67,14 @@ impl<H: Holder> Splitting<H> {
         };
         let group = match (members(own_side)?, other_side.map(members).transpose()?) {
             _ if choice.colour.is_none() => None,
-            (own_side, None) => Some(founder.found(&own_side, &[])),
+            (own_side, None) => Some(builder.build(&own_side, &[])),
             (_, Some(other_side)) if other_side.is_empty() => None,
             (own_side, Some(other_side)) if choice.merges => {
                 let mut sides = [own_side, other_side];
                 sides.sort_by_key(|side| (side[0].key, side[0].rank));
-                Some(founder.found(&sides.concat(), &[]))
+                Some(builder.build(&sides.concat(), &[]))
             }
-            (own_side, Some(other_side)) => Some(founder.found(&own_side, &other_side)),
+            (own_side, Some(other_side)) => Some(builder.build(&own_side, &other_side)),
         };
         match (passed.map_err(Error::from), group) {
             (Err(error), Some(group)) => Err(group.refuse(error)),

@@ -1,4 +1,4 @@
-//! The same for two-sided groups.
+//! The same for intergroups.
 
 use super::*;
 

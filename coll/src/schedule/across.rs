@@ -1,4 +1,4 @@
-//! The collectives of a two-sided group, in which each side's data goes to the other.
+//! The collectives of an intergroup, in which each side's data goes to the other.
 //!
 //! The builder's ranks are this side's. Those of the other side follow them, so its first rank, the
 //! **leader**, has this side's size as its number. Trees stay within a side, and a root's own side

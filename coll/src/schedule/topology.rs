@@ -46,7 +46,7 @@ impl Hosts {
 #[derive(Debug, Clone)]
 pub(crate) struct Topology {
     pub(crate) me: usize,
-    /// In a two-sided group, this and the hosts describe this rank's side.
+    /// In an intergroup, this and the hosts describe this rank's side.
     pub(crate) size: usize,
     /// The number of ranks on the other side, if there is one.
     pub(crate) remote: usize,

@@ -50,6 +50,7 @@ enum Step {
     Claim(Option<Len>),
     Cancel(u8),
     Retract(u8),
+    Expedite(u8),
     Drop(u8),
     Progress,
     /// All ranks make progress until nothing is left to do.
@@ -164,6 +165,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
             }
             Step::Cancel(number) => _ = nth(number).map(|at| operations[at].request.cancel()),
             Step::Retract(number) => _ = nth(number).map(|at| operations[at].request.retract()),
+            Step::Expedite(number) => _ = nth(number).map(|at| operations[at].request.expedite()),
             Step::Drop(number) => _ = nth(number).map(|at| operations.remove(at)),
             Step::Progress => _ = worker.progress(),
             Step::Settle => settle(&workers),

@@ -186,7 +186,7 @@ pub(crate) fn intercomm_create_from_groups(
             is_leader.then(|| Group::find(remote)?.member(remote_leader.into())).transpose();
         let (side, rank) = ((&local.0, Rank(leader as u32)), remote.clone().unwrap_or(None));
         remote
-            .and(AnyGroup::create_two_sided(&runtime.worker, &world.bootstrap, side, rank, tag))
+            .and(AnyGroup::create_intergroup(&runtime.worker, &world.bootstrap, side, rank, tag))
             .map(Some)
     })
 }

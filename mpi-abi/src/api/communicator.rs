@@ -8,7 +8,7 @@ use crate::group::Group;
 use crate::info::{Hints, Info};
 use crate::pointer::Ptr;
 use crate::threads::lock;
-use crate::{runtime, token};
+use crate::{background, runtime, token};
 
 fn remote_group(comm: &Comm) -> Result<&Group> {
     comm.remote().ok_or_else(|| error!(MPI_ERR_COMM, "it is not an intercommunicator"))
@@ -91,12 +91,16 @@ fn free(handle: Ptr<MPI_Comm>, last: impl FnOnce(&Comm) -> Result<()>) -> Result
 }
 
 pub(crate) fn comm_free(handle: Ptr<MPI_Comm>) -> Result<()> {
-    free(handle, |comm| comm.buffer.abandon())
+    free(handle, |comm| comm.buffer.abandon(comm.context()))
 }
 
 pub(crate) fn comm_disconnect(handle: Ptr<MPI_Comm>) -> Result<()> {
     free(handle, |comm| {
-        comm.buffer.detach(&runtime::get()?.worker)?;
-        Call::new(handle.get()?, Form::Blocking)?.run_now(&mut coll::barrier())
+        let worker = &runtime::get()?.worker;
+        comm.buffer.detach(worker)?;
+        // After these two, every message on it has been matched if it ever will be.
+        let flushed = worker.flush();
+        Call::new(handle.get()?, Form::Blocking)?.run_now(&mut coll::barrier()).and(flushed)?;
+        background::finish_in(comm.context())
     })
 }

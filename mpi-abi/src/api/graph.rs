@@ -212,7 +212,7 @@ pub(crate) fn dist_graph_create(
         Ok((Vec::from_iter(ends), weights.is_some()))
     })?;
     // The split comes first, since that is where a rank with bad arguments takes part.
-    let Some(mut graph) = creation.split(Some(0), 0)? else { return Ok(()) };
+    let mut graph = creation.split(Some(0), 0)?.expect("it has a colour");
     let own = deliver(&graph, ends)?;
     let side = |direction| -> (Vec<_>, Vec<_>) {
         own.iter().filter(|end| end[1] == direction).map(|end| (end[2], end[3])).unzip()

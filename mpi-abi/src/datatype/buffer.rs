@@ -58,6 +58,10 @@ impl Buffer {
     }
 
     pub(crate) fn data(self) -> Result<Data> {
+        // Programs pass the null datatype with no data.
+        if self.count == 0 && self.datatype == MPI_DATATYPE_NULL {
+            return Ok(Data::EMPTY);
+        }
         Datatype::committed(self.datatype)?.elements(self.address, 0, self.count)
     }
 

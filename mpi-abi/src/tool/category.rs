@@ -2,7 +2,7 @@
 
 use super::{Tool, give_index, give_text, nth, tool};
 use crate::abi::*;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::pointer::Ptr;
 
 struct Category {
@@ -81,14 +81,6 @@ impl Tool {
     }
 }
 
-/// Stores as many of `indices` as there is room for.
-fn give_indices(indices: &[c_int], room: c_int, out: Ptr<c_int>) -> Result<()> {
-    ensure!(room >= 0, MPI_T_ERR_INVALID, "an array cannot have {room} elements");
-    let cells = out.array(room.min(indices.len() as c_int))?;
-    cells.iter().zip(indices).for_each(|(cell, &index)| cell.set(index));
-    Ok(())
-}
-
 pub(crate) fn category_get_num(number: Ptr<c_int>) -> Result<()> {
     tool().and_then(|_| number.set(CATEGORIES.len() as c_int))
 }
@@ -122,15 +114,15 @@ pub(crate) fn category_get_index(name: Ptr<u8>, index: Ptr<c_int>) -> Result<()>
 }
 
 pub(crate) fn category_get_cvars(index: c_int, room: c_int, out: Ptr<c_int>) -> Result<()> {
-    give_indices(&tool()?.members(index)?.cvars, room, out)
+    out.store(room, tool()?.members(index)?.cvars.into_iter())
 }
 
 pub(crate) fn category_get_pvars(index: c_int, room: c_int, out: Ptr<c_int>) -> Result<()> {
-    give_indices(&tool()?.members(index)?.pvars, room, out)
+    out.store(room, tool()?.members(index)?.pvars.into_iter())
 }
 
 pub(crate) fn category_get_categories(index: c_int, room: c_int, out: Ptr<c_int>) -> Result<()> {
-    give_indices(&tool()?.members(index)?.categories, room, out)
+    out.store(room, tool()?.members(index)?.categories.into_iter())
 }
 
 pub(crate) fn category_get_num_events(index: c_int, number: Ptr<c_int>) -> Result<()> {
@@ -138,5 +130,5 @@ pub(crate) fn category_get_num_events(index: c_int, number: Ptr<c_int>) -> Resul
 }
 
 pub(crate) fn category_get_events(index: c_int, room: c_int, out: Ptr<c_int>) -> Result<()> {
-    tool().and_then(|_| nth(&CATEGORIES, index)).and_then(|_| give_indices(&[], room, out))
+    tool().and_then(|_| nth(&CATEGORIES, index)).and_then(|_| out.store(room, [].into_iter()))
 }

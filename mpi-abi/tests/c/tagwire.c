@@ -256,11 +256,61 @@ static void cancel_send(void) {
         MPI_Barrier(WORLD);
         if (form >= 3) MPI_Request_free(&request);
     }
-    /* Short ones that are not cancelled hold up no detach, although they wait for their receives. */
+    /* Short ones that are not cancelled leave without their receives. */
     FOR(i, 3) MPI_Ibsend(&i, 1, MPI_INT, next, 0, WORLD, &request), MPI_Wait(&request, IGNORE);
     MPI_Buffer_detach(&buffer, &found);
     FOR(i, 3) MPI_Recv(&found, 1, MPI_INT, prev, 0, WORLD, IGNORE), EQ(found, i);
     free(data), free(buffer);
+}
+
+/* The space of a message that has left is free, although an older one is still waiting. */
+static void buffer_space(void) {
+    enum { LONG = 1 << 18, ROOM = 2 * (LONG * sizeof(int) + MPI_BSEND_OVERHEAD) };
+    int *data = pattern(rank, LONG), room;
+    void *buffer = malloc(ROOM);
+    MPI_Request request;
+    MPI_Buffer_attach(buffer, ROOM);
+    MPI_Ibsend(data, LONG, MPI_INT, next, 0, WORLD, &request), MPI_Wait(&request, IGNORE);
+    FOR(i, 4) {
+        MPI_Bsend(data, LONG, MPI_INT, next, 1, WORLD);
+        MPI_Recv(data, LONG, MPI_INT, prev, 1, WORLD, IGNORE);
+        MPI_Barrier(WORLD);
+    }
+    MPI_Recv(data, LONG, MPI_INT, prev, 0, WORLD, IGNORE);
+    MPI_Buffer_detach(&buffer, &room);
+    free(data), free(buffer);
+}
+
+static void number_many_handles(void *left, void *right, int *count, MPI_Datatype *type) {
+    (void)left, (void)right, (void)count, (void)type;
+    FOR(i, 200) {
+        MPI_Info info;
+        MPI_Info_create(&info), MPI_Info_toint(info);
+    }
+}
+
+/* A reduction runs inside the worker, where no request can be asked whether it has ended. */
+static void numbers_in_a_reduction(void) {
+    MPI_Request request;
+    MPI_Op op;
+    MPI_Irecv(&next, 1, MPI_INT, rank, 0, WORLD, &request);
+    int number = MPI_Request_toint(request), value = 0;
+    MPI_Op_create(number_many_handles, 1, &op);
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, op, WORLD);
+    CHECK(MPI_Request_fromint(number) == request);
+    MPI_Cancel(&request), MPI_Wait(&request, IGNORE);
+}
+
+/* The first blocking collective finds the hosts, which ranks do before or after this broadcast. */
+static void first_collectives(void) {
+    enum { COUNT = 600000 };
+    int *data = pattern(rank, COUNT);
+    MPI_Request request;
+    if (rank > 0) MPI_Barrier(WORLD);
+    MPI_Ibcast(data, COUNT, MPI_INT, 0, WORLD, &request);
+    if (rank == 0) MPI_Barrier(WORLD);
+    MPI_Wait(&request, IGNORE), CHECK(is_pattern(data, 0, COUNT));
+    free(data);
 }
 
 static int count_call(void *calls) { return ++*(int *)calls, MPI_SUCCESS; }
@@ -293,8 +343,15 @@ static void strict(void) {
     MPI_Start(&request);
     EQ(MPI_Start(&request), MPI_ERR_REQUEST);
     EQ(MPI_Cancel(&request), MPI_ERR_REQUEST);
-    EQ(MPI_Request_free(&request), MPI_ERR_REQUEST);
     EQ(MPI_Wait(&request, IGNORE) | MPI_Request_free(&request), MPI_SUCCESS);
+
+    if (rank == 1) MPI_Recv(NULL, 0, MPI_DATATYPE_NULL, 0, 0, WORLD, IGNORE);
+    MPI_Ibarrier(WORLD, &request);
+    if (rank == 0) EQ(MPI_Request_free(&request), MPI_ERR_REQUEST);
+    if (rank == 0) EQ(MPI_Send(NULL, 0, MPI_DATATYPE_NULL, 1, 0, WORLD), MPI_SUCCESS);
+    do MPI_Request_get_status(request, &flag, IGNORE);
+    while (!flag);
+    EQ(MPI_Request_free(&request), MPI_SUCCESS);
 
     MPI_Comm_idup(WORLD, &comm, &request);
     EQ(MPI_Barrier(comm), MPI_ERR_COMM);
@@ -362,6 +419,9 @@ int main(int argc, char **argv) {
     start(MPI_THREAD_SINGLE);
     CASE("last-words") puts("and after"), _exit(3);
     CASE("strict") strict();
+    CASE("buffer-space") buffer_space();
+    CASE("numbers") numbers_in_a_reduction();
+    CASE("first-collectives") first_collectives();
     CASE("two-programs") two_programs();
     CASE("unsupported") unsupported();
     CASE("bad-handles") bad_handles();

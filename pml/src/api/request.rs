@@ -147,6 +147,13 @@ impl<H: Holder, B> Request<H, B> {
         self.holder.driver().with(|engine| engine.retract(self.ticket));
     }
 
+    /// Lets a send that is waiting for its receive end without it, even a synchronous one. The
+    /// receiver copies the message in its next call, or once `TAGWIRE_UNEXPECTED_LIMIT` has room for
+    /// it. After that it cannot be [retracted](Self::retract).
+    pub fn expedite(&self) {
+        self.holder.driver().with(|engine| engine.expedite(self.ticket));
+    }
+
     pub(super) fn has_buffer(&self) -> bool {
         self.loan.is_some()
     }

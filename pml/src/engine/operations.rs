@@ -252,6 +252,11 @@ impl Engine {
         self.run_any_deferred();
     }
 
+    pub(crate) fn expedite(&mut self, ticket: Ticket) {
+        ticket.id().into_iter().for_each(|id| send::expedite(&mut self.core, id));
+        self.run_any_deferred();
+    }
+
     /// Takes back whatever can be of an operation that will be waited for only to free its buffer.
     pub(crate) fn recall(&mut self, ticket: Ticket) {
         ticket.id().into_iter().for_each(|id| self.put_back(id));

@@ -320,6 +320,7 @@ fn on_packet(
         Packet::More { offset, data } => receiver.on_more(core, rank, offset, data)?,
         Packet::Rts { header, keys } => receiver.on_rts(core, rank, header, keys)?,
         Packet::Retract { send } => receiver.on_retract(core, rank, send)?,
+        Packet::Fetch { send } => receiver.on_fetch(core, rank, send)?,
         Packet::Data(header, data) => receiver.on_data(core, rank, header, data)?,
         Packet::PutDone { receive } => receiver.on_put_done(core, rank, receive)?,
         Packet::Cts { header, note, keys } => {

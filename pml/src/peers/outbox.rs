@@ -30,6 +30,9 @@ pub(crate) enum Outgoing {
     Retract {
         send: Id,
     },
+    Fetch {
+        send: Id,
+    },
     Credit(usize),
     Leaving,
     Flush,

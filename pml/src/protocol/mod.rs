@@ -44,7 +44,8 @@ pub(crate) enum Stage {
     Filling,
     /// A receive that has matched an RTS, and tries to read `wanted` bytes of the sender's buffer.
     Getting { send: Id, wanted: usize, can_put: bool },
-    /// A receive that has cleared the sender to move the data, perhaps because a get was `declined`.
+    /// A receive that has cleared the sender to move the data, perhaps because a get was
+    /// `declined`.
     Cleared { wanted: usize, declined: bool },
     /// A receive whose message the dropped receive `source` is still taking in.
     Inheriting { source: Id },
@@ -53,8 +54,8 @@ pub(crate) enum Stage {
     Queued,
     /// A send whose first eager fragment has left.
     Eager,
-    /// A send whose RTS has not left. Its buffer is `prepared` once it has been exposed, or found not
-    /// to need it.
+    /// A send whose RTS has not left. Its buffer is `prepared` once it has been exposed, or found
+    /// not to need it.
     Rts { why: Why, prepared: bool },
     /// A send that waits for the answer to its RTS.
     AwaitingCts { why: Why },
@@ -69,7 +70,7 @@ pub(crate) enum Stage {
 pub(crate) enum Why {
     /// It is long, synchronous or in device memory.
     Needed,
-    /// It would have been eager, but there was no credit for it.
+    /// It would have been eager, but there was no credit for it. Or it has been expedited.
     NoCredit,
     /// It would have been eager, but others wait behind it, and their handshakes overlap.
     Backlog,

@@ -37,6 +37,8 @@ pub(super) const LEAVING: Kind = Kind(10);
 pub(super) const FLUSH: Kind = Kind(11);
 /// Nothing more: the answer to a `FLUSH`.
 pub(super) const FLUSHED: Kind = Kind(12);
+/// The send's [`Id`]: the sender no longer wants to wait for a receive to match its RTS.
+pub(super) const FETCH: Kind = Kind(13);
 
 /// The header of every fragment ends in a length or an offset. This value there says that the sender
 /// could not produce the fragment, and has given the message up.
@@ -140,6 +142,7 @@ pub(crate) enum Packet<'a> {
     PutDone { receive: Id },
     Credit(usize),
     Retract { send: Id },
+    Fetch { send: Id },
     Leaving,
     Flush,
     Flushed,
@@ -170,6 +173,7 @@ impl<'a> Packet<'a> {
             PUT_DONE => Self::PutDone { receive: whole(bytes)? },
             CREDIT => Self::Credit(whole::<u64>(bytes)?.try_into().ok()?),
             RETRACT => Self::Retract { send: whole(bytes)? },
+            FETCH => Self::Fetch { send: whole(bytes)? },
             LEAVING if bytes.is_empty() => Self::Leaving,
             FLUSH if bytes.is_empty() => Self::Flush,
             FLUSHED if bytes.is_empty() => Self::Flushed,

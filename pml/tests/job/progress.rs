@@ -11,7 +11,8 @@ on_every_stack!(
     a_handles_operations_move_while_it_is_not_called,
     buffered_sends_to_a_waiting_receiver_do_not_run_out_of_space,
     after_a_flush_every_message_is_at_its_receiver,
-    sends_can_be_retracted_one_by_one_in_any_order
+    sends_can_be_retracted_one_by_one_in_any_order,
+    an_expedited_send_ends_without_its_receive_and_keeps_its_place
 );
 
 fn a_handles_operations_move_while_it_is_not_called(stack: Stack) {
@@ -84,6 +85,23 @@ fn after_a_flush_every_message_is_at_its_receiver(stack: Stack) {
             receive.wait()?;
         }
         worker.wait_all(&sends, Deadline::Never)
+    });
+}
+
+fn an_expedited_send_ends_without_its_receive_and_keeps_its_place(stack: Stack) {
+    stack.run(2, |worker, _| {
+        let peer = (other(worker), Tag(0));
+        // The first is expedited before there is a connection, and the second after its RTS.
+        for seed in 0..2 {
+            let send = worker.isend(Dest::from(peer).synchronous(), pattern(seed, 5000));
+            if seed == 1 {
+                worker.flush()?;
+            }
+            send.expedite();
+            send.wait()?;
+        }
+        worker.barrier()?;
+        (0..2).try_for_each(|seed| worker.recv_vec(peer).map(|got| assert_pattern(seed, &got.1)))
     });
 }
 

@@ -135,6 +135,20 @@ TEST(duplications_do_not_block) {
     MPI_Comm_free_keyval(&key);
 }
 
+TEST(a_disconnect_waits_for_freed_requests) {
+    enum { COUNT = 1 << 20 };
+    int *out = pattern(rank, COUNT), *in = pattern(-1, COUNT);
+    MPI_Request request;
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Irecv(in, COUNT, MPI_INT, prev, 0, comm, &request), MPI_Request_free(&request);
+    MPI_Isend(out, COUNT, MPI_INT, next, 0, comm, &request), MPI_Request_free(&request);
+    MPI_Comm_disconnect(&comm);
+    memset(out, 0, COUNT * sizeof *out);
+    CHECK(is_pattern(in, prev, COUNT));
+    free(out), free(in);
+}
+
 TEST(communicators_have_names_and_hints) {
     char name[MPI_MAX_OBJECT_NAME];
     MPI_Comm comm;

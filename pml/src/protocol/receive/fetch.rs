@@ -1,5 +1,6 @@
 //! Fetching a rendezvous message before its receive, so that its sender can go on. That is for a
-//! short one that had no credit, and for a buffered one whose sender is closing.
+//! short one that had no credit, for one whose sender asks, and for a buffered one whose sender is
+//! closing.
 
 use matching::Entry;
 
@@ -11,8 +12,14 @@ use crate::protocol::{Core, Stage};
 use crate::requests::Role;
 
 impl Receiver {
+    pub(super) fn fetch_when_possible(&mut self, core: &mut Core, entry: Entry) {
+        if !self.fetch(core, entry) {
+            self.unexpected.fetch_later(entry);
+        }
+    }
+
     /// Starts copying the message of an RTS into the budget, and says whether there was room.
-    pub(super) fn fetch(&mut self, core: &mut Core, entry: Entry) -> bool {
+    fn fetch(&mut self, core: &mut Core, entry: Entry) -> bool {
         let (envelope, content) = self.unexpected.get(entry);
         let (rts, keys_cost) = (content.rts().expect("only an RTS is fetched"), content.cost());
         let (rank, len, cost) = (Rank(envelope.rank), rts.len, rts.len.saturating_add(OVERHEAD));

@@ -42,8 +42,8 @@ impl Receiver {
                 core.peers.charge(rank, cost(keys.len()))?;
                 let content = self.unexpected.store_rts(rts, keys);
                 let entry = self.keep(core, envelope, content)?;
-                if has(Rts::SHORT) && !self.fetch(core, entry) {
-                    self.unexpected.fetch_later(entry);
+                if has(Rts::SHORT) {
+                    self.fetch_when_possible(core, entry);
                 }
             }
             None => core.peers.enqueue(rank, Outgoing::Fin { send, verdict: Verdict::Closing }),
@@ -56,6 +56,14 @@ impl Receiver {
         if let Some(entry) = self.unexpected.find_rts(rank, send).map_err(exhausted)? {
             self.unexpected.unlink(entry);
             self.discard(core, entry, Verdict::Retracted);
+        }
+        Ok(())
+    }
+
+    /// Fetches the message of an RTS, unless something has matched it.
+    pub(crate) fn on_fetch(&mut self, core: &mut Core, rank: Rank, send: Id) -> btl::Result<()> {
+        if let Some(entry) = self.unexpected.find_rts(rank, send).map_err(exhausted)? {
+            self.fetch_when_possible(core, entry);
         }
         Ok(())
     }

@@ -109,6 +109,19 @@ pub(crate) fn retract(core: &mut Core, send: Id) {
     }
 }
 
+/// Has the receiver fetch a send that would otherwise wait for its receive.
+pub(crate) fn expedite(core: &mut Core, send: Id) {
+    match core.requests.stage(send) {
+        Some(Stage::Rts { why: Why::Needed, prepared }) => {
+            core.requests[send].set_stage(Stage::Rts { why: Why::NoCredit, prepared });
+        }
+        Some(Stage::AwaitingCts { why: Why::Needed }) => {
+            core.peers.enqueue(core.requests[send].rank(), Outgoing::Fetch { send });
+        }
+        _ => {}
+    }
+}
+
 /// Ends a send as soon as peers and devices have let go of its buffer.
 fn finish(core: &mut Core, id: Id, error: Option<Error>) {
     if core.settle(id, error) {

@@ -74,6 +74,7 @@ impl Pump<'_> {
                 Outgoing::Fin { send, verdict } => self.send_fin(send, verdict),
                 Outgoing::PutDone { receive } => self.control(wire::PUT_DONE, bytes_of(&receive)),
                 Outgoing::Retract { send } => self.control(wire::RETRACT, bytes_of(&send)),
+                Outgoing::Fetch { send } => self.control(wire::FETCH, bytes_of(&send)),
                 Outgoing::Credit(bytes) => self.control(wire::CREDIT, bytes_of(&(bytes as u64))),
                 Outgoing::Leaving => self.control(wire::LEAVING, &[]),
                 Outgoing::Flush => self.control(wire::FLUSH, &[]),

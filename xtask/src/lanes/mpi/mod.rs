@@ -170,11 +170,15 @@ impl Lane<'_> {
             "cancel-race",
             "cancel-send",
             "strict",
+            "buffer-space",
+            "numbers",
             "shared-collectives",
         ] {
             shell::run(self.on_tagwire(2, "sm", &program).arg(case))?;
             println!("ok: {case}");
         }
+        shell::run(self.on_tagwire(4, "sm", &program).arg("first-collectives"))?;
+        println!("ok: first-collectives");
         let mut both = self.launcher(1, "sm");
         both.args(["-env", "EARLY", "1"]).arg(&program).args(["two-programs", ":", "-n", "1"]);
         shell::run(both.arg(&program).arg("two-programs"))?;
