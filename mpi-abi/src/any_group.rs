@@ -8,9 +8,10 @@ use pml::{Handle, Rank, Tag, Worker};
 use crate::error::Result;
 use crate::worker::{AnyWorker, Kind, with_worker};
 
+/// Groups and splits are boxed, or their copies would overflow a small stack in unoptimised code.
 pub(crate) enum AnyGroup {
-    Exclusive(Group<&'static Worker>),
-    Shared(Group<&'static Handle>),
+    Exclusive(Box<Group<&'static Worker>>),
+    Shared(Box<Group<&'static Handle>>),
 }
 
 /// Evaluates `$body` with `$group` as whichever kind this is.
@@ -25,21 +26,21 @@ macro_rules! with_group {
 pub(crate) use with_group;
 
 pub(crate) enum AnySplitting {
-    Exclusive(Splitting<&'static Worker>),
-    Shared(Splitting<&'static Handle>),
+    Exclusive(Box<Splitting<&'static Worker>>),
+    Shared(Box<Splitting<&'static Handle>>),
 }
 
 macro_rules! any_of {
     ($any:ident, $generic:ident) => {
         impl From<$generic<&'static Worker>> for $any {
             fn from(exclusive: $generic<&'static Worker>) -> Self {
-                Self::Exclusive(exclusive)
+                Self::Exclusive(Box::new(exclusive))
             }
         }
 
         impl From<$generic<&'static Handle>> for $any {
             fn from(shared: $generic<&'static Handle>) -> Self {
-                Self::Shared(shared)
+                Self::Shared(Box::new(shared))
             }
         }
     };
@@ -64,8 +65,8 @@ impl AnyGroup {
             Ok(Group::predefined(worker, &RankMap::new(ranks.map(Rank)), contexts)?)
         }
         match &worker.kind {
-            Kind::Exclusive(worker) => make(worker, ranks, contexts).map(Self::Exclusive),
-            Kind::Shared(worker) => make(worker, ranks, contexts).map(Self::Shared),
+            Kind::Exclusive(worker) => make(worker, ranks, contexts).map(Self::from),
+            Kind::Shared(worker) => make(worker, ranks, contexts).map(Self::from),
         }
     }
 

@@ -63,30 +63,28 @@ impl Creation<'_> {
         Self { handler, ..self }
     }
 
-    /// The new communicator, which the program does not have yet.
-    pub(crate) fn adopt(&self, group: AnyGroup) -> Comm {
-        Comm::new(group, MPI_Comm(self.slot.handle()), self.handler)
+    pub(crate) fn split(&self, colour: Option<u32>, key: c_int) -> Result<Option<AnyGroup>> {
+        self.parent.in_group(|group| group.start_split(colour, key))??.wait()
     }
 
-    pub(crate) fn split(&self, colour: Option<u32>, key: c_int) -> Result<Option<Comm>> {
-        let group = self.parent.in_group(|group| group.start_split(colour, key))??.wait()?;
-        Ok(group.map(|group| self.adopt(group)))
+    /// Gives the program the communicator of `group`, if this rank has one.
+    pub(crate) fn finish(self, group: Option<AnyGroup>) -> Result<()> {
+        self.finish_with(group, |_| Ok(()))
     }
 
-    /// Gives the program the communicator, if this rank has one.
-    pub(crate) fn finish(self, comm: Option<Comm>) -> Result<()> {
-        if let Some(comm) = comm {
-            self.out.set(MPI_Comm(self.slot.fill(comm).handle()));
-        }
-        Ok(())
-    }
-
-    /// The same for the communicator of `group`. Its frame is large, so it is kept from those of
-    /// the calls that communicate.
+    /// The same once `complete` has succeeded on it.
     #[inline(never)]
-    pub(crate) fn finish_group(self, group: Option<AnyGroup>) -> Result<()> {
-        let comm = group.map(|group| self.adopt(group));
-        self.finish(comm)
+    pub(crate) fn finish_with(
+        self,
+        group: Option<AnyGroup>,
+        complete: impl FnOnce(&mut Comm) -> Result<()>,
+    ) -> Result<()> {
+        let Some(group) = group else { return Ok(()) };
+        let mut comm = Comm::new(group, MPI_Comm(self.slot.handle()), self.handler);
+        // The other members may have been given theirs.
+        complete(&mut comm).inspect_err(|error| comm.revoke_for(error))?;
+        self.out.set(MPI_Comm(self.slot.fill(comm).handle()));
+        Ok(())
     }
 
     /// Splits and finishes, with the topology that `make` gives for this rank's new number.
@@ -95,11 +93,11 @@ impl Creation<'_> {
         colour: Option<u32>,
         make: impl FnOnce(Rank) -> Topology,
     ) -> Result<()> {
-        let mut comm = self.split(colour, 0)?;
-        if let Some(comm) = &mut comm {
+        let group = self.split(colour, 0)?;
+        self.finish_with(group, |comm| {
             comm.topology = Some(make(Rank(comm.rank() as u32)).into());
-        }
-        self.finish(comm)
+            Ok(())
+        })
     }
 }
 

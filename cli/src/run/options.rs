@@ -108,7 +108,8 @@ pub(super) struct Program {
     slots: Vec<u32>,
 
     /// The same in a file, with a `HOST[:SLOTS]` or a `HOST slots=N` on each line
-    #[arg(short = 'f', long, alias = "machinefile", value_name = "FILE", help_heading = FOR_ONE_PROGRAM)]
+    #[arg(short = 'f', long, alias = "machinefile", value_name = "FILE")]
+    #[arg(help_heading = FOR_ONE_PROGRAM)]
     #[arg(value_parser = PathBufValueParser::new().try_map(slots_in))]
     hostfile: Option<u32>,
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use bytemuck::Zeroable;
-use pml::{Dest, Holder, Pattern, Rank, Sharing, Tag, Worker};
+use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
+use pml::{Dest, Holder, Pattern, Rank, Tag};
 
 use super::Group;
 use super::entry::{Entry, GroupBuilder};
+use super::swap::swap;
 use crate::members::{Channel, Members};
 use crate::{Cause, Error, RankMap, Result};
 
@@ -57,14 +58,9 @@ impl Bootstrap {
             let (to, from) =
                 (self.route(ahead(size - known), tag)?, self.route(ahead(known), tag)?);
             let (sent, received) = entries.split_at_mut(known);
-            let heard = holder.worker().scope(|scope| {
-                let send = scope.isend(to.0, &sent[..count]);
-                let heard = scope.irecv(from.1, &mut received[..count]).wait();
-                // If the send fails, its rank is gone, and whoever it should have sent to will say
-                // so.
-                let _ = send.wait();
-                Ok(heard.map(drop)?)
-            });
+            let (sent, received) =
+                (cast_slice(&sent[..count]), cast_slice_mut(&mut received[..count]));
+            let heard = swap(holder.worker(), (to.0, sent), (from.1, received));
             if let Err(error) = heard {
                 let fault = Error::of_worker(Rank(own.rank), &error).fault();
                 (known..known + count)
@@ -76,7 +72,7 @@ impl Bootstrap {
     }
 
     /// The leaders' part of a connection: each gets the entries of the other's side.
-    fn swap(
+    fn swap_sides(
         &self,
         holder: &impl Holder,
         leader: Rank,
@@ -84,12 +80,12 @@ impl Bootstrap {
         own_side: &[Entry],
     ) -> Result<Vec<Entry>> {
         let ((to, from), worker) = (self.route(leader, tag)?, holder.worker());
-        let swapped = worker.scope(|scope| {
-            let send = scope.isend(to, own_side);
-            let other_side = receive_list(worker, from)?;
-            Ok(send.wait().map(|_| other_side)?)
-        });
-        let other_side = swapped.map_err(|error| Error::of_worker(worker.rank(), &error))?;
+        let (mut len, failed) = (0, |error| Error::of_worker(worker.rank(), &error));
+        swap(worker, (to, bytes_of(&own_side.len())), (from, bytes_of_mut::<usize>(&mut len)))
+            .map_err(failed)?;
+        let mut other_side = vec![Entry::zeroed(); len];
+        swap(worker, (to, cast_slice(own_side)), (from, cast_slice_mut(&mut other_side)))
+            .map_err(failed)?;
         Entry::check(&other_side).map(|()| other_side)
     }
 
@@ -97,14 +93,8 @@ impl Bootstrap {
     /// side, whose `leader` is numbered as in the job, gets that error instead of waiting.
     pub fn decline(&self, holder: &impl Holder, leader: Rank, tag: Tag, error: &Error) {
         // Whatever else goes wrong, the other side is not left waiting.
-        let _ = self.swap(holder, leader, tag, &[Entry::missing(leader, error.fault())]);
+        let _ = self.swap_sides(holder, leader, tag, &[Entry::missing(leader, error.fault())]);
     }
-}
-
-/// It has a stack frame of its own, since one that also held a send would not fit a small stack.
-#[inline(never)]
-fn receive_list(worker: &Worker<impl Sharing>, from: Pattern) -> pml::Result<Vec<Entry>> {
-    worker.recv_vec(from).map(|(_, list)| list)
 }
 
 /// What is wrong with `entries`, if they are not those of `ranks`.
@@ -195,7 +185,7 @@ impl<H: Holder> Group<H> {
         if is_ours(leader) {
             return Err(invalid("the remote leader is in this group"));
         }
-        let other_side = parent.swap(&self.holder, leader, tag, own_side)?;
+        let other_side = parent.swap_sides(&self.holder, leader, tag, own_side)?;
         match other_side.iter().any(|it| is_ours(Rank(it.rank))) {
             true => Err(invalid("the two groups have a rank in common")),
             false => Ok(other_side),

@@ -5,6 +5,7 @@ mod entry;
 mod recovery;
 mod split;
 mod splitting;
+mod swap;
 
 use std::fmt;
 use std::hash::Hash;
@@ -164,7 +165,7 @@ impl<H: Holder> Group<H> {
     /// return, all ranks must make each collective in the same one of those ways, and only three
     /// started ones move at a time.
     ///
-    /// Every member calls it before the group's first collective.
+    /// Every member calls it at the same point, with no collective under way.
     pub fn order_blocking_apart(&mut self) {
         self.sequence = Sequence::new(1..LANES);
         self.apart = Some(Apart { blocking: Sequence::new(0..1), started: self.topology.clone() });

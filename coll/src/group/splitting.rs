@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use pml::Holder;
+use pml::{Deadline, Holder};
 
 use super::Group;
 use super::entry::{Choice, Entry, GroupBuilder};
@@ -56,6 +56,14 @@ impl<H: Holder> Splitting<H> {
 
     /// Waits for the new group, if this rank has one.
     pub fn wait(self) -> Result<Option<Group<H>>> {
+        // Any error comes again from the requests.
+        let _ = self.barrier.wait_until(Deadline::Never);
+        self.finish()
+    }
+
+    /// Its stack frame is large, and so is kept from that of the wait.
+    #[inline(never)]
+    fn finish(self) -> Result<Option<Group<H>>> {
         let Self { builder, choice, own_side, other_side, barrier } = self;
         let (passed, own) = (barrier.wait(), builder.entry);
         let members = |exchange: Exchange<H>| -> Result<_> {

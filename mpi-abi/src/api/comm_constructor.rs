@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use pml::{Rank, Tag};
 
 use crate::abi::*;
-use crate::any_group::AnyGroup;
+use crate::any_group::{AnyGroup, with_group};
 use crate::comm::Comm;
 use crate::creation::{Creation, Duplication};
 use crate::error::{Handler, Result, ensure, error};
@@ -83,11 +83,10 @@ pub(crate) fn comm_split_type(
         }
     })?;
     let part = creation.parent.in_group(|it| it.split_by_host(is_member.then_some(0), key))??;
-    let is_whole = |part: &Comm| part.size() == creation.parent.size();
+    let is_whole =
+        |part: &AnyGroup| with_group!(part, it => it.size()) as usize == creation.parent.size();
     // An unguided split gives only parts that are smaller than the whole.
-    let part = part
-        .map(|it| creation.adopt(it))
-        .filter(|it| kind != MPI_COMM_TYPE_HW_UNGUIDED || !is_whole(it));
+    let part = part.filter(|part| kind != MPI_COMM_TYPE_HW_UNGUIDED || !is_whole(part));
     creation.finish(part)
 }
 
@@ -105,12 +104,10 @@ pub(crate) fn comm_create(comm: MPI_Comm, group: MPI_Group, new: Ptr<MPI_Comm>) 
     // Ranks may pass different groups if those are disjoint, but an intercommunicator's may not.
     let colour = || if creation.parent.remote().is_some() { 0 } else { group.members()[0].0 };
     let part = creation.split((key != MPI_UNDEFINED).then(colour), key)?;
-    if let Some(part) = part.as_ref().filter(|part| part.group != group) {
-        let error = error!(MPI_ERR_GROUP, "the members of the group passed different groups");
-        part.revoke_for(&error);
-        return Err(error);
-    }
-    creation.finish(part)
+    creation.finish_with(part, |part| {
+        ensure!(part.group == group, MPI_ERR_GROUP, "the group's members passed different groups");
+        Ok(())
+    })
 }
 
 /// The group of `members`, which find each other in `parent`, or `None` on any other rank.
@@ -135,7 +132,7 @@ pub(crate) fn comm_create_group(
     let creation = Creation::among_members(runtime::comm(comm)?, new)?;
     let parent = creation.parent.check_intra().map(|()| &creation.parent)?;
     let made = create(parent, &subgroup(parent, group)?, check_tag(tag)?)?;
-    creation.finish_group(made)
+    creation.finish(made)
 }
 
 /// Makes a communicator that has no parent. `make` gets the world, and a tag for `text` that is not
@@ -150,7 +147,7 @@ fn from_groups(
         let text = Info::hints(info).and(text.read_text())?;
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(text);
         let made = make(&creation.parent, Tag(hash as u32 | 1 << 31))?;
-        creation.with_handler(handler).finish_group(made)
+        creation.with_handler(handler).finish(made)
     });
     made.map_err(|error| error.with_handler(Handler { comm: MPI_COMM_NULL, handler }))
 }
@@ -209,7 +206,7 @@ pub(crate) fn intercomm_create(
     // A leader whose arguments are bad still takes part, so that its own side fails too.
     let route = remote.iter().flatten().map(|(parent, rank, tag)| (parent, *rank, *tag)).next();
     let connected = local.in_group(|side| side.connect(leader, route))?;
-    creation.finish_group(Some(remote.transpose().and(connected)?))
+    creation.finish(Some(remote.transpose().and(connected)?))
 }
 
 pub(crate) fn intercomm_merge(comm: MPI_Comm, high: c_int, new: Ptr<MPI_Comm>) -> Result<()> {
@@ -218,5 +215,5 @@ pub(crate) fn intercomm_merge(comm: MPI_Comm, high: c_int, new: Ptr<MPI_Comm>) -
         Ok(())
     })?;
     let merged = creation.parent.in_group(|group| group.merge(high != 0))??;
-    creation.finish_group(Some(merged))
+    creation.finish(Some(merged))
 }

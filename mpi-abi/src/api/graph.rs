@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
-use coll::Blocks;
-use pml::Rank;
+use coll::{Blocks, Group};
+use pml::{Holder, Rank};
 
 use crate::abi::*;
 use crate::any_group::with_group;
@@ -169,19 +169,15 @@ const INCOMING: c_int = 0;
 const OUTGOING: c_int = 1;
 
 /// Gives each rank the ends that any has for it, in the order of their senders.
-fn deliver(comm: &Comm, mut ends: Vec<End>) -> Result<Vec<End>> {
+fn deliver(group: &mut Group<impl Holder>, mut ends: Vec<End>) -> Result<Vec<End>> {
     ends.sort_by_key(|end| end[0]);
-    let (mut sent, mut received) = (vec![0_usize; comm.size()], vec![0; comm.size()]);
+    let mut sent = vec![0_usize; group.size() as usize];
     ends.iter().for_each(|end| sent[end[0] as usize] += 1);
-    comm.in_group(|group| {
-        with_group!(group, it => {
-            it.all_to_all(&sent, &mut received)?;
-            let mut own = vec![End::default(); received.iter().sum()];
-            let (sent, received) = (Blocks::counts(sent), Blocks::counts(received));
-            it.all_to_all_varying(&ends, &sent, &mut own, &received)?;
-            Ok(own)
-        })
-    })?
+    let mut received = sent.clone();
+    group.all_to_all(&sent, &mut received)?;
+    let mut own = vec![End::default(); received.iter().sum()];
+    group.all_to_all_varying(&ends, &Blocks::counts(sent), &mut own, &Blocks::counts(received))?;
+    Ok(own)
 }
 
 pub(crate) fn dist_graph_create(
@@ -212,15 +208,18 @@ pub(crate) fn dist_graph_create(
         Ok((Vec::from_iter(ends), weights.is_some()))
     })?;
     // The split comes first, since that is where a rank with bad arguments takes part.
-    let mut graph = creation.split(Some(0), 0)?.expect("it has a colour");
-    let own = deliver(&graph, ends)?;
-    let side = |direction| -> (Vec<_>, Vec<_>) {
-        own.iter().filter(|end| end[1] == direction).map(|end| (end[2], end[3])).unzip()
-    };
-    let ((sources, incoming), (dests, outgoing)) = (side(INCOMING), side(OUTGOING));
-    let shape = Shape::Distributed(is_weighted.then_some([incoming, outgoing]));
-    graph.topology = Some(Topology::of_lists(shape, &sources, &dests).into());
-    creation.finish(Some(graph))
+    let mut group = creation.split(Some(0), 0)?.expect("it has a colour");
+    let own = with_group!(&mut group, it => deliver(it, ends));
+    creation.finish_with(Some(group), |graph| {
+        let own = own?;
+        let side = |direction| -> (Vec<_>, Vec<_>) {
+            own.iter().filter(|end| end[1] == direction).map(|end| (end[2], end[3])).unzip()
+        };
+        let ((sources, incoming), (dests, outgoing)) = (side(INCOMING), side(OUTGOING));
+        let shape = Shape::Distributed(is_weighted.then_some([incoming, outgoing]));
+        graph.topology = Some(Topology::of_lists(shape, &sources, &dests).into());
+        Ok(())
+    })
 }
 
 /// The sources and the destinations, and their weights.
