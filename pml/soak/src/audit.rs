@@ -37,7 +37,7 @@ pub(crate) enum Outcome {
     /// It failed for want of memory, which may have cost a message.
     OutOfMemory,
     Seen(Status),
-    /// A matched probe took a message that was then dropped, or its receive failed.
+    /// A matched probe took a message that was then dropped, or that failed with its peer.
     Matched(Status),
     Received(Status, Buffer),
 }

@@ -326,13 +326,14 @@ impl<'a> Round<'a> {
                 self.enter(wanted, Outcome::Seen(status));
             }
         } else if probed && let Some(claimed) = self.found(worker.mprobe(pattern, until)) {
-            self.note_status(wanted, claimed.status());
             let entry = self.enter(wanted, Outcome::Matched(claimed.status()));
             if self.random.u8(..16) > 0 {
                 let in_flight = buffer.irecv_matched(claimed);
                 without_failures(|| {
                     self.receives.push(Receiving { entry, sweeps: false, in_flight })
                 });
+            } else {
+                self.note_status(wanted, claimed.status());
             }
             return;
         }
@@ -386,9 +387,9 @@ impl<'a> Round<'a> {
             Ok(status) => panic!("{status:?} is said to fit {} bytes", buffer.len()),
             Err(Error::Cancelled) => return self.actions.receives_cancelled += 1,
             Err(error) => {
-                let outcome = &mut self.log[entry].outcome;
-                if !is_permanent(&error) && matches!(outcome, Outcome::Nothing) {
-                    *outcome = Outcome::OutOfMemory;
+                // A matched message whose receive cannot start goes back, so it is not yet taken.
+                if !is_permanent(&error) {
+                    self.log[entry].outcome = Outcome::OutOfMemory;
                 }
                 return self.note_error(&error);
             }
