@@ -1,7 +1,5 @@
 //! A collective's buffer whose blocks each have a length and a displacement of their own.
 
-use std::cell::Cell;
-
 use coll::{Blocks, Raw};
 
 use crate::abi::*;
@@ -9,8 +7,14 @@ use crate::datatype::{Data, Datatype, non_negative, too_large};
 use crate::error::{Result, ensure};
 use crate::pointer::Ptr;
 
+/// The buffer of a rank that has no use for one.
+#[inline(always)]
+pub(crate) fn no_data() -> Raw {
+    Data::EMPTY.into_collective()
+}
+
 pub(crate) fn none() -> (Raw, Blocks) {
-    (Data::EMPTY.into_collective(), Blocks::default())
+    (no_data(), Blocks::default())
 }
 
 /// The `blocks` of `buffer`, each a displacement and a count in elements.
@@ -39,9 +43,9 @@ pub(crate) fn in_elements(
 /// A buffer with its arrays of counts and displacements, as the program gave them.
 #[derive(Clone, Copy)]
 pub(crate) struct Varying<N, D> {
-    pub(crate) buffer: Address,
-    pub(crate) counts: Ptr<N>,
-    pub(crate) displacements: Ptr<D>,
+    buffer: Address,
+    counts: Ptr<N>,
+    displacements: Ptr<D>,
 }
 
 impl<N: Count, D: Count> Varying<N, D> {
@@ -50,11 +54,7 @@ impl<N: Count, D: Count> Varying<N, D> {
     }
 
     /// What gives the displacement and the count of any of `len` blocks.
-    fn reader<'call>(self, len: usize) -> Result<impl Fn(usize) -> (i64, i64) + Clone + 'call>
-    where
-        N: 'call,
-        D: 'call,
-    {
+    fn reader(self, len: usize) -> Result<impl Fn(usize) -> (i64, i64) + Clone> {
         let (displacements, counts) =
             (self.displacements.array(len as i64)?, self.counts.array(len as i64)?);
         Ok(move |at: usize| (displacements[at].get().into(), counts[at].get().into()))
@@ -82,7 +82,7 @@ impl<N: Count, D: Count> Varying<N, D> {
         used: impl Iterator<Item = usize>,
         datatypes: Ptr<MPI_Datatype>,
     ) -> Result<(Raw, Blocks)> {
-        let (read, datatypes): (_, &[Cell<_>]) = (self.reader(len)?, datatypes.array(len as i64)?);
+        let (read, datatypes) = (self.reader(len)?, datatypes.array(len as i64)?);
         let parts = used.map(|at| match read(at) {
             // Programs pass any datatype for a block that is empty, even the null one.
             (_, 0) => Ok(Data::EMPTY),

@@ -7,19 +7,12 @@ use pml::Rank;
 use crate::abi::*;
 use crate::any_group::{AnySplitting, with_group};
 use crate::comm::CommRef;
-use crate::datatype::Data;
 use crate::error::{Error, Result, error};
 use crate::info::Info;
 use crate::nonblocking::{self, Detached};
 use crate::pointer::Ptr;
 use crate::request::RequestSlot;
 use crate::runtime;
-
-/// The buffer of a rank that has no use for one.
-#[inline(always)]
-pub(crate) fn no_data() -> coll::Raw {
-    Data::EMPTY.into_collective()
-}
 
 /// Keeps the general form of a call from slowing its fast path down.
 #[inline(never)]

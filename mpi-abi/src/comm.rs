@@ -204,6 +204,11 @@ impl Comm {
         self.is_inter.then_some(&self.peers)
     }
 
+    /// The same, where any other communicator is an error.
+    pub(crate) fn check_inter(&self) -> Result<&Group> {
+        self.remote().ok_or_else(|| error!(MPI_ERR_COMM, "it is not an intercommunicator"))
+    }
+
     pub(crate) fn check_intra(&self) -> Result<()> {
         ensure!(!self.is_inter, MPI_ERR_COMM, "this is not possible on an intercommunicator");
         Ok(())

@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use crate::abi::*;
 use crate::error::{Result, error};
 use crate::object::{Object, Pool, Pooled};
+use crate::pointer::Ptr;
 use crate::threads::lock;
 
 /// Keys and their values, in the order in which the keys were first set.
@@ -50,8 +51,9 @@ impl Hints {
     }
 
     /// Gives the program an info object that has these.
-    pub(crate) fn into_handle(self) -> Result<MPI_Info> {
-        Ok(MPI_Info(Object::new(Info(Mutex::new(self)))?.handle()))
+    pub(crate) fn give(self, handle: Ptr<MPI_Info>) -> Result<()> {
+        handle.cell()?.set(MPI_Info(Object::new(Info(Mutex::new(self)))?.handle()));
+        Ok(())
     }
 }
 

@@ -3,8 +3,8 @@
 use coll::{Blocks, Raw};
 
 use crate::abi::*;
-use crate::blocks::{self, Varying};
-use crate::collective::{Call, Form, Role, no_data, out_of_line};
+use crate::blocks::{self, Varying, no_data};
+use crate::collective::{Call, Form, Role, out_of_line};
 use crate::datatype::Buffer;
 use crate::error::Result;
 use crate::pointer::Ptr;

@@ -210,10 +210,7 @@ pub(crate) fn intercomm_create(
 }
 
 pub(crate) fn intercomm_merge(comm: MPI_Comm, high: c_int, new: Ptr<MPI_Comm>) -> Result<()> {
-    let (creation, ()) = Creation::begin(comm, new, |comm| {
-        ensure!(comm.remote().is_some(), MPI_ERR_COMM, "it is not an intercommunicator");
-        Ok(())
-    })?;
+    let (creation, ()) = Creation::begin(comm, new, |comm| comm.check_inter().map(drop))?;
     let merged = creation.parent.in_group(|group| group.merge(high != 0))??;
     creation.finish(Some(merged))
 }

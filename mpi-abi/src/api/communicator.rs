@@ -4,15 +4,10 @@ use crate::abi::*;
 use crate::collective::{Call, Form};
 use crate::comm::Comm;
 use crate::error::{Result, error};
-use crate::group::Group;
 use crate::info::{Hints, Info};
 use crate::pointer::Ptr;
 use crate::threads::lock;
 use crate::{background, runtime, token};
-
-fn remote_group(comm: &Comm) -> Result<&Group> {
-    comm.remote().ok_or_else(|| error!(MPI_ERR_COMM, "it is not an intercommunicator"))
-}
 
 pub(crate) fn comm_rank(comm: MPI_Comm, rank: Ptr<c_int>) -> Result<()> {
     rank.set(runtime::comm(comm)?.rank() as c_int)
@@ -31,11 +26,11 @@ pub(crate) fn comm_test_inter(comm: MPI_Comm, flag: Ptr<c_int>) -> Result<()> {
 }
 
 pub(crate) fn comm_remote_size(comm: MPI_Comm, size: Ptr<c_int>) -> Result<()> {
-    size.set(remote_group(&*runtime::comm(comm)?)?.members().len() as c_int)
+    size.set(runtime::comm(comm)?.check_inter()?.members().len() as c_int)
 }
 
 pub(crate) fn comm_remote_group(comm: MPI_Comm, group: Ptr<MPI_Group>) -> Result<()> {
-    remote_group(&*runtime::comm(comm)?)?.clone().give(group)
+    runtime::comm(comm)?.check_inter()?.clone().give(group)
 }
 
 pub(crate) fn comm_compare(first: MPI_Comm, second: MPI_Comm, result: Ptr<c_int>) -> Result<()> {
@@ -66,8 +61,7 @@ pub(crate) fn comm_set_info(comm: MPI_Comm, info: MPI_Info) -> Result<()> {
 pub(crate) fn comm_get_info(comm: MPI_Comm, info: Ptr<MPI_Info>) -> Result<()> {
     let (worker, _) = runtime::enter(comm)?;
     let kinds = if worker.has_device_memory() { "mpi,system,cuda" } else { "mpi,system" };
-    info.cell()?.set(Hints::from([("mpi_memory_alloc_kinds", kinds)]).into_handle()?);
-    Ok(())
+    Hints::from([("mpi_memory_alloc_kinds", kinds)]).give(info)
 }
 
 /// No process is spawned.

@@ -5,11 +5,6 @@ use crate::error::{Result, ensure, error};
 use crate::info::{Hints, Info};
 use crate::pointer::Ptr;
 
-fn give(hints: Hints, info: Ptr<MPI_Info>) -> Result<()> {
-    info.cell()?.set(hints.into_handle()?);
-    Ok(())
-}
-
 fn read_key<'call>(key: Ptr<u8>) -> Result<&'call [u8]> {
     let (key, most) = (key.read_text()?, MPI_MAX_INFO_KEY as usize - 1);
     let len = key.len();
@@ -25,7 +20,7 @@ fn look_up(info: MPI_Info, key: Ptr<u8>, flag: Ptr<c_int>) -> Result<Option<Vec<
 }
 
 pub(crate) fn info_create(info: Ptr<MPI_Info>) -> Result<()> {
-    give(Hints::new(), info)
+    Hints::new().give(info)
 }
 
 pub(crate) fn info_create_env(argc: c_int, argv: Ptr<Ptr<u8>>, info: Ptr<MPI_Info>) -> Result<()> {
@@ -37,11 +32,11 @@ pub(crate) fn info_create_env(argc: c_int, argv: Ptr<Ptr<u8>>, info: Ptr<MPI_Inf
             hints.set(key, value);
         }
     }
-    give(hints, info)
+    hints.give(info)
 }
 
 pub(crate) fn info_dup(info: MPI_Info, new: Ptr<MPI_Info>) -> Result<()> {
-    give(Info::with(info, |hints| hints.clone())?, new)
+    Info::with(info, |hints| hints.clone())?.give(new)
 }
 
 pub(crate) fn info_free(info: Ptr<MPI_Info>) -> Result<()> {
@@ -112,10 +107,10 @@ pub(crate) fn abi_get_info(info: Ptr<MPI_Info>) -> Result<()> {
             .map(|it| it.to_string());
     let sizes =
         [("mpi_aint_size", &*aint), ("mpi_count_size", &*count), ("mpi_offset_size", &*offset)];
-    give(sizes.into(), info)
+    Hints::from(sizes).give(info)
 }
 
 /// The only kind of resource that the library tells apart is the host, and a process has one.
 pub(crate) fn get_hw_resource_info(info: Ptr<MPI_Info>) -> Result<()> {
-    give([("mpi_shared_memory", "true")].into(), info)
+    Hints::from([("mpi_shared_memory", "true")]).give(info)
 }

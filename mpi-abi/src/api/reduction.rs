@@ -3,7 +3,8 @@
 use coll::Blocks;
 
 use crate::abi::*;
-use crate::collective::{Call, Form, Role, no_data, out_of_line};
+use crate::blocks::no_data;
+use crate::collective::{Call, Form, Role, out_of_line};
 use crate::datatype::{Buffer, Datatype, non_negative, too_large};
 use crate::error::{Result, ensure};
 use crate::op::Reduction;
